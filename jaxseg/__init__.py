@@ -1,0 +1,43 @@
+"""Run and train PyTorch segmentation models on images too large for one GPU.
+
+The names below are the public surface. Each is imported on first use, so importing jaxseg is
+quick and starts no JAX backend.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxseg.errors import JaxsegError as JaxsegError
+    from jaxseg.inference.predictor import Predictor as Predictor
+    from jaxseg.models import layers as layers
+    from jaxseg.models.unet import UNet as UNet
+    from jaxseg.sharding.devices import use_cpu_devices as use_cpu_devices
+    from jaxseg.sharding.mesh import make_mesh as make_mesh
+    from jaxseg.store import load as load
+    from jaxseg.store import save as save
+
+_HOMES = {
+    "JaxsegError": "jaxseg.errors",
+    "Predictor": "jaxseg.inference.predictor",
+    "UNet": "jaxseg.models.unet",
+    "load": "jaxseg.store",
+    "make_mesh": "jaxseg.sharding.mesh",
+    "save": "jaxseg.store",
+    "use_cpu_devices": "jaxseg.sharding.devices",
+}
+_MODULES = {"layers": "jaxseg.models.layers"}
+
+__all__ = [*_HOMES, *_MODULES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return import_module(_MODULES[name])
+    raise AttributeError(f"module 'jaxseg' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,24 @@
+"""The `jaxseg` command. Commands import JAX only once they run, so that help is instant."""
+
+import sys
+
+import typer
+
+from jaxseg.errors import JaxsegError
+
+app = typer.Typer(
+    help="Run and train PyTorch segmentation models on images too large for one GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    """Run the command line, and turn a user's mistake into a short message."""
+    try:
+        app()
+    except (JaxsegError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""The flags that several commands share."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxseg.errors import JaxsegError
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+Devices = Annotated[
+    int | None,
+    typer.Option(min=1, help="How many devices to use. Default: all. With no GPU, CPU devices."),
+]
+MeshSizes = Annotated[
+    str | None,
+    typer.Option("--mesh", help="How to split, such as height=2,width=2. Default: least halo."),
+]
+Memory = Annotated[
+    str | None,
+    typer.Option(help="Memory per device, such as 4GiB. Default: what the devices have."),
+]
+Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16 or float16.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that exist.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Allow code from the checkpoint or config to run.")
+]
+
+
+def parse_mesh(text: str) -> dict[str, int]:
+    """Read `height=2,width=2`."""
+    pairs = [[word.strip() for word in part.split("=")] for part in text.split(",")]
+    sizes = {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+    if len(sizes) != len(pairs):
+        raise JaxsegError(
+            f"Cannot read --mesh {text!r}. Name each axis once, as in --mesh height=2,width=2."
+        )
+    return sizes
+
+
+def parse_shape(text: str, flag: str) -> tuple[int, ...]:
+    """Read `2160x3840`."""
+    parts = text.lower().replace("×", "x").replace(",", "x").split("x")
+    if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
+        raise JaxsegError(f"Cannot read {flag} {text!r}. Write sizes as in {flag} 2160x3840.")
+    return tuple(int(part) for part in parts)
+
+
+def layout(devices: int | None, mesh: str | None) -> "Mesh | list":
+    """Start JAX, and give the mesh that the flags name, or else the devices to choose one over."""
+    from jaxseg.sharding.devices import start
+    from jaxseg.sharding.mesh import count_devices, make_mesh
+
+    if mesh is None:
+        return start(devices)
+    sizes = parse_mesh(mesh)
+    return make_mesh(**sizes, devices=start(count_devices(sizes, devices)))

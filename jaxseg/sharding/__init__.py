@@ -1,0 +1,1 @@
+"""Meshes, annotations, uneven sizes and halo exchange."""

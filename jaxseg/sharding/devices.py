@@ -1,0 +1,74 @@
+"""Finding the devices, and making several out of a CPU."""
+
+import logging
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import jax
+
+from jaxseg.errors import JaxsegError, notice
+
+# A CPU collective aborts the process when a device is about a minute late, which is normal when
+# several devices share a few cores on a large image.
+_PATIENT_COLLECTIVES = (
+    "--xla_cpu_collective_call_terminate_timeout_seconds",
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds",
+)
+_ONE_DAY = 24 * 60 * 60
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether an NVIDIA driver is loaded, on Linux or under WSL."""
+    return any(Path(path).exists() for path in ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"))
+
+
+def prepare(cpu_devices: int | None = None) -> None:
+    """Set what XLA reads as it starts. Raises RuntimeError if the CPU count comes too late."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    missing = [f"{flag}={_ONE_DAY}" for flag in _PATIENT_COLLECTIVES if flag not in flags]
+    os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()
+    if not has_nvidia_gpu() and find_spec("jax_plugins"):
+        # The CUDA plugin logs a traceback on a machine with no driver, where it is only a compiler.
+        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
+    if cpu_devices is not None:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+
+
+def use_cpu_devices(count: int) -> None:
+    """Run on `count` CPU devices, to try sharding without GPUs. Call it before JAX starts."""
+    if count < 1:
+        raise JaxsegError(f"Cannot make {count} CPU devices. Ask for at least 1.")
+    try:
+        prepare(count)
+    except RuntimeError:
+        if jax.default_backend() != "cpu" or jax.local_device_count() != count:
+            raise JaxsegError(
+                f"JAX has already started, with {jax.device_count()} {jax.default_backend()} "
+                f"device(s). Call jaxseg.use_cpu_devices({count}) before any other use of JAX; "
+                "in a notebook, restart the kernel first."
+            ) from None
+    jax.config.update("jax_platforms", "cpu")
+
+
+def start(count: int | None = None) -> list[jax.Device]:
+    """Start JAX and give `count` devices (default: all). With no accelerator, make CPU devices."""
+    try:
+        prepare(count)
+    except RuntimeError:
+        prepare()  # JAX is running, so the devices are what they are.
+    devices = jax.devices()
+    kind = devices[0].platform.upper()
+    if count is not None and count > len(devices):
+        raise JaxsegError(
+            f"Asked for {count} devices, but there are only {len(devices)} {kind} device(s). "
+            f"Use at most {len(devices)}."
+        )
+    if kind == "CPU" and has_nvidia_gpu() and jax.config.jax_platforms != "cpu":
+        notice(
+            "An NVIDIA GPU is present, but JAX fell back to the CPU. Install jaxseg's `cuda` "
+            "extra, or `pascal` for a P40, P100 or GTX 10 series card."
+        )
+    elif kind == "CPU" and count is not None and count > 1:
+        notice(f"No accelerator in use: running on {count} CPU devices.")
+    return devices[:count]

@@ -1,0 +1,108 @@
+"""The device mesh: building one, checking one, and choosing the split with the least halo."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from jaxseg.errors import JaxsegError
+
+AXES = ("batch", "depth", "height", "width")
+
+# A mesh, or the devices to choose one over once the input's shape is known.
+Layout = Mesh | Sequence[jax.Device]
+
+
+def spatial_axes(spatial_dims: int) -> tuple[str, ...]:
+    """The mesh axes that split an image (2) or a volume (3)."""
+    return AXES[len(AXES) - spatial_dims :]
+
+
+def count_devices(sizes: Mapping[str, int], expected: int | None = None) -> int:
+    """How many devices a mesh of these sizes takes."""
+    for name, size in sizes.items():
+        if name not in AXES:
+            raise JaxsegError(f"A mesh has no axis {name!r}. Use {', '.join(AXES)}.")
+        if size < 1:
+            raise JaxsegError(f"Mesh axis {name}={size} is impossible. Use 1 or more.")
+    count = math.prod(sizes.values())
+    if expected not in (None, count):
+        raise JaxsegError(
+            f"The mesh {describe(sizes)} takes {count} devices, not {expected}. "
+            "Leave out --devices, or make the sizes multiply to it."
+        )
+    return count
+
+
+def make_mesh(
+    *, devices: Sequence[jax.Device] | None = None, **sizes: int
+) -> Mesh:
+    """Arrange devices along the axes `batch`, `depth`, `height` and `width`.
+
+    With no sizes, all devices split `height`.
+
+        mesh = jaxseg.make_mesh(height=2, width=2)
+    """
+    devices = jax.devices() if devices is None else devices
+    sizes = sizes or {"height": len(devices)}
+    count = count_devices(sizes)
+    if count > len(devices):
+        raise JaxsegError(
+            f"The mesh {describe(sizes)} takes {count} devices, but there are {len(devices)}. "
+            f"Use a smaller mesh or, without GPUs, call jaxseg.use_cpu_devices({count}) first."
+        )
+    grid = np.array(devices[:count]).reshape([sizes.get(name, 1) for name in AXES])
+    # Explicit axes, JAX's default, reject sizes that do not divide the mesh.
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def describe(sizes: Mapping[str, int]) -> str:
+    """Mesh sizes as `--mesh` takes them."""
+    return ",".join(f"{name}={size}" for name, size in sizes.items() if size != 1) or "height=1"
+
+
+def devices_of(layout: Layout | None) -> list[jax.Device]:
+    """The devices in a layout. With none, those of the mesh that is set, or else all."""
+    layout = default_layout() if layout is None else layout
+    return list(layout.devices.flat) if isinstance(layout, Mesh) else list(layout)
+
+
+def default_layout() -> Layout:
+    """The mesh set by `jax.set_mesh`, or else all devices."""
+    mesh = jax.sharding.get_mesh()
+    return jax.devices() if mesh.empty else mesh
+
+
+def mesh_for(layout: Layout | None, shape: Sequence[int]) -> Mesh:
+    """The mesh for inputs of shape `(batch, *spatial, channels)`.
+
+    A given mesh is checked. Otherwise the devices split the batch as far as it divides, and then
+    space, where the cuts are shortest.
+    """
+    layout = default_layout() if layout is None else layout
+    batch, *spatial, _ = shape
+    names = spatial_axes(len(spatial))
+    if isinstance(layout, Mesh):
+        for name, size in layout.shape.items():
+            if size > 1 and name not in ("batch", *names):
+                raise JaxsegError(
+                    f"A {len(spatial)}-D model cannot be split along {name!r}. "
+                    f"Use the mesh axes batch, {', '.join(names)}."
+                )
+        sizes = {name: layout.shape.get(name, 1) for name in AXES}
+        order = sorted(range(len(layout.axis_names)), key=lambda i: _rank(layout.axis_names[i]))
+        return make_mesh(**sizes, devices=list(layout.devices.transpose(order).flat))
+
+    over_batch = math.gcd(batch, len(layout))
+    rest = len(layout) // over_batch
+    factors = [n for n in range(rest, 0, -1) if rest % n == 0]
+    splits = (s for s in itertools.product(factors, repeat=len(spatial)) if math.prod(s) == rest)
+    best = min(splits, key=lambda s: sum((n - 1) / size for n, size in zip(s, spatial, strict=True)))
+    return make_mesh(batch=over_batch, **dict(zip(names, best, strict=True)), devices=layout)
+
+
+def _rank(name: str) -> int:
+    return AXES.index(name) if name in AXES else len(AXES)

@@ -1,0 +1,10 @@
+import os
+
+# With these two, the CUDA plugin registers as a compiler on a machine with no GPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+
+import jaxseg
+
+jaxseg.use_cpu_devices(8)
