@@ -1,0 +1,242 @@
+"""Reading a checkpoint file without running anything in it."""
+
+import pickle
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from jaxseg.errors import JaxsegError, notice
+
+Weights = dict[str, torch.Tensor]
+Format = Literal["torch", "safetensors", "torchscript", "pt2"]
+
+# Where training loops put the weights, best first.
+_WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
+_OPTIMISERS = ("opt", "optim", "sched", "scaler", "callback", "loops", "rng")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a file holds.
+
+    `contents` is all of it. `skipped` names the Python classes and functions that the file asks
+    for and was not given: empty containers stand in for their objects.
+    """
+
+    path: Path
+    contents: Any
+    skipped: tuple[str, ...] = ()
+
+    def state_dicts(self) -> dict[str, Mapping[str, Any]]:
+        """Every state dict, best first, by the keys that lead to it."""
+        return dict(_state_dicts(self.contents, ""))
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """The model's state dict, out of its wrappers, with any entries that are not tensors."""
+        for state in self.state_dicts().values():
+            return state
+        if self.skipped:
+            raise needs_trust(self.path, f"pickled Python objects ({few(self.skipped)})")
+        raise JaxsegError(
+            f"{self.path} holds no model weights. Save them with "
+            "torch.save(model.state_dict(), path)."
+        )
+
+    def weights(self) -> Weights:
+        """The tensors of `state_dict`, with their prefixes still on."""
+        return {k: v.detach() for k, v in self.state_dict().items() if isinstance(v, torch.Tensor)}
+
+    def report(self) -> None:
+        """Say what else was in the file."""
+        used, *others = self.state_dicts() or [""]
+        if others:
+            notice(f"Using the weights under {used or 'the top level'}, not {few(others)}.")
+        if self.skipped:
+            notice(
+                f"Left the Python objects in {self.path.name} unread ({few(self.skipped)}). "
+                "Its weights load without them, and without --trust."
+            )
+
+
+def format_of(path: Path) -> Format:
+    """Tell the kind of file from its contents, because `.pt` is used for all of them."""
+    with path.open("rb") as file:
+        head = file.read(9)
+    if head.startswith(b"PK\x03\x04"):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                names = {name.partition("/")[2] or name for name in archive.namelist()}
+        except zipfile.BadZipFile:
+            raise damaged(path) from None
+        if names & {"archive_format", "serialized_exported_program.json"}:
+            return "pt2"
+        if "constants.pkl" in names:
+            return "torchscript"
+        if "data.pkl" in names:
+            return "torch"
+    elif head[8:] == b"{":
+        return "safetensors"
+    elif head.startswith(pickle.PROTO):
+        return "torch"
+    elif head == b"version h":
+        raise JaxsegError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    raise JaxsegError(
+        f"{path} is not a PyTorch checkpoint. Give a file written by torch.save, torch.jit.save, "
+        "torch.export.save or safetensors. If it is an archive, unpack it first."
+    )
+
+
+def read(path: Path, *, trust: bool = False) -> Checkpoint:
+    """Read a `torch.save` or safetensors file. Its code runs only if trusted and needed."""
+    if format_of(path) == "safetensors":
+        try:
+            return Checkpoint(path, safetensors.torch.load_file(path))
+        except safetensors.SafetensorError:
+            raise damaged(path) from None
+    foreign = _foreign_globals(path)
+    for stand_in in (_Record, _Sequence):
+        try:
+            return Checkpoint(path, _load(path, [(stand_in, name) for name in foreign]), foreign)
+        except (pickle.UnpicklingError, TypeError, ValueError):
+            continue
+        except Exception:  # A cut-off pickle fails in whatever way the next byte leads to.
+            raise damaged(path) from None
+    if not trust:
+        raise needs_trust(path, f"pickled Python objects ({few(foreign) or 'of unknown kinds'})")
+    return Checkpoint(path, unpickle(path))
+
+
+def unpickle(path: Path, fallback: Mapping[str, Any] | None = None) -> Any:
+    """Load a trusted file, running its code. Names that do not import come from `fallback`."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError):
+                if fallback and name in fallback:
+                    return fallback[name]
+                raise JaxsegError(
+                    f"{path} needs {module}.{name}, which cannot be imported. Install its "
+                    f"package, or name the file that defines it: --model FILE.py:{name}."
+                ) from None
+
+    finder = type("finder", (), {"Unpickler": Unpickler, "load": staticmethod(pickle.load)})
+    try:
+        return torch.load(path, "cpu", pickle_module=finder, weights_only=False)
+    except JaxsegError:
+        raise
+    except Exception as error:
+        raise JaxsegError(
+            f"Cannot unpickle {path}: {gist(error)}. In the environment that wrote it, save the "
+            "weights with torch.save(model.state_dict(), path), and convert those."
+        ) from error
+
+
+def needs_trust(path: Path, what: str) -> JaxsegError:
+    """The refusal for a file that cannot be read without running it."""
+    return JaxsegError(
+        f"{path} holds {what}. Loading it can run any code, so nothing was run. "
+        "If you trust where it came from, pass --trust."
+    )
+
+
+def damaged(path: Path) -> JaxsegError:
+    """The refusal for a file that starts like a checkpoint and does not go on like one."""
+    return JaxsegError(
+        f"{path} is truncated or damaged, or is not a PyTorch checkpoint. "
+        "Copy or download it again."
+    )
+
+
+def few(names: Any, limit: int = 4) -> str:
+    """The first names of many, for a message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def gist(error: BaseException) -> str:
+    """Another library's error in one line, for a message."""
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript puts its own traceback first, and the cause last.
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+    return f"{type(error).__name__}: {line[:300]}".rstrip(".: ")
+
+
+class _Record:
+    """Stands in for an object or a kind of dict. PyTorch fills only its own kinds of dict."""
+
+    def __new__(cls, *args: Any) -> Any:
+        return OrderedDict()
+
+
+class _Sequence(list):
+    """Stands in for a kind of list, or for an object whose state is not a dict."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _numpy_globals() -> list[Any]:
+    """What NumPy scalars and arrays are pickled as, by NumPy 1 and 2."""
+    builders = (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
+    return [
+        *[(f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in _CORES],  # type: ignore[union-attr]
+        np.ndarray,
+        np.dtype,
+        *[getattr(np.dtypes, name) for name in np.dtypes.__all__],
+    ]
+
+
+_CORES = ("core", "_core")
+
+
+def _allowing(extra: list[Any]) -> torch.serialization.safe_globals:
+    # The context manager forgets its names on exit, even those that were allowed before.
+    before = torch.serialization.get_safe_globals()
+    return torch.serialization.safe_globals(
+        [item for item in (*_numpy_globals(), *extra) if item not in before]
+    )
+
+
+def _foreign_globals(path: Path) -> tuple[str, ...]:
+    try:
+        with _allowing([]):
+            return tuple(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)))
+    except Exception:  # Not the zip format, or damaged. Loading will tell which.
+        return ()
+
+
+def _load(path: Path, stand_ins: list[Any]) -> Any:
+    with _allowing(stand_ins), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _state_dicts(value: Any, where: str, depth: int = 3) -> Iterator[tuple[str, Mapping]]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        return
+    rank = {key: i for i, key in enumerate(_WRAPPERS)}
+    inner = [
+        found
+        for key in sorted(value, key=lambda key: rank.get(key, len(rank)))
+        if depth and not key.lower().startswith(_OPTIMISERS)
+        for found in _state_dicts(value[key], f"{where}[{key!r}]", depth - 1)
+    ]
+    tensors = [key for key, item in value.items() if isinstance(item, torch.Tensor)]
+    # A wrapper may hold tensors too, such as the last loss, but not under a layer's name.
+    if any("." in key or key == "weight" for key in tensors):
+        yield where, value
+    yield from inner
