@@ -1,0 +1,91 @@
+"""Files from `torch.jit.save`, scripted or traced."""
+
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jaxseg.converters import script
+from jaxseg.converters.checkpoint import few, gist, needs_trust
+from jaxseg.converters.source import Network, Source
+from jaxseg.errors import JaxsegError, notice
+
+# TorchScript cannot reach Python, but these ops of its own read and write files.
+_FILE_OPS = ("save", "from_file")
+# `torch.jit.load` itself runs `__setstate__`.
+_UNSAFE_TEXT = re.compile(rf"\b(__setstate__|(?<=\.)(?:{'|'.join(_FILE_OPS)})(?=\())")
+
+
+def recognises(source: Source) -> bool:
+    return source.format == "torchscript" and source.options.model is None
+
+
+def load(source: Source) -> Network:
+    module = read(source.path, trust=source.options.trust)
+    if not module._c._has_method("forward"):
+        raise JaxsegError(f"{source.path} has no forward method. Save the network itself.")
+    if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
+        raise JaxsegError(
+            f"{source.path} has forward hooks on its outermost module, which are not supported. "
+            "Wrap it in torch.nn.Sequential and save it again."
+        )
+    nodes = list(script.nodes(module.inlined_graph))
+    has_modes = any(n.kind() == "prim::GetAttr" and n.s("name") == "training" for n in nodes)
+    if not has_modes and any(re.search("batch_norm|dropout", n.kind()) for n in nodes):
+        notice(
+            "A traced file has no train mode: in training, its batch norm and dropout will "
+            "behave as they did when it was traced."
+        )
+    return Network((module,), build=_build)
+
+
+def read(path: Path, *, trust: bool) -> Any:
+    """Load the file. Unless trusted, it may do nothing but compute."""
+    try:
+        if not trust:
+            _check_text(path)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # TorchScript is deprecated; people's files remain.
+            module = torch.jit.load(path, map_location="cpu")
+    except (RuntimeError, zipfile.BadZipFile) as error:
+        raise JaxsegError(
+            f"PyTorch cannot load {path}: {gist(error)}. Copy it again, or save its weights and "
+            "convert those with --model."
+        ) from error
+    if not trust:
+        _check_ops(path, module)
+    return module.eval()
+
+
+def _check_text(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            is_code = entry.filename.lower().endswith(".py")
+            if is_code and (found := _UNSAFE_TEXT.search(archive.read(entry).decode("latin-1"))):
+                raise needs_trust(path, f"TorchScript code that uses {found[0]}")
+
+
+def _check_ops(path: Path, module: Any) -> None:
+    kinds = {
+        node.kind()
+        for part in module.modules()
+        for method in part._c._method_names()
+        for node in script.nodes(part._c._get_method(method).inlined_graph)
+    }
+    unsafe = [
+        kind
+        for kind in sorted(kinds)
+        if not kind.startswith(("aten::", "prim::"))
+        or kind.partition("::")[2] in (*_FILE_OPS, "PythonOp")
+    ]
+    if unsafe:
+        raise needs_trust(path, f"TorchScript code that uses {few(unsafe)}")
+
+
+def _build(module: Any, input_shape: tuple[int, ...], output: str | None) -> Any:
+    from jaxseg.converters.importer import import_module
+
+    return import_module(script.Interpreter(module), input_shape, output)
