@@ -1,0 +1,39 @@
+"""Pre- and post-processing as data. Importing it loads neither NumPy nor JAX.
+
+`before` and `after` carry a recipe out.
+"""
+
+from jaxseg.recipe.recipe import Recipe, Window
+from jaxseg.recipe.steps import (
+    Channels,
+    Clip,
+    Crop,
+    Normalize,
+    Orient,
+    Pad,
+    Resample,
+    Rescale,
+    Resize,
+    Respace,
+    Step,
+    Transpose,
+    UnitRange,
+)
+
+__all__ = [
+    "Channels",
+    "Clip",
+    "Crop",
+    "Normalize",
+    "Orient",
+    "Pad",
+    "Recipe",
+    "Resample",
+    "Rescale",
+    "Resize",
+    "Respace",
+    "Step",
+    "Transpose",
+    "UnitRange",
+    "Window",
+]

@@ -1,0 +1,108 @@
+"""Changing parts of a recipe and keeping the rest."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe import steps
+from jaxseg.recipe.recipe import Recipe, Window
+from jaxseg.recipe.steps import Step
+
+# Where a new step goes: before the first step of a later stage.
+_STAGES: tuple[tuple[type[Step], ...], ...] = (
+    (steps.Channels,),
+    (steps.Orient,),
+    (steps.Resample, steps.Respace),
+    (steps.Resize,),
+    (steps.Clip,),
+    (steps.UnitRange, steps.Rescale),
+    (steps.Normalize,),
+    (steps.Pad,),
+)
+_PLAIN = ("volume_axes", "flips", "activated", "decision", "threshold", "labels")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user set. None keeps what the recipe has; a `mean` or `std` of () measures it."""
+
+    scale: float | None = None
+    resize: tuple[int, ...] | None = None
+    spacing: tuple[float, ...] | None = None
+    orientation: str | None = None
+    volume_axes: str | None = None
+    channel_order: tuple[int, ...] | None = None
+    clip: steps.Clip | None = None
+    input_range: steps.Rescale | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    window: tuple[int, ...] | None = None
+    overlap: float | None = None
+    flips: tuple[int, ...] | None = None
+    activated: bool | None = None
+    decision: str | None = None
+    threshold: float | None = None
+    labels: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The names of the fields that are set."""
+        return frozenset(f.name for f in fields(self) if getattr(self, f.name) is not None)
+
+    def apply(self, recipe: Recipe) -> Recipe:
+        """The recipe with these changes."""
+        changes: dict[str, Any] = {n: getattr(self, n) for n in _PLAIN if n in self.given}
+        chain = recipe.steps
+        for step in self._steps(recipe):
+            chain = _put(chain, step)
+        return replace(recipe, steps=chain, window=self._window(recipe.window), **changes)
+
+    def _window(self, window: Window | None) -> Window | None:
+        if self.window is not None:
+            window = replace(window, size=self.window) if window else Window(self.window)
+        if self.overlap is None:
+            return window
+        if window is None:
+            raise JaxsegError("This model has no windows to overlap. Add --window, as in 256x256.")
+        return replace(window, overlap=(self.overlap,))
+
+    def _steps(self, recipe: Recipe) -> list[Step]:
+        def existing(default: Step) -> Any:
+            return next((s for s in recipe.steps if isinstance(s, _stage(default))), default)
+
+        new: list[Step] = [step for step in (self.clip, self.input_range) if step]
+        if self.channel_order is not None:
+            new.append(steps.Channels(self.channel_order))
+        if self.orientation is not None:
+            new.append(steps.Orient(self.orientation))
+        if self.spacing is not None:
+            new.append(replace(existing(steps.Respace(self.spacing)), spacing=self.spacing))
+        if self.scale is not None or self.resize is not None:
+            scale = 1.0 if self.scale is None else self.scale
+            new.append(
+                replace(existing(steps.Resize()), scale=scale, size=self.resize, longest=None)
+            )
+        if self.mean is not None or self.std is not None:
+            old = existing(steps.Normalize((0.0,), (1.0,)))
+            if old.channels and None in (self.mean, self.std):
+                raise JaxsegError(
+                    "This model normalises each channel in its own way. Give both --mean and --std."
+                )
+            mean = old.mean if self.mean is None else self.mean or None
+            std = old.std if self.std is None else self.std or None
+            new.append(replace(old, mean=mean, std=std, channels=None))
+        return new
+
+
+def _stage(step: Step) -> tuple[type[Step], ...]:
+    return next((stage for stage in _STAGES if isinstance(step, stage)), ())
+
+
+def _put(chain: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
+    """Replace the steps of the same stage with this one, or insert it where it belongs."""
+    stage = _stage(step)
+    later = sum(_STAGES[_STAGES.index(stage) + 1 :], ())
+    places = [i for i, old in enumerate(chain) if isinstance(old, stage)]
+    places = places or [i for i, old in enumerate(chain) if isinstance(old, later)] or [len(chain)]
+    rest = [old for old in chain[places[0] :] if not isinstance(old, stage)]
+    return (*chain[: places[0]], step, *rest)

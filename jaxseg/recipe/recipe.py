@@ -1,0 +1,173 @@
+"""The recipe: everything around a network that decides what mask comes out."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe.record import Record
+from jaxseg.recipe.steps import Border, Channels, Step, UnitRange, listed
+
+VERSION = 1
+_MAX_STEPS = 4096
+
+
+@dataclass(frozen=True)
+class Window(Record):
+    """Sliding windows of `size` (0 is the whole axis), which share a fraction `overlap`.
+
+    Attributes:
+        placement: "even" spreads windows evenly between the ends, as nnU-Net does. "stride" takes
+            equal steps and moves the last window back inside, as MONAI does.
+        blend: The weights within a window: equal, or either project's Gaussian.
+        sigma: The Gaussian's width, as a fraction of the window.
+        border: How an image smaller than the window is padded, with `value` if constant.
+    """
+
+    size: tuple[int, ...]
+    overlap: tuple[float, ...] = (0.5,)
+    placement: Literal["even", "stride"] = "even"
+    blend: Literal["constant", "gaussian", "nnunet"] = "gaussian"
+    sigma: tuple[float, ...] = (0.125,)
+    border: Border = "constant"
+    value: float = 0.0
+
+    def check(self) -> None:
+        self.require(min(self.size, default=-1) >= 0, "size must not be negative")
+        self.require(
+            self.overlap and all(0 <= share < 1 for share in self.overlap),
+            "overlap must be at least 0 and below 1",
+        )
+        self.require(min(self.sigma, default=0) >= 1e-3, "sigma must be at least 0.001")
+
+    def describe(self) -> str:
+        blend = "equal" if self.blend == "constant" else "Gaussian"
+        return f"{listed(self.size, 'x')}, overlap {listed(self.overlap)}, {blend} weights"
+
+
+@dataclass(frozen=True)
+class Recipe(Record):
+    """How a raw image becomes a network's input, and its output a mask.
+
+    Attributes:
+        steps: What is done to the image, in order.
+        volume_axes: The order in which the source reads NIfTI, NRRD, MetaImage and DICOM: "xyz" as
+            nibabel and MONAI do, or "zyx" as SimpleITK and nnU-Net do.
+        picture_axes: The same for pictures: "yx" is rows first, and "xy" is MONAI's way.
+        channel_files: A case is several files, `case_0000`, `case_0001`..., one for each channel.
+        slice_axis: The axis along which a 2-D model goes through a volume, counted after the
+            steps. Default: the file's z.
+        window: Sliding windows. Default: the whole image at once.
+        flips: The network's axes to mirror. Outputs are averaged over every combination.
+        activated: The network ends in a sigmoid or softmax of its own.
+        restore: What is brought back to the image's grid.
+        decision: "argmax" picks one class, or applies the threshold if there is one output.
+            "regions" paints each output above the threshold over those before it. "multilabel"
+            gives a mask for each output.
+        threshold: The probability that a class must exceed. Default: 0.5.
+        labels: The value or RGB colour that the mask holds for each class, background first.
+            Default: 0, 1, 2...
+        names: A name for each class, background first.
+    """
+
+    steps: tuple[Step, ...] = (UnitRange(),)
+    volume_axes: Literal["xyz", "zyx"] = "xyz"
+    picture_axes: Literal["yx", "xy"] = "yx"
+    channel_files: bool = False
+    slice_axis: Literal[0, 1, 2] | None = None
+    window: Window | None = None
+    flips: tuple[Literal[0, 1, 2], ...] = ()
+    activated: bool = False
+    restore: Literal["logits", "probabilities", "labels"] = "logits"
+    decision: Literal["argmax", "regions", "multilabel"] = "argmax"
+    threshold: float | None = None
+    labels: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
+    names: tuple[str, ...] | None = None
+
+    def check(self) -> None:
+        self.require(len(self.steps) <= _MAX_STEPS, f"the limit is {_MAX_STEPS} steps")
+        self.require(len(set(self.flips)) == len(self.flips), "name each axis to flip once")
+        self.require(
+            self.threshold is None or 0 < self.threshold < 1,
+            "threshold is a probability, between 0 and 1",
+        )
+        self.require(self.labels != (), "labels must not be empty")
+        colours = [label for label in self.labels or () if isinstance(label, tuple)]
+        self.require(
+            {len(colour) for colour in colours} in (set(), {3}, {4})
+            and all(0 <= value <= 255 for colour in colours for value in colour),
+            "a label's colour is red, green and blue, each from 0 to 255",
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **super().to_json()}
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        if isinstance(data, dict):
+            if data.get("version", VERSION) != VERSION:
+                raise JaxsegError(
+                    f"The recipe is not in format {VERSION}, which this jaxseg reads. "
+                    "Upgrade jaxseg."
+                )
+            data = {key: value for key, value in data.items() if key != "version"}
+        return super().from_json(data)
+
+    def label_count(self, outputs: int) -> int:
+        """How many values the mask of a network with so many outputs can hold."""
+        if self.decision == "multilabel":
+            return 2
+        return outputs + 1 if self.decision == "regions" or outputs == 1 else outputs
+
+    def check_model(self, in_channels: int, outputs: int, spatial_dims: int) -> None:
+        """Refuse a network that this recipe cannot serve."""
+        count = self.label_count(outputs)
+        if self.labels and len(self.labels) != count:
+            raise JaxsegError(
+                f"There are {len(self.labels)} label values, but the model's mask has {count} "
+                f"classes, background included. Give {count} with --label-values."
+            )
+        if self.threshold is not None and self.decision == "argmax" and outputs > 2:
+            raise JaxsegError(
+                f"A threshold cannot choose among {outputs} classes. Leave out --threshold, or "
+                "add --decision multilabel if each output is a mask of its own."
+            )
+        if max(self.flips, default=0) >= spatial_dims:
+            raise JaxsegError(f"A {spatial_dims}-D model has no axis 2 to flip. Check --flips.")
+        if self.window and len(self.window.size) not in (1, spatial_dims):
+            raise JaxsegError(
+                f"The window {listed(self.window.size, 'x')} does not suit a {spatial_dims}-D "
+                f"model. Give {spatial_dims} sizes with --window."
+            )
+        orders = [step.order for step in self.steps if isinstance(step, Channels)]
+        if orders and len(orders[-1]) != in_channels:
+            raise JaxsegError(
+                f"The channel order names {len(orders[-1])} channel(s), but the model takes "
+                f"{in_channels}. Check --channel-order."
+            )
+
+    def describe(self) -> str:
+        """The recipe in words, one line for each part."""
+        above = f"probability above {self.threshold or 0.5:g}"
+        decision = {
+            "argmax": above if self.threshold else f"the likeliest class (one output: {above})",
+            "regions": f"paint each region with {above}, in order",
+            "multilabel": f"one mask for each output, where its {above}",
+        }
+        reading = [
+            f"volumes as {self.volume_axes}",
+            *["pictures as xy"] * (self.picture_axes == "xy"),
+            *["one file a channel (_0000, _0001...)"] * self.channel_files,
+        ]
+        lines = [
+            ("read", ", ".join(reading)),
+            *[("before", step.describe()) for step in self.steps],
+            ("slices", self.slice_axis is not None and f"along axis {self.slice_axis}"),
+            ("windows", self.window.describe() if self.window else "none, the whole image at once"),
+            ("flips", self.flips and f"axes {listed(self.flips)}"),
+            ("outputs", self.activated and "probabilities already"),
+            ("after", f"bring {self.restore} back to the image's grid"),
+            ("decide", decision[self.decision]),
+            ("labels", self.labels and ", ".join(map(str, self.labels))),
+            ("names", self.names and ", ".join(map(repr, self.names))),
+        ]
+        return "\n".join(f"{title + ':':9}{text}" for title, text in lines if text)
