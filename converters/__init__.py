@@ -1,1 +1,63 @@
-"""Everything that imports torch."""
+"""Everything that imports torch. This file does not, so that jaxseg's names work without it."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from jaxseg.errors import JaxsegError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def require(package: str, purpose: str, install: str) -> None:
+    """Refuse to go on without an optional package."""
+    if find_spec(package) is None:
+        raise JaxsegError(
+            f"{purpose} needs {package}, which is not installed. Run: pip install {install}"
+        )
+
+
+def require_torch() -> None:
+    """Refuse to go on without the `convert` extra."""
+    for package in ("torch", "safetensors"):
+        require(package, "Converting to or from PyTorch", "'jaxseg[convert]'")
+
+
+def from_torch(
+    module: "torch.nn.Module", input_shape: Sequence[int], *, output: str | int | None = None
+) -> Any:
+    """Convert a PyTorch module to a Flax NNX model, in eval mode. The module is left as it was.
+
+    The result is checked against the module on the devices present, at another size than
+    `input_shape` where the model allows one.
+
+        model = jaxseg.from_torch(module, input_shape=(3, 96, 160))
+
+    Args:
+        module: Takes `(batch, channels, *spatial)`, in 2-D or 3-D.
+        input_shape: `(channels, *spatial)` of one input that the module accepts.
+        output: The index or key of the output to keep, if there are several. Default: the main one.
+
+    Raises:
+        JaxsegError: The module cannot be converted, or the result differs from it.
+    """
+    require_torch()
+    from jaxseg.converters.convert import convert_module
+
+    return convert_module(module, input_shape, output)
+
+
+def to_torch(model: Any, *, fold: int | None = None) -> dict[str, "torch.Tensor"]:
+    """A model's weights as a state dict that its original PyTorch class loads strictly.
+
+        module.load_state_dict(jaxseg.to_torch(model))
+
+    Args:
+        model: A converted model, or a `UNet`, which keeps its own names if it was not converted.
+        fold: For a model with several sets of weights, the position of the one to give, from 0.
+    """
+    require_torch()
+    from jaxseg.converters.export import state_dict
+
+    return state_dict(model, fold)

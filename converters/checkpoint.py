@@ -12,6 +12,8 @@ from typing import Any, Literal
 import numpy as np
 import safetensors.torch
 import torch
+from jaxseg.converters import definitions
+from jaxseg.converters.messages import few, gist
 
 from jaxseg.errors import JaxsegError, notice
 
@@ -19,7 +21,7 @@ Weights = dict[str, torch.Tensor]
 Format = Literal["torch", "safetensors", "torchscript", "pt2"]
 
 # Where training loops put the weights, best first.
-_WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
+WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
 _OPTIMISERS = ("opt", "optim", "sched", "scaler", "callback", "loops", "rng")
 
 
@@ -28,12 +30,14 @@ class Checkpoint:
     """What a file holds.
 
     `contents` is all of it. `skipped` names the Python classes and functions that the file asks
-    for and was not given: empty containers stand in for their objects.
+    for and was not given: empty containers stand in for their objects. `unpickled` says that the
+    file was trusted and run instead.
     """
 
     path: Path
     contents: Any
     skipped: tuple[str, ...] = ()
+    unpickled: bool = False
 
     def state_dicts(self) -> dict[str, Mapping[str, Any]]:
         """Every state dict, best first, by the keys that lead to it."""
@@ -52,7 +56,13 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         """The tensors of `state_dict`, with their prefixes still on."""
-        return {k: v.detach() for k, v in self.state_dict().items() if isinstance(v, torch.Tensor)}
+        entries = self.state_dict().items()
+        # Pytorch-UNet keeps its label values among the weights.
+        return {
+            name: value.detach()
+            for name, value in entries
+            if isinstance(value, torch.Tensor) and name != "mask_values"
+        }
 
     def report(self) -> None:
         """Say what else was in the file."""
@@ -94,8 +104,8 @@ def format_of(path: Path) -> Format:
     )
 
 
-def read(path: Path, *, trust: bool = False) -> Checkpoint:
-    """Read a `torch.save` or safetensors file. Its code runs only if trusted and needed."""
+def read(path: Path, *, trust: bool = False, model: str | None = None) -> Checkpoint:
+    """Read a `torch.save` or safetensors file. It is unpickled only if trusted and needed."""
     if format_of(path) == "safetensors":
         try:
             return Checkpoint(path, safetensors.torch.load_file(path))
@@ -111,18 +121,19 @@ def read(path: Path, *, trust: bool = False) -> Checkpoint:
             raise damaged(path) from None
     if not trust:
         raise needs_trust(path, f"pickled Python objects ({few(foreign) or 'of unknown kinds'})")
-    return Checkpoint(path, unpickle(path))
+    return Checkpoint(path, unpickle(path, model), unpickled=True)
 
 
-def unpickle(path: Path, fallback: Mapping[str, Any] | None = None) -> Any:
-    """Load a trusted file, running its code. Names that do not import come from `fallback`."""
+def unpickle(path: Path, model: str | None = None) -> Any:
+    """Load a trusted file, running its code. Names that do not import come from `model`'s file."""
+    fallback = vars(definitions.namespace(model)) if model else {}
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             try:
                 return super().find_class(module, name)
             except (ImportError, AttributeError):
-                if fallback and name in fallback:
+                if name in fallback:
                     return fallback[name]
                 raise JaxsegError(
                     f"{path} needs {module}.{name}, which cannot be imported. Install its "
@@ -131,7 +142,8 @@ def unpickle(path: Path, fallback: Mapping[str, Any] | None = None) -> Any:
 
     finder = type("finder", (), {"Unpickler": Unpickler, "load": staticmethod(pickle.load)})
     try:
-        return torch.load(path, "cpu", pickle_module=finder, weights_only=False)
+        with definitions.importable(Path.cwd()):
+            return torch.load(path, "cpu", pickle_module=finder, weights_only=False)
     except JaxsegError:
         raise
     except Exception as error:
@@ -157,21 +169,6 @@ def damaged(path: Path) -> JaxsegError:
     )
 
 
-def few(names: Any, limit: int = 4) -> str:
-    """The first names of many, for a message."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
-
-
-def gist(error: BaseException) -> str:
-    """Another library's error in one line, for a message."""
-    lines = str(error).strip().splitlines() or [""]
-    # TorchScript puts its own traceback first, and the cause last.
-    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
-    return f"{type(error).__name__}: {line[:300]}".rstrip(".: ")
-
-
 class _Record:
     """Stands in for an object or a kind of dict. PyTorch fills only its own kinds of dict."""
 
@@ -191,16 +188,14 @@ class _Sequence(list):
 
 def _numpy_globals() -> list[Any]:
     """What NumPy scalars and arrays are pickled as, by NumPy 1 and 2."""
-    builders = (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
+    homes = ("numpy.core.multiarray", "numpy._core.multiarray")
+    builders: Any = (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
     return [
-        *[(f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in _CORES],  # type: ignore[union-attr]
+        *[(f, f"{home}.{f.__name__}") for f in builders for home in homes],
         np.ndarray,
         np.dtype,
         *[getattr(np.dtypes, name) for name in np.dtypes.__all__],
     ]
-
-
-_CORES = ("core", "_core")
 
 
 def _allowing(extra: list[Any]) -> torch.serialization.safe_globals:
@@ -228,7 +223,7 @@ def _load(path: Path, stand_ins: list[Any]) -> Any:
 def _state_dicts(value: Any, where: str, depth: int = 3) -> Iterator[tuple[str, Mapping]]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         return
-    rank = {key: i for i, key in enumerate(_WRAPPERS)}
+    rank = {key: i for i, key in enumerate(WRAPPERS)}
     inner = [
         found
         for key in sorted(value, key=lambda key: rank.get(key, len(rank)))

@@ -61,7 +61,9 @@ def _convolution(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
     if transposed:
         function = getattr(F, f"conv_transpose{weight.dim() - 2}d")
         return function(x, weight, bias, stride, padding, extra, groups, dilation)
-    return getattr(F, f"conv{weight.dim() - 2}d")(x, weight, bias, stride, padding, dilation, groups)
+    return getattr(F, f"conv{weight.dim() - 2}d")(
+        x, weight, bias, stride, padding, dilation, groups
+    )
 
 
 def _raise(message: str, *_: Any) -> None:

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 import torch
+from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.messages import few
 
-from jaxseg.converters.checkpoint import Weights, few
 from jaxseg.errors import JaxsegError, notice
 
 
@@ -17,17 +18,23 @@ def under(weights: Weights, anchor: str) -> Weights:
     return inside if anchor in inside else {}
 
 
-def load_weights(module: torch.nn.Module, weights: Weights, fix: str = "") -> Weights:
+def load_weights(
+    module: torch.nn.Module, weights: Weights, fix: str = "", title: str = ""
+) -> Weights:
     """Load a checkpoint's tensors into `module`, strictly, whatever prefixes they have.
 
-    Gives them back as they were stored, under the module's names. `fix` ends the message if they
-    do not fit.
+    Gives them back as they were stored, under the module's names. If they do not fit, the message
+    calls the module `title` and ends with `fix`.
     """
-    expected = module.state_dict()
+    state = module.state_dict(keep_vars=True)
+    expected = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     names = {_uncompiled(name): name for name in expected}
     weights = {_uncompiled(name): tensor for name, tensor in weights.items()}
     prefix = _best_prefix(weights, names)
     found = {names.get(name, name): tensor for name, tensor in _strip(weights, prefix).items()}
+    # safetensors stores a shared tensor under only one of its names.
+    shared = {id(expected[name]): tensor for name, tensor in found.items() if name in expected}
+    found = {name: shared[id(t)] for name, t in expected.items() if id(t) in shared} | found
 
     # PyTorch before 0.4.1 did not count batches.
     missing = [n for n in expected if n not in found and not n.endswith("num_batches_tracked")]
@@ -43,12 +50,14 @@ def load_weights(module: torch.nn.Module, weights: Weights, fix: str = "") -> We
     if any(problems.values()):
         details = " ".join(f"{kind}: {few(which, 3)}." for kind, which in problems.items() if which)
         raise JaxsegError(
-            f"The weights do not fit {type(module).__name__}. {details} {fix}".rstrip()
+            f"The weights do not fit {title or type(module).__name__}. {details} {fix}".rstrip()
         )
     if outside := [name for name in weights if not name.startswith(prefix)]:
         notice(f"Not used, being outside the network {prefix[:-1]!r}: {few(outside, 8)}.")
-    module.load_state_dict({**expected, **found})
-    return found
+    state.update(found)
+    # Loading copies into the module's tensors, and would round to their type.
+    module.float().load_state_dict(state)
+    return {name: found.get(name, tensor) for name, tensor in expected.items()}
 
 
 def _uncompiled(name: str) -> str:

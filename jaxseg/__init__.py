@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxseg.converters import from_torch as from_torch
+    from jaxseg.converters import to_torch as to_torch
     from jaxseg.errors import JaxsegError as JaxsegError
     from jaxseg.inference.predictor import Predictor as Predictor
     from jaxseg.models import layers as layers
@@ -21,9 +23,11 @@ _HOMES = {
     "JaxsegError": "jaxseg.errors",
     "Predictor": "jaxseg.inference.predictor",
     "UNet": "jaxseg.models.unet",
+    "from_torch": "jaxseg.converters",
     "load": "jaxseg.store",
     "make_mesh": "jaxseg.sharding.mesh",
     "save": "jaxseg.store",
+    "to_torch": "jaxseg.converters",
     "use_cpu_devices": "jaxseg.sharding.devices",
 }
 _MODULES = {"layers": "jaxseg.models.layers"}

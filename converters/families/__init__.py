@@ -8,8 +8,9 @@ A family is a module with two functions:
 
 from importlib import import_module
 
-from jaxseg.converters.checkpoint import few
+from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Source
+
 from jaxseg.errors import JaxsegError
 
 # The first to recognise a source takes it.

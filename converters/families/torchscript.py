@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
 from jaxseg.converters import script
-from jaxseg.converters.checkpoint import few, gist, needs_trust
+from jaxseg.converters.checkpoint import needs_trust
+from jaxseg.converters.messages import few, gist
 from jaxseg.converters.source import Network, Source
+
 from jaxseg.errors import JaxsegError, notice
 
 # TorchScript cannot reach Python, but these ops of its own read and write files.
@@ -24,6 +25,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Network:
+    source.refuse_model_args()
     module = read(source.path, trust=source.options.trust)
     if not module._c._has_method("forward"):
         raise JaxsegError(f"{source.path} has no forward method. Save the network itself.")
@@ -39,7 +41,7 @@ def load(source: Source) -> Network:
             "A traced file has no train mode: in training, its batch norm and dropout will "
             "behave as they did when it was traced."
         )
-    return Network((module,), build=_build)
+    return Network((module,))
 
 
 def read(path: Path, *, trust: bool) -> Any:
@@ -83,9 +85,3 @@ def _check_ops(path: Path, module: Any) -> None:
     ]
     if unsafe:
         raise needs_trust(path, f"TorchScript code that uses {few(unsafe)}")
-
-
-def _build(module: Any, input_shape: tuple[int, ...], output: str | None) -> Any:
-    from jaxseg.converters.importer import import_module
-
-    return import_module(script.Interpreter(module), input_shape, output)

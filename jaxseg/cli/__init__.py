@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from jaxseg.cli.convert import convert
+from jaxseg.cli.export import export
 from jaxseg.errors import JaxsegError
 
 app = typer.Typer(
@@ -13,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(convert)
+app.command()(export)
 
 
 def main() -> None:

@@ -1,13 +1,16 @@
 """The flags that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, notice
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
+
+    from jaxseg.recipe.overrides import Overrides
 
 Devices = Annotated[
     int | None,
@@ -56,3 +59,31 @@ def layout(devices: int | None, mesh: str | None) -> "Mesh | list":
         return start(devices)
     sizes = parse_mesh(mesh)
     return make_mesh(**sizes, devices=start(count_devices(sizes, devices)))
+
+
+def open_model(path: Path, trust: bool = False, overrides: "Overrides | None" = None) -> Any:
+    """Load a model folder, or convert a checkpoint in memory. Call it after `layout`.
+
+    The model's recipe has `overrides` applied.
+    """
+    from jaxseg import store
+    from jaxseg.recipe.overrides import Overrides
+
+    overrides = overrides or Overrides()
+    if not path.exists():
+        raise JaxsegError(f"{path} does not exist. Give a model folder or a PyTorch checkpoint.")
+    if path.is_dir() and (path.suffix == ".jaxseg" or (path / "manifest.json").exists()):
+        model = store.load(path)
+        model.recipe = overrides.apply(model.recipe)
+        model.recipe.check_model(model.in_channels, model.classes, model.spatial_dims)
+        return model
+
+    from jaxseg.converters import require_torch
+
+    require_torch()
+    from jaxseg.converters.convert import convert
+    from jaxseg.converters.source import Options
+
+    model, check = convert(path, Options(trust=trust, overrides=overrides))
+    notice(f"Converted {path} for this run, and checked it {check}. `jaxseg convert` keeps it.")
+    return model

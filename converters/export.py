@@ -1,0 +1,88 @@
+"""Giving the weights back to PyTorch, under the names and in the types that they came in."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from flax import nnx
+from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.messages import few
+from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.weights import named_weights
+
+from jaxseg.atomic import atomic
+from jaxseg.errors import JaxsegError, notice
+
+
+def record(stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
+    """What `state_dict` needs to know about a checkpoint, as JSON for the model's `source`."""
+    types = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
+    return {"state_dict": types, **({"renamed": dict(renamed)} if renamed else {})}
+
+
+def state_dict(model: Any, fold: int | None = None) -> Weights:
+    """The weights of a model, or of one of its folds."""
+    if not isinstance(getattr(model, "source", None), Mapping):
+        raise JaxsegError(
+            f"{type(model).__name__} has no PyTorch form. Only a jaxseg.UNet or a converted model "
+            "can be exported."
+        )
+    member = _fold(model, fold)
+    held = named_weights(member)
+    if "state_dict" not in model.source:
+        return {name: _tensor(variable) for name, variable in held.items()}
+
+    types, renamed = model.source["state_dict"], model.source.get("renamed", {})
+    renamed = {**getattr(member, "aliases", {}), **renamed}
+    try:
+        homes = {name: renamed.get(name, name) for name in types}
+        tensors = {home: _tensor(held[home]) for home in homes.values()}
+        as_stored = {home: tensors[home].to(getattr(torch, types[n])) for n, home in homes.items()}
+    except (KeyError, AttributeError, TypeError) as error:
+        raise JaxsegError(
+            f"The model's record of its original weights does not match it ({error}). "
+            "Convert it again."
+        ) from None
+    rounded = [
+        home
+        for home, tensor in tensors.items()
+        if not torch.allclose(as_stored[home].to(tensor.dtype), tensor, 0, 0, equal_nan=True)
+    ]
+    if rounded:
+        notice("The weights have changed, and half precision would round them: giving float32.")
+        as_stored |= {home: t for home, t in tensors.items() if t.is_floating_point()}
+    if left := [n for n, v in held.items() if n not in tensors and isinstance(v, nnx.Param)]:
+        notice(f"Left out, since the module's state dict has no place for them: {few(left)}.")
+    return {name: as_stored[home] for name, home in homes.items()}
+
+
+def write(weights: Weights, path: Path, *, overwrite: bool = False) -> None:
+    """Write safetensors if the suffix says so, and otherwise as `torch.save` does."""
+    with atomic(path, overwrite=overwrite) as temporary:
+        if path.suffix.lower() == ".safetensors":
+            # The format has no shared tensors.
+            safetensors.torch.save_file({k: v.clone() for k, v in weights.items()}, temporary)
+        else:
+            torch.save(weights, temporary)
+
+
+def _fold(model: Any, fold: int | None) -> Any:
+    members = list(model.members) if isinstance(model, Ensemble) else [model]
+    if fold is None and len(members) == 1:
+        return members[0]
+    if fold not in range(len(members)):
+        raise JaxsegError(
+            f"The model has {len(members)} set(s) of weights, and a state dict holds one. Choose "
+            f"it with --fold (in Python, fold), from 0 to {len(members) - 1}."
+        )
+    return members[fold]
+
+
+def _tensor(variable: nnx.Variable) -> torch.Tensor:
+    array = np.asarray(variable[...])
+    # JAX holds PyTorch's int64 as int32, and NumPy's bfloat16 is not PyTorch's.
+    wider = {"int32": np.int64, "bfloat16": np.float32}.get(array.dtype.name, array.dtype)
+    return torch.from_numpy(np.array(array, wider, order="C"))

@@ -1,0 +1,112 @@
+"""fastai's `unet_learner`: what `learn.save` writes for a ResNet encoder, and a whole `Learner`."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from jaxseg.converters import definitions, require, resnet
+from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.messages import few
+from jaxseg.converters.source import Network, Source
+from jaxseg.converters.state import load_weights, under
+
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.recipe import Normalize, Recipe, Rescale, Resize, Step, UnitRange
+
+_ANCHOR = "layers.0.0.weight"
+_STAGES = [f"layers.0.{i}" for i in (4, 5, 6, 7)]
+_ASSUMED = {"act_cls": "ReLU", "blur": False, "blur_final": True, "y_range": None}
+_FIX = "Write a function that builds the model, and name it with --model FILE.py:FUNCTION."
+
+
+def recognises(source: Source) -> bool:
+    weights = under(source.weights, _ANCHOR)
+    return "layers.4.bn.weight" in weights and resnet.identify(weights, _STAGES) is not None
+
+
+def load(source: Source) -> Network:
+    require("fastai", "A fastai model", "fastai")
+    weights = under(source.weights, _ANCHOR)
+    source.assume("the fastai U-Net", _ASSUMED)
+    factory = partial(_dynamic_unet, weights)
+    module = definitions.construct(factory, "DynamicUnet", source.options.model_args)
+    stored = load_weights(module, source.weights, _FIX)
+    # `unet_learner` normalises only when the channels are those of its pretrained encoder.
+    recipe = resnet.imagenet_recipe(source) if weights[_ANCHOR].shape[1] == 3 else None
+    return Network((module,), (stored,), recipe)
+
+
+def is_learner(value: Any) -> bool:
+    """Whether this is a fastai `Learner`, without importing fastai."""
+    kinds = {(kind.__module__, kind.__name__) for kind in type(value).__mro__}
+    return ("fastai.learner", "Learner") in kinds
+
+
+def from_learner(learner: Any, source: Source) -> Network:
+    """The learner's model, with the steps that `learn.predict` takes before it."""
+    from fastai.vision import all as fastai
+
+    steps: list[Step] = []
+    left = []
+    for step in (*learner.dls.valid.after_item.fs, *learner.dls.valid.after_batch.fs):
+        if isinstance(step, fastai.IntToFloatTensor):
+            steps.append(UnitRange() if step.div == 255 else Rescale(0, step.div or 1))
+        elif isinstance(step, fastai.Normalize):
+            steps.append(Normalize(*(t.flatten().tolist() for t in (step.mean, step.std))))
+        elif isinstance(step, fastai.Resize) and step.method == fastai.ResizeMethod.Squish:
+            steps.append(Resize(size=tuple(step.size)[::-1], filter="pillow-bilinear"))
+        elif not isinstance(step, fastai.ToTensor | fastai.AddMaskCodes):
+            # Augmentations act on the training set only, unless they also resize.
+            if getattr(step, "split_idx", None) != 0 or getattr(step, "size", None):
+                left.append(type(step).__name__)
+    if left:
+        notice(
+            f"These steps of {source.path.name} are not applied: {few(left, 8)}. Images run "
+            "uncropped at their own size, unless you pass --resize or --scale."
+        )
+    return Network((learner.model,), recipe=Recipe(steps=tuple(steps)))
+
+
+def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> torch.nn.Module:
+    from fastai.layers import NormType
+    from fastai.vision.models.unet import DynamicUnet
+    from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
+
+    activations = {name.lower(): name for name in torch.nn.modules.activation.__all__}
+    if (activation := {**activations, "swish": "SiLU"}.get(str(act_cls).lower())) is None:
+        raise JaxsegError(f"act_cls {act_cls!r} is not in torch.nn, as ReLU and Mish are")
+    found = resnet.identify(weights, _STAGES)
+    assert found is not None
+    body = ResNet(
+        Bottleneck if found.bottleneck else BasicBlock,
+        list(found.layers),
+        groups=found.groups,
+        width_per_group=found.width_per_group,
+    )
+    body.conv1 = torch.nn.Conv2d(weights[_ANCHOR].shape[1], 64, 7, 2, 3, bias=False)
+
+    # The first of these tensors that the middle block has tells its norm.
+    norms = {
+        "0.weight_g": NormType.Weight,
+        "0.parametrizations.weight.original0": NormType.Weight,
+        "0.weight_orig": NormType.Spectral,
+        "1.running_mean": NormType.Batch,
+        "1.weight": NormType.Instance,
+    }
+    head = max(int(name.split(".")[1]) for name in weights if re.match(r"layers\.\d+\.", name))
+    # A norm changes what the kernel is called.
+    kernel = next(t for k, t in weights.items() if k.startswith(f"layers.{head}.") and t.dim() == 4)
+    inferred = {
+        "n_out": kernel.shape[0],
+        "self_attention": any(name.endswith(".gamma") for name in weights),
+        "last_cross": any(".convpath." in name for name in weights),
+        "bottle": any(".idpath." in name for name in weights),
+        "norm_type": next((v for k, v in norms.items() if f"layers.3.0.{k}" in weights), None),
+    }
+    return DynamicUnet(
+        torch.nn.Sequential(*list(body.children())[:-2]),
+        img_size=(64, 64),
+        act_cls=getattr(torch.nn, activation),
+        **{**inferred, **arguments},
+    )

@@ -1,0 +1,146 @@
+"""Checkpoints of milesial/Pytorch-UNet, which become the hand-written `UNet`."""
+
+import re
+from itertools import count
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.source import Network, Source
+from jaxseg.converters.state import load_weights, under
+from jaxseg.converters.twin import Twin
+from jaxseg.models.unet import UNet
+from jaxseg.models.weights import named_weights
+
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.recipe import Recipe, Resize, UnitRange
+
+_FIRST = "inc.double_conv.0.weight"
+_LAYERS = {"0": "conv1", "1": "norm1", "3": "conv2", "4": "norm2"}
+_FIX = "If you changed the network, name your class with --model FILE.py:CLASS."
+
+
+def recognises(source: Source) -> bool:
+    weights = under(_modern(source.weights), _FIRST)
+    return "outc.conv.weight" in weights and "down1.maxpool_conv.1.double_conv.0.weight" in weights
+
+
+def load(source: Source) -> Network:
+    source.refuse_model_args()
+    weights = _modern(source.weights)
+    try:
+        sizes = _sizes(under(weights, _FIRST))
+        twin = Twin(**sizes)
+    except (KeyError, IndexError) as error:
+        raise JaxsegError(
+            f"The weights do not fit Pytorch-UNet. Missing: {error}. {_FIX}"
+        ) from None
+    stored = load_weights(twin, weights, _FIX, "Pytorch-UNet")
+    was_old = not under(source.weights, _FIRST)
+    original = {name: _old(name) if was_old else name for name in stored}
+    values = _mask_values(source)
+    return Network(
+        (twin,),
+        stored=({original[name]: tensor for name, tensor in stored.items()},),
+        recipe=recipe(source, sizes["classes"]),
+        input_shape=(sizes["in_channels"], 7 << twin.depth, 11 << twin.depth),
+        details={"class": "UNet", **({"mask_values": values} if values else {})},
+        renamed={original[name]: _flax_name(name) for name in stored},
+        build=lambda twin, *_: _unet(twin, sizes),
+    )
+
+
+def recipe(source: Source, classes: int | None = None) -> Recipe:
+    """What the project's `predict.py` does, except that the scale is 1."""
+    if not source.options.recipe_fields & {"scale", "resize"}:
+        notice(
+            "The checkpoint does not store its training scale, so images will run at full "
+            "resolution. If you trained at another, pass --scale (Pytorch-UNet's default is 0.5)."
+        )
+    labels = None if "labels" in source.options.recipe_fields else _mask_values(source)
+    if labels and classes and len(labels) != (needed := max(classes, 2)):
+        # The values are those seen in the training masks, whatever the number of classes.
+        # Upstream leaves a class with no value at zero.
+        zero = [0] * len(labels[0]) if isinstance(labels[0], list) else 0
+        given, labels = len(labels), (labels + [zero] * needed)[:needed]
+        notice(f"The checkpoint has {given} mask values for {needed} classes. Using {labels}.")
+    return Recipe(steps=(Resize(), UnitRange("bytes")), labels=labels)
+
+
+def _mask_values(source: Source) -> Any:
+    found = source.checkpoint
+    assert found is not None
+    places = [found.state_dict(), found.contents]
+    value = next((place["mask_values"] for place in places if "mask_values" in place), None)
+    if value is None:
+        return None
+    try:
+        values = np.asarray(value, np.float64)
+    except (TypeError, ValueError):
+        values = np.zeros(0)
+    if not values.size or values.ndim not in (1, 2) or not (values % 1 == 0).all():
+        raise JaxsegError(
+            f"mask_values in {source.path} is not a list of whole numbers or of colours. "
+            "Remove it from the checkpoint, and pass --label-values."
+        )
+    return values.astype(np.int64).tolist()
+
+
+def _modern(weights: Weights) -> Weights:
+    """The project's first releases had the same layers under other names."""
+
+    def rename(name: str) -> str:
+        name = re.sub(r"\b(down\d+)\.mpconv\.1\.conv\.", r"\1.maxpool_conv.1.double_conv.", name)
+        name = re.sub(r"\b(up\d+\.conv)\.conv\.", r"\1.double_conv.", name)
+        return re.sub(r"\binc\.conv\.conv\.", "inc.double_conv.", name)
+
+    return {rename(name): tensor for name, tensor in weights.items()}
+
+
+def _old(name: str) -> str:
+    name = name.replace("inc.", "inc.conv.").replace("maxpool_conv", "mpconv")
+    return name.replace("double_conv", "conv")
+
+
+def _sizes(weights: Weights) -> dict[str, Any]:
+    """The arguments that `Twin` and `UNet` share."""
+    last = next(i for i in count(1) if not any(name.startswith(f"down{i}.") for name in weights))
+    levels = range(1, last)
+    blocks = ["inc", *(f"down{i}.maxpool_conv.1" for i in levels), *(f"up{i}.conv" for i in levels)]
+    transposed = "up1.up.weight" in weights
+    return {
+        "in_channels": weights[_FIRST].shape[1],
+        "classes": weights["outc.conv.weight"].shape[0],
+        "block_widths": tuple(
+            tuple(weights[f"{block}.double_conv.{i}.weight"].shape[0] for i in (0, 3))
+            for block in blocks
+        ),
+        "up_widths": (
+            tuple(weights[f"up{i}.up.weight"].shape[1] for i in levels) if transposed else None
+        ),
+        "bias": "inc.double_conv.0.bias" in weights,
+    }
+
+
+def _flax_name(name: str) -> str:
+    part, *path, tensor = name.split(".")
+    if part == "outc":
+        return f"head.{tensor}"
+    if part.startswith("up"):
+        level = int(part.removeprefix("up")) - 1
+        layer = f"ups.{level}" if path == ["up"] else f"decoder.{level}.{_LAYERS[path[-1]]}"
+        return f"{layer}.{tensor}"
+    level = 0 if part == "inc" else int(part.removeprefix("down"))
+    return f"encoder.{level}.{_LAYERS[path[-1]]}.{tensor}"
+
+
+def _unet(twin: Twin, sizes: dict[str, Any]) -> UNet:
+    widths = tuple(out for _, out in sizes["block_widths"][: twin.depth + 1])
+    up: Any = "transposed" if sizes["up_widths"] else "linear"
+    model = nnx.eval_shape(lambda: UNet(**sizes, widths=widths, up=up, rngs=nnx.Rngs(0)))
+    tensors = {_flax_name(name): tensor for name, tensor in twin.state_dict().items()}
+    for name, variable in named_weights(model).items():
+        variable.set_value(jnp.array(tensors[name].numpy(), variable.get_value().dtype))
+    return model

@@ -1,0 +1,18 @@
+"""Parts of messages."""
+
+from collections.abc import Iterable
+
+
+def few(names: Iterable[str], limit: int = 4) -> str:
+    """The first names of many, for a message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def gist(error: BaseException) -> str:
+    """Another library's error in one line, for a message."""
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript puts its own traceback first, and the cause last.
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+    return f"{type(error).__name__}: {line[:300]}".rstrip(".: ")

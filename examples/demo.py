@@ -1,0 +1,115 @@
+"""The main job, end to end: a PyTorch U-Net, converted, segments a 4K image on 4 devices.
+
+Run it with `make demo`, or as `python examples/demo.py FOLDER`. It needs no GPU and no download.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxseg.converters.twin import Twin
+from PIL import Image
+from skimage import data, filters, morphology
+
+HEIGHT, WIDTH = 2160, 3840
+DEVICES = 4
+WIDTHS = (8, 16, 32, 64, 128)
+STEPS, BATCH, CROP = 150, 4, 128
+
+
+def picture_and_labels() -> tuple[np.ndarray, np.ndarray]:
+    """scikit-image's retina (CC0) enlarged to 4K, and its vessels as a ridge filter finds them."""
+    picture = data.retina()[380:1028, 130:1282]
+    ridges = filters.sato(picture[..., 1] / 255, sigmas=(2, 3, 5), mode="reflect")
+    vessels = filters.apply_hysteresis_threshold(ridges, *np.quantile(ridges, [0.88, 0.97]))
+    vessels = morphology.closing(vessels).astype(np.uint8) * 255
+
+    def enlarge(array: np.ndarray) -> np.ndarray:
+        return np.array(Image.fromarray(array).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC))
+
+    return enlarge(picture), enlarge(vessels) > 127
+
+
+def train(x: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
+    """Briefly train a narrow U-Net, laid out as milesial/Pytorch-UNet's is, on random crops."""
+    torch.manual_seed(0)
+    ups = WIDTHS[-2::-1]
+    network = Twin(3, 2, [(width, width) for width in WIDTHS + ups], ups)
+    optimiser = torch.optim.Adam(network.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=STEPS)
+    generator = np.random.default_rng(0)
+    for step in range(1, STEPS + 1):
+        corners = generator.integers((HEIGHT - CROP, WIDTH - CROP), size=(BATCH, 2))
+        crops = [np.s_[..., top : top + CROP, left : left + CROP] for top, left in corners]
+        batch = torch.stack([x[crop] for crop in crops]).to(memory_format=torch.channels_last)
+        loss = F.cross_entropy(network(batch), torch.stack([labels[crop] for crop in crops]))
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        schedule.step()
+        if step % 50 == 0:
+            print(f"  step {step} of {STEPS}, loss {loss.item():.3f}")
+    return network.eval()
+
+
+def jaxseg(folder: Path, command: str, *, capture: bool = False) -> str:
+    """Show a command, and run it on CPU devices."""
+    print(f"\n$ jaxseg {command}", flush=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "jaxseg", *command.split()],
+        cwd=folder,
+        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        stdout=subprocess.PIPE if capture else None,
+        text=True,
+    )
+    if result.returncode:
+        sys.exit(result.returncode)
+    return result.stdout
+
+
+def main(folder: Path) -> None:
+    start = time.monotonic()
+    folder.mkdir(parents=True, exist_ok=True)
+    picture, labels = picture_and_labels()
+    Image.fromarray(picture).save(folder / "photo.png", compress_level=1)
+    x = torch.from_numpy(picture).permute(2, 0, 1) / 255
+
+    print("Training a small PyTorch U-Net to find the vessels in a retina")
+    network = train(x, torch.from_numpy(labels).long())
+    torch.save({**network.state_dict(), "mask_values": [0, 255]}, folder / "model.pth")
+
+    jaxseg(folder, "convert model.pth --scale 1 --overwrite")
+    outputs = "-o mask.png --overlay overlay.png --logits logits.npy --overwrite"
+    jaxseg(folder, f"predict model.jaxseg photo.png {outputs} --devices {DEVICES}")
+    plan = f"plan model.jaxseg --shape {HEIGHT}x{WIDTH} --json --devices"
+    one, several = (
+        json.loads(jaxseg(folder, f"{plan} {count}", capture=True))["bytes_per_device"] / 2**30
+        for count in (1, DEVICES)
+    )
+
+    print("\nRunning PyTorch on the whole image")
+    with torch.no_grad():
+        expected = network(x[None])[0].permute(1, 2, 0).numpy()
+    error = np.abs(np.load(folder / "logits.npy") - expected).max() / np.abs(expected).max()
+    mask = np.array(Image.open(folder / "mask.png")) == 255
+    differing = np.count_nonzero(mask != expected.argmax(-1))
+    print(
+        f"\nAgreement with PyTorch  {1 - differing / mask.size:.4%} of {WIDTH}x{HEIGHT} pixels "
+        f"({differing} differ)\n"
+        f"Largest logit error     {error:.1e} of the largest logit\n"
+        f"Memory per device       {several:.2f} GiB on {DEVICES} devices, {one:.2f} GiB on one\n"
+        f"Overlay                 {folder / 'overlay.png'} ({mask.mean():.0%} is vessel)\n"
+        f"Time                    {time.monotonic() - start:.0f} s"
+    )
+    if not error <= 1e-4:
+        sys.exit("The logits differ from PyTorch's by more than 1e-4.")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "demo-output"))

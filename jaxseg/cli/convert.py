@@ -1,0 +1,99 @@
+"""`jaxseg convert`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxseg.atomic import check_writable
+from jaxseg.cli.options import Overwrite, Trust, parse_shape
+from jaxseg.cli.recipe_flags import recipe_flags
+from jaxseg.config import parse_config
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.recipe.overrides import Overrides
+
+_CPU_DEVICES = 4
+
+
+@recipe_flags
+def convert(
+    source: Annotated[str, typer.Argument(help="A checkpoint, a model's folder or a Hub name.")],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", help="The folder to write. Default: SOURCE's name, .jaxseg."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME|MODULE:NAME", help="The class or function to build."),
+    ] = None,
+    model_args: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="""Its arguments, such as '{"classes": 2}'."""),
+    ] = None,
+    model_output: Annotated[
+        str | None,
+        typer.Option(help="Of several outputs, the index or key to keep. Default: the main one."),
+    ] = None,
+    input_shape: Annotated[
+        str | None,
+        typer.Option(help="Channels and size that work, such as 3x512x512. Default: by trial."),
+    ] = None,
+    trust: Trust = False,
+    overwrite: Overwrite = False,
+    *,
+    overrides: Overrides,
+) -> None:
+    """Convert a PyTorch model, check it against the original, and write a model folder."""
+    from jaxseg.converters import require_torch
+
+    arguments = {} if model_args is None else parse_config(model_args, "--model-args")
+    shape = None if input_shape is None else parse_shape(input_shape, "--input-shape")
+    out = out or _beside(Path(source))
+    if Path(source).resolve().is_relative_to(out.resolve()):
+        raise JaxsegError(f"Writing {out} would replace {source} itself. Choose another -o.")
+    check_writable(out, overwrite=overwrite)
+    require_torch()
+    devices = _several_devices()
+
+    from jaxseg import store
+    from jaxseg.converters import convert, hub
+    from jaxseg.converters.source import Options
+    from jaxseg.inference.plan import gathers
+
+    options = Options(model, arguments, trust, shape, model_output, overrides)
+    result, check = convert.convert(hub.locate(source), options, devices)
+    if found := gathers(result, (1, *check.size, result.in_channels)):
+        lines = "".join(f"\n  {line}" for line in found)
+        notice(f"These steps are exact, but gather their input on every device:{lines}")
+    store.save(result, out, overwrite=overwrite)
+    print(
+        f"Converted {source} ({result.source['family']}, {result.spatial_dims}-D, "
+        f"{result.in_channels} channel(s) in, {result.classes} out)\n"
+        f"Checked against PyTorch {check}\n"
+        f"Wrote {out}"
+    )
+
+
+def _beside(source: Path) -> Path:
+    """`model.pth` gives `model.jaxseg` beside it, and a Hub name gives a folder here."""
+    if source.is_file():
+        return source.with_suffix(".jaxseg")
+    if source.is_dir():
+        source = source.resolve() if source.name in ("", "..") else source
+        return source.parent / f"{source.name}.jaxseg"
+    return Path(f"{source.name}.jaxseg")
+
+
+def _several_devices() -> list:
+    """The accelerators if there are several, and otherwise CPU devices: the check must shard."""
+    import jax
+
+    from jaxseg.sharding.devices import prepare
+
+    with suppress(RuntimeError):  # JAX is running, so the devices are what they are.
+        prepare(_CPU_DEVICES)
+    if jax.default_backend() == "cpu" or jax.device_count() == 1:
+        with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+            return jax.devices("cpu")[:_CPU_DEVICES]
+    return jax.devices()

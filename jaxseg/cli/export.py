@@ -1,0 +1,39 @@
+"""`jaxseg export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxseg.atomic import check_writable
+from jaxseg.cli.options import Overwrite
+
+
+def export(
+    model: Annotated[Path, typer.Argument(help="A model folder.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The .pth or .safetensors to write.")],
+    fold: Annotated[
+        int | None, typer.Option(help="Of several sets of weights, which to write, from 0.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a model's weights as a PyTorch state dict, under their original names."""
+    from jaxseg.converters import require_torch
+
+    check_writable(out, overwrite=overwrite)
+    require_torch()
+    from jaxseg.converters.export import state_dict, write
+    from jaxseg.errors import notice
+    from jaxseg.sharding.devices import start
+    from jaxseg.store import load
+
+    start()
+    loaded = load(model)
+    weights = state_dict(loaded, fold)
+    write(weights, out, overwrite=overwrite)
+    if values := loaded.source.get("mask_values"):
+        notice(
+            "The file holds only tensors, so that it loads strictly. For Pytorch-UNet's own "
+            f"scripts, add state['mask_values'] = {values}."
+        )
+    print(f"Wrote {len(weights)} tensors to {out}")
