@@ -1,1 +1,6 @@
-"""Images and volumes on disk."""
+"""Images and volumes on disk. Each format's library is imported when a file needs it."""
+
+from jaxseg.io.formats import open_image, read_mask, write_image
+from jaxseg.io.image import Image, from_array
+
+__all__ = ["Image", "from_array", "open_image", "read_mask", "write_image"]

@@ -53,6 +53,7 @@ class Recipe(Record):
         volume_axes: The order in which the source reads NIfTI, NRRD, MetaImage and DICOM: "xyz" as
             nibabel and MONAI do, or "zyx" as SimpleITK and nnU-Net do.
         picture_axes: The same for pictures: "yx" is rows first, and "xy" is MONAI's way.
+        millimetres: NIfTI spacings in metres or microns become millimetres, as in SimpleITK.
         channel_files: A case is several files, `case_0000`, `case_0001`..., one for each channel.
         slice_axis: The axis along which a 2-D model goes through a volume, counted after the
             steps. Default: the file's z.
@@ -72,6 +73,7 @@ class Recipe(Record):
     steps: tuple[Step, ...] = (UnitRange(),)
     volume_axes: Literal["xyz", "zyx"] = "xyz"
     picture_axes: Literal["yx", "xy"] = "yx"
+    millimetres: bool = False
     channel_files: bool = False
     slice_axis: Literal[0, 1, 2] | None = None
     window: Window | None = None

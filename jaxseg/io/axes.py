@@ -1,0 +1,97 @@
+"""Deciding what each axis of a file is, and asking where that cannot be known."""
+
+from dataclasses import dataclass
+
+from jaxseg.errors import JaxsegError, notice
+
+_COLOURS = 4  # An axis no longer than this could be grey, RGB or RGBA.
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the reader knows that the file may not say.
+
+    Attributes:
+        spatial_dims: The model's.
+        channels: How many the file should hold.
+        axes: The user's word on the axes, such as "ZYX".
+        slices: The model is known to go through volumes slice by slice.
+    """
+
+    spatial_dims: int = 2
+    channels: int = 1
+    axes: str | None = None
+    slices: bool = False
+
+
+def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_array: bool) -> str:
+    """Replace each ? among a file's axes with Z, Y, X, C, or - for an axis that is left out."""
+    if wanted.axes:
+        return _given(name, shape, wanted.axes.upper())
+    letters = list(axes)
+
+    def kept() -> list[int]:
+        return [i for i, letter in enumerate(letters) if letter != "-"]
+
+    # A batch, time or channel axis of length 1 says nothing.
+    for i, size in enumerate(shape):
+        if size == 1 and letters[i] == "?" and len(kept()) > wanted.spatial_dims:
+            letters[i] = "-"
+    unknown = [i for i in kept() if letters[i] == "?"]
+    if "C" not in letters and unknown and len(kept()) > wanted.spatial_dims:
+        channel = _channel_axis(name, shape, unknown, len(kept()), wanted, is_array)
+        if channel is not None:
+            letters[channel] = "C"
+    spatial = [i for i in kept() if letters[i] != "C"]
+    if len(spatial) not in (2, 3) or letters.count("C") > 1:
+        raise JaxsegError(
+            f"{name} has the shape {shape}, which is not one image or volume with channels. "
+            "Save each image, or each time point, on its own."
+        )
+    free = [letter for letter in "ZYX"[-len(spatial) :] if letter not in letters]
+    for i in spatial:
+        letters[i] = free.pop(0) if letters[i] == "?" else letters[i]
+    return "".join(letters)
+
+
+def _channel_axis(
+    name: str, shape: tuple[int, ...], unknown: list[int], rank: int, wanted: Wanted, is_array: bool
+) -> int | None:
+    """Which unnamed axis holds the channels. None if the file is a stack of grey slices."""
+    first, last = unknown[0], unknown[-1]
+    ends = sorted({first, last})
+    exact = [i for i in (unknown if rank > 3 else ends) if shape[i] == wanted.channels]
+    if len(exact) == 1:
+        if len(unknown) == 1:
+            notice(
+                f"Taking {wanted.channels} unnamed planes as channels. If they are slices, "
+                "pass --axes ZYX."
+            )
+        return exact[0]
+    if not exact and len(unknown) == rank and shape[last] <= _COLOURS < shape[first]:
+        return last
+    if not exact and rank == 3 and (wanted.slices or (not is_array and shape[first] > _COLOURS)):
+        return None
+    if rank > 4:
+        return None
+    options = "CZYX, ZCYX or ZYXC" if rank == 4 else "CYX or YXC for channels, or ZYX for depth"
+    raise JaxsegError(
+        f"{name} has the shape {shape}, and the model takes {wanted.channels} channel(s). "
+        f"The file does not say which axis is depth and which is channels: pass --axes {options}."
+    )
+
+
+def _given(name: str, shape: tuple[int, ...], axes: str) -> str:
+    if "".join(sorted(axes)) not in ("XY", "CXY", "XYZ", "CXYZ"):
+        raise JaxsegError(
+            f"Cannot read --axes {axes!r}. Use Y and X, and Z or C if the file has them, "
+            "each once, as in --axes CYX."
+        )
+    if len(axes) == len(shape):
+        return axes
+    if len(axes) != sum(size > 1 for size in shape):
+        raise JaxsegError(
+            f"--axes {axes} names {len(axes)} axes, but {name} has the shape {shape}."
+        )
+    letters = iter(axes)
+    return "".join(next(letters) if size > 1 else "-" for size in shape)

@@ -1,0 +1,92 @@
+"""PNG, JPEG and the other everyday pictures, through Pillow."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image as Pillow
+
+from jaxseg.errors import JaxsegError
+from jaxseg.io.image import MAX_PIXELS, Image, Lazy, damaged, sizes, turned
+
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
+_ORIENTATION = 274
+_TYPES = {"1": bool, "I": np.int32, "F": np.float32, "I;16": np.uint16, "I;16B": np.uint16}
+_PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By the colour type in the header.
+
+
+def read(path: Path, name: str) -> Image:
+    with path.open("rb") as file:
+        head = file.read(26)
+    with _open(path, head, name) as picture:
+        mode, (width, height) = picture.mode, picture.size
+        if getattr(picture, "is_animated", False) and picture.format != "MPO":
+            raise JaxsegError(f"{name} holds several frames. Save them apart, or as a .tif stack.")
+        # Pillow would keep only the high byte of a 16-bit colour PNG.
+        is_deep = picture.format == "PNG" and head[24] == 16 and head[25] in _PNG_CHANNELS
+        channels = _PNG_CHANNELS[head[25]] if is_deep else len(picture.getbands())
+        palette = _palette(picture) if mode == "P" else None
+        # A PNG's own `getexif` decodes every pixel, in case the tags come after them.
+        late = picture.format == "PNG" and width * height <= MAX_PIXELS and _has_exif(path)
+        exif = picture.getexif() if late else Pillow.Image.getexif(picture)
+        orientation = None if picture.format == "TIFF" else exif.get(_ORIENTATION)
+    shape = (height, width, 3 if mode in ("CMYK", "YCbCr") else channels)
+
+    def decode() -> np.ndarray:
+        if is_deep:
+            import imagecodecs
+
+            return imagecodecs.png_decode(path.read_bytes())[..., :channels]
+        with _open(path, head, name) as picture:
+            converted = picture.convert("RGB") if mode in ("CMYK", "YCbCr") else picture
+            pixels = np.asarray(converted)
+            return (pixels.view(np.uint8) > 0 if mode == "1" else pixels).reshape(shape)
+
+    image = Image(
+        name,
+        Lazy(shape, lambda box: decode()[box]),
+        np.dtype(np.uint16 if is_deep else _TYPES.get(mode, np.uint8)),
+        "YXC",
+        alpha=mode in ("LA", "RGBA"),
+        colours=None if palette is None else lambda indices: palette[indices[..., 0]],
+    )
+    return turned(image, orientation)
+
+
+def _open(path: Path, head: bytes, name: str) -> Any:
+    """`Image.open`, without Pillow's limit on size, which is a global that others rely on."""
+    for load_plugins in (Pillow.preinit, Pillow.init):
+        load_plugins()
+        for factory, accepts in (Pillow.OPEN[kind] for kind in _FORMATS if kind in Pillow.OPEN):
+            if accepts and accepts(head) is True:
+                return factory(path, None)  # type: ignore[arg-type]
+    raise damaged(name, "it does not start as a picture does")
+
+
+def _palette(picture: Any) -> np.ndarray:
+    # `getpalette` would decode every pixel.
+    swatch = Pillow.frombytes("P", (256, 1), bytes(range(256)))
+    swatch.putpalette(picture.palette)
+    return np.asarray(swatch.convert("RGB"))[0]
+
+
+def _has_exif(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(8)
+        while len(chunk := file.read(8)) == 8:
+            if chunk[4:] == b"eXIf":
+                return True
+            file.seek(int.from_bytes(chunk[:4]) + 4, 1)
+    return False
+
+
+def write(path: Path, pixels: np.ndarray, like: Image) -> None:
+    pixels = pixels[0] if pixels.ndim == 4 and len(pixels) == 1 else pixels
+    allowed = {"uint8": (1, 3, 4), "uint16": (1,)}.get(pixels.dtype.name, ())
+    if pixels.ndim != 3 or pixels.shape[-1] not in allowed:
+        raise JaxsegError(
+            f"A PNG cannot hold {sizes(pixels.shape[:-1])} pixels with {pixels.shape[-1]} "
+            f"channel(s) of {pixels.dtype}. Write a .tif, .nii.gz or .npy."
+        )
+    picture = Pillow.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    picture.save(path, compress_level=3)

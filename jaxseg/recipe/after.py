@@ -1,0 +1,179 @@
+"""From the network's output to a mask on the image's own grid.
+
+Every array here has a last axis of channels. `classes` are 0, 1, 2..., and a mask holds the
+recipe's label values in their place.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe.canvas import Move
+from jaxseg.recipe.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The recipe's decision, pixel by pixel, on NumPy or JAX arrays.
+
+    A pixel whose outputs are not finite gets the largest value of the type, which `checked` finds.
+    """
+
+    decision: str
+    threshold: float | None
+    activated: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Rule":
+        return cls(recipe.decision, recipe.threshold, recipe.activated)
+
+    def __call__(self, output: Any) -> Any:
+        xp, count = output.__array_namespace__(), output.shape[-1]
+        dtype = class_type(count)
+        if self.decision == "regions":
+            painted = self.above(output) * xp.arange(1, count + 1, dtype=dtype)
+            classes = xp.max(painted, axis=-1, keepdims=True)
+        elif self.decision == "multilabel" or count == 1:
+            classes = self.above(output)
+        elif self.threshold is None:
+            classes = xp.argmax(output, axis=-1, keepdims=True)
+        else:
+            classes = self.above(output[..., 1:] - (0 if self.activated else output[..., :1]))
+        finite = xp.all(xp.isfinite(output), axis=-1, keepdims=True)
+        return xp.where(finite, classes.astype(dtype), dtype(np.iinfo(dtype).max))
+
+    def above(self, output: Any) -> Any:
+        threshold = self.threshold or 0.5
+        return output > (threshold if self.activated else math.log(threshold / (1 - threshold)))
+
+
+def class_type(outputs: int) -> Any:
+    return np.uint8 if outputs < 255 else np.uint16 if outputs < 65535 else np.uint32
+
+
+def checked(classes: np.ndarray) -> np.ndarray:
+    """Refuse what a `Rule` gave if any output was not finite."""
+    if classes.max() == np.iinfo(classes.dtype).max:
+        raise _not_finite()
+    return classes
+
+
+def interpolates(recipe: Recipe, moves: Sequence[Move]) -> bool:
+    """Whether outputs are interpolated before the decision, so that devices cannot take it."""
+    return recipe.restore != "labels" and any(move.back_labels for move in moves)
+
+
+def restore_classes(classes: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """Bring decided classes back to the image's grid."""
+    for move in reversed(moves):
+        classes = (move.back_labels or move.back)(classes)
+    return classes
+
+
+def decide(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """The classes on the image's grid. Outputs are resampled one at a time, never all at once."""
+    if not (np.isfinite(output.min()) and np.isfinite(output.max())):
+        raise _not_finite()
+    rule, count = Rule.of(recipe), output.shape[-1]
+    # Crops and turns that came before any interpolation are undone last, on the classes.
+    first = len(moves)
+    if interpolates(recipe, moves):
+        first = next(i for i, move in enumerate(moves) if move.back_labels)
+    activate = recipe.restore == "probabilities" and first < len(moves)
+    planes = _restored(_activated(recipe, output) if activate else _planes(output), moves[first:])
+    rule = replace(rule, activated=rule.activated or activate)
+    if rule.decision == "multilabel":
+        classes = np.concatenate([rule(plane) for plane in planes], -1)
+    elif rule.decision == "argmax" and (count == 1 or rule.threshold is not None):
+        classes = rule(np.concatenate(list(planes), -1))
+    else:
+        classes = _painted(rule, planes, class_type(count))
+    return restore_classes(classes, moves[:first])
+
+
+def logits(output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """The network's output on the image's grid. It is 0 where the image was cropped away."""
+    if not any(move.back_labels for move in moves):
+        return restore_classes(output, moves)
+    return _stacked(_restored(_planes(output), moves), output.shape[-1])
+
+
+def probabilities(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """Each output's probability on the image's grid. What was cropped away is background."""
+    count = output.shape[-1]
+    if recipe.restore == "logits":
+        result = _stacked(_activated(recipe, logits(output, moves)), count)
+    else:
+        result = _stacked(_restored(_activated(recipe, output), moves), count)
+    seen = restore_classes(np.ones((*output.shape[:-1], 1), np.uint8), moves)[..., 0]
+    result[seen == 0] = np.arange(count) == 0 if _is_softmax(recipe, count) else 0
+    return result
+
+
+def label_values(recipe: Recipe, classes: np.ndarray) -> np.ndarray:
+    """The mask that holds the recipe's value or colour for each class."""
+    if recipe.labels is None:
+        return classes
+    table = np.array(recipe.labels)
+    kinds = (np.uint8, np.uint16, np.int32)
+    dtype = next(kind for kind in kinds if (table.astype(kind) == table).all())
+    return table.astype(dtype)[classes].reshape(*classes.shape[:-1], -1)
+
+
+def _is_softmax(recipe: Recipe, outputs: int) -> bool:
+    return recipe.decision == "argmax" and outputs > 1
+
+
+def _planes(output: np.ndarray) -> Iterator[np.ndarray]:
+    return (output[..., i : i + 1] for i in range(output.shape[-1]))
+
+
+def _activated(recipe: Recipe, output: np.ndarray) -> Iterator[np.ndarray]:
+    if recipe.activated:
+        return _planes(output)
+    if not _is_softmax(recipe, output.shape[-1]):
+        return (np.exp(-np.logaddexp(0, -plane)) for plane in _planes(output))
+    top = output.max(-1, keepdims=True)
+    total = sum(np.exp(plane - top) for plane in _planes(output))
+    return (np.exp(plane - top) / total for plane in _planes(output))
+
+
+def _restored(planes: Iterator[np.ndarray], moves: Sequence[Move]) -> Iterator[np.ndarray]:
+    for plane in planes:
+        for move in reversed(moves):
+            plane = move.back(plane)
+        yield plane
+
+
+def _stacked(planes: Iterator[np.ndarray], count: int) -> np.ndarray:
+    first = next(planes)
+    result = np.empty((*first.shape[:-1], count), np.float32)
+    result[..., :1] = first
+    for i, plane in enumerate(planes, 1):
+        result[..., i : i + 1] = plane
+    return result
+
+
+def _painted(rule: Rule, planes: Iterator[np.ndarray], dtype: Any) -> np.ndarray:
+    """Regions, or a running argmax."""
+    best = next(planes).copy()
+    is_regions = rule.decision == "regions"
+    classes = rule.above(best).astype(dtype) if is_regions else np.zeros(best.shape, dtype)
+    for i, plane in enumerate(planes, 1):
+        if is_regions:
+            np.copyto(classes, i + 1, where=rule.above(plane))
+        else:
+            np.copyto(classes, i, where=plane > best)
+            np.maximum(best, plane, out=best)
+    return classes
+
+
+def _not_finite() -> JaxsegError:
+    return JaxsegError(
+        "The network gave NaN or infinite outputs, so there is no mask. Check the image's range "
+        "of values and the model's weights; with --precision float16, try bfloat16 or float32."
+    )

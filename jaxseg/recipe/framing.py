@@ -1,0 +1,112 @@
+"""The steps that move whole pixels: turning, cropping and padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.recipe.canvas import Canvas, Move, checked_size, per_axis
+from jaxseg.recipe.intensity import existing
+from jaxseg.recipe.steps import Crop, Orient, Pad, Transpose
+
+
+def turn(canvas: Canvas, order: Sequence[int], flipped: Sequence[int] = ()) -> None:
+    """Flip some axes, and then put the axes in this order."""
+    order, flipped, last = list(order), tuple(flipped), len(order)
+    canvas.move(
+        Move(
+            onto=lambda array: np.flip(array, flipped).transpose(*order, last),
+            back=lambda array: np.flip(array.transpose(*np.argsort(order), last), flipped),
+        )
+    )
+    if canvas.directions is not None:
+        signs = [-1 if axis in flipped else 1 for axis in range(last)]
+        canvas.directions = (canvas.directions * signs)[:, order]
+    if canvas.spacing is not None:
+        canvas.spacing = canvas.spacing[order]
+    if canvas.slice_axis is not None:
+        canvas.slice_axis = order.index(canvas.slice_axis)
+
+
+def transpose(step: Transpose, canvas: Canvas) -> None:
+    if len(step.order) != len(canvas.shape):
+        raise JaxsegError(
+            f"This model's recipe is for {len(step.order)}-D images, not {len(canvas.shape)}-D."
+        )
+    turn(canvas, step.order)
+
+
+def orient(step: Orient, canvas: Canvas) -> None:
+    from nibabel import orientations
+
+    rank = len(canvas.shape)
+    affine = np.eye(rank + 1)
+    if canvas.directions is None:
+        notice("The image gives no orientation, so its axes are taken to point R, A and S.")
+    else:
+        affine[:rank, :rank] = canvas.directions
+    try:
+        change = orientations.ornt_transform(
+            orientations.io_orientation(affine), orientations.axcodes2ornt(step.codes[:rank])
+        )
+    except ValueError:
+        raise JaxsegError(
+            f"The image's axes cannot be turned to {step.codes}. Check the affine in its header."
+        ) from None
+    turn(canvas, np.argsort(change[:, 0]).tolist(), np.flatnonzero(change[:, 1] < 0).tolist())
+
+
+def crop(step: Crop, canvas: Canvas) -> None:
+    pixels, shape, rank = canvas.pixels, np.array(canvas.shape), len(canvas.shape)
+    if step.channels:
+        pixels = pixels[..., existing(step.channels, pixels.shape[-1])]
+    found = (pixels != 0 if step.foreground == "nonzero" else pixels > step.threshold).any(-1)
+    start, stop = np.zeros(rank, int), shape
+    if found.any():
+        hits = [np.flatnonzero(found.any(tuple({*range(rank)} - {axis}))) for axis in range(rank)]
+        margin = per_axis(step.margin, [0] * rank, canvas.slice_axis)
+        start = np.array([hit[0] for hit in hits]) - margin
+        stop = np.array([hit[-1] + 1 for hit in hits]) + margin
+    if step.inside:
+        start, stop = start.clip(0), np.minimum(stop, shape)
+    extra = (start - stop) % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
+    _reframe(canvas, start - extra // 2, stop - start + extra)
+    if step.foreground == "nonzero":
+        canvas.filled = canvas.moves[-1].onto(found[..., None])[..., 0]
+
+
+def pad(step: Pad, canvas: Canvas) -> None:
+    rank = len(canvas.shape)
+    size = np.maximum(canvas.shape, per_axis(step.size, [0] * rank, canvas.slice_axis))
+    size += -size % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
+    start = -((size - canvas.shape) // 2) * step.centred
+    checked_size(size, canvas.shape)
+    _reframe(canvas, start, size, frame(canvas.pixels, start, size, step.border, step.value))
+
+
+def frame(
+    array: np.ndarray,
+    start: Sequence[int] | np.ndarray,
+    size: Sequence[int] | np.ndarray,
+    border: Any = "constant",
+    value: float = 0,
+) -> np.ndarray:
+    """The box of `size` at `start`, padded where it leaves the array."""
+    box = tuple(slice(max(a, 0), a + n) for a, n in zip(start, size, strict=True))
+    inside = array[box]
+    before = np.maximum(np.negative(start), 0)
+    after = size - before - inside.shape[:-1]
+    if not (before.any() or after.any()):
+        return inside
+    widths = [*zip(before, after, strict=True), (0, 0)]
+    if border != "constant":
+        return np.pad(inside, widths, border)
+    return np.pad(inside.astype(np.float32) if value else inside, widths, constant_values=value)
+
+
+def _reframe(
+    canvas: Canvas, start: np.ndarray, size: np.ndarray, pixels: np.ndarray | None = None
+) -> None:
+    old, new = canvas.shape, checked_size(size, canvas.shape)
+    canvas.move(Move(lambda a: frame(a, start, new), lambda a: frame(a, -start, old)), pixels)

@@ -1,0 +1,182 @@
+"""The steps that interpolate onto another grid."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+
+import numpy as np
+
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe import taps
+from jaxseg.recipe.canvas import Canvas, Mapper, Move, checked_size, per_axis
+from jaxseg.recipe.steps import Resample, Resize, Respace
+
+_SAME_SPACING = 1e-3  # MONAI leaves an image alone within this.
+
+
+def resizer(name: str, new: Sequence[int], align_corners: bool = False) -> Mapper:
+    """The function that brings any array to a size, with one of the recipe's filters."""
+
+    def run(array: np.ndarray) -> np.ndarray:
+        sizes = zip(array.shape, new, strict=False)
+        each = [taps.resizing(name, *pair, align_corners) for pair in sizes]
+        return taps.interpolate(array, each, pillow=name.startswith("pillow"))
+
+    return run
+
+
+def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
+    if step.size:
+        sizes = per_axis(step.size, old, slice_axis)
+        return [size or kept for size, kept in zip(sizes, old, strict=True)]
+    within = [size for axis, size in enumerate(old) if axis != slice_axis]
+    if step.longest:
+        return per_axis([round(n * (step.longest / max(within))) for n in within], old, slice_axis)
+    return per_axis([int(size * step.scale) for size in within], old, slice_axis)
+
+
+def resize(step: Resize, canvas: Canvas) -> None:
+    old, pixels = canvas.shape, canvas.pixels
+    new = checked_size(resized_shape(step, old, canvas.slice_axis), old)
+    if new == old:
+        return
+    is_picture = pixels.shape[2:] in ((3,), (4,) * canvas.alpha) and pixels.ndim == 3
+    if step.filter.startswith("pillow") and is_picture and pixels.dtype == np.uint8:
+        from PIL import Image  # Several times quicker than taps, and it weights colour by alpha.
+
+        kernel = Image.Resampling[step.filter.removeprefix("pillow-").upper()]
+        pixels = np.asarray(Image.fromarray(pixels).resize((new[1], new[0]), kernel))
+    else:
+        pixels = resizer(step.filter, new, step.align_corners)(pixels)
+    back = resizer(step.back, old, step.align_corners)
+    canvas.move(Move(resizer("nearest-exact", new), back, resizer(label_filter(step), old)), pixels)
+    canvas.stretch(np.divide(old, new))
+
+
+def label_filter(step: Resize) -> str:
+    """The filter that brings labels back, which must not mix them."""
+    return "nearest" if step.back == "nearest" else "nearest-exact"
+
+
+def resample(step: Resample, canvas: Canvas) -> None:
+    old, spacing = canvas.shape, canvas.known_spacing(step.spacing)
+    target = np.array(per_axis(step.spacing, spacing.tolist(), canvas.slice_axis))
+    new = checked_size(np.round(spacing / target * old), old)
+    if new == old:
+        return
+    axis = _coarse_axis(spacing, target, step.anisotropy)
+    back_axis = _coarse_axis(target, spacing, step.back_anisotropy)
+    move = Move(
+        onto=resizer("nearest-exact", new),
+        back=lambda array: _zoom(array, old, step.back_order, back_axis, step.back_coarse_order),
+        back_labels=resizer("nearest-exact", old),
+    )
+    pixels = _zoom(canvas.pixels, new, step.order, axis, step.coarse_order)
+    canvas.move(move, pixels)
+    canvas.stretch(target / spacing)
+
+
+def _coarse_axis(old: np.ndarray, new: np.ndarray, anisotropy: float | None) -> int | None:
+    """The one axis of a volume that is much coarser than the others, before or else after."""
+    for spacing in (old, new) if anisotropy is not None and len(old) == 3 else ():
+        if spacing.max() / spacing.min() > anisotropy:
+            return int(spacing.argmax()) if (spacing == spacing.max()).sum() == 1 else None
+    return None
+
+
+def _zoom(
+    array: np.ndarray, new: tuple[int, ...], order: int, coarse: int | None, coarse_order: int
+) -> np.ndarray:
+    fine = tuple(axis for axis in range(len(new)) if axis != coarse)
+    result = array = array.astype(np.float32, copy=False)
+    for axis in fine:
+        result = taps.spline(result, axis, new[axis], order)
+    if order > 1:  # scikit-image keeps a spline's overshoot within the range of what it was given.
+        result = result.clip(array.min(fine, keepdims=True), array.max(fine, keepdims=True))
+    return result if coarse is None else taps.spline(result, coarse, new[coarse], coarse_order)
+
+
+def respace(step: Respace, canvas: Canvas) -> None:
+    old, directions = canvas.shape, canvas.directions
+    if directions is None:
+        directions = np.diag(canvas.known_spacing(step.spacing))
+    target = _target_spacing(step, np.linalg.norm(directions, axis=0), canvas.slice_axis)
+    try:
+        # The new grid is the old one's rotation with any shear taken out.
+        rotation = directions @ np.linalg.inv(np.linalg.cholesky(directions.T @ directions).T)
+    except np.linalg.LinAlgError:
+        raise JaxsegError("The image's affine is singular. Mend it in the file's header.") from None
+    turned = np.diag(target) if step.diagonal else rotation @ np.diag(target)
+    forth, back = np.linalg.solve(turned, directions), np.linalg.solve(directions, turned)
+    corners = forth @ (np.indices((2,) * len(old)).reshape(len(old), -1).T * np.subtract(old, 1)).T
+    new = checked_size(np.round(np.ptp(corners, axis=1) + 1), old)
+    # It starts at a corner of the old grid if one is lowest on every axis, or else is centred.
+    lowest = [c for c in corners.T if np.allclose(c, corners.min(1), rtol=0, atol=1e-8)]
+    start = lowest[0] if lowest else forth @ np.divide(old, 2) - np.divide(new, 2)
+    tolerance = {"rtol": 1e-5, "atol": _SAME_SPACING}
+    unmoved = np.allclose(back, np.eye(len(old)), **tolerance) and abs(start).max() < _SAME_SPACING
+    if new == old and unmoved:
+        return
+    zeros = step.border == "constant"
+    forth = np.linalg.solve(directions @ back, directions)
+    move = Move(
+        onto=_sampler(back, back @ start, new, "nearest", zeros),
+        back=_sampler(forth, -start, old, step.back, zeros),
+        back_labels=_sampler(forth, -start, old, "nearest", zeros),
+    )
+    pixels = canvas.pixels.astype(np.float32, copy=False)
+    canvas.move(move, _sampler(back, back @ start, new, step.filter, zeros)(pixels))
+    canvas.directions, canvas.spacing = directions @ back, target
+
+
+def _target_spacing(step: Respace, spacing: np.ndarray, slice_axis: int | None) -> np.ndarray:
+    def each(values: tuple[float, ...] | None) -> np.ndarray:
+        given = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), slice_axis))
+        return np.where(given > 0, given, spacing)
+
+    target = each(step.spacing)
+    low, high = np.minimum(each(step.at_least), target), np.maximum(each(step.at_most), target)
+    close = (low - _SAME_SPACING <= spacing) & (spacing <= high + _SAME_SPACING)
+    return np.where(close, spacing, target)
+
+
+def _sampler(
+    matrix: np.ndarray, offset: np.ndarray, new: tuple[int, ...], name: str, zeros: bool
+) -> Mapper:
+    """The function whose output at index i is its input at `matrix @ i + offset`."""
+    scale = np.diag(matrix)
+
+    def separable(array: np.ndarray) -> np.ndarray:
+        for axis, size in enumerate(new):
+            old = array.shape[axis]
+            if name == "linear":
+                at = scale[axis] * np.arange(size) + offset[axis]
+                array = taps.linear(at, old, zeros).along(array, axis)
+            else:
+                index = _nearest(scale[axis], offset[axis], old, size)
+                array = taps.pick(index, old, zeros).along(array, axis).astype(array.dtype)
+        return array
+
+    def oblique(array: np.ndarray) -> np.ndarray:
+        from scipy.ndimage import affine_transform
+
+        how = {"order": int(name == "linear"), "mode": "grid-constant" if zeros else "nearest"}
+        planes = np.moveaxis(array, -1, 0)
+        return np.stack([affine_transform(p, matrix, offset, new, **how) for p in planes], -1)
+
+    return separable if (abs(matrix - np.diag(scale)) @ new).max() < 1e-4 else oblique
+
+
+@lru_cache(maxsize=16)
+def _nearest(scale: float, offset: float, old: int, new: int) -> np.ndarray:
+    """The pixels nearest to `scale * i + offset`, with ties broken as `grid_sample` breaks them.
+
+    Between spacings such as 1 and 2, every other position is a tie, and PyTorch's rounding errors
+    on the way through -1..1 decide it. So this takes the same way, in the same order.
+    """
+    stride = Fraction(2 / max(new - 1, 1))  # `linspace` rounds once, in a fused multiply-add.
+    line = [stride * i - 1 if i < new // 2 else 1 - stride * (new - 1 - i) for i in range(new)]
+    grid = np.array(line, float) * (new - 1) / new
+    slope, shift = 2 / old * scale * np.linalg.inv([[2 / new, 1 / new - 1], [0, 1]])[0]
+    grid = grid * slope + (shift + (2 / old * offset + (1 / old - 1)))
+    return np.rint(((grid + 1) * old - 1) / 2)
