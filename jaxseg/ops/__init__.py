@@ -1,1 +1,1 @@
-""""""
+"""Pure functions on `(batch, *spatial, channels)` arrays, exact and halo-only on any mesh."""

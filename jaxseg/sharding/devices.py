@@ -2,7 +2,10 @@
 
 import logging
 import os
-from importlib.util import find_spec
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import jax
@@ -16,6 +19,8 @@ _PATIENT_COLLECTIVES = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds",
 )
 _ONE_DAY = 24 * 60 * 60
+_CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
+_put_off: list[str] = []
 
 
 def has_nvidia_gpu() -> bool:
@@ -28,9 +33,6 @@ def prepare(cpu_devices: int | None = None) -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     missing = [f"{flag}={_ONE_DAY}" for flag in _PATIENT_COLLECTIVES if flag not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()
-    if not has_nvidia_gpu() and find_spec("jax_plugins"):
-        # The CUDA plugin logs a traceback on a machine with no driver, where it is only a compiler.
-        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
     if cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
 
@@ -57,7 +59,8 @@ def start(count: int | None = None) -> list[jax.Device]:
         prepare(count)
     except RuntimeError:
         prepare()  # JAX is running, so the devices are what they are.
-    devices = jax.devices()
+    with _without_idle_plugins():
+        devices = jax.devices()
     kind = devices[0].platform.upper()
     if count is not None and count > len(devices):
         raise JaxsegError(
@@ -72,3 +75,43 @@ def start(count: int | None = None) -> list[jax.Device]:
     elif kind == "CPU" and count is not None and count > 1:
         notice(f"No accelerator in use: running on {count} CPU devices.")
     return devices[:count]
+
+
+@contextmanager
+def _without_idle_plugins() -> Iterator[None]:
+    """With no driver, the CUDA plugin takes seconds to load and logs a traceback. Put it off."""
+    hidden = [] if has_nvidia_gpu() else [n for n in _CUDA_PLUGINS if n not in sys.modules]
+    log = logging.getLogger("jax._src.xla_bridge")
+    level = log.level
+    if hidden:
+        log.setLevel(logging.ERROR)
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        for name in hidden:
+            del sys.modules[name]
+        _put_off.extend(name for name in hidden if name not in _put_off)
+
+
+def load_cuda_compiler() -> None:
+    """Register XLA's CUDA plugin as a compiler, whether or not there is a GPU."""
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    with _without_idle_plugins():
+        jax.devices()
+    while _put_off and not any(name in sys.modules for name in _CUDA_PLUGINS):
+        with suppress(ModuleNotFoundError):
+            import_module(_put_off.pop(0)).initialize()
+    if not any(name in sys.modules for name in _CUDA_PLUGINS):
+        raise JaxsegError(
+            "Compiling for a GPU takes XLA's CUDA plugin, which runs on Linux. Install jaxseg's "
+            "`plan` extra: it needs no GPU."
+        )
+
+
+def platform() -> str:
+    """What the code being traced is for: "cpu", "gpu" or "tpu"."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.default_backend() if device is None else device.platform

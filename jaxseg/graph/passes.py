@@ -1,0 +1,83 @@
+"""Rewrites that keep a model's answer and save memory or time, for both kinds of model."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxseg.graph.graph import Graph, history
+from jaxseg.ops.conv import conv
+from jaxseg.ops.pointwise import activate, affine, concat
+from jaxseg.ops.record import Placeholder
+
+# A pass is given a node, and a test of whether a node feeds nothing else. It gives a replacement.
+Alone = Callable[[Any], bool]
+
+
+def _open_conv(node: Any, alone: Alone) -> bool:
+    return alone(node) and node.op is conv and node.options.get("after") is None
+
+
+def fold_norm(node: Placeholder, alone: Alone) -> Placeholder:
+    """Fold an eval-mode batch norm into the conv before it."""
+    if node.op is not affine or not _open_conv(node.args[0], alone):
+        return node
+    before, scale, shift = node.args
+    parts, weight, bias = before.args
+    if any(isinstance(array, Placeholder) for array in (scale, shift, weight, bias)):
+        return node
+    weight = weight * scale.reshape(-1, *(1,) * (weight.ndim - 1))
+    return replace(before, args=(parts, weight, shift if bias is None else bias * scale + shift))
+
+
+def fuse_activation(node: Placeholder, alone: Alone) -> Placeholder:
+    """Let a conv apply its activation while the result is still in the cache."""
+    if node.op is not activate or not _open_conv(node.args[0], alone):
+        return node
+    before = node.args[0]
+    return replace(before, options={**before.options, "after": node.options["fn"]})
+
+
+def skip_concat(node: Placeholder, alone: Alone) -> Placeholder:
+    """Give a conv the parts of a concatenation, which then is never built.
+
+    Each part may cost a partial sum as large as the output, so many thin parts stay joined.
+    """
+    if node.op is not conv or node.options.get("groups", 1) > 1 or len(node.args[0]) > 1:
+        return node
+    (joined,) = node.args[0]
+    if not isinstance(joined, Placeholder) or joined.op is not concat:
+        return node
+    parts = joined.args[0]
+    if (len(parts) - 1) * node.shape[-1] > joined.shape[-1]:
+        return node
+    return replace(node, args=(parts, *node.args[1:]))
+
+
+PASSES = (fold_norm, fuse_activation, skip_concat)
+
+
+def optimise(outputs: Any) -> Any:
+    """Apply every pass to the placeholders behind `outputs`."""
+    nodes = history(outputs)
+    read = jax.tree.leaves([outputs, [node.args for node in nodes]])
+    readers = Counter(leaf for leaf in read if isinstance(leaf, Placeholder))
+    new: dict[int, Placeholder] = {}
+
+    def rewritten(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: new.get(id(leaf), leaf), tree)
+
+    for node in nodes:
+        result = replace(node, args=rewritten(node.args)) if node.op else node
+        for rule in PASSES:
+            result = rule(result, lambda x: isinstance(x, Placeholder) and readers[x] == 1)
+        new[id(node)], readers[result] = result, readers[node]
+    return rewritten(outputs)
+
+
+def emit(model: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any) -> tuple[Graph, list[Any]]:
+    """A model's optimised graph at one input shape, and the constants that it takes."""
+    x = Placeholder(tuple(shape), jax.numpy.dtype(dtype))
+    return Graph.of(x, optimise(model(x)))

@@ -1,0 +1,65 @@
+"""What every model that jaxseg can store has in common."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe import Recipe
+
+
+class Model(nnx.Module):
+    """A network built only from `ops`, so that it emits its graph when given a placeholder."""
+
+    def __init__(self, in_channels: int, classes: int, spatial_dims: int) -> None:
+        self.in_channels, self.classes, self.spatial_dims = in_channels, classes, spatial_dims
+        self.recipe = Recipe()
+        self._source = "{}"  # As text, because jit hashes a module's static attributes.
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """Where the model came from. Assign a new dict to change it."""
+        return dict(json.loads(self._source))
+
+    @source.setter
+    def source(self, value: dict[str, Any]) -> None:
+        self._source = json.dumps(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "source":  # NNX would take the dict for a submodule.
+            name, value = "_source", json.dumps(value)
+        super().__setattr__(name, value)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
+        """The smallest size, no smaller than `spatial`, that the network takes."""
+        return tuple(spatial)
+
+    def check_input(self, shape: Sequence[int], dtype: Any = jnp.float32) -> None:
+        """Refuse an input that is not `(batch, *spatial, in_channels)` floats."""
+        axes = "height, width" if self.spatial_dims == 2 else "depth, height, width"
+        if len(shape) != self.spatial_dims + 2 or shape[-1] != self.in_channels:
+            swapped = len(shape) == self.spatial_dims + 2 and shape[1] == self.in_channels
+            raise JaxsegError(
+                f"This model takes (batch, {axes}, {self.in_channels} channels), but the input is "
+                f"{tuple(shape)}." + (" Move the channels to the last axis." if swapped else "")
+            )
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise JaxsegError(f"The network takes floats, not {dtype}. Scale and convert them.")
+
+
+def require_model(model: nnx.Module, action: str) -> Model:
+    """Refuse, by name, a module of the user's own, whose graph jaxseg does not know."""
+    if not isinstance(model, Model):
+        raise JaxsegError(
+            f"Cannot {action} {type(model).__name__}: that takes a jaxseg.UNet or a converted "
+            "model. A module of your own can be sharded, run by Predictor and trained, and its "
+            "nnx.state can be saved with Orbax."
+        )
+    return model

@@ -1,0 +1,32 @@
+"""Several folds of one network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxseg.models.base import Model
+from jaxseg.ops.pointwise import pointwise
+
+
+class Ensemble(Model):
+    """The mean of its members' logits."""
+
+    def __init__(self, members: Sequence[Model]) -> None:
+        first = members[0]
+        super().__init__(first.in_channels, first.classes, first.spatial_dims)
+        self.recipe, self.source = first.recipe, first.source
+        self.members = nnx.List(members)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        total = self.members[0](x)
+        for member in self.members[1:]:
+            total = pointwise([total, member(x)], fn=jax.numpy.add)
+        return pointwise([total], fn=lambda y: y / len(self.members))
+
+    def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
+        return self.members[0].fit_size(spatial)
+
+    def check_input(self, shape: Sequence[int], dtype: Any = "float32") -> None:
+        self.members[0].check_input(shape, dtype)

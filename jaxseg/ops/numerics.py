@@ -1,0 +1,34 @@
+"""The number formats that ops compute in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxseg.errors import JaxsegError
+
+# For each choice: the type of the activations, and how GPUs multiply float32.
+_PRECISIONS = {
+    "float32": ("float32", "highest"),
+    "tf32": ("float32", "high"),
+    "bfloat16": ("bfloat16", "highest"),
+    "float16": ("float16", "highest"),
+}
+
+
+def resolve_precision(name: str) -> tuple[Any, str]:
+    """The input's type, which ops follow, and the value for `jax.default_matmul_precision`."""
+    if name not in _PRECISIONS:
+        raise JaxsegError(f"There is no precision {name!r}. Use {', '.join(_PRECISIONS)}.")
+    dtype, matmul = _PRECISIONS[name]
+    return jnp.dtype(dtype), matmul
+
+
+def precision() -> jax.lax.Precision | None:
+    """Full float32, which is not JAX's default on GPUs, unless the user has chosen otherwise."""
+    return None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGHEST
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in at least float32, for sums."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,0 +1,226 @@
+"""Max, average and adaptive pooling, and unpooling."""
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxseg.ops.numerics import widened
+from jaxseg.ops.pointwise import activate, pointwise
+from jaxseg.ops.record import op
+from jaxseg.ops.reduce import project, reduce_space
+from jaxseg.ops.rows import RowMap, pick, remap
+from jaxseg.ops.window import Sizes, Window, per_axis, slide
+
+# Up to this many rows a bin, an adaptive pool reads its rows one by one.
+_FEW_TAPS = 8
+
+
+def max_pool(
+    x: jax.Array,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> jax.Array:
+    """The maximum of each window, with PyTorch's arguments."""
+    window = pool_window(x, size, stride, padding, dilation, ceil_mode)
+    if window == Window.of(x.ndim - 2, x.shape[1:-1], window.stride):
+        return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="max")
+    return window_max(x, window=window, fill=-math.inf)
+
+
+def avg_pool(
+    x: jax.Array,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> jax.Array:
+    """The mean of each window, with PyTorch's arguments."""
+    spatial = x.shape[1:-1]
+    window = pool_window(x, size, stride, padding, 1, ceil_mode)
+    if window == Window.of(len(spatial), spatial, window.stride):
+        return adaptive_avg_pool(x, 1)
+    y = window_mean(x, window=window)
+    for axis, (extent, taps) in enumerate(zip(spatial, window.size, strict=True)):
+        margin = window.padding[axis][0]
+        rows = np.arange(y.shape[axis + 1])[:, None]
+        starts = rows * window.stride[axis] - margin
+        low = -margin if count_include_pad else 0
+        counted = np.minimum(starts + taps, extent - low) - np.maximum(starts, low)
+        if (counted != taps).any():
+            y = remap(y, axis=axis + 1, rows=RowMap(rows, taps / counted))
+    return y
+
+
+def pool_window(
+    x: jax.Array, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
+) -> Window:
+    """A pool's window. Rounding the size up becomes more padding at the end."""
+    window = Window.of(x.ndim - 2, size, stride or size, padding, dilation)
+    for axis, extent in enumerate(x.shape[1:-1] if ceil else ()):
+        (before, after), step = window.padding[axis], window.stride[axis]
+        span = extent + before + after - window.reach[axis]
+        if -(-span // step) * step < extent + before:  # The last window must start inside.
+            window = window.padded(axis, before, after + -span % step)
+    return window
+
+
+def _taps(x: jax.Array, window: Window, axis: int, fill: float) -> list[jax.Array]:
+    """One strided slice for each position in the window along a spatial axis."""
+    sides = [(*window.padding[axis], 0) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
+    x = lax.pad(x, jnp.asarray(fill, x.dtype), sides)
+    last = x.shape[axis + 1] - window.reach[axis] + 1
+    offsets = range(0, window.reach[axis], window.dilation[axis])
+    return [lax.slice_in_dim(x, i, i + last, window.stride[axis], axis + 1) for i in offsets]
+
+
+def _wins(new: jax.Array, best: jax.Array) -> jax.Array:
+    """As in PyTorch, the first of equals wins and gets the whole gradient, and NaN spreads."""
+    return (new > best) | (new != new)
+
+
+def _larger(best: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.where(_wins(new, best), new, best)
+
+
+@op
+def window_max(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
+    """The maximum of each window. `reduce_window` would gather tiny maps."""
+
+    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+        (y,) = blocks
+        for axis in reversed(range(y.ndim - 2)):
+            y = reduce(_larger, _taps(y, local, axis, fill))
+        return y
+
+    return slide(kernel, [x], window, fill=fill)
+
+
+@op
+def window_argmax(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
+    """The position of each window's maximum, counted row by row within the window."""
+
+    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+        y, where, unit = blocks[0], jnp.zeros(blocks[0].shape, jnp.int32), 1
+        for axis in reversed(range(y.ndim - 2)):
+            pairs = zip(_taps(y, local, axis, fill), _taps(where, local, axis, 0), strict=True)
+            y, where = next(pairs)
+            for tap, (value, inner) in enumerate(pairs, start=1):
+                where, y = jnp.where(_wins(value, y), inner + tap * unit, where), _larger(y, value)
+            unit *= local.size[axis]
+        return where
+
+    return slide(kernel, [x], window, fill=fill)
+
+
+@op
+def window_mean(x: jax.Array, *, window: Window) -> jax.Array:
+    """The mean of each window, padding included."""
+
+    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+        size, stride = (1, *local.size, 1), (1, *local.stride, 1)
+        sides = ((0, 0), *local.padding, (0, 0))
+        total = lax.reduce_window(widened(blocks[0]), 0.0, lax.add, size, stride, sides)
+        return (total / math.prod(local.size)).astype(x.dtype)
+
+    return slide(kernel, [x], window)
+
+
+def _bins(have: int, want: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each adaptive bin, the last repeated to fill the table, and which are real."""
+    edges = np.arange(want + 1)[:, None] * have
+    starts, stops = edges[:-1] // want, -(-edges[1:] // want)
+    rows = starts + np.arange((stops - starts).max())
+    return np.minimum(rows, stops - 1), rows < stops
+
+
+def adaptive_avg_pool(x: jax.Array, size: Sizes) -> jax.Array:
+    """The mean of each of `size` bins, as PyTorch lays them out."""
+    spatial, size = x.shape[1:-1], per_axis(size, x.ndim - 2)
+    if max(size) == 1:
+        return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="mean")
+    tables = []
+    for have, want in zip(spatial, size, strict=True):
+        rows, real = _bins(have, want)
+        tables.append(RowMap(rows, real / real.sum(axis=1, keepdims=True)))
+    if max(table.index.shape[1] for table in tables) > _FEW_TAPS and math.prod(size) <= 1024:
+        return project(x, tables=tuple(tables))
+    for axis, table in enumerate(tables):
+        if spatial[axis] != size[axis]:
+            x = remap(x, axis=axis + 1, rows=table)
+    return x
+
+
+def adaptive_max_pool(x: jax.Array, size: Sizes) -> jax.Array:
+    """The maximum of each of `size` bins, as PyTorch lays them out."""
+    dims = x.ndim - 2
+    size = per_axis(size, dims)
+    if max(size) == 1:
+        return reduce_space(x, axes=tuple(range(1, dims + 1)), how="max")
+    for axis in reversed(range(dims)):
+        rows, _ = _bins(x.shape[axis + 1], size[axis])
+        taps = [rows.shape[1] if i == axis else 1 for i in range(dims)]
+        x = max_pool(pick(x, axis + 1, rows.ravel()), taps)
+    return x
+
+
+def flat_positions(size: Sequence[int], strides: Sequence[int]) -> list[np.ndarray]:
+    """For each axis, a map that varies only along it. Their sum counts positions by `strides`."""
+    shapes = 1 + np.eye(len(size), dtype=int) * (np.array(size) - 1)
+    return [
+        (np.arange(extent, dtype=np.int32) * stride).reshape(1, *shape, 1)
+        for extent, stride, shape in zip(size, strides, shapes, strict=True)
+    ]
+
+
+def _row_strides(size: Sequence[int]) -> list[int]:
+    return [math.prod(size[axis + 1 :]) for axis in range(len(size))]
+
+
+def max_pool_indices(x: jax.Array, window: Window) -> jax.Array:
+    """PyTorch's `return_indices`: where each maximum is in the flattened input."""
+    within = window_argmax(x, window=window, fill=-math.inf)
+    strides = np.array(_row_strides(x.shape[1:-1]))
+    taps = np.indices(window.size).reshape(len(strides), -1).T
+    offsets = (taps * window.dilation - [before for before, _ in window.padding]) @ strides
+    origins = flat_positions(within.shape[1:-1], (strides * window.stride).tolist())
+    return pointwise([within, *origins], offsets.astype(np.int32), fn=_locate)
+
+
+def _locate(within: jax.Array, *rest: Any) -> jax.Array:
+    *origins, offsets = rest
+    return sum(origins) + sum(jnp.where(within == t, offset, 0) for t, offset in enumerate(offsets))
+
+
+def max_unpool(x: jax.Array, indices: jax.Array, window: Window, size: Sequence[int]) -> jax.Array:
+    """Put each value back where `max_pool_indices` says that `window` found it.
+
+    Each output position asks the few windows that cover it, so nothing is scattered.
+    """
+    here = flat_positions(size, _row_strides(size))
+    covering = [-(-reach // step) for reach, step in zip(window.reach, window.stride, strict=True)]
+    y = None
+    # Where windows disagree, PyTorch's last write wins.
+    for back in reversed(list(np.ndindex(*covering))):
+        value, index = x, indices
+        for axis, extent in enumerate(size):
+            rows = (np.arange(extent) + window.padding[axis][0]) // window.stride[axis] - back[axis]
+            rows = np.where((rows >= 0) & (rows < x.shape[axis + 1]), rows, -1)
+            value, index = pick(value, axis + 1, rows), pick(index, axis + 1, rows, -1)
+        y = activate(value, fn=partial(jnp.multiply, 0)) if y is None else y
+        y = pointwise([y, value, index, *here], fn=_claim)
+    assert y is not None
+    return y
+
+
+def _claim(y: jax.Array, value: jax.Array, index: jax.Array, *here: jax.Array) -> jax.Array:
+    return jnp.where(index == sum(here), value, y)

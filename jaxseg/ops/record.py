@@ -1,0 +1,52 @@
+"""How an op runs, or records itself when it is given a placeholder in place of an array."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from inspect import Parameter, signature
+from typing import Any, TypeVar, cast
+
+import jax
+
+F = TypeVar("F", bound=Callable[..., Any])
+_clock = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """An array that is not computed yet: `op(*args, **options)`, or the input if it has no op."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    op: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    serial: int = field(default_factory=lambda: next(_clock), repr=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def op(function: F) -> F:
+    """Declare an op. Positional arguments hold arrays, and keyword-only ones are static.
+
+    The jit lets an eager call work on a mesh that its sizes do not divide. Inside another jit it
+    is inlined, and only saves tracing the same call twice.
+    """
+    parameters = signature(function).parameters.values()
+    static = [p.name for p in parameters if p.kind is Parameter.KEYWORD_ONLY]
+    compiled = jax.jit(function, static_argnames=static, inline=True)
+
+    @wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if not any(isinstance(leaf, Placeholder) for leaf in jax.tree.leaves(args)):
+            return compiled(*args, **options)
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
+        # Tracing for no mesh is quicker, and gives the same shape.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            result = compiled.eval_shape(*shapes, **options)
+        return Placeholder(result.shape, result.dtype, call, args, options)
+
+    return cast(F, call)

@@ -1,0 +1,59 @@
+"""Reductions over space. They work on the axes in place, because flattening them gathers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxseg.ops.numerics import widened
+from jaxseg.ops.record import op
+from jaxseg.ops.rows import RowMap
+from jaxseg.sharding.annotate import constrain
+
+
+@op
+def reduce_space(x: jax.Array, *, axes: tuple[int, ...], how: str) -> jax.Array:
+    """The "sum", "mean", "max" or "min" over some spatial axes, which stay with extent 1."""
+    if how in ("max", "min"):
+        return constrain(getattr(jnp, how)(x, axes, keepdims=True))
+    total = getattr(jnp, how)(widened(x), axes, keepdims=True)
+    return constrain(total.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32))
+
+
+@op
+def moments(x: jax.Array) -> jax.Array:
+    """Each example's mean and variance over space, side by side along the channels.
+
+    It takes two passes: E[x²] - E[x]² is tens of percent off when the mean is large.
+    """
+    axes = tuple(range(1, x.ndim - 1))
+    mean = jnp.mean(widened(x), axes, keepdims=True)
+    # The variance is flat in the mean, so its gradient need not pass through it.
+    variance = jnp.mean(jnp.square(x - jax.lax.stop_gradient(mean)), axes, keepdims=True)
+    return constrain(jnp.concatenate([mean, variance], axis=-1))
+
+
+@op
+def project(x: jax.Array, *, tables: tuple[RowMap, ...]) -> jax.Array:
+    """Apply to each spatial axis a row map with few rows and many taps, as a matrix."""
+    pairs = zip(tables, x.shape[1:-1], strict=True)
+    return constrain(contract(x, [dense(table, extent) for table, extent in pairs]).astype(x.dtype))
+
+
+def dense(rows: RowMap, extent: int) -> np.ndarray:
+    """A row map as a matrix of shape `(rows, extent)`."""
+    matrix = np.zeros((len(rows.index), extent))
+    np.add.at(matrix, (np.arange(len(matrix))[:, None], rows.index), rows.weight)
+    return matrix
+
+
+def contract(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
+    """Multiply each spatial axis by its matrix, in at least float32."""
+    x = widened(x)
+    # Last axis first, so that a split along the first is summed when least is left.
+    for axis, matrix in reversed(list(enumerate(matrices, start=1))):
+        x = jnp.tensordot(x, jnp.asarray(matrix, x.dtype), (axis, 1), precision="highest")
+        x = jnp.moveaxis(x, -1, axis)
+    return x

@@ -1,0 +1,86 @@
+"""Moving arrays between the host and the mesh shard by shard, at sizes that need not divide it.
+
+JAX refuses uneven shards at a jit boundary. So an array is padded as it is placed, `trim` cuts
+the padding off inside the jit before the network sees it, and `pad` adds it back to the result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxseg.sharding.annotate import axis_names, constrain, shard_counts, spec_for
+from jaxseg.sharding.halo import pad_to_shards
+
+
+def padded(shape: Sequence[int], dtype: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """The shape and sharding that `place` gives a channels-last array."""
+    counts = [mesh.shape.get(name, 1) for name in axis_names(len(shape))]
+    grown = [extent + -extent % count for extent, count in zip(shape, counts, strict=True)]
+    return jax.ShapeDtypeStruct(grown, dtype, sharding=NamedSharding(mesh, spec_for(counts)))
+
+
+def place(x: np.ndarray, mesh: Mesh) -> jax.Array:
+    """Put a channels-last array on the mesh. Each host places only its own devices' shards."""
+    target = padded(x.shape, x.dtype, mesh)
+    shard_shape = target.sharding.shard_shape(target.shape)
+
+    def shard(index: Any) -> np.ndarray:
+        part = x[index]
+        extra = [(0, want - have) for want, have in zip(shard_shape, part.shape, strict=True)]
+        return part if part.shape == shard_shape else np.pad(part, extra)
+
+    return jax.make_array_from_callback(target.shape, target.sharding, shard)
+
+
+def trim(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Inside jit, cut a placed array back to its real shape."""
+    return constrain(jax.lax.slice(x, (0,) * x.ndim, tuple(shape)))
+
+
+def pad(x: jax.Array) -> jax.Array:
+    """Inside jit, pad a result so that it stays sharded on its way out."""
+    return constrain(pad_to_shards(constrain(x), shard_counts(x.ndim)))
+
+
+def fetch(x: jax.Array, shape: Sequence[int] | None = None) -> np.ndarray:
+    """Bring an array to the host, on every host, without the padding beyond `shape`."""
+    result = np.empty(x.shape if shape is None else shape, x.dtype)
+    for index, data in _shards(x):
+        target = result[index]
+        target[...] = data[tuple(slice(extent) for extent in target.shape)]
+    return result
+
+
+def everywhere(tree: Any, mesh: Mesh) -> Any:
+    """Put a whole copy of each array on every device of the mesh."""
+    sharding = NamedSharding(mesh, PartitionSpec())
+
+    def put(leaf: Any) -> jax.Array:
+        if sharding.is_fully_addressable or not getattr(leaf, "is_fully_addressable", True):
+            return jax.device_put(leaf, sharding)
+        # Every host has the values already, so nothing need cross the network.
+        copies = [jax.device_put(leaf, device) for device in mesh.local_devices]
+        return jax.make_array_from_single_device_arrays(copies[0].shape, sharding, copies)
+
+    return jax.tree.map(put, tree)
+
+
+def _shards(x: jax.Array) -> Any:
+    """Each distinct shard and where it belongs. Other hosts' shards arrive one at a time."""
+    if x.is_fully_addressable or x.is_fully_replicated:
+        shards = list({str(shard.index): shard for shard in x.addressable_shards}.values())
+        for shard in shards:
+            shard.data.copy_to_host_async()
+        yield from (((*shard.index, ...), np.asarray(shard.data)) for shard in shards)
+        return
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    local = {shard.device: shard.data for shard in x.addressable_shards}
+    blank = np.zeros(x.sharding.shard_shape(x.shape), x.dtype)
+    holders = {str(i): (d, i) for d, i in x.sharding.devices_indices_map(x.shape).items()}
+    for device, index in holders.values():
+        data = np.asarray(local.get(device, blank))
+        yield index, np.asarray(broadcast_one_to_all(data, is_source=device in local))

@@ -1,0 +1,150 @@
+"""The model folder: a JSON manifest, a JSON graph if the model was imported, and Orbax weights.
+
+docs/format.md describes it. It holds no pickle and no code.
+"""
+
+import json
+import os
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore
+from flax import nnx
+
+from jaxseg.atomic import atomic
+from jaxseg.config import read_config
+from jaxseg.errors import JaxsegError
+from jaxseg.models.base import Model, require_model
+from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.unet import UNet
+from jaxseg.models.weights import named_weights
+from jaxseg.recipe import Recipe
+from jaxseg.sharding.transfer import fetch
+
+FORMAT_VERSION = 1
+
+
+def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a model folder. It appears whole or not at all.
+
+    On many hosts, every process calls this and the first one writes.
+    """
+    model = require_model(model, "save")
+    members = list(model.members) if isinstance(model, Ensemble) else [model]
+    folds = [{k: _on_host(v.get_value()) for k, v in named_weights(m).items()} for m in members]
+    if jax.process_index():
+        return
+    first: Any = members[0]
+    manifest = {
+        "format": "jaxseg",
+        "version": FORMAT_VERSION,
+        "unet": asdict(first.config) if isinstance(first, UNet) else None,
+        "recipe": model.recipe.to_json(),
+        "source": model.source,
+        "folds": [{name: _checksum(array) for name, array in fold.items()} for fold in folds],
+    }
+    with atomic(path, overwrite=overwrite) as folder:
+        folder.mkdir()
+        if not isinstance(first, UNet):
+            text = first.program.text.encode()
+            (folder / "graph.json").write_bytes(text)
+            manifest["graph"] = zlib.crc32(text)
+        _write_weights(folder / "weights", folds)
+        (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Open a model folder, as an `nnx.Module` in eval mode. It needs no PyTorch."""
+    folder = Path(path)
+    if not folder.exists():
+        raise JaxsegError(f"There is no model at {folder}. Check the path.")
+    if not (folder / "manifest.json").is_file():
+        raise JaxsegError(
+            f"{folder} is not a model folder: it has no manifest.json. If it is a PyTorch "
+            f"checkpoint, run: jaxseg convert {folder}"
+        )
+    manifest = read_config(folder / "manifest.json")
+    version = manifest.get("version")
+    if manifest.get("format") != "jaxseg" or type(version) is not int or version < 1:
+        raise JaxsegError(f"{folder} is not a jaxseg model: its manifest is another program's.")
+    if version > FORMAT_VERSION:
+        raise JaxsegError(
+            f"{folder} has format version {version}, and this jaxseg reads up to {FORMAT_VERSION}. "
+            "Upgrade jaxseg."
+        )
+    try:
+        members = [_member(folder, manifest, fold) for fold in range(len(manifest["folds"]))]
+        model = members[0] if len(members) == 1 else Ensemble(members)
+        model.recipe = Recipe.from_json(manifest["recipe"])
+        model.source = dict(manifest["source"])
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        what = f"{error} is missing" if isinstance(error, KeyError) else str(error).split(" [")[0]
+        raise JaxsegError(
+            f"The model {folder} is damaged ({what.rstrip('.')[:300]}). Copy or convert it again."
+        ) from error
+    model.eval()
+    return model
+
+
+def _member(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
+    model: Model
+    if manifest["unet"] is not None:
+        model = UNet(**manifest["unet"], rngs=None)
+    else:
+        from jaxseg.graph.program import Program
+        from jaxseg.models.imported import Imported
+
+        data = read_config(folder / "graph.json")
+        if zlib.crc32((folder / "graph.json").read_bytes()) != manifest["graph"]:
+            raise JaxsegError("graph.json does not match its checksum")
+        model = Imported(Program(data))
+    variables, checksums = named_weights(model), manifest["folds"][fold]
+    if odd := sorted(set(variables) ^ set(checksums)):
+        raise JaxsegError(f"the network and the list of weights disagree on {odd[0]}")
+    blanks = {name: variable.get_value() for name, variable in variables.items()}
+    for name, array in _read_weights(folder / "weights", fold, blanks).items():
+        if _checksum(array) != checksums[name]:
+            raise JaxsegError(f"{name} does not match its checksum")
+        variables[name].set_value(jax.device_put(array))
+    return model
+
+
+def _on_host(value: Any) -> np.ndarray:
+    return fetch(value) if isinstance(value, jax.Array) else np.asarray(value)
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _write_weights(path: Path, folds: list[dict[str, np.ndarray]]) -> None:
+    import orbax.checkpoint as ocp
+
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    options = alone if jax.process_count() > 1 else ocp.options.MultiprocessingOptions()
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, multiprocessing_options=options)
+    # Orbax refuses empty arrays, and there is nothing in them to keep.
+    tree = {f"fold{i}": {k: v for k, v in f.items() if v.size} for i, f in enumerate(folds)}
+    with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
+        checkpointer.save(path, tree)
+
+
+def _read_weights(path: Path, fold: int, blanks: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Read Orbax's arrays with the library beneath it, which is a second quicker to import."""
+    base = {"driver": "file", "path": f"{path.resolve()}/"}
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+    opening = {
+        name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"fold{fold}.{name}/", read=True)
+        for name, blank in blanks.items()
+        if blank.size
+    }
+    arrays = {name: future.result() for name, future in opening.items()}
+    for name, array in arrays.items():
+        if array.shape != blanks[name].shape:
+            raise JaxsegError(f"{name} is {array.shape}, where the network has {blanks[name].shape}")
+    reading = {name: array.read() for name, array in arrays.items()}
+    return {k: reading[k].result() if k in reading else np.array(v) for k, v in blanks.items()}

@@ -1,0 +1,100 @@
+"""What many tests share. Nothing here needs PyTorch."""
+
+import contextlib
+import io
+import logging
+import math
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jaxseg
+from jaxseg.cli import main
+from jaxseg.models.weights import named_weights
+from jaxseg.sharding.collectives import collectives
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+def run_cli(*args):
+    """Run the command line in this process. Notices are in `err`."""
+    out, err = io.StringIO(), io.StringIO()
+    handler = logging.StreamHandler(err)
+    logging.getLogger("jaxseg").addHandler(handler)
+    code = 0
+    try:
+        with (
+            mock.patch.object(sys, "argv", ["jaxseg", *map(str, args)]),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            main()
+    except SystemExit as stop:
+        code = stop.code or 0
+    finally:
+        logging.getLogger("jaxseg").removeHandler(handler)
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def error(actual, expected):
+    """The largest difference, as a share of the largest reference value."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.abs(actual - expected).max() / max(np.abs(expected).max(), 1e-30)
+
+
+def picture(shape, seed=0):
+    """Channels-last noise on slow waves, so that statistics differ from place to place."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal(shape)
+    for axis in range(1, len(shape) - 1):
+        phase = np.linspace(0, 5, shape[axis]).reshape(-1, *(1,) * (len(shape) - axis - 1))
+        x += np.sin(phase + rng.uniform(0, 6, shape[-1]))
+    return x.astype(np.float32)
+
+
+def randomise(model, seed=0):
+    """Give a Flax model weights under which its deep levels matter as much as its first."""
+    rng = np.random.default_rng(seed)
+    for name, variable in named_weights(model).items():
+        shape = variable.get_value().shape
+        if len(shape) > 1:
+            value = rng.standard_normal(shape) * math.sqrt(2 / math.prod(shape[1:]))
+        elif name.endswith(("weight", "running_var")):
+            value = rng.uniform(0.7, 1.3, shape)
+        elif shape:
+            value = rng.normal(0, 0.1, shape)
+        else:
+            continue
+        variable.set_value(jax.device_put(value.astype(np.float32)))
+    return model
+
+
+def small_unet(in_channels=3, classes=2, spatial_dims=2, *, seed=0, widths=(4, 8, 8), **options):
+    """A tiny `UNet` in eval mode."""
+    model = jaxseg.UNet(in_channels, classes, spatial_dims, rngs=None, widths=widths, **options)
+    model.eval()
+    return randomise(model, seed)
+
+
+def gathered(compiled, channels=1):
+    """The gathers that keep a program from being halo-only.
+
+    Attention's keys and values may be gathered, and so may a map of 1,024 positions with up to
+    `channels` numbers at each.
+    """
+    return [
+        found
+        for found in collectives(compiled)
+        if found.kind in ("all-gather", "all-to-all")
+        and math.prod(found.shape) > 1024 * channels
+        and "attention" not in found.origin
+    ]
