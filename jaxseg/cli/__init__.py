@@ -6,6 +6,7 @@ import typer
 
 from jaxseg.cli.convert import convert
 from jaxseg.cli.export import export
+from jaxseg.environment import configure_command_line
 from jaxseg.errors import JaxsegError
 
 app = typer.Typer(
@@ -21,6 +22,8 @@ app.command()(export)
 
 def main() -> None:
     """Run the command line, and turn a user's mistake into a short message."""
+    if "jax" not in sys.modules:
+        configure_command_line()
     try:
         app()
     except (JaxsegError, OSError) as error:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from jaxseg.environment import cuda12_compiler
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.devices import load_cuda_compiler
 
@@ -31,8 +32,12 @@ CARDS = {
 
 def compiler_options(device: jax.Device) -> dict[str, Any]:
     """What to compile with. Autotuning runs kernels, so it is off for a described GPU."""
-    described = device.client.runtime_type == "compile_only_runtime"
-    return {"xla_gpu_autotune_level": 0} if described else {}
+    options: dict[str, Any] = {}
+    if device.client.runtime_type == "compile_only_runtime":
+        options["xla_gpu_autotune_level"] = 0
+    if device.platform == "gpu" and (compiler := cuda12_compiler()):
+        options["xla_gpu_cuda_data_dir"] = compiler
+    return options
 
 
 def card(name: str) -> Card:
