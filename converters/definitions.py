@@ -28,7 +28,7 @@ def build(spec: str, arguments: Mapping[str, Any]) -> torch.nn.Module:
             if isinstance(value, type) and issubclass(value, torch.nn.Module)
         ]
         raise JaxsegError(
-            f"{_split(spec)[0]} does not define {name}. Its models are: {few(classes, 8) or 'none'}."
+            f"{_split(spec)[0]} has no {name}. Its models are: {few(classes, 8) or 'none'}."
         ) from None
     if isinstance(target, torch.nn.Module) and not arguments:
         return target

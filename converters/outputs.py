@@ -28,7 +28,7 @@ def select(outputs: Any, name: str | None) -> torch.Tensor:
 
 
 def choose(outputs: Any, name: str | int | None, rank: int) -> str:
-    """Name the output that was asked for, or else the main one: the finest map, the first of equals.
+    """Name the output that was asked for, or else the main one: the first of the finest maps.
 
     `rank` is the number of axes of the input.
     """

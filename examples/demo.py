@@ -19,16 +19,19 @@ from skimage import data, filters, morphology
 
 HEIGHT, WIDTH = 2160, 3840
 DEVICES = 4
-WIDTHS = (8, 16, 32, 64, 128)
-STEPS, BATCH, CROP = 150, 4, 128
+WIDTHS = (8, 16, 32, 64)
+STEPS, BATCH, CROP = 300, 8, 80
 
 
 def picture_and_labels() -> tuple[np.ndarray, np.ndarray]:
     """scikit-image's retina (CC0) enlarged to 4K, and its vessels as a ridge filter finds them."""
-    picture = data.retina()[380:1028, 130:1282]
-    ridges = filters.sato(picture[..., 1] / 255, sigmas=(2, 3, 5), mode="reflect")
+    picture = data.retina()[380:1028, 130:1282].astype(np.float32)
+    ridges = filters.sato(picture[..., 1], sigmas=(2, 3, 5), mode="reflect")
     vessels = filters.apply_hysteresis_threshold(ridges, *np.quantile(ridges, [0.88, 0.97]))
     vessels = morphology.closing(vessels).astype(np.uint8) * 255
+    # With even lighting and more contrast, half a minute of training is enough.
+    lighting = filters.gaussian(picture, sigma=10, channel_axis=-1)
+    picture = (picture.mean((0, 1)) + 3 * (picture - lighting)).clip(0, 255).astype(np.uint8)
 
     def enlarge(array: np.ndarray) -> np.ndarray:
         return np.array(Image.fromarray(array).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC))
@@ -48,12 +51,13 @@ def train(x: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
         corners = generator.integers((HEIGHT - CROP, WIDTH - CROP), size=(BATCH, 2))
         crops = [np.s_[..., top : top + CROP, left : left + CROP] for top, left in corners]
         batch = torch.stack([x[crop] for crop in crops]).to(memory_format=torch.channels_last)
-        loss = F.cross_entropy(network(batch), torch.stack([labels[crop] for crop in crops]))
+        target = torch.stack([labels[crop] for crop in crops])
+        loss = F.cross_entropy(network(batch), target)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         schedule.step()
-        if step % 50 == 0:
+        if step % 100 == 0:
             print(f"  step {step} of {STEPS}, loss {loss.item():.3f}")
     return network.eval()
 

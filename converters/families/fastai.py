@@ -56,16 +56,19 @@ def from_learner(learner: Any, source: Source) -> Network:
             steps.append(Normalize(*(t.flatten().tolist() for t in (step.mean, step.std))))
         elif isinstance(step, fastai.Resize) and step.method == fastai.ResizeMethod.Squish:
             steps.append(Resize(size=tuple(step.size)[::-1], filter="pillow-bilinear"))
-        elif not isinstance(step, fastai.ToTensor | fastai.AddMaskCodes):
-            # Augmentations act on the training set only, unless they also resize.
-            if getattr(step, "split_idx", None) != 0 or getattr(step, "size", None):
-                left.append(type(step).__name__)
+        elif not isinstance(step, fastai.ToTensor | fastai.AddMaskCodes) and _in_validation(step):
+            left.append(type(step).__name__)
     if left:
         notice(
             f"These steps of {source.path.name} are not applied: {few(left, 8)}. Images run "
             "uncropped at their own size, unless you pass --resize or --scale."
         )
     return Network((learner.model,), recipe=Recipe(steps=tuple(steps)))
+
+
+def _in_validation(step: Any) -> bool:
+    """Augmentations act on the training set only, unless they also resize."""
+    return getattr(step, "split_idx", None) != 0 or bool(getattr(step, "size", None))
 
 
 def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> torch.nn.Module:
