@@ -1,6 +1,7 @@
 """Reading a checkpoint file without running anything in it."""
 
 import pickle
+import pickletools
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -22,6 +23,7 @@ Format = Literal["torch", "safetensors", "torchscript", "pt2"]
 
 # Where training loops put the weights, best first.
 WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
+_LEGACY_OWN = ("torch.", "numpy.", "collections.OrderedDict", "_codecs.", "__builtin__.")
 _OPTIMISERS = ("opt", "optim", "sched", "scaler", "callback", "loops", "rng")
 
 
@@ -111,7 +113,7 @@ def read(path: Path, *, trust: bool = False, model: str | None = None) -> Checkp
             return Checkpoint(path, safetensors.torch.load_file(path))
         except safetensors.SafetensorError:
             raise damaged(path) from None
-    foreign = _foreign_globals(path)
+    foreign = _foreign_globals(path) if zipfile.is_zipfile(path) else _legacy_globals(path)
     for stand_in in (_Record, _Sequence):
         try:
             return Checkpoint(path, _load(path, [(stand_in, name) for name in foreign]), foreign)
@@ -210,8 +212,21 @@ def _foreign_globals(path: Path) -> tuple[str, ...]:
     try:
         with _allowing([]):
             return tuple(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)))
-    except Exception:  # Not the zip format, or damaged. Loading will tell which.
+    except Exception:  # Damaged, or pickled in a newer way. Loading will tell which.
         return ()
+
+
+def _legacy_globals(path: Path) -> tuple[str, ...]:
+    """The same for the format before PyTorch 1.6: five pickles, the first a magic number."""
+    try:
+        with path.open("rb") as file:
+            ops = [(op.name, arg) for _ in range(5) for op, arg, _ in pickletools.genops(file)]
+    except (ValueError, OverflowError, MemoryError):
+        raise damaged(path) from None
+    if ("LONG1", torch.serialization.MAGIC_NUMBER) not in ops[:3]:
+        raise damaged(path)
+    names = {str(arg).replace(" ", ".") for op, arg in ops if op == "GLOBAL"}
+    return tuple(sorted(name for name in names if not name.startswith(_LEGACY_OWN)))
 
 
 def _load(path: Path, stand_ins: list[Any]) -> Any:

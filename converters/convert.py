@@ -10,10 +10,10 @@ from jaxseg.converters import export, families, outputs, reference, script
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Options, Source
 from jaxseg.converters.verify import Check, verify
-from jaxseg.models.ensemble import Ensemble
-from jaxseg.models.weights import named_weights
 
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe
 from jaxseg.sharding.mesh import devices_of
 

@@ -10,11 +10,12 @@ import torch
 from flax import nnx
 from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.messages import few
-from jaxseg.models.ensemble import Ensemble
-from jaxseg.models.weights import named_weights
 
 from jaxseg.atomic import atomic
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.models.base import require_model
+from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.weights import named_weights
 
 
 def record(stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
@@ -25,17 +26,13 @@ def record(stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
 
 def state_dict(model: Any, fold: int | None = None) -> Weights:
     """The weights of a model, or of one of its folds."""
-    if not isinstance(getattr(model, "source", None), Mapping):
-        raise JaxsegError(
-            f"{type(model).__name__} has no PyTorch form. Only a jaxseg.UNet or a converted model "
-            "can be exported."
-        )
+    source = require_model(model, "export").source
     member = _fold(model, fold)
     held = named_weights(member)
-    if "state_dict" not in model.source:
+    if "state_dict" not in source:
         return {name: _tensor(variable) for name, variable in held.items()}
 
-    types, renamed = model.source["state_dict"], model.source.get("renamed", {})
+    types, renamed = source["state_dict"], source.get("renamed", {})
     renamed = {**getattr(member, "aliases", {}), **renamed}
     try:
         homes = {name: renamed.get(name, name) for name in types}

@@ -105,7 +105,8 @@ def first_run(module: torch.nn.Module, shape: Sequence[int] | None) -> tuple[tup
 
 
 def _likely_shapes(module: torch.nn.Module) -> list[tuple[int, ...]]:
-    kernels = [t.shape for t in module.parameters() if t.dim() in (4, 5) and t.shape[0] > 1]
+    weights = (t for name, t in module.named_parameters() if "weight" in name)
+    kernels = [tensor.shape for tensor in weights if tensor.dim() in (4, 5)]
     # The first convolution to be registered is usually, but not always, the first to run.
     likely = kernels[:1] + [shape for shape in kernels if shape[1] <= _MOST_CHANNELS]
     ranks = list(dict.fromkeys(len(shape) - 2 for shape in kernels)) or [2, 3]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from jaxseg.converters import outputs, reference
 from jaxseg.converters.messages import gist
-from jaxseg.inference.predictor import Predictor
 
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.inference.predictor import Predictor
 
 TOLERANCE = 1e-4
 # Where float32 itself cannot reach the tolerance, we may be this many times as far from the

@@ -4,17 +4,16 @@ import re
 from itertools import count
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from flax import nnx
 from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights, under
 from jaxseg.converters.twin import Twin
-from jaxseg.models.unet import UNet
-from jaxseg.models.weights import named_weights
 
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.models.unet import UNet
+from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe, Resize, UnitRange
 
 _FIRST = "inc.double_conv.0.weight"
@@ -137,10 +136,8 @@ def _flax_name(name: str) -> str:
 
 
 def _unet(twin: Twin, sizes: dict[str, Any]) -> UNet:
-    widths = tuple(out for _, out in sizes["block_widths"][: twin.depth + 1])
-    up: Any = "transposed" if sizes["up_widths"] else "linear"
-    model = nnx.eval_shape(lambda: UNet(**sizes, widths=widths, up=up, rngs=nnx.Rngs(0)))
+    model = UNet(**sizes, up="transposed" if sizes["up_widths"] else "linear", rngs=None)
     tensors = {_flax_name(name): tensor for name, tensor in twin.state_dict().items()}
     for name, variable in named_weights(model).items():
-        variable.set_value(jnp.array(tensors[name].numpy(), variable.get_value().dtype))
+        variable.set_value(jax.device_put(tensors[name].numpy().astype(variable.get_value().dtype)))
     return model

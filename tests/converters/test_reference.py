@@ -1,0 +1,55 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from jaxseg.converters import reference
+from torch import nn
+
+from jaxseg import JaxsegError
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.stem = nn.Conv2d(7, 2, 1), nn.Conv2d(5, 7, 1)
+
+    def forward(self, x):
+        assert x.shape[2] == x.shape[3], "square only"
+        return self.head(self.stem(x))
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (nn.Conv2d(4, 1, 3), (4, 192, 256)),
+        (nn.Conv3d(1, 2, 1), (1, 64, 96, 128)),
+        (HeadFirst(), (5, 256, 256)),
+    ],
+)
+def test_the_input_shape_is_found_by_trial(module, shape):
+    assert reference.first_run(module, None)[0] == shape
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((5, 8, 9), "5x8x9 .*square only.*--input-shape"),
+        ((8, 8), "channels and then"),
+        ((5, 8, 0), "channels and then"),
+    ],
+)
+def test_a_wrong_shape(shape, message):
+    with pytest.raises(JaxsegError, match=message):
+        reference.first_run(HeadFirst(), shape)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [(nn.Sigmoid(), True), (nn.Softmax(1), True), (nn.Hardsigmoid(), True), (nn.Identity(), False)],
+)
+def test_probabilities_are_told_from_logits_that_happen_to_be_small(last, expected):
+    module, shape = nn.Sequential(nn.Conv2d(1, 2, 1), last), (1, 8, 8)
+    module.load_state_dict({"0.weight": torch.full((2, 1, 1, 1), 0.1), "0.bias": torch.ones(2) / 2})
+    values = reference.run(module, reference.probe(shape))
+    assert 0 < values.min() <= values.max() < 1
+    assert reference.gives_probabilities(module, shape, "", values) == expected
