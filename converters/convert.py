@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import torch
 from jaxseg.converters import export, families, outputs, reference, script
 from jaxseg.converters.messages import few
@@ -15,16 +16,16 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe
-from jaxseg.sharding.mesh import devices_of
+from jaxseg.sharding.mesh import Layout, devices_of
 
 
-def convert(path: Path, options: Options, devices: list | None = None) -> tuple[Any, Check]:
-    """Convert a file or a folder, in memory. Gives the model and its worst check."""
+def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple[Any, Check]:
+    """Convert a file or a folder, in memory. Gives the model and its worst check on `layout`."""
     source = Source(path, options)
     family, network = families.load(source)
     if source.checkpoint is not None and source.checkpoint.state_dicts():
         source.checkpoint.report()
-    model, check = _convert(network, options, devices or devices_of(None))
+    model, check = _convert(network, options, layout)
     model.source = {"family": family, "file": path.resolve().name, **model.source}
     if network.recipe is None and not options.recipe_fields & {"mean", "std", "input_range"}:
         notice(
@@ -42,10 +43,12 @@ def convert_module(module: Any, input_shape: Sequence[int], output: str | int | 
             "into its class first. For a fastai Learner, pass learn.model."
         )
     options = Options(input_shape=tuple(input_shape), output=output)
-    return _convert(Network((module,)), options, devices_of(None))[0]
+    return _convert(Network((module,)), options, None)[0]
 
 
-def _convert(network: Network, options: Options, devices: list) -> tuple[Any, Check]:
+def _convert(network: Network, options: Options, layout: Layout | None) -> tuple[Any, Check]:
+    # Among several hosts, each converts and checks on its own.
+    devices = [d for d in devices_of(layout) if d.process_index == jax.process_index()]
     modules = [reference.unwrap(module) for module in network.modules]
     shape, found = reference.first_run(modules[0], options.input_shape or network.input_shape)
     output = outputs.choose(found, options.output, len(shape) + 1)

@@ -70,7 +70,7 @@ def _fold(model: Any, fold: int | None) -> Any:
     members = list(model.members) if isinstance(model, Ensemble) else [model]
     if fold is None and len(members) == 1:
         return members[0]
-    if fold not in range(len(members)):
+    if fold is None or fold not in range(len(members)):
         raise JaxsegError(
             f"The model has {len(members)} set(s) of weights, and a state dict holds one. Choose "
             f"it with --fold (in Python, fold), from 0 to {len(members) - 1}."

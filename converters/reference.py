@@ -39,7 +39,7 @@ def probe(shape: Sequence[int], low: float = -1.5, high: float = 2.0) -> torch.T
     x = np.zeros(shape, np.float32)
     for cell in (1, 3, 7, 17, 41):
         coarse = generator.random([channels, *(n // cell + 1 for n in spatial)], np.float32)
-        x += coarse[np.ix_(range(channels), *(np.arange(n) // cell for n in spatial))]
+        x += coarse[np.ix_(np.arange(channels), *(np.arange(n) // cell for n in spatial))]
     return torch.from_numpy(low + (high - low) * (x - x.min()) / max(np.ptp(x), 1e-6))[None]
 
 
@@ -58,7 +58,7 @@ def run(module: torch.nn.Module, x: torch.Tensor, gain: float = 1) -> Any:
             for parameter in module.parameters():
                 parameter.mul_(gain)
             # Profiling costs more than the one or two runs that it would speed up.
-            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            with torch.jit.optimized_execution(False):
                 return module(x)
         # The module itself runs, on copied tensors: hooks that are closures do not follow a copy.
         tensors = {name: like_x(t).mul_(gain) for name, t in module.named_parameters()}
@@ -84,8 +84,7 @@ def gives_probabilities(
 
 def first_run(module: torch.nn.Module, shape: Sequence[int] | None) -> tuple[tuple[int, ...], Any]:
     """An input shape that the module accepts, found by trial if not given, and its outputs."""
-    whole = shape is None or all(isinstance(n, int | np.integer) and n > 0 for n in shape)
-    if not whole or (shape is not None and len(shape) not in (3, 4)):
+    if shape is not None and not _is_shape(shape):
         raise JaxsegError(
             f"The input shape {shape} is not channels and then 2 or 3 sizes, with no batch axis. "
             "Write it as in --input-shape 3x512x512 (in Python, input_shape=(3, 512, 512))."
@@ -104,12 +103,16 @@ def first_run(module: torch.nn.Module, shape: Sequence[int] | None) -> tuple[tup
     ) from errors[0]
 
 
+def _is_shape(shape: Sequence[Any]) -> bool:
+    return len(shape) in (3, 4) and all(isinstance(n, int | np.integer) and n > 0 for n in shape)
+
+
 def _likely_shapes(module: torch.nn.Module) -> list[tuple[int, ...]]:
     weights = (t for name, t in module.named_parameters() if "weight" in name)
     kernels = [tensor.shape for tensor in weights if tensor.dim() in (4, 5)]
     # The first convolution to be registered is usually, but not always, the first to run.
     likely = kernels[:1] + [shape for shape in kernels if shape[1] <= _MOST_CHANNELS]
-    ranks = list(dict.fromkeys(len(shape) - 2 for shape in kernels)) or [2, 3]
+    ranks = [len(shape) - 2 for shape in kernels] or [2, 3]
     inputs = [(shape[1], len(shape) - 2) for shape in likely[:4]]
     inputs += [(channels, rank) for rank in ranks for channels in (3, 1)]
     return [(channels, *size) for channels, rank in dict.fromkeys(inputs) for size in _SIZES[rank]]

@@ -84,7 +84,7 @@ _ON_VALUES: dict[str, Callable] = {
     "reciprocal": lambda a: 1 / a,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
-    "sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
+    "sqrt": torch.sym_sqrt,
     "round": round,
     "to": _cast,
     "min": _extreme(torch.sym_min),
@@ -158,6 +158,8 @@ _ALWAYS: dict[str, Callable] = {
 
 class Interpreter(torch.nn.Module):
     """Runs a TorchScript module's graph in Python. It has the same state dict."""
+
+    _script: Any
 
     def __init__(self, script: torch.jit.ScriptModule, seen: dict[Any, Any] | None = None) -> None:
         super().__init__()
