@@ -61,10 +61,15 @@ def layout(devices: int | None, mesh: str | None) -> "Mesh | list":
     return make_mesh(**sizes, devices=start(count_devices(sizes, devices)))
 
 
-def open_model(path: Path, trust: bool = False, overrides: "Overrides | None" = None) -> Any:
+def open_model(
+    path: Path,
+    trust: bool = False,
+    overrides: "Overrides | None" = None,
+    on: "Mesh | list | None" = None,
+) -> Any:
     """Load a model folder, or convert a checkpoint in memory. Call it after `layout`.
 
-    The model's recipe has `overrides` applied.
+    The model's recipe has `overrides` applied. A conversion is checked `on` what `layout` gave.
     """
     from jaxseg import store
     from jaxseg.recipe.overrides import Overrides
@@ -84,6 +89,6 @@ def open_model(path: Path, trust: bool = False, overrides: "Overrides | None" = 
     from jaxseg.converters.convert import convert
     from jaxseg.converters.source import Options
 
-    model, check = convert(path, Options(trust=trust, overrides=overrides))
+    model, check = convert(path, Options(trust=trust, overrides=overrides), on)
     notice(f"Converted {path} for this run, and checked it {check}. `jaxseg convert` keeps it.")
     return model
