@@ -15,6 +15,8 @@ from jaxseg.errors import JaxsegError
 
 # The first to recognise a source takes it.
 FAMILIES = (
+    "bundle",
+    "nnunet",
     "torchscript",
     "pt2",
     "pickled",

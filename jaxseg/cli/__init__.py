@@ -6,6 +6,7 @@ import typer
 
 from jaxseg.cli.convert import convert
 from jaxseg.cli.export import export
+from jaxseg.cli.predict import predict
 from jaxseg.environment import configure_command_line
 from jaxseg.errors import JaxsegError
 
@@ -17,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(convert)
+app.command()(predict)
 app.command()(export)
 
 

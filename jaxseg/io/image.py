@@ -164,6 +164,7 @@ def fit_channels(image: Image, pixels: np.ndarray, wanted: int, at_least: bool =
         if pixels.shape[-1] == 3 and wanted == 1 and (pixels == pixels[..., :1]).all():
             pixels = pixels[..., :1]
     if pixels.shape[-1] == 1 and wanted == 3 and image.kind != "medical":
+        notice("The model takes three channels, so a grey image is repeated in each.")
         return pixels.repeat(3, -1)
     if pixels.shape[-1] == wanted:
         return pixels

@@ -80,13 +80,18 @@ def _has_exif(path: Path) -> bool:
     return False
 
 
-def write(path: Path, pixels: np.ndarray, like: Image) -> None:
-    pixels = pixels[0] if pixels.ndim == 4 and len(pixels) == 1 else pixels
-    allowed = {"uint8": (1, 3, 4), "uint16": (1,)}.get(pixels.dtype.name, ())
-    if pixels.ndim != 3 or pixels.shape[-1] not in allowed:
+def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse `(*spatial, channels)` that a PNG cannot hold."""
+    allowed = {"uint8": (1, 3, 4), "uint16": (1,)}.get(dtype.name, ())
+    if shape[:-3] not in ((), (1,)) or shape[-1] not in allowed:
         raise JaxsegError(
-            f"A PNG cannot hold {sizes(pixels.shape[:-1])} pixels with {pixels.shape[-1]} "
-            f"channel(s) of {pixels.dtype}. Write a .tif, .nii.gz or .npy."
+            f"A PNG cannot hold {sizes(shape[:-1])} pixels with {shape[-1]} channel(s) of "
+            f"{dtype}. Write a .tif, .nii.gz or .npy."
         )
+
+
+def write(path: Path, pixels: np.ndarray, like: Image) -> None:
+    check(pixels.shape, pixels.dtype)
+    pixels = pixels.reshape(pixels.shape[-3:])
     picture = Pillow.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     picture.save(path, compress_level=3)

@@ -17,7 +17,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.image import Box, Image, Lazy, Pixels, boxes, damaged, turned
 
 _TILE = 512
-_LARGEST_CHUNK = 2**26  # Values in one tile or strip, beyond which a box is not cheap to read.
+_LARGEST_CHUNK = 2**24  # Values in one tile or strip, beyond which a box is not cheap to read.
 _LETTERS = {"X": "X", "Y": "Y", "Z": "Z", "C": "C", "S": "C"}
 # Pixel scale, tie points, transformation, the three GeoKey tags, and rational polynomials.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)

@@ -16,12 +16,6 @@ class Taps:
     index: np.ndarray  # (outputs, taps)
     weight: np.ndarray
 
-    def part(self, wanted: slice) -> tuple[slice, "Taps"]:
-        """The input range that some outputs read, and their taps counted from its start."""
-        index = self.index[wanted]
-        start = int(index.min())
-        return slice(start, int(index.max()) + 1), Taps(index - start, self.weight[wanted])
-
     def along(self, array: np.ndarray, axis: int) -> np.ndarray:
         """Interpolate. Unless it only picks values, the result is floating point."""
         if self.index.shape[1] == 1 and (self.weight == 1).all():

@@ -1,0 +1,50 @@
+"""What the families that are described by another project's config have in common."""
+
+import pydoc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jaxseg.converters.messages import gist
+from jaxseg.errors import JaxsegError
+
+
+@contextmanager
+def malformed(path: Path, what: str) -> Iterator[None]:
+    """Turn an entry that is missing or of the wrong type into a message."""
+    try:
+        yield
+    except JaxsegError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else gist(error)
+        raise JaxsegError(
+            f"Cannot read {what} in {path}: {problem}. Check it against the original."
+        ) from error
+
+
+def network_class(name: str, package: str, trust: bool) -> Any:
+    """What a config names. Unless trusted, only a module class that `package` itself defines."""
+    refusal = JaxsegError(
+        f"The config asks for {name!r}, which is not a network class of {package}. Building it "
+        "could run any code, so nothing was run. If you trust where it came from, pass --trust."
+    )
+    is_inside = name.startswith(f"{package}.") and "._" not in name
+    if not (trust or is_inside):
+        raise refusal
+    try:
+        found = pydoc.locate(name)
+    except pydoc.ErrorDuringImport as error:
+        raise JaxsegError(f"Cannot import {name!r}: {error}. Install what it needs.") from error
+    if found is None:
+        raise JaxsegError(
+            f"The config asks for {name!r}, which is not installed. Install the version of its "
+            "package that the model was trained with."
+        )
+    is_module = isinstance(found, type) and issubclass(found, torch.nn.Module)
+    if not (trust or (is_module and found.__module__.startswith(f"{package}."))):
+        raise refusal
+    return found

@@ -1,0 +1,142 @@
+"""`jaxseg predict`."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxseg.cli import options
+from jaxseg.cli.recipe_flags import Axes, recipe_flags
+from jaxseg.errors import JaxsegError, logger, notice
+from jaxseg.recipe.overrides import Overrides
+
+if TYPE_CHECKING:
+    from jaxseg.inference.folder import Runner
+    from jaxseg.inference.jobs import Job
+
+
+@recipe_flags
+def predict(
+    model: Annotated[Path, typer.Argument(help="A model folder, or a PyTorch checkpoint.")],
+    inputs: Annotated[list[Path], typer.Argument(help="Images, volumes, or folders of them.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", help="The mask, or a folder for several. Default: beside the input."
+        ),
+    ] = None,
+    overlay: Annotated[
+        Path | None, typer.Option(help="Also draw the mask over the image, in this PNG or folder.")
+    ] = None,
+    logits: Annotated[
+        Path | None, typer.Option(help="Also save float32 logits, in this .npy file or folder.")
+    ] = None,
+    probabilities: Annotated[
+        Path | None, typer.Option(help="Also save probabilities, in this file or folder.")
+    ] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Run on the whole image, not in the model's windows.")
+    ] = False,
+    axes: Axes = None,
+    devices: options.Devices = None,
+    mesh: options.MeshSizes = None,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    trust: options.Trust = False,
+    overwrite: options.Overwrite = False,
+    *,
+    overrides: Overrides,
+) -> None:
+    """Segment images or volumes, and write a mask for each."""
+    if whole and overrides.window:
+        raise JaxsegError("--whole and --window contradict each other. Give one.")
+    layout = options.layout(devices, mesh)
+
+    from jaxseg.inference.folder import Runner
+    from jaxseg.inference.jobs import plan_jobs
+    from jaxseg.inference.pipeline import Intake
+    from jaxseg.inference.predictor import Predictor
+
+    network = options.open_model(model, trust, overrides, layout)
+    if whole and network.recipe.window:
+        notice(
+            "Warning: this model's source runs it in windows. With --whole its mask will differ "
+            "from the source's, and for a model trained on patches it is usually worse."
+        )
+        network.recipe = replace(network.recipe, window=None)
+    outputs = {"mask": out, "logits": logits, "probabilities": probabilities, "overlay": overlay}
+    jobs = plan_jobs(inputs, outputs, network.recipe, overwrite)
+    predictor = Predictor(network, layout, memory=memory, precision=precision)
+    with _each_notice_once():
+        _run(Runner(predictor, Intake.of(network, axes), overwrite), jobs)
+
+
+def _run(runner: "Runner", jobs: list["Job"]) -> None:
+    from jaxseg.io.image import printable
+
+    skipped = failed = 0
+    with _bars(len(jobs)) as (advance, within):
+        for outcome in replace(runner, progress=within).run(jobs):
+            job = outcome.job
+            if outcome.error and not job.in_folder:
+                raise JaxsegError(outcome.error)
+            if outcome.error:
+                failed += 1
+                print(f"Failed: {printable(job.case.files[0])}: {outcome.error}", file=sys.stderr)
+            elif job.outputs:
+                print("Wrote", ", ".join(map(printable, job.outputs.values())), flush=True)
+            else:
+                skipped += 1
+            advance()
+    if skipped:
+        notice(f"Skipped {skipped} of {len(jobs)} images, already done. --overwrite redoes them.")
+    if failed:
+        raise JaxsegError(
+            f"{failed} of {len(jobs)} images failed. Mend them and run this again: those that "
+            "are done will be skipped."
+        )
+
+
+@contextmanager
+def _bars(images: int) -> Iterator[tuple[Callable[[], None], Callable[[int, int], None]]]:
+    """On a terminal, a bar for the images and one for the windows or regions of the present one."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with progress.Progress(
+        *progress.Progress.get_default_columns(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not console.is_terminal,
+    ) as bars:
+        outer = bars.add_task("Images", total=images, visible=images > 1)
+        inner = bars.add_task("Segmenting", total=None)
+        yield (
+            lambda: bars.advance(outer),
+            lambda done, total: bars.update(inner, completed=done, total=total),
+        )
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """A folder of a thousand 16-bit files needs one notice, not a thousand."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not known
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)

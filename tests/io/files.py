@@ -1,0 +1,90 @@
+"""Sample files, written by each format's own library."""
+
+import json
+
+import numpy as np
+import pytest
+
+from jaxseg.io import open_image
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import fit_channels
+
+_RNG = np.random.default_rng(0)
+RGB = _RNG.integers(0, 256, (37, 51, 3), np.uint8)
+GREY = RGB[..., 0].copy()
+VOLUME = _RNG.integers(-900, 900, (7, 18, 21)).astype(np.int16)  # z, y, x
+
+_COS, _SIN = np.cos(0.2), np.sin(0.2)
+AFFINE = np.array(  # Anisotropic, oblique and not RAS.
+    [[-0.8 * _COS, 0, 3 * _SIN, 40], [0, -0.9, 0, 12], [0.8 * _SIN, 0, 3 * _COS, -7], [0, 0, 0, 1]]
+)
+
+
+def seen(path, channels=3, spatial_dims=2, axes=None):
+    """The pixels that a model with so many channels is given, before its recipe."""
+    image = open_image(path, Wanted(spatial_dims, channels, axes))
+    return fit_channels(image, image.read(), channels)
+
+
+def write_zarr(path, array, version=3, chunks=None, **metadata):
+    import tensorstore
+
+    spec = {"driver": "zarr3" if version == 3 else "zarr", "kvstore": f"file://{path}"}
+    layout = tensorstore.ChunkLayout(chunk_shape=chunks or [16] * array.ndim)
+    options = {"dtype": array.dtype, "shape": array.shape, "chunk_layout": layout}
+    tensorstore.open({**spec, "metadata": metadata}, create=True, **options).result()[...] = array
+
+
+def read_zarr(path):
+    import tensorstore
+
+    driver = "zarr3" if (path / "zarr.json").exists() else "zarr"
+    return (
+        tensorstore.open({"driver": driver, "kvstore": f"file://{path}"}).result().read().result()
+    )
+
+
+def write_ome_zarr(path, array, version):
+    """`array` is (t, c, z, y, x)."""
+    write_zarr(path / "0", array, version)
+    axes = [{"name": "t", "type": "time"}, {"name": "c", "type": "channel"}]
+    axes += [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
+    moves = [
+        {"type": "scale", "scale": [1, 1, 2.0, 0.5, 0.25]},
+        {"type": "translation", "translation": [0, 0, 3.0, 4.0, 5.0]},
+    ]
+    scales = {
+        "multiscales": [
+            {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": moves}]}
+        ]
+    }
+    if version == 3:
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": scales}}
+        (path / "zarr.json").write_text(json.dumps(group))
+    else:
+        (path / ".zgroup").write_text('{"zarr_format": 2}')
+        (path / ".zattrs").write_text(json.dumps(scales))
+
+
+def write_dicom(folder, volume=VOLUME, series="1.2.3"):
+    """A CT series whose file names have no suffix, and are not in slice order."""
+    sitk = pytest.importorskip("SimpleITK")
+    folder.mkdir(exist_ok=True)
+    for z, plane in enumerate(volume):
+        image = sitk.GetImageFromArray(plane)
+        image.SetSpacing((0.8, 0.9))
+        tags = {
+            "0008|0060": "CT",
+            "0020|000d": "1.2",
+            "0020|000e": series,
+            "0008|0018": f"{series}.{z + 1}",
+            "0020|0032": f"10\\{20 + 2.5 * z}\\30",
+            "0020|0037": "1\\0\\0\\0\\0\\-1",
+        }
+        for tag, value in tags.items():
+            image.SetMetaData(tag, value)
+        writer = sitk.ImageFileWriter()
+        writer.KeepOriginalImageUIDOn()
+        writer.SetImageIO("GDCMImageIO")
+        writer.SetFileName(str(folder / f"IM{series[-1]}{3 * z % len(volume)}"))
+        writer.Execute(image)
