@@ -145,6 +145,8 @@ def _read_weights(path: Path, fold: int, blanks: dict[str, Any]) -> dict[str, np
     arrays = {name: future.result() for name, future in opening.items()}
     for name, array in arrays.items():
         if array.shape != blanks[name].shape:
-            raise JaxsegError(f"{name} is {array.shape}, where the network has {blanks[name].shape}")
+            raise JaxsegError(
+                f"{name} is {array.shape}, where the network has {blanks[name].shape}"
+            )
     reading = {name: array.read() for name, array in arrays.items()}
     return {k: reading[k].result() if k in reading else np.array(v) for k, v in blanks.items()}

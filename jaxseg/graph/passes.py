@@ -77,7 +77,17 @@ def optimise(outputs: Any) -> Any:
     return rewritten(outputs)
 
 
-def emit(model: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any) -> tuple[Graph, list[Any]]:
+def emit(
+    model: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any
+) -> tuple[Graph, list[Any]]:
     """A model's optimised graph at one input shape, and the constants that it takes."""
     x = Placeholder(tuple(shape), jax.numpy.dtype(dtype))
     return Graph.of(x, optimise(model(x)))
+
+
+def optimised(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`, by way of its optimised graph. A placeholder is left for its own `emit`."""
+    if isinstance(x, Placeholder):
+        return function(x)
+    graph, constants = emit(function, x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+    return graph.run(x, constants)

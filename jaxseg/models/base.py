@@ -41,6 +41,10 @@ class Model(nnx.Module):
         """The smallest size, no smaller than `spatial`, that the network takes."""
         return tuple(spatial)
 
+    def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
+        """`batch` if the network takes that many examples at once, or else a number it does take."""
+        return batch
+
     def check_input(self, shape: Sequence[int], dtype: Any = jnp.float32) -> None:
         """Refuse an input that is not `(batch, *spatial, in_channels)` floats."""
         axes = "height, width" if self.spatial_dims == 2 else "depth, height, width"

@@ -28,5 +28,8 @@ class Ensemble(Model):
     def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
         return self.members[0].fit_size(spatial)
 
+    def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
+        return self.members[0].fit_batch(batch, spatial)
+
     def check_input(self, shape: Sequence[int], dtype: Any = "float32") -> None:
         self.members[0].check_input(shape, dtype)

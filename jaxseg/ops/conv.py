@@ -65,7 +65,9 @@ def conv(
     return slide(on_block, parts, window, (kernel, bias))
 
 
-def _direct(parts: Sequence[jax.Array], kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+def _direct(
+    parts: Sequence[jax.Array], kernel: jax.Array, window: Window, groups: int
+) -> jax.Array:
     axes = "DHW"[-len(window.size) :]
     layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
     edges = np.cumsum([x.shape[-1] for x in parts[:-1]], dtype=int)

@@ -15,7 +15,9 @@ from jaxseg.ops.reduce import moments
 Vector = jax.Array | None
 
 
-def normalise(x: jax.Array, stats: jax.Array, weight: Vector, bias: Vector, eps: float) -> jax.Array:
+def normalise(
+    x: jax.Array, stats: jax.Array, weight: Vector, bias: Vector, eps: float
+) -> jax.Array:
     """Normalise by `stats`, which holds means and then variances, as `moments` gives them."""
     return pointwise([x, stats], weight, bias, fn=_normaliser(eps))
 

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxseg.ops.record import op
+from jaxseg.ops.record import higher_order_op, op
 from jaxseg.sharding.annotate import constrain, replicate
 
 
-@op
+@higher_order_op
 def pointwise(maps: Sequence[jax.Array], *shared: Any, fn: Callable[..., jax.Array]) -> jax.Array:
     """`fn(*maps, *shared)`, where `fn` may mix channels but not positions. Maps may broadcast."""
     return constrain(fn(*maps, *shared))
 
 
-@op
+@higher_order_op
 def activate(x: jax.Array, *, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """`fn(x)`, where `fn` treats each number on its own and keeps its type."""
     return constrain(fn(x))
@@ -34,7 +34,7 @@ def concat(maps: Sequence[jax.Array]) -> jax.Array:
     return constrain(jnp.concatenate(maps, axis=-1))
 
 
-@op
+@higher_order_op
 def apply(*arrays: Any, fn: Callable[..., jax.Array]) -> jax.Array:
     """`fn(*arrays)`, on arrays that are not split in space."""
     return fn(*arrays)
@@ -44,11 +44,3 @@ def apply(*arrays: Any, fn: Callable[..., jax.Array]) -> jax.Array:
 def gather(x: jax.Array, *, why: str) -> jax.Array:
     """Give every device a whole map, for work that has no sharded form. `why` is for the user."""
     return replicate(x)
-
-
-@op
-def dropout(x: jax.Array, key: jax.Array, *, rate: float, channels: bool = False) -> jax.Array:
-    """Drop numbers, or whole channels. JAX's random bits do not depend on the mesh."""
-    shape = (x.shape[0], *(1,) * (x.ndim - 2), x.shape[-1]) if channels else x.shape
-    keep = constrain(jax.random.bernoulli(key, 1 - rate, shape))
-    return constrain(jnp.where(keep, x / (1 - rate), 0)) if rate < 1 else jnp.zeros_like(x)

@@ -30,7 +30,12 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> jax.Array:
     """The maximum of each window, with PyTorch's arguments."""
-    window = pool_window(x, size, stride, padding, dilation, ceil_mode)
+    window = Window.of(x.ndim - 2, size, stride or size, padding, dilation)
+    return max_over(x, rounded_up(window, x) if ceil_mode else window)
+
+
+def max_over(x: jax.Array, window: Window) -> jax.Array:
+    """`max_pool`, given its window."""
     if window == Window.of(x.ndim - 2, x.shape[1:-1], window.stride):
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="max")
     return window_max(x, window=window, fill=-math.inf)
@@ -45,8 +50,13 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> jax.Array:
     """The mean of each window, with PyTorch's arguments."""
+    window = Window.of(x.ndim - 2, size, stride or size, padding)
+    return mean_over(x, rounded_up(window, x) if ceil_mode else window, count_include_pad)
+
+
+def mean_over(x: jax.Array, window: Window, count_include_pad: bool) -> jax.Array:
+    """`avg_pool`, given its window."""
     spatial = x.shape[1:-1]
-    window = pool_window(x, size, stride, padding, 1, ceil_mode)
     if window == Window.of(len(spatial), spatial, window.stride):
         return adaptive_avg_pool(x, 1)
     y = window_mean(x, window=window)
@@ -61,12 +71,9 @@ def avg_pool(
     return y
 
 
-def pool_window(
-    x: jax.Array, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
-) -> Window:
-    """A pool's window. Rounding the size up becomes more padding at the end."""
-    window = Window.of(x.ndim - 2, size, stride or size, padding, dilation)
-    for axis, extent in enumerate(x.shape[1:-1] if ceil else ()):
+def rounded_up(window: Window, x: jax.Array) -> Window:
+    """PyTorch's `ceil_mode`, as more padding at the end."""
+    for axis, extent in enumerate(x.shape[1:-1]):
         (before, after), step = window.padding[axis], window.stride[axis]
         span = extent + before + after - window.reach[axis]
         if -(-span // step) * step < extent + before:  # The last window must start inside.

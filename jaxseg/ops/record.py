@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from inspect import Parameter, signature
 from typing import Any, TypeVar, cast
 
@@ -37,16 +37,20 @@ def op(function: F) -> F:
     """
     parameters = signature(function).parameters.values()
     static = [p.name for p in parameters if p.kind is Parameter.KEYWORD_ONLY]
-    compiled = jax.jit(function, static_argnames=static, inline=True)
+    return cast(F, higher_order_op(jax.jit(function, static_argnames=static, inline=True)))
+
+
+def higher_order_op(function: F) -> F:
+    """Declare an op that is given a function, for each of which a jit would compile anew."""
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if not any(isinstance(leaf, Placeholder) for leaf in jax.tree.leaves(args)):
-            return compiled(*args, **options)
+            return function(*args, **options)
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
         # Tracing for no mesh is quicker, and gives the same shape.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            result = compiled.eval_shape(*shapes, **options)
+            result = jax.eval_shape(partial(function, **options), *shapes)
         return Placeholder(result.shape, result.dtype, call, args, options)
 
     return cast(F, call)

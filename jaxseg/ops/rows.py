@@ -97,24 +97,25 @@ def pad(
 
     The modes are PyTorch's: "constant", "reflect", "replicate" and "circular".
     """
-    if mode != "constant" and mode not in _PAD_MODES:
-        raise JaxsegError(f"There is no padding {mode!r}. Use constant, {', '.join(_PAD_MODES)}.")
     if len(sides) != x.ndim - 2:
         raise JaxsegError(f"Give (before, after) for each of {x.ndim - 2} spatial axes: {sides}.")
     for axis, (before, after) in enumerate(sides, start=1):
-        extent = x.shape[axis]
-        if mode == "reflect" and max(before, after) >= extent:
-            raise JaxsegError(
-                f"The input is too small for this network: a map of {extent} rows cannot be "
-                f"reflected by {max(before, after)}. Use a larger input."
-            )
-        grown = (max(before, 0), max(after, 0))
-        if mode == "constant":
-            index = np.pad(np.arange(extent), grown, constant_values=-1)
-        else:
-            index = np.pad(np.arange(extent), grown, _PAD_MODES[mode])  # type: ignore[call-overload]
-        x = pick(x, axis, index[max(-before, 0) : max(len(index) + min(after, 0), 0)], value)
+        x = pick(x, axis, padded_rows(x.shape[axis], before, after, mode), value)
     return x
+
+
+def padded_rows(extent: int, before: int, after: int, mode: str) -> np.ndarray:
+    """The source of each row of a padded axis, or -1 where there is none."""
+    if mode != "constant" and mode not in _PAD_MODES:
+        raise JaxsegError(f"There is no padding {mode!r}. Use constant, {', '.join(_PAD_MODES)}.")
+    if mode == "reflect" and max(before, after) >= extent:
+        raise JaxsegError(
+            f"The input is too small for this network: a map of {extent} rows cannot be "
+            f"reflected by {max(before, after)}. Use a larger input."
+        )
+    options: Any = {"mode": _PAD_MODES[mode]} if mode in _PAD_MODES else {"constant_values": -1}
+    rows = np.pad(np.arange(extent), (max(before, 0), max(after, 0)), **options)
+    return rows[max(-before, 0) : max(len(rows) + min(after, 0), 0)]
 
 
 def centre(x: jax.Array, size: Sequence[int]) -> jax.Array:

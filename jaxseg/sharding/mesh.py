@@ -37,9 +37,7 @@ def count_devices(sizes: Mapping[str, int], expected: int | None = None) -> int:
     return count
 
 
-def make_mesh(
-    *, devices: Sequence[jax.Device] | None = None, **sizes: int
-) -> Mesh:
+def make_mesh(*, devices: Sequence[jax.Device] | None = None, **sizes: int) -> Mesh:
     """Arrange devices along the axes `batch`, `depth`, `height` and `width`.
 
     With no sizes, all devices split `height`.
@@ -100,7 +98,9 @@ def mesh_for(layout: Layout | None, shape: Sequence[int]) -> Mesh:
     rest = len(layout) // over_batch
     factors = [n for n in range(rest, 0, -1) if rest % n == 0]
     splits = (s for s in itertools.product(factors, repeat=len(spatial)) if math.prod(s) == rest)
-    best = min(splits, key=lambda s: sum((n - 1) / size for n, size in zip(s, spatial, strict=True)))
+    best = min(
+        splits, key=lambda s: sum((n - 1) / size for n, size in zip(s, spatial, strict=True))
+    )
     return make_mesh(batch=over_batch, **dict(zip(names, best, strict=True)), devices=layout)
 
 

@@ -1,0 +1,85 @@
+"""Temporary changes that let one capture of a library's model serve every size."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def _fastai_block(block: Any, undo: ExitStack) -> None:
+    """It resizes only where sizes differ. Resizing to the same size changes nothing."""
+
+    def always_resize(_: nn.Module, inputs: Any, up: torch.Tensor) -> torch.Tensor:
+        return F.interpolate(up, block.hook.stored.shape[-2:], mode="nearest")
+
+    undo.enter_context(block.shuf.register_forward_hook(always_resize))
+    undo.callback(setattr, block.hook, "stored", block.hook.stored)
+
+
+def _fastai_resize(layer: Any, undo: ExitStack) -> None:
+    layer.forward = lambda x: F.interpolate(x, x.orig.shape[-2:], mode=layer.mode)
+
+
+def _fastai_cast(layer: Any, undo: ExitStack) -> None:
+    """Export cannot follow the change to fastai's tensor subclass."""
+    layer.forward = lambda x: x
+
+
+def _monai_upcat(block: Any, undo: ExitStack) -> None:
+    """It pads by one where sizes differ, which is the same as padding by the difference."""
+    skips = []
+
+    def pad_to_skip(_: nn.Module, inputs: Any, up: torch.Tensor) -> torch.Tensor:
+        skip = skips.pop()
+        if skip is None or not block.is_pad:
+            return up
+        gaps = [skip.shape[axis] - up.shape[axis] for axis in range(-1, 1 - up.dim(), -1)]
+        return F.pad(up, [side for gap in gaps for side in (0, gap)], "replicate")
+
+    def note_skip(_: nn.Module, args: Any, kwargs: Any) -> None:
+        skips.append(args[1] if len(args) > 1 else kwargs["x_e"])
+
+    undo.enter_context(block.register_forward_pre_hook(note_skip, with_kwargs=True))
+    undo.enter_context(block.upsample.register_forward_hook(pad_to_skip))
+
+
+def _smp_model(model: Any, undo: ExitStack) -> None:
+    """smp skips its own size check during export, so the graph would lack those guards."""
+    check = model.register_forward_pre_hook(lambda _, args: model.check_input_shape(args[0]))
+    undo.enter_context(check)
+
+
+_PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
+    ("fastai", "UnetBlock"): _fastai_block,
+    ("fastai", "ResizeToOrig"): _fastai_resize,
+    ("fastai", "ToTensorBase"): _fastai_cast,
+    ("monai", "UpCat"): _monai_upcat,
+    ("segmentation_models_pytorch", "SegmentationModel"): _smp_model,
+}
+
+
+@contextmanager
+def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[None]:
+    """Patch a module, set its mode and put its floats on the CPU as `dtype`. Then undo it all."""
+    with ExitStack() as undo:
+        for part in module.modules():
+            # A forward pass may leave fake tensors in attributes, as spectral norm's does.
+            undo.callback(_restore, part, dict(vars(part)))
+        for tensor in (*module.parameters(), *module.buffers()):
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.to("cpu", dtype if tensor.is_floating_point() else None)
+        for part in module.modules():
+            # By the class that owns `forward`: a subclass that replaces it has its own logic.
+            owner = next(kind for kind in type(part).__mro__ if "forward" in vars(kind))
+            if patch := _PATCHES.get((owner.__module__.partition(".")[0], owner.__name__)):
+                patch(part, undo)
+        module.train(train)
+        yield
+
+
+def _restore(part: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(part).clear()
+    vars(part).update(attributes)

@@ -1,0 +1,19 @@
+"""The op table: each PyTorch op that a stored graph may name, lowered to `ops`.
+
+To add one, write a function here under `@lowers`, and a row in tests/graph/test_lowerings.py.
+"""
+
+from jaxseg.graph.lowerings import (  # noqa: F401
+    contraction,
+    creation,
+    indexing,
+    layers,
+    maths,
+    norms,
+    products,
+    reductions,
+    shapes,
+)
+from jaxseg.graph.lowerings.table import TABLE, find, knows
+
+__all__ = ["TABLE", "find", "knows"]

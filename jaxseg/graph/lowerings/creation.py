@@ -1,0 +1,146 @@
+"""New tensors, constant or random, and dropout."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxseg.graph.context import current
+from jaxseg.graph.lowerings.table import lowers
+from jaxseg.graph.tensor import Map, Tensor, elementwise, plain
+from jaxseg.ops import pointwise as ops
+
+
+def resolve_dtype(name: str | None, default: Any = None) -> Any:
+    """A PyTorch type's name as a JAX type. Every float becomes the one that the run is in."""
+    if name is None and default is not None:
+        return default
+    if name is None or "float" in name:
+        return current.get().dtype
+    return np.dtype({"int64": "int32"}.get(name, name))
+
+
+def _type_of(value: Any) -> Any:
+    return resolve_dtype({bool: "bool", int: "int64"}.get(type(value), "float32"))
+
+
+@lowers("full")
+def full(shape: Sequence[int], value: Any, dtype: str | None = None) -> Any:
+    return jnp.full(shape, value, resolve_dtype(dtype, _type_of(value)))
+
+
+@lowers("new_full")
+def new_full(x: Tensor, shape: Sequence[int], value: Any, dtype: str | None = None) -> Any:
+    return jnp.full(shape, value, resolve_dtype(dtype, x.dtype))
+
+
+@lowers("full_like", "fill")
+def full_like(x: Tensor, value: Any, dtype: str | None = None) -> Tensor:
+    kind = resolve_dtype(dtype, x.dtype)
+    return elementwise(lambda a, v: jnp.broadcast_to(v, a.shape).astype(kind), x, value)
+
+
+for _name, _value in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
+    lowers(_name)(partial(full, value=_value))
+    lowers(f"new_{_name}")(partial(new_full, value=_value))
+    lowers(f"{_name}_like")(partial(full_like, value=_value))
+lowers("zero")(partial(full_like, value=0))
+lowers("scalar_tensor")(lambda value, dtype=None: jnp.asarray(value, resolve_dtype(dtype)))
+
+
+@lowers("arange")
+def arange(*bounds: Any, dtype: str | None = None) -> np.ndarray:
+    """In NumPy, so that an index made by it is known while tracing."""
+    kind = resolve_dtype(dtype, _type_of(sum(bounds)))
+    return np.arange(*bounds).astype(kind)
+
+
+@lowers("linspace")
+def linspace(start: float, stop: float, count: int, dtype: str | None = None) -> np.ndarray:
+    return np.linspace(start, stop, count).astype(resolve_dtype(dtype))
+
+
+@lowers("eye")
+def eye(*shape: int, dtype: str | None = None) -> Any:
+    return jnp.eye(*shape, dtype=resolve_dtype(dtype))
+
+
+def _triangle(fn: Callable[..., Any], x: Tensor, offset: int) -> Any:
+    return ops.apply(plain(x), fn=partial(fn, k=offset))
+
+
+lowers("tril")(partial(_triangle, jnp.tril))
+lowers("triu")(partial(_triangle, jnp.triu))
+
+
+def _drawn(draw: Callable[..., Any], shape: Sequence[int], dtype: str | None = None) -> Any:
+    return draw(current.get().key(), tuple(shape), resolve_dtype(dtype))
+
+
+def _drawn_like(draw: Callable[..., Any], x: Tensor, dtype: str | None = None) -> Tensor:
+    kind, key = resolve_dtype(dtype, x.dtype), current.get().key()
+    if isinstance(x, Map):
+        return Map(ops.apply(x.data, key, fn=lambda a, key: draw(key, a.shape, kind)), x.groups)
+    return draw(key, x.shape, kind)
+
+
+for _name, _draw in (("rand", jax.random.uniform), ("randn", jax.random.normal)):
+    lowers(_name, random=True)(partial(_drawn, _draw))
+    lowers(f"{_name}_like", random=True)(partial(_drawn_like, _draw))
+
+
+@lowers("bernoulli", random=True)
+def bernoulli(x: Tensor, chance: Any = None) -> Tensor:
+    drawn = _drawn_like(jax.random.uniform, x)
+    return elementwise(lambda u, p: (u < p).astype(u.dtype), drawn, x if chance is None else chance)
+
+
+@lowers("uniform", random=True)
+def uniform(x: Tensor, low: float, high: float) -> Tensor:
+    return elementwise(lambda u: low + (high - low) * u, _drawn_like(jax.random.uniform, x))
+
+
+@lowers("normal.default", "normal_functional", random=True)
+def normal(x: Tensor, mean: float, spread: float) -> Tensor:
+    return elementwise(lambda n: mean + spread * n, _drawn_like(jax.random.normal, x))
+
+
+def _kept(x: Tensor, rate: float, whole_channels: bool) -> Tensor:
+    """Whether each number survives dropout."""
+    if whole_channels:
+        shape = (*x.shape[:2], *(1,) * (x.ndim - 2))
+        return jax.random.bernoulli(current.get().key(), 1 - rate, shape)
+    return elementwise(lambda u: u >= rate, _drawn_like(jax.random.uniform, x, "float32"))
+
+
+def dropout(x: Tensor, rate: float, train: bool, whole_channels: bool = False) -> Tensor:
+    """JAX's random bits do not depend on the mesh, so neither does the result."""
+    if not train or not rate:
+        return x
+    gain = 1 / (1 - rate) if rate < 1 else 0
+    return elementwise(
+        lambda a, keep: jnp.where(keep, a * gain, 0), x, _kept(x, rate, whole_channels)
+    )
+
+
+def _alpha_dropout(whole_channels: bool, x: Tensor, rate: float, train: bool) -> Tensor:
+    if not train or not rate:
+        return x
+    floor = -1.7580993408473766  # Where SELU saturates.
+    gain = ((1 - rate) * (1 + rate * floor**2)) ** -0.5 if rate < 1 else 0
+    keep = _kept(x, rate, whole_channels)
+    return elementwise(lambda a, keep: gain * (jnp.where(keep, a, floor) - floor * rate), x, keep)
+
+
+lowers("feature_dropout", random=True)(partial(dropout, whole_channels=True))
+lowers("alpha_dropout", random=True)(partial(_alpha_dropout, False))
+lowers("feature_alpha_dropout", random=True)(partial(_alpha_dropout, True))
+
+
+@lowers("rrelu", random=True)
+def rrelu(x: Tensor, low: float, high: float, train: bool) -> Tensor:
+    slope = uniform(x, low, high) if train else (low + high) / 2
+    return elementwise(lambda a, s: jnp.where(a > 0, a, a * s), x, slope)

@@ -1,0 +1,196 @@
+"""Convolutions, pools, resizes and shuffles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxseg.graph.image import Image, in_order
+from jaxseg.graph.lowerings.contraction import linear
+from jaxseg.graph.lowerings.table import lowers
+from jaxseg.graph.tensor import Map, Tensor, elementwise, move, plain, reshape
+from jaxseg.ops import pool
+from jaxseg.ops.conv import conv, conv_transpose
+from jaxseg.ops.pointwise import apply
+from jaxseg.ops.resize import resize
+from jaxseg.ops.shuffle import depth_to_space, space_to_depth
+from jaxseg.ops.window import Window, per_axis
+
+
+def _window(image: Image, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    return Window.of(
+        image.data.ndim - 2,
+        image.spread(size, 1),
+        image.spread(stride or size, 1),
+        padding if isinstance(padding, str) else image.spread(padding, 0),
+        image.spread(dilation, 1),
+    )
+
+
+@lowers("conv1d", "conv2d", "conv3d")
+def convolve(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    weight, bias, dims = plain(weight), plain(bias), weight.ndim - 2
+    is_matrix = Window.of(dims, weight.shape[2:], stride, padding) == Window.of(dims, 1)
+    if is_matrix and groups == 1 and isinstance(x, Map) and not Image.in_place(x, dims):
+        # Such as a 1-D conv over flattened positions.
+        y = linear(move(x, -dims - 1, -1), reshape(weight, weight.shape[:2]), bias)
+        return move(y, -1, -dims - 1)
+    image = Image.of(x, dims)
+    window = _window(image, weight.shape[2:], stride, padding, dilation)
+    return image.holding(
+        conv([image.data], image.kernel(weight), bias, window=window, groups=groups)
+    )
+
+
+@lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def convolve_transposed(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    stride, padding, extra, groups, dilation = options
+    image = Image.of(x, weight.ndim - 2)
+    window = _window(image, weight.shape[2:], stride, padding, dilation)
+    kernel = image.kernel(plain(weight))
+    data = conv_transpose(image.data, kernel, plain(bias), window, image.spread(extra, 0), groups)
+    return image.holding(data)
+
+
+@lowers("convolution", "_convolution")
+def convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, extra, groups = options[:6]
+    if transposed:
+        return convolve_transposed(x, weight, bias, stride, padding, extra, groups, dilation)
+    return convolve(x, weight, bias, stride, padding, dilation, groups)
+
+
+@dataclass(frozen=True)
+class Indices(Map):
+    """Where a max pool found its values, and its window, by which unpooling stays local."""
+
+    window: Window
+
+
+def _pool_window(image: Image, *options: Any) -> Window:
+    *sizes, ceil_mode = options
+    return (
+        pool.rounded_up(_window(image, *sizes), image.data) if ceil_mode else _window(image, *sizes)
+    )
+
+
+def _max_pool(dims: int, x: Tensor, *options: Any) -> Tensor:
+    image = Image.of(x, dims)
+    return image.holding(pool.max_over(image.data, _pool_window(image, *options)))
+
+
+def _max_pool_with_indices(dims: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    image = in_order(x, dims)
+    window = _pool_window(image, *options)
+    found = image.holding(pool.max_pool_indices(image.data, window))
+    return image.holding(pool.max_over(image.data, window)), Indices(
+        found.data, found.groups, window
+    )
+
+
+def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unused: Any) -> Tensor:
+    if isinstance(indices, Indices):
+        image = in_order(x, dims)
+        return image.holding(pool.max_unpool(image.data, indices.data, indices.window, size))
+
+    def scatter(values: Any, places: Any) -> Any:
+        rows = math.prod(values.shape[:-dims])
+        blank = jnp.zeros((rows, math.prod(size)), values.dtype)
+        filled = blank.at[jnp.arange(rows)[:, None], places.reshape(rows, -1)]
+        return filled.set(values.reshape(rows, -1)).reshape(*values.shape[:-dims], *size)
+
+    return apply(plain(x), plain(indices), fn=scatter)
+
+
+def _avg_pool(dims: int, x: Tensor, size: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
+    ceil_mode, count_padding, divisor = (*options, None)[:3]
+    image = Image.of(x, dims)
+    window = _pool_window(image, size, stride, padding, 1, ceil_mode)
+    if divisor is None:
+        return image.holding(pool.mean_over(image.data, window, count_padding))
+    gain = math.prod(window.size) / divisor
+    return elementwise(
+        lambda a: a * gain, image.holding(pool.window_mean(image.data, window=window))
+    )
+
+
+def _adaptive_avg_pool(dims: int, x: Tensor, size: Any) -> Tensor:
+    image = Image.of(x, dims)
+    return image.holding(pool.adaptive_avg_pool(image.data, image.resized(size)))
+
+
+def _adaptive_max_pool(dims: int, x: Tensor, size: Any) -> tuple[Tensor]:
+    """Without the indices. Capture reports a model that reads them."""
+    image = Image.of(x, dims)
+    return (image.holding(pool.adaptive_max_pool(image.data, image.resized(size))),)
+
+
+def _upsample(dims: int, mode: str, antialias: bool, x: Tensor, size: Any, *options: Any) -> Tensor:
+    aligned, *scales = (False, *options) if "nearest" in mode else options
+    if len(scales) == 1 and isinstance(scales[0], list):
+        scales = scales[0]
+    image, scales = Image.of(x, dims), list(per_axis(scales, dims))
+    if size is None:
+        size = [math.floor(n * scale) for n, scale in zip(image.size, scales, strict=True)]
+    data = resize(
+        image.data,
+        image.resized(size),
+        scale=image.spread(scales, None),
+        mode=mode,
+        align_corners=aligned,
+        antialias=antialias,
+    )
+    return image.holding(data)
+
+
+for _dims, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
+    lowers(f"max_pool{_dims}d")(partial(_max_pool, _dims))
+    lowers(f"max_pool{_dims}d_with_indices")(partial(_max_pool_with_indices, _dims))
+    lowers(f"avg_pool{_dims}d")(partial(_avg_pool, _dims))
+    lowers(f"adaptive_avg_pool{_dims}d")(partial(_adaptive_avg_pool, _dims))
+    lowers(f"adaptive_max_pool{_dims}d")(partial(_adaptive_max_pool, _dims))
+    lowers(f"upsample_nearest{_dims}d")(partial(_upsample, _dims, "nearest", False))
+    lowers(f"_upsample_nearest_exact{_dims}d")(partial(_upsample, _dims, "nearest-exact", False))
+    lowers(f"upsample_{_linear}{_dims}d")(partial(_upsample, _dims, "linear", False))
+for _dims in (2, 3):
+    lowers(f"max_unpool{_dims}d")(partial(_max_unpool, _dims))
+lowers("upsample_bicubic2d")(partial(_upsample, 2, "cubic", False))
+lowers("_upsample_bilinear2d_aa")(partial(_upsample, 2, "linear", True))
+lowers("_upsample_bicubic2d_aa")(partial(_upsample, 2, "cubic", True))
+
+
+def _ascending(x: Tensor) -> Image:
+    image = Image.of(x, 2)
+    return image if image.axes[0] < image.axes[1] else Image.of(plain(x), 2)
+
+
+@lowers("pixel_shuffle")
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    image = _ascending(x)
+    factors, groups = tuple(image.spread(factor, 1)), x.shape[-3] // factor**2
+    return image.holding(depth_to_space(image.data, factors=factors, groups=groups))
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    image = _ascending(x)
+    return image.holding(space_to_depth(image.data, window=_window(image, factor, factor, 0, 1)))
+
+
+@lowers("im2col")
+def im2col(x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """`nn.Unfold`: a grouped conv whose kernels each pick one tap."""
+    channels, taps = x.shape[-3], math.prod(size)
+    weight = jnp.tile(jnp.eye(taps, dtype=x.dtype), (channels, 1)).reshape(-1, 1, *size)
+    y = convolve(x, weight, None, stride, padding, dilation, channels)
+    return reshape(y, (*y.shape[:-2], -1))
+
+
+@lowers("channel_shuffle")
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    return reshape(move(reshape(x, (x.shape[0], groups, -1, *x.shape[2:])), 1, 2), x.shape)

@@ -1,0 +1,157 @@
+"""Arithmetic, comparisons and activations, on tensors and on sizes."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy import special
+
+from jaxseg.graph.lowerings.products import Product, forced
+from jaxseg.graph.lowerings.table import lowers
+from jaxseg.graph.tensor import Map, Tensor, elementwise, is_float, is_tensor, reshape
+from jaxseg.ops.pointwise import activate
+
+
+def _leaky(x: Any, slope: Any) -> Any:
+    return jnp.where(x > 0, x, x * slope)
+
+
+def _elu(x: Any, alpha: float, scale: float, input_scale: float) -> Any:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+
+
+def _softplus(x: Any, beta: float, threshold: float) -> Any:
+    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    """At a bound, the gradient goes to `x`, where `jnp.clip` would halve it."""
+    x = x if low is None else jnp.where(x < low, low, x)
+    return x if high is None else jnp.where(x > high, high, x)
+
+
+def _hardtanh(x: Any, low: float, high: float) -> Any:
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc":
+        return jnp.trunc(a / b).astype(jnp.result_type(a, b))
+    return a // b if rounding_mode == "floor" else a / b
+
+
+# Functions of one tensor that keep a float's type. A conv can apply these itself.
+_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
+    **{name: getattr(jnp, name) for name in ("log1p", "sqrt", "square", "sign", "floor", "ceil")},
+    **{name: getattr(jnp, name) for name in ("trunc", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(jnp, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{name: getattr(jax.nn, name) for name in ("relu", "sigmoid", "silu", "mish", "selu")},
+    "abs": lambda x: x * jnp.sign(x),
+    "neg": jnp.negative,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: jax.lax.rsqrt(x * 1.0),
+    "round": jnp.round,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "relu6": lambda x: _hardtanh(x, 0, 6),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "hardshrink": lambda x, limit: jnp.where(jnp.abs(x) > limit, x, 0),
+    "softshrink": lambda x, limit: x - _clamp(x, -limit, limit),
+    "leaky_relu": _leaky,
+    "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
+    "gelu": lambda x, approximate: jax.nn.gelu(x, approximate=approximate == "tanh"),
+    "softplus": _softplus,
+    "log_sigmoid": jax.nn.log_sigmoid,
+    "threshold": lambda x, limit, value: jnp.where(x <= limit, value, x),
+    "logit": lambda x, eps: special.logit(x if eps is None else _clamp(x, eps, 1 - eps)),
+    "nan_to_num": lambda x, nan, high, low: jnp.nan_to_num(
+        x, nan=nan or 0, posinf=high, neginf=low
+    ),
+}
+_BROADCASTING: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "pow")},
+    **{name: getattr(jnp, name) for name in ("maximum", "minimum", "atan2", "hypot", "fmod")},
+    **{name: getattr(jnp, name) for name in ("remainder", "floor_divide", "logaddexp", "where")},
+    **{name: getattr(jnp, name) for name in ("isnan", "isinf", "isfinite")},
+    **{f"logical_{word}": getattr(jnp, f"logical_{word}") for word in ("and", "or", "xor", "not")},
+    **{f"bitwise_{word}": getattr(jnp, f"bitwise_{word}") for word in ("and", "or", "xor", "not")},
+    **{f"__{word}__": getattr(jnp, f"bitwise_{word}") for word in ("and", "or", "xor")},
+    "max.other": jnp.maximum,
+    "min.other": jnp.minimum,
+    "add": lambda a, b, alpha=1: a + (b if alpha == 1 else b * alpha),
+    "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else b * alpha),
+    "rsub": lambda a, b, alpha=1: b - (a if alpha == 1 else a * alpha),
+    "clamp": _clamp,
+    "clip": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
+    "lerp": lambda start, end, weight: start + weight * (end - start),
+    "addcmul": lambda x, a, b, value: x + value * a * b,
+    "addcdiv": lambda x, a, b, value: x + value * a / b,
+}
+# Arithmetic on sizes, which are Python numbers by the time that a graph runs.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv")},
+    **{name: getattr(operator, name) for name in ("mod", "neg", "abs", "and_", "or_", "getitem")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
+    "pow": lambda a, b: (
+        int(math.pow(a, b)) if type(a) is type(b) is int and b >= 0 else math.pow(a, b)
+    ),
+    "round": round,
+    "sym_int": int,
+    "sym_float": float,
+    "sym_max": max,
+    "sym_min": min,
+    "sym_not": operator.not_,
+    "sym_sum": sum,
+    "sym_ite": lambda choice, yes, no: yes if choice else no,
+    "_sym_sqrt": math.sqrt,
+}
+
+
+def unary(fn: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A function of each number in one tensor, whose other arguments are plain numbers."""
+    if isinstance(x, Map) and is_float(x):
+        return Map(activate(x.data, fn=lambda a: fn(a, *args, **kwargs)), x.groups)
+    return elementwise(lambda a: fn(a, *args, **kwargs), x)
+
+
+def _broadcasting(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    return elementwise(partial(fn, **kwargs), *args)
+
+
+for _name, _fn in _ACTIVATIONS.items():
+    lowers(_name)(partial(unary, _fn))
+for _name, _fn in _BROADCASTING.items():
+    lowers(_name)(partial(_broadcasting, _fn))
+for _name, _fn in _ON_SIZES.items():
+    lowers(f"python_{_name}")(_fn)
+
+
+@lowers("mul", lazy=True)
+def mul(a: Any, b: Any) -> Tensor:
+    if isinstance(a, Product) and a.axis is None and not is_tensor(b):
+        return a.scaled(b)
+    return elementwise(operator.mul, forced(a), forced(b))
+
+
+@lowers("div", "true_divide", lazy=True)
+def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    if isinstance(a, Product) and a.axis is None and not is_tensor(b) and not rounding_mode:
+        return a.scaled(1 / b)
+    return elementwise(partial(_divide, rounding_mode=rounding_mode), forced(a), forced(b))
+
+
+@lowers("prelu")
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    return elementwise(_leaky, x, reshape(weight, (-1, *(1,) * (x.ndim - 2))))

@@ -1,0 +1,207 @@
+"""Sums, extremes, variances and softmax, along any axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxseg.graph.lowerings.table import lowers
+from jaxseg.graph.tensor import (
+    Map,
+    Tensor,
+    along,
+    elementwise,
+    is_float,
+    is_local,
+    locally,
+    plain,
+    reshape,
+)
+from jaxseg.ops.numerics import widened
+from jaxseg.ops.pointwise import apply
+from jaxseg.ops.reduce import reduce_space
+
+Axes = int | Sequence[int] | None
+
+
+def axes_of(x: Tensor, axes: Axes) -> list[int]:
+    """Axes from zero up. None, or an empty list, means all."""
+    listed = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    return sorted(axis % x.ndim for axis in listed) if x.ndim else []
+
+
+def _squeezed(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    return x if keepdim else reshape(x, [n for i, n in enumerate(x.shape) if i not in axes])
+
+
+def reduce(
+    how: str, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    """The "sum", "mean", "max" or "min", taken in place over whatever makes up the axes."""
+    axes, fn = axes_of(x, dim), getattr(jnp, how)
+    if not isinstance(x, Map):
+        return apply(x, fn=lambda a: fn(a, tuple(axes), keepdims=keepdim))
+    factors = [factor for axis in axes for factor in x.groups[axis]]
+    spatial = tuple(sorted(factor.axis for factor in factors if factor.axis))
+    y = Map(reduce_space(x.data, axes=spatial, how=how), x.groups) if spatial else x
+    groups = tuple(() if axis in axes else group for axis, group in enumerate(x.groups))
+    if len(spatial) < len(factors):
+        batch = [0] if any(factor.axis == 0 for factor in factors) else []
+        places = (*batch, *(x.lead + axis for axis in axes))
+        y = locally(lambda a: fn(a, places, keepdims=True), [y], groups)
+    return _squeezed(Map(y.data, groups), axes, keepdim)
+
+
+lowers("sum")(partial(reduce, "sum"))
+lowers("mean")(partial(reduce, "mean"))
+lowers("amax", "max")(partial(reduce, "max"))
+lowers("amin", "min")(partial(reduce, "min"))
+
+
+def _truth(how: str, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    found = reduce(how, elementwise(lambda a: (a != 0).astype(jnp.int32), x), dim, keepdim)
+    return elementwise(lambda a: a != 0, found)
+
+
+lowers("any")(partial(_truth, "max"))
+lowers("all")(partial(_truth, "min"))
+
+
+def _one_axis(
+    fn: Callable[..., Any],
+    x: Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    if dim is None:
+        return apply(plain(x), fn=partial(fn, keepdims=keepdim))
+    axis = dim % x.ndim
+    return _squeezed(along(partial(fn, keepdims=True), [x], axis, 1), [axis], keepdim)
+
+
+lowers("argmax")(partial(_one_axis, jnp.argmax))
+lowers("argmin")(partial(_one_axis, jnp.argmin))
+lowers("prod")(partial(_one_axis, jnp.prod))
+
+
+def _with_places(how: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return reduce(how, x, dim, keepdim), _one_axis(getattr(jnp, f"arg{how}"), x, dim, keepdim)
+
+
+lowers("max.dim")(partial(_with_places, "max"))
+lowers("min.dim")(partial(_with_places, "min"))
+
+
+def mean_and_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """Two passes in at least float32. The axes stay, with size 1."""
+    wide = elementwise(widened, x)
+    mean = reduce("mean", wide, axes, True)
+    return mean, reduce("mean", elementwise(lambda a, m: jnp.square(a - m), wide, mean), axes, True)
+
+
+@lowers("var_mean.correction")
+def var_mean(
+    x: Tensor, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    axes, dtype = axes_of(x, dim), x.dtype
+    count = math.prod(x.shape[axis] for axis in axes)
+    spare = count - (1 if correction is None else correction)
+    mean, variance = mean_and_variance(x, axes)
+    variance = elementwise(lambda v: (v * count / max(spare, 0)).astype(dtype), variance)
+    mean = elementwise(lambda m: m.astype(dtype), mean)
+    return _squeezed(variance, axes, keepdim), _squeezed(mean, axes, keepdim)
+
+
+def _spread(
+    root: bool, with_mean: bool, overload: str, x: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if overload == "default":
+        kwargs, args = {"correction": int(args[0])}, ()
+    elif overload == "dim":
+        args = (args[0], int(args[1]), args[2])
+    variance, mean = var_mean(x, *args, **kwargs)
+    spread = elementwise(jnp.sqrt, variance) if root else variance
+    return (spread, mean) if with_mean else spread
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    for _overload in ("default", "dim", "correction"):
+        _traits = ("std" in _name, "mean" in _name, _overload)
+        lowers(f"{_name}.{_overload}")(partial(_spread, *_traits))
+
+
+@lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
+def vector_norm(
+    x: Tensor, order: float | None, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    power = 2 if order is None else order
+    if math.isinf(power):
+        return reduce("max" if power > 0 else "min", elementwise(jnp.abs, x), dim, keepdim)
+    if power == 0:
+        return reduce("sum", elementwise(lambda a: (a != 0).astype(a.dtype), x), dim, keepdim)
+    total = reduce("sum", elementwise(lambda a: jnp.abs(a) ** power, x), dim, keepdim)
+    # As in PyTorch, the gradient at zero is zero.
+    return elementwise(lambda t: jnp.where(t > 0, jnp.where(t > 0, t, 1) ** (1 / power), t), total)
+
+
+@lowers("logsumexp")
+def logsumexp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
+    peak = elementwise(jax.lax.stop_gradient, reduce("max", x, dim, True))
+    total = reduce("sum", elementwise(lambda a, p: jnp.exp(widened(a - p)), x, peak), dim, True)
+    result = elementwise(lambda t, p: (jnp.log(t) + p).astype(p.dtype), total, peak)
+    return _squeezed(result, axes_of(x, dim), keepdim)
+
+
+def _is_split(x: Tensor, axis: int) -> bool:
+    return isinstance(x, Map) and not is_local(x.groups[axis])
+
+
+def softmax(x: Tensor, dim: int) -> Tensor:
+    axis = dim % x.ndim
+    if _is_split(x, axis):
+        return elementwise(jnp.exp, log_softmax(x, axis))
+    return along(
+        lambda a, axis: jax.nn.softmax(widened(a), axis).astype(a.dtype), [x], axis, x.shape[axis]
+    )
+
+
+@lowers("log_softmax", "_log_softmax")
+def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    axis = dim % x.ndim
+    if _is_split(x, axis):
+        return elementwise(jnp.subtract, x, logsumexp(x, axis, True))
+    return along(jax.nn.log_softmax, [x], axis, x.shape[axis])
+
+
+def _running(fn: Callable[..., Any], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    axis = dim % x.ndim
+    if dtype and "float" in dtype and not is_float(x):
+        x = elementwise(lambda a: a * 1.0, x)
+    return along(fn, [x], axis, x.shape[axis])
+
+
+lowers("cumsum")(partial(_running, jnp.cumsum))
+lowers("cumprod")(partial(_running, jnp.cumprod))
+
+
+@lowers("topk")
+def topk(
+    x: Tensor, count: int, dim: int, largest: bool, ordered: bool = True
+) -> tuple[Tensor, ...]:
+    def first(fn: Callable[..., Any], a: Any, axis: int) -> Any:
+        return jax.lax.slice_in_dim(fn(a, axis, descending=largest), 0, count, axis=axis)
+
+    return tuple(
+        along(partial(first, fn), [x], dim % x.ndim, count) for fn in (jnp.sort, jnp.argsort)
+    )
+
+
+@lowers("sort")
+def sort(
+    x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
+) -> tuple[Tensor, ...]:
+    return topk(x, x.shape[dim], dim, descending)

@@ -1,0 +1,86 @@
+"""Views, which move no data, and changes of type."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
+from jaxseg.graph.lowerings.products import Product, forced, reorder
+from jaxseg.graph.lowerings.reductions import axes_of
+from jaxseg.graph.lowerings.table import lowers
+from jaxseg.graph.tensor import Tensor, elementwise, reshape
+from jaxseg.ops.window import per_axis
+
+lowers("view", "reshape", "_unsafe_view")(reshape)
+lowers("view_as", "reshape_as")(lambda x, other: reshape(x, other.shape))
+lowers("sym_size", lazy=True)(lambda x, axis: x.shape[axis])
+lowers("sym_numel", lazy=True)(lambda x: math.prod(x.shape))
+lowers("clone", "contiguous", "alias", "lift_fresh_copy", lazy=True)(lambda x: x)
+lowers("detach")(lambda x: elementwise(jax.lax.stop_gradient, x))
+
+
+@lowers("dropout", lazy=True, random=True)
+def dropout_if_training(x: Any, rate: float, train: bool) -> Any:
+    """Here, so that dropout which is off does not hide attention."""
+    return dropout(forced(x), rate, train) if train and rate else x
+
+
+@lowers("flatten")
+def flatten(x: Tensor, first: int, last: int) -> Tensor:
+    if not x.ndim:
+        return reshape(x, [1])
+    return reshape(x, [*x.shape[: first % x.ndim], -1, *x.shape[last % x.ndim + 1 :]])
+
+
+@lowers("unflatten")
+def unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    return reshape(x, [*x.shape[: axis % x.ndim], *sizes, *x.shape[axis % x.ndim + 1 :]])
+
+
+@lowers("squeeze")
+def squeeze(x: Tensor, dim: Any = None) -> Tensor:
+    axes = axes_of(x, dim)
+    return reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+
+
+@lowers("unsqueeze")
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    axis = dim % (x.ndim + 1)
+    return reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
+
+
+@lowers("transpose", "swapaxes", "swapdims", "mT", lazy=True)
+def transpose(x: Any, first: int = -2, second: int = -1) -> Any:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return reorder(x, order)
+
+
+@lowers("t", "numpy_T")
+def reverse_axes(x: Tensor) -> Tensor:
+    return reorder(x, range(x.ndim)[::-1])
+
+
+@lowers("movedim", "moveaxis")
+def movedim(x: Tensor, source: Any, target: Any) -> Tensor:
+    count = len(source) if isinstance(source, list) else 1
+    sources, targets = ([axis % x.ndim for axis in per_axis(v, count)] for v in (source, target))
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(targets, sources, strict=True)):
+        order.insert(place, axis)
+    return reorder(x, order)
+
+
+@lowers("to", "_to_copy", lazy=True)
+def to(x: Any, dtype: str | None = None) -> Any:
+    if dtype is None or (isinstance(x, Product) and "float" in dtype):
+        return x
+    return type_as(forced(x), jax.ShapeDtypeStruct((), resolve_dtype(dtype)))
+
+
+@lowers("type_as", "to.other")
+def type_as(x: Tensor, other: Any) -> Tensor:
+    dtype = other.dtype
+    return x if x.dtype == dtype else elementwise(lambda a: a.astype(dtype), x)

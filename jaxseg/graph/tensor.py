@@ -1,0 +1,274 @@
+"""A PyTorch tensor, held as a channels-last array that stays split over the mesh.
+
+A `Map` never moves its spatial axes. Permutes and reshapes change only the record of which of the
+array's axes make up each of PyTorch's. Anything else, such as a weight or a gathered map, is a
+plain array in PyTorch's own order.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxseg.graph.context import current
+from jaxseg.ops.pointwise import apply, gather, pointwise
+
+
+class Factor(NamedTuple):
+    """Part of a PyTorch axis: the array's batch or a spatial axis, or (None) some channels."""
+
+    axis: int | None
+    size: int
+
+
+Group = tuple[Factor, ...]
+Tensor = Any  # A Map, or a plain array or placeholder.
+
+
+def tidy(factors: Iterable[Factor]) -> Group:
+    """Drop factors of size 1, which could sit anywhere, and join neighbouring channels."""
+    group: list[Factor] = []
+    for factor in factors:
+        if group and factor.axis is None and group[-1].axis is None:
+            group[-1] = Factor(None, group[-1].size * factor.size)
+        elif factor.size != 1:
+            group.append(factor)
+    return tuple(group)
+
+
+def local(size: int) -> Group:
+    """A PyTorch axis that lies wholly in the channels."""
+    return tidy([Factor(None, size)])
+
+
+def is_local(group: Group) -> bool:
+    return all(factor.axis is None for factor in group)
+
+
+def channels_in(group: Group) -> int:
+    return math.prod(factor.size for factor in group if factor.axis is None)
+
+
+@dataclass(frozen=True)
+class Map:
+    """`groups` has the factors of each PyTorch axis. The channels hold theirs in that order."""
+
+    data: Any
+    groups: tuple[Group, ...]
+
+    @staticmethod
+    def of(data: Any) -> "Map":
+        """`(batch, *spatial, channels)` as PyTorch's `(batch, channels, *spatial)`."""
+        batch, *spatial = (tidy([Factor(i, n)]) for i, n in enumerate(data.shape[:-1]))
+        return Map(data, (batch, local(data.shape[-1]), *spatial))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(factor.size for factor in group) for group in self.groups)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.groups)
+
+    @property
+    def dtype(self) -> Any:
+        return self.data.dtype
+
+    @property
+    def lead(self) -> int:
+        """How many of the array's axes come before the channels."""
+        return int(self.data.ndim) - 1
+
+    @property
+    def unfolded(self) -> tuple[int, ...]:
+        """The channels' shape, with one axis for each of PyTorch's."""
+        return tuple(channels_in(group) for group in self.groups)
+
+    def factors(self) -> tuple[list[Factor], list[int]]:
+        """All factors in order, and where each is once the channels are split into theirs."""
+        factors = [factor for group in self.groups for factor in group]
+        channel_axes = iter(range(self.lead, self.lead + len(factors)))
+        return factors, [next(channel_axes) if f.axis is None else f.axis for f in factors]
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "shape")
+
+
+def plain(x: Tensor) -> Any:
+    """An array in PyTorch's order. For a map this is a gather, which the user is told of."""
+    if not isinstance(x, Map):
+        return x
+    factors, places = x.factors()
+    split = (*x.data.shape[:-1], *(f.size for f in factors if f.axis is None))
+    order = [*places, *(axis for axis in range(len(split)) if axis not in places)]
+    data, shape = x.data, x.shape
+    if math.prod(data.shape[1:-1]) > 1:
+        data = gather(data, why=current.get().where)
+    return apply(data, fn=lambda a: a.reshape(split).transpose(order).reshape(shape))
+
+
+def conform(x: Tensor, groups: Sequence[Group], lead: int) -> Map:
+    """A tensor as a map with these groups, and `lead` axes before its channels."""
+    if isinstance(x, Map) and x.groups == tuple(groups) and x.lead == lead:
+        return x
+    factors = [factor for group in groups for factor in group]
+    extents = {factor.axis: factor.size for factor in factors}
+    order = sorted(
+        range(len(factors)), key=lambda i: lead if factors[i].axis is None else factors[i].axis
+    )
+    shape = (*(extents.get(axis, 1) for axis in range(lead)), channels_in(tuple(factors)))
+    sizes = [factor.size for factor in factors]
+    data = apply(plain(x), fn=lambda a: a.reshape(sizes).transpose(order).reshape(shape))
+    return Map(data, tuple(groups))
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Regroup the factors. Only cutting through the batch or a spatial axis takes a gather."""
+    known = math.prod(n for n in shape if n != -1)
+    shape = [math.prod(x.shape) // known if n == -1 else n for n in shape]
+    if math.prod(shape) != math.prod(x.shape):
+        raise ValueError(f"cannot reshape {x.shape} to {tuple(shape)}")
+    if isinstance(x, Map) and (groups := _regroup(x.groups, shape)) is not None:
+        return Map(x.data, groups)
+    return x if tuple(shape) == x.shape else apply(plain(x), fn=lambda a: a.reshape(shape))
+
+
+def _regroup(groups: Sequence[Group], shape: Sequence[int]) -> tuple[Group, ...] | None:
+    pending = list(tidy(factor for group in groups for factor in group))
+    result = []
+    for wanted in shape:
+        group = []
+        while wanted > 1:
+            factor = pending.pop(0)
+            if factor.axis is None and factor.size > wanted and factor.size % wanted == 0:
+                pending.insert(0, Factor(None, factor.size // wanted))
+                factor = Factor(None, wanted)
+            if wanted % factor.size:
+                return None
+            group.append(factor)
+            wanted //= factor.size
+        result.append(tuple(group))
+    return tuple(result)
+
+
+def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Reorder PyTorch's axes. Data moves only within the channels, and only if their order does."""
+    order = [axis % x.ndim for axis in order]
+    if order == list(range(x.ndim)):
+        return x
+    if not isinstance(x, Map):
+        return apply(x, fn=lambda a: a.transpose(order))
+    data, sizes, lead = x.data, x.unfolded, x.lead
+    moved = [axis for axis in order if sizes[axis] > 1]
+    if moved != sorted(moved):
+        axes = (*range(lead), *(lead + axis for axis in order))
+        data = pointwise([data], fn=lambda a: _fold(_unfold(a, sizes).transpose(axes), lead))
+    return Map(data, tuple(x.groups[axis] for axis in order))
+
+
+def move(x: Tensor, source: int, target: int) -> Tensor:
+    """Move one of PyTorch's axes."""
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(target % x.ndim, source % x.ndim)
+    return permute(x, order)
+
+
+def _unfold(data: Any, sizes: Sequence[int]) -> Any:
+    return data.reshape(*data.shape[:-1], *sizes)
+
+
+def _fold(data: Any, lead: int) -> Any:
+    return data.reshape(*data.shape[:lead], -1)
+
+
+def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | None:
+    """The tensors as maps of one rank whose groups agree, or None if none of them is a map.
+
+    The axis `free` may differ in size. A map that is laid out unlike the largest is gathered.
+    """
+    rank = max(x.ndim for x in tensors)
+    tensors = [reshape(x, (1,) * (rank - x.ndim) + tuple(x.shape)) for x in tensors]
+    maps = [x for x in tensors if isinstance(x, Map)]
+    if not maps:
+        return None
+    maps.sort(key=lambda x: -math.prod(x.data.shape[1:-1]))
+    lead, pattern = maps[0].lead, list(maps[0].groups)
+    for x in maps[1:]:
+        for axis, group in enumerate(x.groups):
+            taken = {factor.axis for known in pattern for factor in known} - {None}
+            if not pattern[axis] and x.lead == lead and not taken & {f.axis for f in group}:
+                pattern[axis] = group
+
+    def groups_for(x: Tensor) -> list[Group]:
+        groups = []
+        for axis, (size, known) in enumerate(zip(x.shape, pattern, strict=True)):
+            if is_local(known) or size == 1:
+                groups.append(local(size))
+            elif size == math.prod(factor.size for factor in known):
+                groups.append(known)
+            else:
+                raise ValueError(f"sizes differ along axis {axis}: {[t.shape for t in tensors]}")
+        return groups
+
+    if free is not None and not is_local(pattern[free]):
+        return None
+    return [conform(x, groups_for(x), lead) for x in tensors]
+
+
+def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[Group]) -> Map:
+    """Call `fn` at each position of aligned maps, with one trailing axis for each of PyTorch's."""
+    sizes, lead = [x.unfolded for x in maps], maps[0].lead
+
+    def unfolded(*arrays: Any) -> Any:
+        return _fold(fn(*map(_unfold, arrays, sizes)), lead)
+
+    return Map(pointwise([x.data for x in maps], fn=unfolded), tuple(groups))
+
+
+def elementwise(fn: Callable[..., Any], *operands: Any) -> Tensor:
+    """`fn` on broadcast tensors and plain numbers. Weights take the activations' float type."""
+    places = [i for i, operand in enumerate(operands) if is_tensor(operand)]
+    numbers = [None if i in places else operand for i, operand in enumerate(operands)]
+    floats = [x.dtype for x in operands if isinstance(x, Map) and is_float(x)]
+    dtype = jnp.result_type(*floats) if floats else None
+    is_weight = [not isinstance(operands[i], Map) and is_float(operands[i]) for i in places]
+
+    def call(*arrays: Any) -> Any:
+        args = list(numbers)
+        for place, array, weight in zip(places, arrays, is_weight, strict=True):
+            args[place] = array.astype(dtype) if weight and floats else array
+        return jnp.asarray(fn(*args))
+
+    tensors = [operands[i] for i in places]
+    maps = align(tensors) if tensors else None
+    if maps is None:
+        return apply(*tensors, fn=call)
+    np.broadcast_shapes(*(x.shape for x in maps))
+    groups = [next(filter(None, axis), ()) for axis in zip(*(x.groups for x in maps), strict=True)]
+    whole = tuple(channels_in(group) for group in groups)
+    if all(x.unfolded == whole or x.data.shape[-1] == 1 for x in maps):
+        return Map(pointwise([x.data for x in maps], fn=call), tuple(groups))
+    return locally(call, maps, groups)
+
+
+def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: int) -> Tensor:
+    """`fn(*arrays, axis=...)`, which leaves one axis with `size`. It gathers unless that is local."""
+    maps = align(tensors, free=axis)
+    if maps is None:
+        return apply(*map(plain, tensors), fn=lambda *arrays: fn(*arrays, axis=axis))
+    first = maps[0]
+    groups = (*first.groups[:axis], local(size), *first.groups[axis + 1 :])
+    if not size:
+        return jnp.zeros(Map(None, groups).shape, first.dtype)
+    if all(x.unfolded[axis] == x.data.shape[-1] for x in maps):
+        return Map(pointwise([x.data for x in maps], fn=lambda *a: fn(*a, axis=-1)), groups)
+    place = first.lead + axis
+    return locally(lambda *arrays: fn(*arrays, axis=place), maps, groups)
+
+
+def is_float(x: Tensor) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
