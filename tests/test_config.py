@@ -23,8 +23,8 @@ def test_marks_and_line_ends_change_nothing(tmp_path, name, encoding, newline):
     assert read_config(tmp_path / name) == DATA
 
 
-def _doubling(form):
-    lines = [f"a{i}: &a{i} " + form.format(f"*a{i - 1}", i) for i in range(1, 40)]
+def _chain(form, length):
+    lines = [f"a{i}: &a{i} " + form.format(f"*a{i - 1}", i) for i in range(1, length)]
     return "\n".join(["a0: &a0 {x: 1}", *lines])
 
 
@@ -39,8 +39,8 @@ def _doubling(form):
         ('{"a":' + "[" * 10**5, False, "nested deeper"),
         ("a: " + "[" * 600 + "]" * 600, True, "nested deeper"),
         ("a: &a [*a]", True, "nested deeper"),
-        (_doubling("[{0}, {0}]"), True, "limit"),
-        (_doubling("{{<<: [{0}, {0}]}}"), True, "limit"),
+        (_chain("[{0}, {0}]", 40), True, "limit"),
+        (_chain("{{<<: [{0}, {0}], k{1}: 1}}", 400), True, "limit"),
         ("a: !!python/object/apply:print [1]", True, "not valid YAML at line 1"),
         ("a: 2024-13-45", True, "not valid YAML"),
     ],

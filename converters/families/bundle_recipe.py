@@ -17,6 +17,7 @@ from jaxseg.converters.families.bundle_transforms import (
     only,
     sizes,
 )
+
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe, Resize, Respace, Step, Window
 

@@ -28,7 +28,7 @@ BORDERS = {
 _LINEAR = dict.fromkeys(("linear", "bilinear", "trilinear"), "linear")
 
 
-class Unsupported(Exception):  # noqa: N818
+class Unsupported(Exception):
     """An argument's value has no counterpart in a recipe."""
 
 

@@ -21,8 +21,9 @@ from jaxseg.inference.windows import Progress, Tiling, blend, output_size
 from jaxseg.io import Image, formats
 from jaxseg.io.image import Box, Lazy, Pixels, boxes
 from jaxseg.models.weights import named_weights
-from jaxseg.recipe import Recipe, Resize, after, intensity, resampling, taps
+from jaxseg.recipe import Recipe, Resize, after, intensity, resampling
 from jaxseg.recipe.canvas import Move
+from jaxseg.recipe.taps import Resizing
 
 if TYPE_CHECKING:
     from jaxseg.inference.predictor import Predictor
@@ -33,7 +34,7 @@ _THUMBNAIL = 2**24
 
 
 def suits(intake: Intake, image: Image, outputs: Mapping[str, Path]) -> bool:
-    """Whether to stream. If a large image could have been, but for the recipe or an output, say so."""
+    """Whether to stream. If only the recipe or an output is in the way of it, say so."""
     if not image.chunked or math.prod(image.shape) <= STREAM_ABOVE:
         return False
     recipe = intake.recipe
@@ -92,19 +93,18 @@ class Streamed:
         self.scratch.discard()
 
     def _lazy(self, take: Callable[[Result], np.ndarray]) -> Lazy:
-        back = labels = [None] * len(self.shape)
-        if step := self.resize:
-            back = _taps(step.back, self.scratch.shape, self.shape, step.align_corners)
-            labels = _taps(resampling.label_filter(step), self.scratch.shape, self.shape)
+        step = self.resize or Resize()
+        values = Resizing.of(step.back, self.scratch.shape, self.shape, step.align_corners)
+        labels = Resizing.of(resampling.label_filter(step), self.scratch.shape, self.shape)
 
         def read(box: Box) -> np.ndarray:
-            # One box of the network's output serves both kinds of interpolation.
-            spans = [
-                _span(cut, one, other) for cut, one, other in zip(box, back, labels, strict=True)
-            ]
-            values, classes = (partial(_interpolate, each, box, spans) for each in (back, labels))
-            moves = [Move(classes, values, classes)] if self.resize else []
-            return take(Result(self.recipe, moves, self.scratch[tuple(spans)], self.is_decided))
+            given = tuple(
+                slice(min(one.start, other.start), max(one.stop, other.stop))
+                for one, other in zip(values.reads(box), labels.reads(box), strict=True)
+            )
+            nearest = labels.part(box, given)
+            moves = [Move(nearest, values.part(box, given), nearest)] if self.resize else []
+            return take(Result(self.recipe, moves, self.scratch[given], self.is_decided))
 
         lazy = _lazy(self.shape, read)
         return _reversed(lazy) if self.is_reversed else lazy
@@ -206,41 +206,13 @@ def _reversed(source: Lazy) -> Lazy:
 
 
 def _resized(source: Lazy, step: Resize, new: tuple[int, ...]) -> Lazy:
-    each = _taps(step.filter, source.shape, new, step.align_corners)
+    resizing = Resizing.of(step.filter, source.shape, new, step.align_corners)
 
     def read(box: Box) -> np.ndarray:
-        spans = [_span(cut, one) for cut, one in zip(box, each, strict=True)]
-        pillow = step.filter.startswith("pillow")
-        return _interpolate(each, box, spans, source[tuple(spans)], pillow)
+        given = resizing.reads(box)
+        return resizing.part(box, given)(source[given])
 
     return _lazy(new, read)
-
-
-def _taps(name: str, old: Sequence[int], new: Sequence[int], align_corners: bool = False) -> Any:
-    return [taps.resizing(name, *sizes, align_corners) for sizes in zip(old, new, strict=False)]
-
-
-def _span(cut: slice, *each: taps.Taps | None) -> slice:
-    """The input positions that these outputs read."""
-    read = [one.index[cut] for one in each if one is not None]
-    if not read:
-        return cut
-    return slice(min(int(index.min()) for index in read), max(int(i.max()) for i in read) + 1)
-
-
-def _interpolate(
-    each: Sequence[taps.Taps | None],
-    box: Box,
-    spans: Sequence[slice],
-    block: Any,
-    pillow: bool = False,
-) -> np.ndarray:
-    """The outputs in `box`, from the block of inputs in `spans`."""
-    parts = [
-        one and taps.Taps(one.index[cut] - span.start, one.weight[cut])
-        for one, cut, span in zip(each, box, spans, strict=True)
-    ]
-    return taps.interpolate(block, parts, pillow)
 
 
 def _nested(parts: Any) -> Any:

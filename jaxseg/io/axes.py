@@ -34,8 +34,9 @@ def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_arr
         return [i for i, letter in enumerate(letters) if letter != "-"]
 
     # A batch, time or channel axis of length 1 says nothing.
+    has_channels = wanted.channels > 1 and shape[-1:] == (wanted.channels,) and axes[-1] in "?C"
     for i, size in enumerate(shape):
-        if size == 1 and letters[i] == "?" and len(kept()) > wanted.spatial_dims:
+        if size == 1 and letters[i] == "?" and len(kept()) > wanted.spatial_dims + has_channels:
             letters[i] = "-"
     unknown = [i for i in kept() if letters[i] == "?"]
     if "C" not in letters and unknown and len(kept()) > wanted.spatial_dims:

@@ -103,7 +103,10 @@ class Image:
         wanted = dict(zip(self.spatial_axes, box or (), strict=False))
         sizes = zip(self.axes, self.stored.shape, strict=True)
         with reading(self.name):
-            pixels = np.asarray(self.stored[tuple(wanted.get(a, slice(0, n)) for a, n in sizes)])
+            cuts = tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes)
+            pixels = np.asarray(self.stored[cuts])
+        if pixels.shape != tuple(cut.stop - cut.start for cut in cuts):
+            raise damaged(self.name, "its pixels do not have the shape that its header gives")
         kept = self.axes.replace("-", "")
         pixels = pixels.squeeze(tuple(i for i, axis in enumerate(self.axes) if axis == "-"))
         if "C" not in kept:
@@ -157,7 +160,7 @@ def fit_channels(image: Image, pixels: np.ndarray, wanted: int, at_least: bool =
     if image.kind != "medical":
         top = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else None
         opaque = have == 4 and top is not None and pixels[..., 3].min() == top
-        if have > wanted and (image.alpha or opaque):
+        if image.alpha or opaque:
             if not opaque and np.ptp(pixels[..., -1]):
                 notice("Ignoring transparency: the model sees the colours under it.")
             pixels = pixels[..., :-1]

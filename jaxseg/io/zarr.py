@@ -104,7 +104,7 @@ def open_array(
         codecs = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1}}]
         metadata = {"codecs": codecs, **({"dimension_names": names} if names else {})}
     else:
-        metadata["dimension_separator"] = "/"
+        metadata |= {"dimension_separator": "/", "dtype": np.dtype(dtype).str}
     return tensorstore.open(
         {**_spec(path, version), "metadata": metadata},
         create=True,

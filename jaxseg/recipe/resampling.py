@@ -16,13 +16,7 @@ _SAME_SPACING = 1e-3  # MONAI leaves an image alone within this.
 
 def resizer(name: str, new: Sequence[int], align_corners: bool = False) -> Mapper:
     """The function that brings any array to a size, with one of the recipe's filters."""
-
-    def run(array: np.ndarray) -> np.ndarray:
-        sizes = zip(array.shape, new, strict=False)
-        each = [taps.resizing(name, *pair, align_corners) for pair in sizes]
-        return taps.interpolate(array, each, pillow=name.startswith("pillow"))
-
-    return run
+    return lambda array: taps.Resizing.of(name, array.shape, new, align_corners)(array)
 
 
 def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
@@ -40,17 +34,19 @@ def resize(step: Resize, canvas: Canvas) -> None:
     new = checked_size(resized_shape(step, old, canvas.slice_axis), old)
     if new == old:
         return
-    is_picture = pixels.shape[2:] in ((3,), (4,) * canvas.alpha) and pixels.ndim == 3
+    is_picture = len(old) == 2 and pixels.shape[-1] in (1, 3, 4 if canvas.alpha else 3)
     if step.filter.startswith("pillow") and is_picture and pixels.dtype == np.uint8:
         from PIL import Image  # Several times quicker than taps, and it weights colour by alpha.
 
         kernel = Image.Resampling[step.filter.removeprefix("pillow-").upper()]
-        pixels = np.asarray(Image.fromarray(pixels).resize((new[1], new[0]), kernel))
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        pixels = np.asarray(picture.resize((new[1], new[0]), kernel)).reshape(*new, -1)
     else:
         pixels = resizer(step.filter, new, step.align_corners)(pixels)
     back = resizer(step.back, old, step.align_corners)
     canvas.move(Move(resizer("nearest-exact", new), back, resizer(label_filter(step), old)), pixels)
-    canvas.stretch(np.divide(old, new))
+    ends = int(step.align_corners and min(*old, *new) > 1)
+    canvas.stretch(np.subtract(old, ends) / np.subtract(new, ends))
 
 
 def label_filter(step: Resize) -> str:

@@ -41,12 +41,44 @@ class Taps:
         return total
 
 
-def interpolate(array: np.ndarray, taps: Sequence[Taps | None], pillow: bool = False) -> np.ndarray:
-    """Apply one `Taps` to each leading axis, last axis first, which is Pillow's order."""
-    for axis, one in reversed(list(enumerate(taps))):
-        if one is not None:
-            array = one.along_as_pillow(array, axis) if pillow else one.along(array, axis)
-    return array
+@dataclass(frozen=True)
+class Resizing:
+    """One of the recipe's filters from one size to another, for a whole array or a box of one."""
+
+    taps: dict[int, Taps]  # For each axis that changes, in the order in which they are done.
+    is_pillow: bool
+
+    @classmethod
+    def of(
+        cls, name: str, old: Sequence[int], new: Sequence[int], align_corners: bool = False
+    ) -> "Resizing":
+        axes = [axis for axis in reversed(range(len(new))) if old[axis] != new[axis]]
+        # Pillow rounds after each axis, and does the columns first unless rows go much faster.
+        if axes == [1, 0] and old[0] - new[0] > 2 * max(old[1] - new[1], 0):
+            axes = [0, 1]
+        taps = {axis: _filter(name, old[axis], new[axis], align_corners) for axis in axes}
+        return cls(taps, name.startswith("pillow"))
+
+    def __call__(self, array: np.ndarray) -> np.ndarray:
+        for axis, taps in self.taps.items():
+            array = taps.along_as_pillow(array, axis) if self.is_pillow else taps.along(array, axis)
+        return array
+
+    def reads(self, box: Sequence[slice]) -> tuple[slice, ...]:
+        """The box of the input that a box of the output comes from."""
+        spans = list(box)
+        for axis, taps in self.taps.items():
+            index = taps.index[box[axis]]
+            spans[axis] = slice(int(index.min()), int(index.max()) + 1)
+        return tuple(spans)
+
+    def part(self, box: Sequence[slice], given: Sequence[slice]) -> "Resizing":
+        """What makes a box of the output from a `given` box of the input."""
+        taps = {
+            axis: Taps(one.index[box[axis]] - given[axis].start, one.weight[box[axis]])
+            for axis, one in self.taps.items()
+        }
+        return Resizing(taps, self.is_pillow)
 
 
 def centres(old: int, new: int) -> np.ndarray:
@@ -85,10 +117,7 @@ def spline(array: np.ndarray, axis: int, new: int, order: int) -> np.ndarray:
     return Taps(index.astype(np.intp), basis(index - at[:, None])).along(knots, axis)
 
 
-def resizing(name: str, old: int, new: int, align_corners: bool = False) -> Taps | None:
-    """The taps of one of the recipe's filters. None if the size stays."""
-    if old == new:
-        return None
+def _filter(name: str, old: int, new: int, align_corners: bool) -> Taps:
     steps = np.arange(new)
     if name.startswith("nearest"):
         # PyTorch finds the position in float32, which decides the pixel where it is a tie.

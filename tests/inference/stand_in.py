@@ -1,0 +1,22 @@
+"""A predictor that compiles nothing, for tests of what is built around one."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+
+class Ramp:
+    """Its outputs depend on the place within a window and on the window's mean, as a net's do."""
+
+    def __init__(self, devices=1, room=1000):
+        self.devices, self.room, self.calls = [None] * devices, room, []
+
+    def plan(self, shape):
+        strategy = "whole" if shape[0] <= self.room else "stripes"
+        return SimpleNamespace(strategy=strategy, output_shape=(*shape[:-1], 2))
+
+    def logits(self, x):
+        self.calls.append(x.shape)
+        ramp = sum((i + 1) * index for i, index in enumerate(np.indices(x.shape[1:-1]))) / 10
+        mean = x.mean(tuple(range(1, x.ndim)), keepdims=True)[..., 0]
+        return np.stack([x[..., 0] * ramp, x[..., -1] - mean], -1).astype(np.float32)
