@@ -85,6 +85,8 @@ def _parse_json(text: str, name: str) -> Any:
 def _parse_yaml(text: str, name: str) -> Any:
     import yaml
 
+    entries = 0
+
     class Loader(yaml.SafeLoader):
         def flatten_mapping(self, node: yaml.MappingNode) -> None:
             # Merge keys copy while the file is parsed, before `check_size` can count them.
@@ -94,7 +96,6 @@ def _parse_yaml(text: str, name: str) -> Any:
             if entries > MAX_YAML_BYTES:
                 raise JaxsegError(f"{name} holds more than the limit of {MAX_YAML_BYTES:,} keys.")
 
-    entries = 0
     try:
         return yaml.load(text, Loader)
     except (JaxsegError, RecursionError):

@@ -81,7 +81,7 @@ class Config:
         if not isinstance(value, dict | list):
             return value
         entries = value.items() if isinstance(value, dict) else enumerate(value)
-        parts = {
+        parts: dict[Any, Any] = {
             key: self._resolve(item, (*address, str(key)), depth + 1)
             for key, item in entries
             if key not in ("_requires_", "_desc_") and not self._is_disabled(item, address, depth)

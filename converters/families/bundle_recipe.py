@@ -223,7 +223,8 @@ class _Reader:
 
     def inferers(self) -> dict[str, Callable]:
         windows = ("SlidingWindowInferer", "SlidingWindowInfererAdapt", "SliceInferer")
-        return {"SimpleInferer": lambda: None, **dict.fromkeys(windows, self._windows)}
+        known: dict[str, Callable] = dict.fromkeys(windows, self._windows)
+        return known | {"SimpleInferer": lambda: None}
 
     def _windows(
         self,

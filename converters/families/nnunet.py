@@ -30,7 +30,8 @@ def recognises(source: Source) -> bool:
 def load(source: Source) -> Network:
     source.refuse_model_args()
     folder, files = _files(source.path) if source.path.is_dir() else (None, [source.path])
-    modules, stored = [], []
+    modules: list[torch.nn.Module] = []
+    stored = []
     with malformed(source.path, "nnU-Net's plans, dataset or checkpoint"):
         for file in files:
             found = source.checkpoint or checkpoint.read(file, trust=source.options.trust)

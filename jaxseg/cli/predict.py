@@ -77,6 +77,8 @@ def predict(
 
 
 def _run(runner: "Runner", jobs: list["Job"]) -> None:
+    import jax
+
     from jaxseg.io.image import printable
 
     skipped = failed = 0
@@ -88,10 +90,10 @@ def _run(runner: "Runner", jobs: list["Job"]) -> None:
             if outcome.error:
                 failed += 1
                 print(f"Failed: {printable(job.case.files[0])}: {outcome.error}", file=sys.stderr)
-            elif job.outputs:
-                print("Wrote", ", ".join(map(printable, job.outputs.values())), flush=True)
-            else:
+            elif not job.outputs:
                 skipped += 1
+            elif jax.process_index() == 0:
+                print("Wrote", ", ".join(map(printable, job.outputs.values())), flush=True)
             advance()
     if skipped:
         notice(f"Skipped {skipped} of {len(jobs)} images, already done. --overwrite redoes them.")

@@ -18,6 +18,7 @@ from jaxseg.inference.jobs import Job
 from jaxseg.inference.pipeline import Intake, Result, infer, prepare
 from jaxseg.inference.windows import Progress
 from jaxseg.io import Image, formats, write_image
+from jaxseg.io.image import printable
 from jaxseg.io.overlay import overlay
 from jaxseg.recipe import after
 from jaxseg.recipe.canvas import Canvas
@@ -148,7 +149,7 @@ def _attempt(job: Job, work: Callable[[], None]) -> Outcome:
     except MemoryError:
         return Outcome(job, "The host ran out of memory. A tiled TIFF or Zarr would be streamed.")
     except _FAILURES as error:
-        return Outcome(job, str(error))
+        return Outcome(job, printable(error))
     return Outcome(job)
 
 

@@ -138,8 +138,9 @@ def _box(start: Sequence[int] | np.ndarray, size: Sequence[int] | np.ndarray) ->
 def _batch_size(predictor: "Predictor", shape: tuple[int, ...], passes: int) -> int:
     """A window or several for each device, or, if that does not fit, fewer and sharded."""
     devices = len(predictor.devices)
-    each = min(_BATCH_PIXELS // math.prod(shape[:-1]), 16, -(-passes // devices))
-    count = devices * max(each, 1) if passes >= devices else math.gcd(passes, devices)
+    each = min(_BATCH_PIXELS // math.prod(shape[:-1]) or 1, 16, -(-passes // devices))
+    each = 2 ** int(math.log2(each))  # Few sizes, so that a folder needs few programs.
+    count = devices * each if passes >= devices else math.gcd(passes, devices)
     while count > 1 and not _fits(predictor, (count, *shape)):
         divisors = [n for n in range(1, count) if devices % n == 0]
         count = divisors[-1]

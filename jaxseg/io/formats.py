@@ -93,14 +93,16 @@ def stack_channels(images: list[Image]) -> Image:
     """One image whose channels are those of several files. Its geometry is the first one's."""
     first = images[0]
     for other in images[1:]:
-        spacings = [[image.spacing.get(a, 1) for a in "XYZ"] for image in (first, other)]
-        if other.shape != first.shape or not np.allclose(*spacings, rtol=1e-4):
+        ours, theirs = ([image.spacing.get(a, 1) for a in "XYZ"] for image in (first, other))
+        if other.shape != first.shape or not np.allclose(ours, theirs, rtol=1e-4):
             raise JaxsegError(
                 f"{other.name} ({sizes(other.shape)}) is not on the same grid as {first.name} "
                 f"({sizes(first.shape)}). The channels of a case need one size and one spacing."
             )
         directions = [i.affine[:3, :3] for i in (first, other) if i.affine is not None]
-        if len(directions) == 2 and not np.allclose(*directions, rtol=1e-2, atol=1e-2):
+        if len(directions) == 2 and not np.allclose(
+            directions[0], directions[1], rtol=1e-2, atol=1e-2
+        ):
             raise JaxsegError(
                 f"{other.name} is oriented differently from {first.name}. Register them first."
             )

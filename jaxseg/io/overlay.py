@@ -31,7 +31,7 @@ def overlay(image: np.ndarray, classes: np.ndarray) -> np.ndarray:
         marks[:-width] |= differs
     inside = classes > 0
     hues = (0.33 + _GOLDEN * np.arange(-1, int(classes.max()))) % 1
-    palette = 255 * np.float32([colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues])
+    palette = 255 * np.array([colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues], np.float32)
     opacity = np.where(edge[inside], 1, np.float32(_OPACITY))[:, None]
     picture[inside] = picture[inside] * (1 - opacity) + palette[classes[inside]] * opacity
     return picture

@@ -1,5 +1,6 @@
 """PNG, JPEG and the other everyday pictures, through Pillow."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ def _has_exif(path: Path) -> bool:
 def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
     """Refuse `(*spatial, channels)` that a PNG cannot hold."""
     allowed = {"uint8": (1, 3, 4), "uint16": (1,)}.get(dtype.name, ())
-    if shape[:-3] not in ((), (1,)) or shape[-1] not in allowed:
+    if math.prod(shape[:-3]) > 1 or shape[-1] not in allowed:
         raise JaxsegError(
             f"A PNG cannot hold {sizes(shape[:-1])} pixels with {shape[-1]} channel(s) of "
             f"{dtype}. Write a .tif, .nii.gz or .npy."

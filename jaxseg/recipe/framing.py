@@ -61,7 +61,7 @@ def crop(step: Crop, canvas: Canvas) -> None:
     pixels, shape, rank = canvas.pixels, np.array(canvas.shape), len(canvas.shape)
     if step.channels:
         pixels = pixels[..., existing(step.channels, pixels.shape[-1])]
-    found = (pixels != 0 if step.foreground == "nonzero" else pixels > step.threshold).any(-1)
+    found: Any = (pixels != 0 if step.foreground == "nonzero" else pixels > step.threshold).any(-1)
     start, stop = np.zeros(rank, int), shape
     if found.any():
         hits = [np.flatnonzero(found.any(tuple({*range(rank)} - {axis}))) for axis in range(rank)]

@@ -126,8 +126,8 @@ def _normalize(
                 f"Give 1 or {len(chosen)} with --{name}."
             )
     mean, std = (0, 1) if step.mean and step.std else moments(_values(image, group, step.over))
-    means = np.broadcast_to(np.float32(step.mean or mean), len(chosen))
-    stds = np.broadcast_to(np.float32(step.std or std or 1), len(chosen))
+    means = np.broadcast_to(np.array(step.mean or mean, np.float32), len(chosen))
+    stds = np.broadcast_to(np.array(step.std or std or 1, np.float32), len(chosen))
 
     def shift(i: int) -> Change:
         def change(plane: np.ndarray) -> np.ndarray:
@@ -145,7 +145,7 @@ def _map_range(step: Clip | Rescale, values: Blocks) -> Change:
         found = iter(percentiles(values, [end for end in ends if end is not None]))
         ends = [None if end is None else next(found) for end in ends]
     if isinstance(step, Clip):
-        return lambda plane: plane.clip(*ends)
+        return lambda plane: plane.clip(ends[0], ends[1])
     low, high = np.asarray(ends, float).tolist()
     start, stop = step.to
     return lambda plane: (plane - low) / (high - low or 1) * (stop - start) + start

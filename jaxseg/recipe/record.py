@@ -87,7 +87,8 @@ def _coerce(value: Any, kind: Any) -> Any:
                 return tuple(map(_coerce, value, kinds))
     elif kind in (int, float):
         family, limit = (numbers.Integral, _MAX_INT) if kind is int else (numbers.Real, _MAX_FLOAT)
-        if isinstance(value, family) and not isinstance(value, bool) and abs(value) <= limit:
+        is_number = isinstance(value, family) and not isinstance(value, bool)
+        if is_number and -limit <= value <= limit:
             return kind(value)
     elif isinstance(value, kind):
         return value

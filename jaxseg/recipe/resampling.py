@@ -109,9 +109,7 @@ def respace(step: Respace, canvas: Canvas) -> None:
     # It starts at a corner of the old grid if one is lowest on every axis, or else is centred.
     lowest = [c for c in corners.T if np.allclose(c, corners.min(1), rtol=0, atol=1e-8)]
     start = lowest[0] if lowest else forth @ np.divide(old, 2) - np.divide(new, 2)
-    tolerance = {"rtol": 1e-5, "atol": _SAME_SPACING}
-    unmoved = np.allclose(back, np.eye(len(old)), **tolerance) and abs(start).max() < _SAME_SPACING
-    if new == old and unmoved:
+    if new == old and max(abs(back - np.eye(len(old))).max(), abs(start).max()) <= _SAME_SPACING:
         return
     zeros = step.border == "constant"
     forth = np.linalg.solve(directions @ back, directions)
@@ -173,6 +171,6 @@ def _nearest(scale: float, offset: float, old: int, new: int) -> np.ndarray:
     stride = Fraction(2 / max(new - 1, 1))  # `linspace` rounds once, in a fused multiply-add.
     line = [stride * i - 1 if i < new // 2 else 1 - stride * (new - 1 - i) for i in range(new)]
     grid = np.array(line, float) * (new - 1) / new
-    slope, shift = 2 / old * scale * np.linalg.inv([[2 / new, 1 / new - 1], [0, 1]])[0]
+    slope, shift = 2 / old * scale * np.linalg.inv(np.array([[2 / new, 1 / new - 1], [0, 1]]))[0]
     grid = grid * slope + (shift + (2 / old * offset + (1 / old - 1)))
     return np.rint(((grid + 1) * old - 1) / 2)

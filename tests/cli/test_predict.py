@@ -1,4 +1,3 @@
-import os
 import threading
 from pathlib import Path
 
@@ -137,7 +136,7 @@ def test_a_mistake_is_a_short_message_and_leaves_nothing(saved, words, message):
     assert result.code == 1
     assert message in result.err
     assert len(result.err) < 400
-    assert sorted(os.listdir()) == ["five.npy", "photo.png", "tiny.npy"]
+    assert sorted(map(str, Path().iterdir())) == ["five.npy", "photo.png", "tiny.npy"]
 
 
 def test_whole_opts_out_of_windows_with_a_warning(saved):

@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -127,7 +126,7 @@ def test_a_bad_tile_leaves_nothing(model):
     tifffile.imwrite("slide.tif", floats, tile=(64, 64), photometric="rgb")
     result = run_cli("predict", "model.jaxseg", "slide.tif", "--devices", 1, "--window", "128x128")
     assert (result.code, "NaN" in result.err) == (1, True)
-    assert sorted(os.listdir()) == ["model.jaxseg", "slide.tif"]
+    assert sorted(map(str, Path().iterdir())) == ["model.jaxseg", "slide.tif"]
 
 
 _DIES = """

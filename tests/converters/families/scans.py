@@ -40,6 +40,8 @@ def train(network, x, target, size, steps=60, seed=0):
         for n in (0, max(want - have, 0))
     ]
     x, target = (torch.nn.functional.pad(tensor, padding) for tensor in (x, target))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Tensors this small only make threads wait for each other.
     network.train()
     for _ in range(steps):
         starts = rng.integers(0, np.subtract(x.shape[1:], size) + 1, (2, len(size)))
@@ -52,11 +54,12 @@ def train(network, x, target, size, steps=60, seed=0):
             network(torch.stack([x[c] for c in crops])), torch.stack([target[c] for c in crops])
         ).backward()
         optimiser.step()
+    torch.set_num_threads(threads)
     return network.eval()
 
 
 def assert_agree(ours, theirs, classes=3):
-    """At least 99.9% of voxels, and a Dice of 0.999 for each class of a mask that is not trivial."""
+    """99.9% of voxels, and a Dice of 0.999 for each class of a mask that is not trivial."""
     assert ours.shape == theirs.shape
     values, counts = np.unique(theirs, return_counts=True)
     assert len(values) == classes

@@ -1,10 +1,13 @@
 import copy
 import json
+import os
 import warnings
 
 import numpy as np
 import pytest
 
+# nnU-Net starts 8 threads however many cores there are, and is then many times slower.
+os.environ.setdefault("nnUNet_def_n_proc", "1")
 torch = pytest.importorskip("torch")
 pytest.importorskip("dynamic_network_architectures")
 
@@ -68,7 +71,7 @@ def described(
         "resampling_fn_seg_kwargs": {**resampling, "order": 1, "is_seg": True},
         "resampling_fn_probabilities_kwargs": {**resampling, "order": 1},
         "architecture": {
-            "network_class_name": f"{UNETS}.{'ResidualEncoderUNet' if residual else 'PlainConvUNet'}",
+            "network_class_name": f"{UNETS}.{'ResidualEncoder' if residual else 'PlainConv'}UNet",
             "arch_kwargs": arguments,
             "_kw_requires_import": ["conv_op", "norm_op", "dropout_op", "nonlin"],
         },
@@ -278,6 +281,7 @@ def test_convert_and_predict_replace_nnunetv2_predict(tmp_path, settings, folds,
     theirs = nnUNetPredictor(
         device=torch.device("cpu"), perform_everything_on_device=False, allow_tqdm=False
     )
+    (tmp_path / "theirs").mkdir()
     with warnings.catch_warnings(action="ignore"):
         theirs.initialize_from_trained_model_folder(str(results), None)
         theirs.predict_from_files_sequential(str(tmp_path / "in"), str(tmp_path / "theirs"))
