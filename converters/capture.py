@@ -155,14 +155,32 @@ def inputs_of(program: ExportedProgram) -> dict[str, Any]:
     }
 
 
-def _agrees(program: ExportedProgram, x: torch.Tensor, expected: torch.Tensor) -> bool:
+def takes_any_batch(program: ExportedProgram, output: int) -> bool:
+    """Whether a graph treats each example alone, though export fixed its batch, as by default."""
+    batch, *shape = traced_shape(program)
+    x = torch.cat([reference.probe(shape) * (1 + i) for i in range(batch)])
+    x = x.to(example_of(program).dtype)
+    expected = _run(program, x, output)
+    others = ([0], [*range(batch), 0])
+    return all(_agrees(program, x[rows], expected[rows], output) for rows in others)
+
+
+def _run(program: ExportedProgram, x: torch.Tensor, output: int) -> torch.Tensor:
     def copied(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", x.dtype if tensor.is_floating_point() else None, copy=True)
 
+    with torch.no_grad():
+        arguments = [copied(x if t is None else t) for t in inputs_of(program).values()]
+        results = program.graph_module(*arguments)
+    # Updated buffers come before the model's own outputs.
+    return results[output - len(program.graph_signature.user_outputs)]
+
+
+def _agrees(
+    program: ExportedProgram, x: torch.Tensor, expected: torch.Tensor, output: int = 0
+) -> bool:
     try:
-        with torch.no_grad():
-            arguments = [copied(x if t is None else t) for t in inputs_of(program).values()]
-            actual = program.graph_module(*arguments)[-1]
+        actual = _run(program, x, output)
     except Exception:  # Outside its guards, a graph may fail in any op.
         return False
     limit = 1e-5 * expected.abs().max()

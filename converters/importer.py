@@ -136,6 +136,9 @@ def import_program(program: ExportedProgram, output: str | None = None) -> Impor
     markers = [torch.tensor(i) for i, _ in enumerate(program.graph_signature.user_outputs)]
     chosen = int(outputs.select(program.call_spec.out_spec.unflatten(markers), output))
     kept = capture.guards_of(program)
+    fixed_batch = f"batch == {capture.traced_shape(program)[0]}"
+    if fixed_batch in kept and capture.takes_any_batch(program, chosen):
+        kept.remove(fixed_batch)
     _report_fixed(kept, capture.traced_shape(program))
     graph = {**translate(program, tensors.name_of, chosen), "guards": kept}
     return _build(program, chosen, tensors, {"complete": True, "eval": graph, "train": None})

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from jaxseg.converters.reference import borrowed
+
 
 def _fastai_block(block: Any, undo: ExitStack) -> None:
     """It resizes only where sizes differ. Resizing to the same size changes nothing."""
@@ -64,22 +66,10 @@ _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
 @contextmanager
 def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[None]:
     """Patch a module, set its mode and put its floats on the CPU as `dtype`. Then undo it all."""
-    with ExitStack() as undo:
-        for part in module.modules():
-            # A forward pass may leave fake tensors in attributes, as spectral norm's does.
-            undo.callback(_restore, part, dict(vars(part)))
-        for tensor in (*module.parameters(), *module.buffers()):
-            undo.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = tensor.data.to("cpu", dtype if tensor.is_floating_point() else None)
+    with borrowed(module, train, dtype) as undo:
         for part in module.modules():
             # By the class that owns `forward`: a subclass that replaces it has its own logic.
             owner = next(kind for kind in type(part).__mro__ if "forward" in vars(kind))
             if patch := _PATCHES.get((owner.__module__.partition(".")[0], owner.__name__)):
                 patch(part, undo)
-        module.train(train)
         yield
-
-
-def _restore(part: nn.Module, attributes: dict[str, Any]) -> None:
-    vars(part).clear()
-    vars(part).update(attributes)

@@ -3,14 +3,14 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+
 from jaxseg.converters import outputs
 from jaxseg.converters.messages import gist
-
 from jaxseg.errors import JaxsegError
 
 # Not square and not small where the model allows, so that capture mistakes no size for another.
@@ -43,28 +43,42 @@ def probe(shape: Sequence[int], low: float = -1.5, high: float = 2.0) -> torch.T
     return torch.from_numpy(low + (high - low) * (x - x.min()) / max(np.ptp(x), 1e-6))[None]
 
 
+@contextmanager
+def borrowed(module: torch.nn.Module, train: bool, dtype: torch.dtype) -> Iterator[ExitStack]:
+    """Set a module's mode, and give it copies of its tensors, on the CPU with floats as `dtype`.
+
+    All is undone after, with whatever is added to the stack. A copy of the module would not do,
+    because hooks that are closures go on using the original.
+    """
+    with ExitStack() as undo:
+        for part in module.modules():
+            # A forward pass may leave tensors in attributes, as spectral norm's does.
+            for table in (vars(part), part._buffers):
+                undo.callback(table.update, dict(table))
+                undo.callback(table.clear)
+        for tensor in (*module.parameters(), *module.buffers()):
+            undo.callback(setattr, tensor, "data", tensor.data)
+            kind = dtype if tensor.is_floating_point() else None
+            tensor.data = tensor.data.to("cpu", kind, copy=True)
+        # An exported program has one mode, and refuses to change it.
+        with suppress(NotImplementedError):
+            module.train(train)
+        yield undo
+
+
 def run(module: torch.nn.Module, x: torch.Tensor, gain: float = 1) -> Any:
     """The module's outputs in eval mode, in the type of `x`, with its parameters times `gain`."""
-
-    def like_x(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = x.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.detach().to("cpu", dtype, copy=True)
-
-    x = x.clone()  # Some models scale their input in place.
-    with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
+    with ExitStack() as stack, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if isinstance(module, torch.jit.ScriptModule):
             module = copy.deepcopy(module).to("cpu", x.dtype).eval()
-            for parameter in module.parameters():
-                parameter.mul_(gain)
-            # Profiling costs more than the one or two runs that it would speed up.
-            with torch.jit.optimized_execution(False):
-                return module(x)
-        # The module itself runs, on copied tensors: hooks that are closures do not follow a copy.
-        tensors = {name: like_x(t).mul_(gain) for name, t in module.named_parameters()}
-        tensors |= {name: like_x(t) for name, t in module.named_buffers()}
-        with _evaluating(module):
-            return torch.func.functional_call(module, tensors, (x,))
+            # Profiling costs more than the one run that it would speed up.
+            stack.enter_context(torch.jit.optimized_execution(False))
+        else:
+            stack.enter_context(borrowed(module, False, x.dtype))
+        for parameter in module.parameters():
+            parameter.data.mul_(gain)
+        return module(x.clone())  # Some models scale their input in place.
 
 
 def gives_probabilities(
@@ -116,18 +130,3 @@ def _likely_shapes(module: torch.nn.Module) -> list[tuple[int, ...]]:
     inputs = [(shape[1], len(shape) - 2) for shape in likely[:4]]
     inputs += [(channels, rank) for rank in ranks for channels in (3, 1)]
     return [(channels, *size) for channels, rank in dict.fromkeys(inputs) for size in _SIZES[rank]]
-
-
-@contextmanager
-def _evaluating(module: torch.nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    # An exported program has one mode, and refuses to change it.
-    with suppress(NotImplementedError):
-        module.eval()
-    try:
-        yield
-    finally:
-        with suppress(NotImplementedError):
-            module.train(modes[module])
-        for part, mode in modes.items():
-            part.training = mode
