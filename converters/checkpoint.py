@@ -13,9 +13,9 @@ from typing import Any, Literal
 import numpy as np
 import safetensors.torch
 import torch
+
 from jaxseg.converters import definitions
 from jaxseg.converters.messages import few, gist
-
 from jaxseg.errors import JaxsegError, notice
 
 Weights = dict[str, torch.Tensor]

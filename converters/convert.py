@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import torch
+
 from jaxseg.converters import export, families, outputs, reference, script
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Options, Source
 from jaxseg.converters.verify import Check, verify
-
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.weights import named_weights

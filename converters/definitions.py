@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from jaxseg.converters.messages import few, gist
 
+from jaxseg.converters.messages import few, gist
 from jaxseg.errors import JaxsegError
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import safetensors.torch
 import torch
 from flax import nnx
-from jaxseg.converters.checkpoint import Weights
-from jaxseg.converters.messages import few
 
 from jaxseg.atomic import atomic
+from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.messages import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import require_model
 from jaxseg.models.ensemble import Ensemble

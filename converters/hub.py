@@ -6,7 +6,6 @@ from pathlib import Path
 from jaxseg.converters import require
 from jaxseg.converters.families import smp
 from jaxseg.converters.messages import gist
-
 from jaxseg.errors import JaxsegError, notice
 
 _FILE_SUFFIXES = (".pth", ".pt", ".pt2", ".ts", ".ckpt", ".pkl", ".bin", ".tar", ".safetensors")

@@ -5,7 +5,6 @@ from itertools import count
 
 from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.source import Source
-
 from jaxseg.errors import notice
 from jaxseg.recipe import Normalize, Recipe, UnitRange
 

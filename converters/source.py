@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from jaxseg.converters import checkpoint
 from jaxseg.converters.checkpoint import Checkpoint, Format, Weights
-
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
 from jaxseg.recipe.overrides import Overrides

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 import torch
+
 from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.messages import few
-
 from jaxseg.errors import JaxsegError, notice
 
 

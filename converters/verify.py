@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from jaxseg.converters import outputs, reference
 from jaxseg.converters.messages import gist
-
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.predictor import Predictor
 
@@ -61,6 +61,11 @@ def verify(
             check = Check(size, len(devices), _error(actual, precise), limit)
     if not check.error <= check.limit:
         raise _differs(str(check))
+    if check.limit > 100 * TOLERANCE:
+        notice(
+            f"PyTorch's own float32 output is {check.limit / ROUNDING_FACTOR:.0e} from its float64 "
+            "one, so the check is that loose. Compare a mask of your own too."
+        )
     if not np.ptp(expected, axis=tuple(range(expected.ndim - 1))).any():
         notice("The model's output is the same at every position, so the check proves little.")
     return check

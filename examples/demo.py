@@ -3,19 +3,21 @@
 Run it with `make demo`, or as `python examples/demo.py FOLDER`. It needs no GPU and no download.
 """
 
-import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxseg.converters.twin import Twin
 from PIL import Image
 from skimage import data, filters, morphology
+
+import jaxseg
+from jaxseg.converters.twin import Twin
 
 HEIGHT, WIDTH = 2160, 3840
 DEVICES = 4
@@ -62,19 +64,18 @@ def train(x: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     return network.eval()
 
 
-def jaxseg(folder: Path, command: str, *, capture: bool = False) -> str:
-    """Show a command, and run it on CPU devices."""
+def run(folder: Path, command: str) -> None:
+    """Show a jaxseg command, and run it on the CPU."""
     print(f"\n$ jaxseg {command}", flush=True)
-    result = subprocess.run(
-        [sys.executable, "-m", "jaxseg", *command.split()],
-        cwd=folder,
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
-        stdout=subprocess.PIPE if capture else None,
-        text=True,
-    )
-    if result.returncode:
-        sys.exit(result.returncode)
-    return result.stdout
+    arguments = [sys.executable, "-m", "jaxseg", *command.split()]
+    if code := subprocess.call(arguments, cwd=folder, env={**os.environ, "JAX_PLATFORMS": "cpu"}):
+        sys.exit(code)
+
+
+def gib_per_device(model: Path, devices: int) -> float:
+    """From the compiled program, as `jaxseg plan` reports it."""
+    predictor = jaxseg.Predictor(jaxseg.load(model), jax.devices()[:devices])
+    return predictor.plan((HEIGHT, WIDTH, 3)).bytes_per_device / 2**30
 
 
 def main(folder: Path) -> None:
@@ -88,14 +89,11 @@ def main(folder: Path) -> None:
     network = train(x, torch.from_numpy(labels).long())
     torch.save({**network.state_dict(), "mask_values": [0, 255]}, folder / "model.pth")
 
-    jaxseg(folder, "convert model.pth --scale 1 --overwrite")
+    run(folder, "convert model.pth --scale 1 --overwrite")
     outputs = "-o mask.png --overlay overlay.png --logits logits.npy --overwrite"
-    jaxseg(folder, f"predict model.jaxseg photo.png {outputs} --devices {DEVICES}")
-    plan = f"plan model.jaxseg --shape {HEIGHT}x{WIDTH} --json --devices"
-    one, several = (
-        json.loads(jaxseg(folder, f"{plan} {count}", capture=True))["bytes_per_device"] / 2**30
-        for count in (1, DEVICES)
-    )
+    run(folder, f"predict model.jaxseg photo.png {outputs} --devices {DEVICES}")
+    jaxseg.use_cpu_devices(DEVICES)
+    one, several = (gib_per_device(folder / "model.jaxseg", count) for count in (1, DEVICES))
 
     print("\nRunning PyTorch on the whole image")
     with torch.no_grad():

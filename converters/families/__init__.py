@@ -10,7 +10,6 @@ from importlib import import_module
 
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Source
-
 from jaxseg.errors import JaxsegError
 
 # The first to recognise a source takes it.

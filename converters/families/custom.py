@@ -4,7 +4,6 @@ from jaxseg.converters import definitions
 from jaxseg.converters.families import milesial, pt2, torchscript
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights
-
 from jaxseg.errors import JaxsegError
 
 

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+
 from jaxseg.converters import definitions, require, resnet
 from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights, under
-
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Normalize, Recipe, Rescale, Resize, Step, UnitRange
 
@@ -104,7 +104,6 @@ def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> 
         "n_out": kernel.shape[0],
         "self_attention": any(name.endswith(".gamma") for name in weights),
         "last_cross": any(".convpath." in name for name in weights),
-        "bottle": any(".idpath." in name for name in weights),
         "norm_type": next((v for k, v in norms.items() if f"layers.3.0.{k}" in weights), None),
     }
     return DynamicUnet(

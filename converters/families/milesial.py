@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+
 from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights, under
 from jaxseg.converters.twin import Twin
-
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.unet import UNet
 from jaxseg.models.weights import named_weights

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+
 from jaxseg.converters import checkpoint
 from jaxseg.converters.checkpoint import needs_trust
 from jaxseg.converters.families import fastai
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Source
-
 from jaxseg.errors import JaxsegError, notice
 
 

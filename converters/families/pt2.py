@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from jaxseg.config import parse_config
 from jaxseg.converters.checkpoint import damaged, needs_trust
 from jaxseg.converters.messages import gist
 from jaxseg.converters.source import Network, Source
-
-from jaxseg.config import parse_config
 from jaxseg.errors import JaxsegError, notice
 
 _RAW = re.compile(

@@ -6,13 +6,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from jaxseg.config import read_config
 from jaxseg.converters import checkpoint, definitions, require, resnet
 from jaxseg.converters.checkpoint import Weights, needs_trust
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights, under
-
-from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Normalize, Recipe, Rescale
 

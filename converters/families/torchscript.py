@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from jaxseg.converters import script
 from jaxseg.converters.checkpoint import needs_trust
 from jaxseg.converters.messages import few, gist
 from jaxseg.converters.source import Network, Source
-
 from jaxseg.errors import JaxsegError, notice
 
 # TorchScript cannot reach Python, but these ops of its own read and write files.

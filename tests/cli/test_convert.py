@@ -113,7 +113,7 @@ def test_nothing_is_written_if_the_result_differs(tmp_path, monkeypatch, state):
 
 
 @pytest.mark.parametrize(
-    "command", [["convert"], ["export", "-o", "back.pth"], ["plan", "--shape", "64x64"]]
+    "command", [["convert"], ["export", "-o", "back.pth"], ["predict", "model.pth"]]
 )
 def test_without_torch_the_message_names_the_extra(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxseg.converters import convert as conversion
-from jaxseg.converters import families
-from jaxseg.converters.source import Options, Source
 from torch import nn
 
 import jaxseg
+from jaxseg.converters import convert as conversion
+from jaxseg.converters import families
+from jaxseg.converters.source import Options, Source
 from tests import helpers
 from tests.torch_helpers import calibrate, from_torch, to_torch
 

@@ -8,9 +8,9 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import safetensors.torch
-from jaxseg.converters import checkpoint
 
 from jaxseg import JaxsegError
+from jaxseg.converters import checkpoint
 from tests.converters import networks
 from tests.converters.networks import Touch, assert_same_bits, rebuild, saved
 

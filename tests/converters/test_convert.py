@@ -5,10 +5,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import jax
-from jaxseg.converters.verify import verify
 from torch import nn
 
 import jaxseg
+from jaxseg.converters.verify import verify
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits
 from tests.torch_helpers import from_torch

@@ -7,12 +7,12 @@ torch = pytest.importorskip("torch")
 
 import safetensors.torch
 from flax import nnx
-from jaxseg.converters import export
-from jaxseg.converters.convert import _convert
-from jaxseg.converters.source import Network, Options
 from torch import nn
 
 import jaxseg
+from jaxseg.converters import export
+from jaxseg.converters.convert import _convert
+from jaxseg.converters.source import Network, Options
 from jaxseg.models.weights import named_weights
 from tests.converters import networks
 from tests.converters.networks import assert_same_bits

@@ -1,11 +1,14 @@
+import copy
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from jaxseg.converters import reference
 from torch import nn
 
 from jaxseg import JaxsegError
+from jaxseg.converters import reference
+from tests.converters.networks import assert_same_bits
 
 
 class HeadFirst(nn.Module):
@@ -53,3 +56,25 @@ def test_probabilities_are_told_from_logits_that_happen_to_be_small(last, expect
     values = reference.run(module, reference.probe(shape))
     assert 0 < values.min() <= values.max() < 1
     assert reference.gives_probabilities(module, shape, "", values) == expected
+
+
+def test_a_run_leaves_no_trace_on_the_module():
+    class Restless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = self.again = nn.Conv2d(1, 1, 1).half()
+            self.register_buffer("calls", torch.zeros(()))
+            self.register_buffer("last", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            self.last, self.seen = x.sum(), x
+            return self.again(self.first(x))
+
+    module = Restless()
+    before, weight = copy.deepcopy(module.state_dict()), module.first.weight
+    reference.run(module, reference.probe((1, 4, 4)), gain=-2)
+    assert_same_bits(module.state_dict(), before)
+    assert module.first.weight is weight
+    assert module.training
+    assert not hasattr(module, "seen")

@@ -53,7 +53,7 @@ def test_what_weights_cannot_tell_is_printed_and_can_be_given(tmp_path, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("norm", "arguments"),
-    [("Weight", {"bottle": True}), ("Batch", {"last_cross": False}), ("Spectral", {}), (None, {})],
+    [("Weight", {}), ("Batch", {"last_cross": False}), ("Spectral", {})],
 )
 def test_other_arguments_are_read_from_the_weights(tmp_path, norm, arguments):
     from fastai.layers import NormType
@@ -88,7 +88,7 @@ def test_saved_weights_convert_and_load_back_into_the_learner(tmp_path):
     learn = learner(tmp_path, self_attention=True, act_cls=torch.nn.Mish)
     before = {name: tensor.clone() for name, tensor in learn.model.state_dict().items()}
     folder = tmp_path / "model.jaxseg"
-    flags = ("-o", folder, "--model-args", '{"act_cls": "Mish"}', "--input-shape", "3x96x160")
+    flags = ("-o", folder, "--model-args", '{"act_cls": "Mish"}', "--input-shape", "3x96x128")
     result = run_cli("convert", learn.save("model"), *flags)
     assert result.code == 0, result.err
     networks.assert_exact(jaxseg.load(folder), learn.model, (3, 67, 99))

@@ -7,9 +7,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from jaxseg.converters.twin import Twin
-
 import jaxseg
+from jaxseg.converters.twin import Twin
 from jaxseg.recipe import Resize
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits, convert, rebuild, saved

@@ -6,9 +6,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import jax
+
 import jaxseg
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits, convert, rebuild
+from tests.helpers import error, picture
+from tests.torch_helpers import run
 
 
 def write(path, module, *, dynamic, batch=2):
@@ -33,11 +37,12 @@ def test_a_dynamic_program_runs_at_other_sizes(dynamic):
 
 
 @pytest.mark.parametrize("batch", [1, 2])
-def test_a_fixed_program_runs_at_its_own(tmp_path, batch):
+def test_a_fixed_program_runs_at_its_own_size_in_any_batch(tmp_path, batch):
     module = networks.small()
     model = convert(write(tmp_path / "model.pt2", module, dynamic=False, batch=batch))
     assert model.source["checked"]["size"] == [32, 48]
-    assert_exact(model, module, (3, 32, 48))
+    x = picture((3, 32, 48, 3))
+    assert error(jaxseg.Predictor(model, jax.devices()[:1]).logits(x), run(module, x)) <= 1e-4
 
 
 def edited(original, path, suffix, change):

@@ -5,9 +5,8 @@ import pytest
 torch = pytest.importorskip("torch")
 smp = pytest.importorskip("segmentation_models_pytorch")
 
-from jaxseg.converters import hub
-
 import jaxseg
+from jaxseg.converters import hub
 from jaxseg.recipe import Normalize, Rescale
 from tests.converters import networks
 from tests.converters.networks import assert_same_outputs, rebuild, saved

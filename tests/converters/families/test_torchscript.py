@@ -3,11 +3,11 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
-from jaxseg.converters.script import Interpreter
-from jaxseg.converters.twin import Twin
 from torch import nn
 
 import jaxseg
+from jaxseg.converters.script import Interpreter
+from jaxseg.converters.twin import Twin
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits, convert, rebuild
 from tests.torch_helpers import calibrate
