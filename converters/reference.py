@@ -14,7 +14,7 @@ from jaxseg.converters.messages import gist
 from jaxseg.errors import JaxsegError
 
 # Not square and not small where the model allows, so that capture mistakes no size for another.
-_SIZES = {
+_SIZES: dict[int, list[tuple[int, ...]]] = {
     2: [(192, 256), (256, 256), (224, 224), (384, 384), (512, 512), (572, 572)],
     3: [(64, 96, 128), (96, 96, 96), (128, 128, 128), (64, 64, 64)],
 }

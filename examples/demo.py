@@ -22,7 +22,7 @@ from jaxseg.converters.twin import Twin
 HEIGHT, WIDTH = 2160, 3840
 DEVICES = 4
 WIDTHS = (8, 16, 32, 64)
-STEPS, BATCH, CROP = 300, 8, 80
+STEPS, BATCH, CROP = 200, 8, 80
 
 
 def picture_and_labels() -> tuple[np.ndarray, np.ndarray]:
@@ -44,6 +44,8 @@ def picture_and_labels() -> tuple[np.ndarray, np.ndarray]:
 def train(x: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     """Briefly train a narrow U-Net, laid out as milesial/Pytorch-UNet's is, on random crops."""
     torch.manual_seed(0)
+    # On ops this small, threads that wait for each other crawl when the machine is busy.
+    torch.set_num_threads(1)
     ups = WIDTHS[-2::-1]
     network = Twin(3, 2, [(width, width) for width in WIDTHS + ups], ups)
     optimiser = torch.optim.Adam(network.parameters())
