@@ -40,7 +40,6 @@ class Image:
         """The view, if the tensor is a map that has one."""
         if not isinstance(x, Map) or x.ndim <= dims:
             return None
-        x = _shuffled(x, dims)
         *batch, channels = x.groups[: x.ndim - dims]
         spatial = x.groups[x.ndim - dims :]
         in_batch = [factor.axis for group in batch for factor in group]
@@ -85,9 +84,11 @@ class Image:
         return Map(data, (*self.batch, local(data.shape[-1]), *spatial))
 
 
-def _shuffled(x: Map, dims: int) -> Map:
+def shuffled(x: Tensor) -> Tensor:
     """Carry out a pixel shuffle that was written as reshapes: axes made of (space, channels)."""
-    spatial = x.groups[x.ndim - dims :]
+    if not isinstance(x, Map) or x.ndim != x.data.ndim:
+        return x
+    spatial = x.groups[2:]
     pairs = {
         g[0].axis: g[1].size for g in spatial if len(g) == 2 and g[0].axis and g[1].axis is None
     }
@@ -99,7 +100,7 @@ def _shuffled(x: Map, dims: int) -> Map:
     factors = tuple(pairs.get(axis, 1) for axis in range(1, x.lead))
     data = depth_to_space(x.data, factors=factors, groups=x.data.shape[-1] // math.prod(factors))
     grown = [(Factor(g[0].axis, g[0].size * g[1].size),) if len(g) == 2 else g for g in spatial]
-    return Map(data, (*x.groups[: x.ndim - dims], *grown))
+    return Map(data, (*x.groups[:2], *grown))
 
 
 def in_order(x: Tensor, dims: int) -> Image:
@@ -115,7 +116,7 @@ def spatial_axis(x: Tensor, axis: int) -> int | None:
     group = x.groups[axis]
     if not group and axis >= 2 and x.ndim == x.data.ndim:
         image = Image.in_place(x, x.ndim - 2)
-        return image.axes[axis - 2] if image and image.data is x.data else None
+        return image.axes[axis - 2] if image else None
     return group[0].axis if len(group) == 1 and group[0].axis else None
 
 

@@ -30,7 +30,9 @@ def parse_memory(memory: str | int) -> int:
 
 def show(nbytes: float) -> str:
     """Bytes in a form that `parse_memory` reads."""
-    unit, name = next(((u, n) for u, n in ((GIB, "GiB"), (MIB, "MiB")) if nbytes >= u), (1024, "KiB"))
+    unit, name = next(
+        ((u, n) for u, n in ((GIB, "GiB"), (MIB, "MiB")) if nbytes >= u), (1024, "KiB")
+    )
     return f"{nbytes / unit:.2f} {name}" if nbytes < 10 * unit else f"{nbytes / unit:.1f} {name}"
 
 

@@ -12,6 +12,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import budget, strategy
 from jaxseg.inference.network import Network, Rule
 from jaxseg.inference.plan import Plan
+from jaxseg.inference.streamed import Streamed
 from jaxseg.models.base import Model
 from jaxseg.ops.window import by
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of, mesh_for
@@ -44,6 +45,7 @@ class Predictor:
     ) -> None:
         self._network = Network(model, precision)
         self.model: Any = self._network.model
+        self.precision = precision
         self._layout = default_layout() if mesh is None else mesh
         self.devices = devices_of(self._layout)
         self._budget = (
@@ -64,7 +66,7 @@ class Predictor:
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """How `logits` would run an input of this shape. It compiles, but runs nothing."""
-        return self._choose(self._batched(shape), np.dtype(np.float32), None).plan()
+        return self._choose(self._batched(shape), np.dtype(np.float32), None).plan
 
     def lower(self, shape: Sequence[int]) -> jax.stages.Lowered:
         """The program that `logits` runs. Of several, the one that needs most memory."""
@@ -78,8 +80,17 @@ class Predictor:
         x = x if x.dtype == np.float64 and jax.config.jax_enable_x64 else np.asarray(x, np.float32)
         shape = self._batched(x.shape)
         with budget.explaining_exhaustion(self._advice()):
-            y = self._choose(shape, x.dtype, rule).program(x.reshape(shape))
+            y = self._run(x.reshape(shape), rule)
         return y if len(shape) == x.ndim else y[0]
+
+    def _run(self, x: np.ndarray, rule: Rule) -> np.ndarray:
+        choice = self._choose(x.shape, x.dtype, rule)
+        size = choice.job.x.shape[0]
+        if size == len(x):
+            return choice.program(x)
+        # The graph holds only for batches of another size.
+        batches = (np.arange(first, first + size) % len(x) for first in range(0, len(x), size))
+        return np.concatenate([choice.program(x[rows]) for rows in batches])[: len(x)]
 
     def stream(
         self, source: Any, sink: Any, rule: Rule, progress: Callable[[int, int], None] | None = None
@@ -92,6 +103,7 @@ class Predictor:
         shape = self._batched((1, *source.shape))
         chunks = getattr(sink, "chunks", None)
         program = self._choose(shape, np.dtype(np.float32), rule, tuple(chunks or ())).program
+        assert isinstance(program, Streamed)
         with budget.explaining_exhaustion(self._advice()):
             program.stream(source, sink, progress)
 
@@ -118,6 +130,8 @@ class Predictor:
                 f"This model does not take {by(shape[1:-1])}, in PyTorch either. Such inputs are "
                 f"padded with zeros at the end, here to {by(fitted)}, and the result is cropped."
             )
+        if isinstance(self.model, Model):
+            shape = (self.model.fit_batch(shape[0], fitted), *shape[1:])
         x, mesh = jax.ShapeDtypeStruct(shape, dtype), mesh_for(self._layout, shape)
         return strategy.choose(strategy.Job(self._network, x, rule, mesh, chunks), self._budget)
 

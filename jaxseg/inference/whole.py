@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxseg.inference.network import Network, Rule
+from jaxseg.inference.network import Network
 from jaxseg.sharding import transfer
 from jaxseg.sharding.collectives import bytes_per_device
 
@@ -33,11 +33,6 @@ class Whole:
         with network.tracing(mesh):
             arguments = network.weight_shapes(mesh), transfer.padded(x.shape, x.dtype, mesh)
             self.lowered = jax.jit(program, keep_unused=True).lower(*arguments)
-
-    @staticmethod
-    def of_module(network: Network, x: jax.ShapeDtypeStruct, rule: Rule, mesh: Mesh) -> "Whole":
-        """For a user's own module, which has no graph."""
-        return Whole(network, lambda weights, x: network.call(weights, x, rule), x, mesh)
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:

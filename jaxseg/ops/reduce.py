@@ -10,7 +10,8 @@ import numpy as np
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.record import op
 from jaxseg.ops.rows import RowMap
-from jaxseg.sharding.annotate import constrain
+from jaxseg.sharding.annotate import axis_names, constrain, shard_counts
+from jaxseg.sharding.halo import deal, on_blocks, own
 
 
 @op
@@ -38,8 +39,22 @@ def moments(x: jax.Array) -> jax.Array:
 @op
 def project(x: jax.Array, *, tables: tuple[RowMap, ...]) -> jax.Array:
     """Apply to each spatial axis a row map with few rows and many taps, as a matrix."""
-    pairs = zip(tables, x.shape[1:-1], strict=True)
-    return constrain(contract(x, [dense(table, extent) for table, extent in pairs]).astype(x.dtype))
+    counts = shard_counts(x.ndim)
+    # Left to itself, XLA gathers the map when its size does not divide the mesh.
+    axes = [name for name, count in zip(axis_names(x.ndim), counts, strict=True) if count > 1]
+
+    def work(blocks: Sequence[jax.Array]) -> jax.Array:
+        mine = [
+            own(deal(dense(table, x.shape[axis]).T, counts[axis], 0), axis, x.ndim).T
+            for axis, table in enumerate(tables, start=1)
+        ]
+        y = jax.lax.psum(contract(blocks[0], mine), tuple(a for a in axes if a != "batch"))
+        for axis, table in enumerate(tables, start=1):
+            rows = own(deal(np.arange(len(table.index)), counts[axis]), axis, x.ndim)
+            y = jnp.take(y, rows, axis, mode="clip")
+        return y.astype(x.dtype)
+
+    return on_blocks(work, [len(table.index) for table in tables], [x])
 
 
 def dense(rows: RowMap, extent: int) -> np.ndarray:

@@ -44,3 +44,9 @@ def bytes_per_device(compiled: jax.stages.Compiled) -> int:
     assert plan is not None
     held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
     return int(held + plan.temp_size_in_bytes)
+
+
+def largest_tensor(compiled: jax.stages.Compiled) -> int:
+    """The elements of the largest array that a device computes."""
+    shapes = {array["shape"] for array in _ARRAY.finditer(compiled.as_text() or "")}
+    return max(math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)

@@ -166,3 +166,10 @@ def _rows(x: jax.Array, axis: int, start: Any, length: int) -> jax.Array:
     if isinstance(start, np.integer):
         return lax.slice_in_dim(x, int(start), int(start) + length, axis=axis)
     return lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
+
+
+def one_each(work: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`work(shared, mine)` on each device alone, with its own part of the leading axis of `mine`."""
+    by_device = PartitionSpec("batch")
+    specs = (PartitionSpec(), by_device)
+    return jax.shard_map(work, in_specs=specs, out_specs=by_device, check_vma=False)

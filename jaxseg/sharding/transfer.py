@@ -4,7 +4,8 @@ JAX refuses uneven shards at a jit boundary. So an array is padded as it is plac
 the padding off inside the jit before the network sees it, and `pad` adds it back to the result.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ def pad(x: jax.Array) -> jax.Array:
 def fetch(x: jax.Array, shape: Sequence[int] | None = None) -> np.ndarray:
     """Bring an array to the host, on every host, without the padding beyond `shape`."""
     result = np.empty(x.shape if shape is None else shape, x.dtype)
-    for index, data in _shards(x):
+    for index, data in shards(x):
         target = result[index]
         target[...] = data[tuple(slice(extent) for extent in target.shape)]
     return result
@@ -68,13 +69,13 @@ def everywhere(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(put, tree)
 
 
-def _shards(x: jax.Array) -> Any:
+def shards(x: jax.Array) -> Iterator[tuple[Any, np.ndarray]]:
     """Each distinct shard and where it belongs. Other hosts' shards arrive one at a time."""
     if x.is_fully_addressable or x.is_fully_replicated:
-        shards = list({str(shard.index): shard for shard in x.addressable_shards}.values())
-        for shard in shards:
+        distinct = list({str(shard.index): shard for shard in x.addressable_shards}.values())
+        for shard in distinct:
             shard.data.copy_to_host_async()
-        yield from (((*shard.index, ...), np.asarray(shard.data)) for shard in shards)
+        yield from (((*shard.index, ...), np.asarray(shard.data)) for shard in distinct)
         return
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
@@ -84,3 +85,10 @@ def _shards(x: jax.Array) -> Any:
     for device, index in holders.values():
         data = np.asarray(local.get(device, blank))
         yield index, np.asarray(broadcast_one_to_all(data, is_source=device in local))
+
+
+def aligned_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Zeros on a 64-byte boundary, which a CPU device takes without copying them."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(nbytes + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:nbytes].view(dtype).reshape(shape)

@@ -82,7 +82,10 @@ def matmul(a: Any, b: Any) -> Any:
         return _attention(a.left, move(a.right, -1, -2), forced(b), a.scale)
     if isinstance(b, Product) and b.axis == -2:
         return move(matmul(b.transposed(), move(forced(a), -1, -2)), -1, -2)
-    return Product(forced(a), forced(b))
+    a, b = forced(a), forced(b)
+    # A sum over positions, as in attention between channels, gives a small matrix.
+    over_space = isinstance(a, Map) and not is_local(a.groups[-1])
+    return multiply_matrices(a, b) if over_space else Product(a, b)
 
 
 @lowers("addmm", "baddbmm")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxseg.graph.image import shuffled
 from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
 from jaxseg.graph.lowerings.products import Product, forced, reorder
 from jaxseg.graph.lowerings.reductions import axes_of
@@ -13,7 +14,7 @@ from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import Tensor, elementwise, reshape
 from jaxseg.ops.window import per_axis
 
-lowers("view", "reshape", "_unsafe_view")(reshape)
+lowers("view", "reshape", "_unsafe_view")(lambda x, shape: shuffled(reshape(x, shape)))
 lowers("view_as", "reshape_as")(lambda x, other: reshape(x, other.shape))
 lowers("sym_size", lazy=True)(lambda x, axis: x.shape[axis])
 lowers("sym_numel", lazy=True)(lambda x: math.prod(x.shape))

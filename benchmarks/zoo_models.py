@@ -1,0 +1,113 @@
+"""The zoo: segmentation networks built from their real packages, with random weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+Size = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`traced` is `(channels, *spatial)`. `sizes` are checked, and `large` is only compiled."""
+
+    build: Callable[[], nn.Module]
+    traced: Size
+    sizes: tuple[Size, ...]
+    large: Size | None
+    convolutional: bool = True
+
+
+def _smp(name: str, encoder: str) -> nn.Module:
+    import segmentation_models_pytorch as smp
+
+    return getattr(smp, name)(encoder, encoder_weights=None, classes=3)
+
+
+def _monai(name: str, *args: Any, **kwargs: Any) -> nn.Module:
+    from monai.networks import nets
+
+    return getattr(nets, name)(*args, **kwargs)
+
+
+def _nnunet(residual: bool) -> nn.Module:
+    from dynamic_network_architectures.architectures import unet
+
+    network = unet.ResidualEncoderUNet if residual else unet.PlainConvUNet
+    return network(
+        *(1, 4, (32, 64, 128, 256), nn.Conv3d, 3, (1, 2, 2, 2), 2, 3, 2),
+        conv_bias=True,
+        norm_op=nn.InstanceNorm3d,
+        norm_op_kwargs={"affine": True},
+        nonlin=nn.LeakyReLU,
+        nonlin_kwargs={"inplace": True},
+    )
+
+
+def _fastai(fancy: bool) -> nn.Module:
+    from fastai.vision.learner import create_unet_model
+    from torchvision.models import resnet34
+
+    options = {"self_attention": True, "blur": True, "act_cls": nn.Mish} if fancy else {}
+    with torch.no_grad():
+        return create_unet_model(resnet34, 3, (96, 128), pretrained=False, **options)
+
+
+def _torchvision(name: str, **options: Any) -> nn.Module:
+    from torchvision.models import segmentation
+
+    return getattr(segmentation, name)(weights_backbone=None, num_classes=3, **options)
+
+
+def _flat(build: Callable[[], nn.Module], odd: bool, convolutional: bool = True) -> Entry:
+    sizes = ((64, 128), (75, 109) if odd else (160, 96))
+    return Entry(build, (3, 96, 160), sizes, (2176, 3840), convolutional)
+
+
+def _solid(build: Callable[[], nn.Module], odd: bool = False) -> Entry:
+    sizes = ((16, 32, 32), (19, 35, 21) if odd else (32, 16, 48))
+    return Entry(build, (1, 32, 48, 64), sizes, (192, 288, 288))
+
+
+def _fixed(build: Callable[[], nn.Module], size: Size) -> Entry:
+    return Entry(build, (1, *size), (size,), None, convolutional=False)
+
+
+_STRIDES = (1, 2, 2, 2)
+ZOO = {
+    **{
+        f"smp Unet, {encoder}": _flat(partial(_smp, "Unet", encoder), odd=True)
+        for encoder in ("resnet34", "efficientnet-b0", "mobilenet_v2", "resnext50_32x4d")
+    },
+    **{
+        f"smp {name}": _flat(partial(_smp, name, "resnet34"), odd=False)
+        for name in ("UnetPlusPlus", "FPN", "DeepLabV3Plus", "PSPNet")
+    },
+    "smp Segformer": _flat(partial(_smp, "Segformer", "mit_b0"), odd=False, convolutional=False),
+    "MONAI UNet": _solid(partial(_monai, "UNet", 3, 1, 3, (16, 32, 64, 128), (2, 2, 2), 3, 3, 2)),
+    "MONAI BasicUNet": _solid(partial(_monai, "BasicUNet", 3, 1, 3), odd=True),
+    "MONAI SegResNet": _solid(partial(_monai, "SegResNet", 3, 8, 1, 3)),
+    "MONAI DynUNet": _solid(partial(_monai, "DynUNet", 3, 1, 3, [3] * 4, _STRIDES, _STRIDES[1:])),
+    "MONAI AttentionUnet": _solid(
+        partial(_monai, "AttentionUnet", 3, 1, 3, (16, 32, 64, 128), (2, 2, 2))
+    ),
+    "MONAI VNet": _solid(partial(_monai, "VNet", 3, 1, 3)),
+    "nnU-Net PlainConvUNet": _solid(partial(_nnunet, residual=False)),
+    "nnU-Net ResidualEncoderUNet": _solid(partial(_nnunet, residual=True)),
+    "fastai DynamicUnet": _flat(partial(_fastai, fancy=False), odd=True),
+    "fastai DynamicUnet, attention, Mish, blur": _flat(
+        partial(_fastai, fancy=True), odd=True, convolutional=False
+    ),
+    "torchvision DeepLabV3": _flat(
+        partial(_torchvision, "deeplabv3_resnet50", aux_loss=True), odd=True
+    ),
+    "torchvision LR-ASPP": _flat(partial(_torchvision, "lraspp_mobilenet_v3_large"), odd=True),
+    "MONAI UNETR": _fixed(
+        partial(_monai, "UNETR", 1, 3, (32, 32, 48), 8, hidden_size=96, mlp_dim=192), (32, 32, 48)
+    ),
+    "MONAI SwinUNETR": _fixed(partial(_monai, "SwinUNETR", 1, 3, feature_size=12), (32, 32, 64)),
+}
