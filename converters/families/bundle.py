@@ -13,7 +13,6 @@ from jaxseg.converters.families.bundle_config import Component, Config, plain
 from jaxseg.converters.families.configs import malformed, network_class
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights
-
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe, Resize
 

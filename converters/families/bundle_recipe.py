@@ -17,11 +17,9 @@ from jaxseg.converters.families.bundle_transforms import (
     only,
     sizes,
 )
-
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe, Resize, Respace, Step, Window
 
-_PREDICTION = "pred"
 # Arguments about bookkeeping, devices and speed, which do not change the mask.
 _IDLE = re.compile(
     r"keys|allow_missing_keys|(orig_)?meta_key\w*|(sw_)?device|track_meta|data_type|wrap_sequence"
@@ -33,7 +31,16 @@ _PER_KEY = (
     *("mode", "padding_mode", "align_corners", "anti_aliasing", "dtype", "nearest_interp"),
     *("sigmoid", "softmax", "argmax", "to_onehot", "threshold", "orig_keys"),
 )
-_NO_CHANGE = ("EnsureType", "ToTensor", "ToNumpy", "ToDevice", "CastToType", "Identity")
+_NO_CHANGE = (
+    "EnsureType",
+    "ToTensor",
+    "ToNumpy",
+    "ToDevice",
+    "CastToType",
+    "Identity",
+    "SelectItems",
+    "DeleteItems",
+)
 _FLOATS = re.compile(r"\$?((torch|np|numpy)\.)?(float(32|64)?|double)")
 _READERS = ("itk", "nibabel", "nrrd", "pydicom", "pil", "numpy")
 
@@ -44,13 +51,14 @@ def recipe(config: Config) -> Recipe:
     if before is None:
         raise JaxsegError(f"{config.path} has no `preprocessing`, so the model's input is unknown.")
     reader = _Reader(before)
-    transforms = list(_flatten(before))
-    keys = each(plain(transforms[0].arguments.get("keys"))) if transforms else None
-    image = "image" if not keys or "image" in keys else keys[0]
-    for transform in transforms:
+    image, prediction = _key(before, "image"), _key(after, "pred")
+    for transform in _flatten(before):
         reader.before(transform, image)
     for transform in _flatten(after):
-        reader.after(transform)
+        reader.after(transform, prediction)
+    evaluator = config.first("evaluator::_target_")
+    if isinstance(evaluator, str) and evaluator.rpartition(".")[2] != "SupervisedEvaluator":
+        notice(f"Assuming that the bundle's {evaluator!r} only runs its inferer and transforms.")
     inferer = plain(config.first("evaluator::inferer", "inferer"))
     if inferer is not None:
         defaults = {"spatial_dim": 0} if inferer.name == "SliceInferer" else {}
@@ -72,6 +80,13 @@ def _flatten(transform: Any) -> Iterator[Component]:
         yield transform
     elif transform is not None:
         raise TypeError(f"{transform!r} is not a transform")
+
+
+def _key(transforms: Any, usual: str) -> str:
+    """The entry of the data to follow: the usual one, or else the first that is transformed."""
+    named = (each(plain(one.arguments.get("keys"))) or () for one in _flatten(transforms))
+    keys = [key for some in named for key in some]
+    return usual if usual in keys or not keys else keys[0]
 
 
 def _refusal(component: Component, detail: str = "") -> JaxsegError:
@@ -96,9 +111,7 @@ def _for_key(transform: Component, key: str) -> dict[str, Any] | None:
     arguments = dict(transform.arguments)
     keys = each(plain(arguments.get("keys", key)))
     # What jaxseg does not know may write to any key, whichever it reads.
-    is_foreign = "." in transform.name or re.match(
-        "(Copy|Concat|Select|Delete)Items", transform.name
-    )
+    is_foreign = "." in transform.name or re.match("(Copy|Concat)Items", transform.name)
     if key not in keys and not is_foreign:
         return None
     for name in _PER_KEY:
@@ -132,12 +145,17 @@ class _Reader:
     preprocessing: Any
     steps: list[Step] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=lambda: {"picture_axes": "xy"})
+    loaded: set[str] = field(default_factory=set)
     activation: str | None = None
     is_decided: bool = False
 
     def before(self, transform: Component, key: str) -> None:
         arguments, name = _for_key(transform, key), _base(transform)
+        keys = set(each(plain(transform.arguments.get("keys"))) or ())
+        self.loaded |= keys if name == "LoadImage" else set()
         if arguments is None:
+            if not (keys & self.loaded or transform.arguments.get("allow_missing_keys")):
+                raise _refusal(transform, f"keys {sorted(keys)}, which nothing loads")
             return
         if name == "CropForeground" and (source := arguments.pop("source_key", key)) != key:
             raise _refusal(transform, f"source_key={source!r}")
@@ -163,8 +181,8 @@ class _Reader:
             self.fields["picture_axes"] = "yx"
         return []
 
-    def after(self, transform: Component) -> None:
-        arguments, name = _for_key(transform, _PREDICTION), _base(transform)
+    def after(self, transform: Component, key: str) -> None:
+        arguments, name = _for_key(transform, key), _base(transform)
         # jaxseg writes the mask itself, in whatever type holds its labels.
         if arguments is None or name in ("SaveImage", "SqueezeDim"):
             return

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jaxseg.converters.messages import gist
 
+from jaxseg.converters.messages import gist
 from jaxseg.errors import JaxsegError
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from jaxseg.config import check_size, read_config
 from jaxseg.converters import checkpoint, definitions, require
 from jaxseg.converters.families import nnunet_plans
 from jaxseg.converters.families.configs import malformed, network_class
 from jaxseg.converters.messages import few
 from jaxseg.converters.source import Network, Source
 from jaxseg.converters.state import load_weights
-
-from jaxseg.config import check_size, read_config
 from jaxseg.errors import JaxsegError, notice
 
 _CHECKPOINTS = ("checkpoint_final.pth", "checkpoint_best.pth", "checkpoint_latest.pth")

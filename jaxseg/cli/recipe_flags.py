@@ -109,7 +109,7 @@ _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
     ),
     "threshold": ("--threshold", _number, "0.5", "The probability that foreground must exceed."),
     "labels": (
-        *("--label-values", _labels, "0,255|#000000,#ff0000"),
+        *("--label-values", _labels, "0,255|'#000000,#ff0000'"),
         "What the mask holds for each class, background first.",
     ),
 }

@@ -48,12 +48,19 @@ class Scratch:
             notice(f"Resuming: {self._done.mean():.0%} was done by an earlier run.")
 
     def has(self, box: Box) -> bool:
-        return bool(self._done[self._cells(box)].all())
+        sides = zip(box, self.chunks, strict=True)
+        touched = (slice(cut.start // size, -(-cut.stop // size)) for cut, size in sides)
+        return bool(self._done[tuple(touched)].all())
 
     def __setitem__(self, box: Box, block: Any) -> None:
         if self.folder is not None:
             self._array[box] = np.asarray(block)
-        self._done[self._cells(box)] = True
+        sides = zip(box, self.chunks, self.shape, strict=False)
+        covered = (
+            slice(-(-cut.start // size), None if cut.stop == end else cut.stop // size)
+            for cut, size, end in sides
+        )
+        self._done[tuple(covered)] = True
 
     def __getitem__(self, box: Box) -> np.ndarray:
         return self._array[box].read().result()
@@ -61,7 +68,3 @@ class Scratch:
     def discard(self) -> None:
         if self.folder is not None:
             shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _cells(self, box: Box) -> Box:
-        pairs = zip(box, self.chunks, strict=True)
-        return tuple(slice(cut.start // size, -(-cut.stop // size)) for cut, size in pairs)

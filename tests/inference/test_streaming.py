@@ -120,6 +120,14 @@ def test_a_rerun_resumes_unless_the_settings_changed(model, monkeypatch, rerun, 
     assert_same_mask(tifffile.imread("mask.tif"), np.load("whole.npy"))
 
 
+def test_a_chunk_is_done_only_when_all_of_it_is_written(tmp_path):
+    scratch = Scratch(tmp_path / "scratch", "key", (10, 10, 1), (4, 4), np.uint8)
+    scratch[np.s_[2:10, 0:6]] = np.ones((8, 6, 1), np.uint8)
+    assert scratch.has(np.s_[4:10, 0:4])
+    assert not scratch.has(np.s_[0:4, 0:4])
+    assert not scratch.has(np.s_[4:8, 4:8])
+
+
 def test_a_bad_tile_leaves_nothing(model):
     floats = SLIDE.astype(np.float32)
     floats[-1, -1] = np.nan

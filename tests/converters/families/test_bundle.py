@@ -10,13 +10,13 @@ monai = pytest.importorskip("monai")
 
 import nibabel
 import yaml
+from PIL import Image
+
 from jaxseg.converters import families
 from jaxseg.converters.families import bundle_recipe
 from jaxseg.converters.families.bundle_config import Config
 from jaxseg.converters.families.configs import malformed
 from jaxseg.converters.source import Options, Source
-from PIL import Image
-
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.pipeline import Intake, prepare
 from jaxseg.io import open_image
@@ -255,7 +255,7 @@ def test_any_part_of_a_bundle_stands_for_it(tmp_path, given):
     both = {**SPACING, "keys": ["label", "image"], "mode": ["nearest", "bilinear"]}
     write_bundle(
         tmp_path,
-        config([both, step("AsDiscreted", "label")], [*USUAL[1], off]),
+        config([both, step("AsDiscreted", "label", allow_missing_keys=True)], [*USUAL[1], off]),
         name="inference.yaml",
     )
     family, network = families.load(Source(tmp_path / given))
@@ -271,6 +271,11 @@ def test_torchscript_weights_need_no_network_def(tmp_path):
     assert families.load(Source(tmp_path))[1].recipe.window.size == (24, 24, 8)
 
 
+def test_a_prediction_under_another_key_is_still_followed(tmp_path):
+    post = [{**SIGMOID, "keys": "out"}, {**HALF, "keys": "out", "threshold": 0.3}]
+    assert bundle_recipe.recipe(Config(write_bundle(tmp_path, config(post=post)))).threshold == 0.3
+
+
 def test_references_are_followed_as_monai_follows_them(tmp_path):
     settings = {
         "a": {"b": [1, {"c": "@##0", "d": "@a#b#0", "e": "%::c", "f": "@::::::g"}], "g": 5},
@@ -284,6 +289,7 @@ def test_references_are_followed_as_monai_follows_them(tmp_path):
     ("settings", "message"),
     [
         (config([step("GaussianSmoothd", sigma=1)]), "GaussianSmoothd"),
+        (config([{**SPACING, "keys": "Image"}]), "nothing loads"),
         (config([step("scripts.Mine", "other")]), "scripts.Mine"),
         (config([{**SPACING, "mode": 3}]), "Spacingd' with mode=3"),
         (config([{**CROP, "select_fn": "$lambda x: x > 9"}]), "select_fn"),

@@ -12,12 +12,12 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("dynamic_network_architectures")
 
 import tifffile
+from PIL import Image
+
 from jaxseg.converters import families
 from jaxseg.converters.families.configs import malformed
 from jaxseg.converters.families.nnunet_plans import Plans
 from jaxseg.converters.source import Source
-from PIL import Image
-
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.pipeline import Intake, prepare
 from jaxseg.io import find_cases
