@@ -1,8 +1,18 @@
 """Settings that JAX reads from the environment as it is imported. This module imports no JAX."""
 
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+CUDA_EXTENSION = "jax_cuda12_plugin"
+# How much of a GPU the command line lets JAX take. JAX's own default leaves a quarter unused.
+GPU_SHARE = 0.9
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether an NVIDIA driver is loaded, on Linux or under WSL."""
+    return any(Path(path).exists() for path in ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"))
 
 
 def cuda12_compiler() -> str | None:
@@ -19,10 +29,15 @@ def cuda12_compiler() -> str | None:
 
 
 def configure_command_line() -> None:
-    """Keep compiled programs between runs, and find the compiler. The user's settings win."""
+    """Cache compiled programs, find the compiler and use the whole card. The user's settings win."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     if os.access(home if Path(home).exists() else Path(home).parent, os.W_OK):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home, "jaxseg")))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     if compiler := cuda12_compiler():
         os.environ["CUDA_ROOT"] = compiler
+    if not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
+    if not has_nvidia_gpu():
+        # With no driver, importing it only prints warnings. `plan --gpu` brings it back.
+        sys.modules.setdefault(CUDA_EXTENSION, None)  # type: ignore[arg-type]

@@ -6,6 +6,8 @@ import typer
 
 from jaxseg.cli.convert import convert
 from jaxseg.cli.export import export
+from jaxseg.cli.info import info
+from jaxseg.cli.plan import plan
 from jaxseg.cli.predict import predict
 from jaxseg.environment import configure_command_line
 from jaxseg.errors import JaxsegError
@@ -19,7 +21,9 @@ app = typer.Typer(
 )
 app.command()(convert)
 app.command()(predict)
+app.command()(plan)
 app.command()(export)
+app.command()(info)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """What a prediction will take, known from compiling it and without running it."""
 
-import html
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxseg.display import as_html, as_text
 from jaxseg.graph.graph import Graph
 from jaxseg.inference.budget import show
 from jaxseg.inference.network import Network
@@ -46,7 +46,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def _rows(self) -> list[tuple[str, str]]:
+    def facts(self) -> list[tuple[str, str]]:
         sent = [f"{c['count']} {kind} ({show(c['bytes'])})" for kind, c in self.collectives.items()]
         return [
             ("Input", f"{by(self.input_shape[1:-1])}, batch of {self.input_shape[0]}"),
@@ -59,12 +59,10 @@ class Plan:
         ]
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name + ':':<13}{text}" for name, text in self._rows())
+        return as_text(self.facts())
 
     def _repr_html_(self) -> str:
-        cell = '<{0} style="text-align: left">{1}</{0}>'.format
-        rows = (cell("th", name) + cell("td", html.escape(text)) for name, text in self._rows())
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        return as_html(self.facts())
 
 
 def tally(found: Sequence[Collective]) -> dict[str, dict[str, int]]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxseg.display import as_html, as_text
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe
 
@@ -33,6 +34,32 @@ class Model(nnx.Module):
         if name == "source":  # NNX would take the dict for a submodule.
             name, value = "_source", json.dumps(value)
         super().__setattr__(name, value)
+
+    def facts(self) -> list[tuple[str, str]]:
+        """What `jaxseg info` and a notebook show."""
+        count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self, nnx.Param)))
+        source = self.source
+        origin = [str(source[key]) for key in ("file", "family", "class") if key in source]
+        return [
+            ("Network", self.architecture()),
+            ("Input", f"{self.spatial_dims}-D, {self.in_channels} channel(s)"),
+            ("Output", f"{self.classes} channel(s)"),
+            ("Parameters", f"{count:,}"),
+            *([("Source", ", ".join(origin))] if origin else []),
+            ("Recipe", self.recipe.describe()),
+        ]
+
+    def architecture(self) -> str:
+        """The network in a line."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return as_text(self.facts())
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return as_html(self.facts())
 
     def __call__(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError

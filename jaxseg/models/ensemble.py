@@ -25,6 +25,9 @@ class Ensemble(Model):
             total = pointwise([total, member(x)], fn=jax.numpy.add)
         return pointwise([total], fn=lambda y: y / len(self.members))
 
+    def architecture(self) -> str:
+        return f"{len(self.members)} folds, each: {self.members[0].architecture()}"
+
     def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
         return self.members[0].fit_size(spatial)
 

@@ -74,6 +74,9 @@ class Imported(Model):
                 self.tensors_by_name[name].set_value(value.astype(tensors[name].dtype))
         return y
 
+    def architecture(self) -> str:
+        return f"a graph of {len(self.program.eval.nodes)} ops, captured at {by(self.traced_size)}"
+
     def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
         """Follow `nnx.view`."""
         if use_running_average is not None:

@@ -176,6 +176,12 @@ class UNet(Model):
             x = block(layers.centre(skip, size), layers.centre(x, size))
         return self.head(x)
 
+    def architecture(self) -> str:
+        c = self.config
+        widths = "-".join(str(pair[1]) for pair in c.block_widths[: len(self.encoder)])
+        parts = f"{c.norm or 'no'} norm, {c.activation}, {c.down} down, {c.up} up"
+        return f"UNet, widths {widths}, {parts}, {c.padding} padding"
+
     def check_input(self, shape: Sequence[int], dtype: Any = "float32") -> None:
         super().check_input(shape, dtype)
         if any(self._output(extent) < 1 for extent in shape[1:-1]):

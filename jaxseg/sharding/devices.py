@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from pathlib import Path
 
 import jax
 
+from jaxseg.environment import CUDA_EXTENSION, has_nvidia_gpu
 from jaxseg.errors import JaxsegError, notice
 
 # A CPU collective aborts the process when a device is about a minute late, which is normal when
@@ -21,11 +21,6 @@ _PATIENT_COLLECTIVES = (
 _ONE_DAY = 24 * 60 * 60
 _CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
 _put_off: list[str] = []
-
-
-def has_nvidia_gpu() -> bool:
-    """Whether an NVIDIA driver is loaded, on Linux or under WSL."""
-    return any(Path(path).exists() for path in ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"))
 
 
 def prepare(cpu_devices: int | None = None) -> None:
@@ -95,14 +90,29 @@ def _without_idle_plugins() -> Iterator[None]:
         _put_off.extend(name for name in hidden if name not in _put_off)
 
 
+@contextmanager
+def _native_stderr_muted() -> Iterator[None]:
+    """The plugin warns of the missing driver before its log level can be set."""
+    original, muted = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(muted, 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+        os.close(muted)
+
+
 def load_cuda_compiler() -> None:
     """Register XLA's CUDA plugin as a compiler, whether or not there is a GPU."""
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     with _without_idle_plugins():
         jax.devices()
+    if sys.modules.get(CUDA_EXTENSION, True) is None:
+        del sys.modules[CUDA_EXTENSION]
     while _put_off and not any(name in sys.modules for name in _CUDA_PLUGINS):
-        with suppress(ModuleNotFoundError):
+        with suppress(ModuleNotFoundError), _native_stderr_muted():
             import_module(_put_off.pop(0)).initialize()
     if not any(name in sys.modules for name in _CUDA_PLUGINS):
         raise JaxsegError(

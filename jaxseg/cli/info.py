@@ -1,0 +1,59 @@
+"""`jaxseg info`."""
+
+import platform
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxseg.cli import options
+from jaxseg.display import as_text
+from jaxseg.errors import JaxsegError
+
+_PACKAGES = ("jaxseg", "jax", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax", "torch")
+
+
+def info(
+    model: Annotated[Path | None, typer.Argument(help="A model to describe.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Test sharding, forward and gradient, on the devices.")
+    ] = False,
+    devices: options.Devices = None,
+    trust: options.Trust = False,
+) -> None:
+    """Show the devices and versions, or describe a model."""
+    from importlib import metadata
+
+    from jaxseg.inference.budget import device_memory, show
+    from jaxseg.sharding.devices import start
+
+    found = start(devices)
+    if model is not None:
+        print(options.open_model(model, trust, on=found))
+    else:
+        versions = [f"Python {platform.python_version()}"]
+        for name in _PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions.append(f"{name} {metadata.version(name)}")
+        kinds = Counter(device.device_kind for device in found)
+        facts = [
+            ("Devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
+            ("Budget", f"{show(device_memory(found))} a device, unless --memory is given"),
+            ("Versions", ", ".join(versions)),
+        ]
+        print(as_text(facts))
+    if check:
+        from jaxseg.inference.selftest import LIMIT, self_test
+
+        if len(found) == 1:
+            print("One device has nothing to shard over. With no GPU, try --devices 4.")
+        errors = self_test(found)
+        print(as_text([(name, f"error {error:.1e} against one device") for name, error in errors]))
+        if not all(error <= LIMIT for _, error in errors):
+            raise JaxsegError(
+                f"The self-test failed: an error is above {LIMIT:g}. Do not trust results from "
+                "these devices together. Check the driver, and upgrade jax and its CUDA packages."
+            )
+        print("The self-test passed.")

@@ -1,0 +1,68 @@
+"""`jaxseg plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxseg.cli import options
+from jaxseg.display import as_text
+from jaxseg.environment import GPU_SHARE
+from jaxseg.errors import JaxsegError
+
+_GPU_CAVEAT = (
+    "Compiled for a described {}, and not run. The figure leaves out cuDNN's workspace, the CUDA "
+    "context and NCCL's buffers, and autotuning on a real card may change it."
+)
+
+
+def plan(
+    model: Annotated[Path, typer.Argument(help="A model folder, or a checkpoint.")],
+    shape: Annotated[str, typer.Option(help="The network's input size, such as 2160x3840.")],
+    batch_size: Annotated[int, typer.Option(min=1, help="Examples at once.")] = 1,
+    gpu: Annotated[
+        str | None,
+        typer.Option(help="Compile for p40, t4, v100, a100 or h100 cards. None need be present."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    devices: options.Devices = None,
+    mesh: options.MeshSizes = None,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    trust: options.Trust = False,
+) -> None:
+    """Show the mesh, strategy, memory per device and collectives, without running the model."""
+    size = options.parse_shape(shape, "--shape")
+    present = options.layout(*((None, None) if gpu else (devices, mesh)))
+    network = options.open_model(model, trust, on=present)
+    if len(size) != network.spatial_dims:
+        example = "2160x3840" if network.spatial_dims == 2 else "200x300x300"
+        raise JaxsegError(
+            f"This model is {network.spatial_dims}-D, but --shape has {len(size)} sizes. Leave out "
+            f"the batch and the channels, as in --shape {example}."
+        )
+    layout, budget = _described(gpu, devices, mesh) if gpu else (present, None)
+
+    from jaxseg.inference.predictor import Predictor
+
+    predictor = Predictor(network, layout, memory=memory or budget, precision=precision)
+    found = predictor.plan((batch_size, *size, network.in_channels))
+    notes = [_GPU_CAVEAT.format(gpu.upper())] if gpu else []
+    if as_json:
+        print(json.dumps({**found.to_json(), "gpu": gpu, "notes": notes}, indent=1))
+    else:
+        print(as_text([*found.facts(), *(("Note", note) for note in notes)]))
+
+
+def _described(gpu: str, devices: int | None, mesh: str | None) -> tuple[Any, int]:
+    """Cards that need not exist, and the budget that each would have."""
+    from jaxseg.inference.budget import GIB, less_margin
+    from jaxseg.sharding.gpus import card, described_gpus
+    from jaxseg.sharding.mesh import count_devices, make_mesh
+
+    budget = less_margin(int(GPU_SHARE * card(gpu).memory_gib * GIB))
+    if mesh is None:
+        return described_gpus(gpu, devices or 1), budget
+    sizes = options.parse_mesh(mesh)
+    return make_mesh(**sizes, devices=described_gpus(gpu, count_devices(sizes, devices))), budget
