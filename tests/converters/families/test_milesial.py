@@ -18,6 +18,7 @@ MESHES = [{"height": n} for n in (1, 2, 3, 4, 6, 8)] + [{"height": 2, "width": 2
 # Whether it is bilinear, and its classes.
 VARIANTS = [(False, 3), (True, 1), (False, 1), (True, 3)]
 SIZES = [(135, 241), (37, 51)]
+QUICK = [(2, VARIANTS[0], SIZES[0]), (5, VARIANTS[0], SIZES[1]), (6, VARIANTS[1], SIZES[1])]
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +32,11 @@ def converted(tmp_path_factory):
 
 
 def cases():
-    """Two variants on each mesh and size, all four on 2×2. The quick suite runs one a mesh."""
+    """Two variants on each mesh and size, all four on 2×2."""
     for i, mesh in enumerate(MESHES):
         for variant in VARIANTS if "width" in mesh else VARIANTS[:2]:
             for size in SIZES:
-                quick = (variant, size) == (VARIANTS[i % 2], SIZES[i not in (3, 6)])
+                quick = (i, variant, size) in QUICK
                 name = "-".join(map(str, [*mesh.values(), *variant, *size]))
                 marks = [] if quick else [pytest.mark.slow]
                 yield pytest.param(mesh, variant, size, marks=marks, id=name)
