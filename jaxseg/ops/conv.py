@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxseg.errors import JaxsegError
 from jaxseg.ops import cpu
-from jaxseg.ops.numerics import precision
+from jaxseg.ops.direct import direct
 from jaxseg.ops.record import op
 from jaxseg.ops.rows import pad, pick
 from jaxseg.ops.shuffle import depth_to_space
@@ -53,38 +53,15 @@ def conv(
     def on_block(
         blocks: Sequence[jax.Array], local: Window, kernel: jax.Array, bias: jax.Array | None
     ) -> jax.Array:
-        form = cpu.choose(blocks, kernel, local, groups)
-        if form is None:
-            return finish(_direct(blocks, kernel, local, groups), bias)
-        return form(blocks, kernel, local, finish, bias)
+        if cpu.in_use():
+            return cpu.convolve(blocks, kernel, bias, local, groups, finish)
+        return finish(direct(blocks, kernel, local, groups), bias)
 
     if (axis := _wide_axis(parts[0], window)) is not None:
         return constrain(finish(_tap_by_tap(parts, weight, window, groups, axis), bias))
     if _annotations_suffice(parts[0], window, groups) and not cpu.in_use():
-        return constrain(finish(_direct(parts, kernel, window, groups), bias))
+        return constrain(finish(direct(parts, kernel, window, groups), bias))
     return slide(on_block, parts, window, (kernel, bias))
-
-
-def _direct(
-    parts: Sequence[jax.Array], kernel: jax.Array, window: Window, groups: int
-) -> jax.Array:
-    axes = "DHW"[-len(window.size) :]
-    layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    edges = np.cumsum([x.shape[-1] for x in parts[:-1]], dtype=int)
-    terms = []
-    for x, piece in zip(parts, jnp.split(kernel, edges, axis=-2), strict=True):
-        if groups == 1 and window == Window.of(len(axes), 1):
-            y = jnp.tensordot(x, piece.reshape(piece.shape[-2:]), 1, precision=precision())
-        else:
-            y = lax.conv_general_dilated(
-                *(x, piece, window.stride, window.padding),
-                rhs_dilation=window.dilation,
-                dimension_numbers=layout,
-                feature_group_count=groups,
-                precision=precision(),
-            )
-        terms.append(constrain(y))
-    return reduce(jnp.add, terms)
 
 
 def _annotations_suffice(x: jax.Array, window: Window, groups: int) -> bool:

@@ -15,7 +15,7 @@ from jaxseg.ops.pointwise import activate, pointwise
 from jaxseg.ops.record import op
 from jaxseg.ops.reduce import project, reduce_space
 from jaxseg.ops.rows import RowMap, pick, remap
-from jaxseg.ops.window import Sizes, Window, per_axis, slide
+from jaxseg.ops.window import Sizes, Window, per_axis, slide, taps
 
 # Up to this many rows a bin, an adaptive pool reads its rows one by one.
 _FEW_TAPS = 8
@@ -60,14 +60,14 @@ def mean_over(x: jax.Array, window: Window, count_include_pad: bool) -> jax.Arra
     if window == Window.of(len(spatial), spatial, window.stride):
         return adaptive_avg_pool(x, 1)
     y = window_mean(x, window=window)
-    for axis, (extent, taps) in enumerate(zip(spatial, window.size, strict=True)):
+    for axis, (extent, width) in enumerate(zip(spatial, window.size, strict=True)):
         margin = window.padding[axis][0]
         rows = np.arange(y.shape[axis + 1])[:, None]
         starts = rows * window.stride[axis] - margin
         low = -margin if count_include_pad else 0
-        counted = np.minimum(starts + taps, extent - low) - np.maximum(starts, low)
-        if (counted != taps).any():
-            y = remap(y, axis=axis + 1, rows=RowMap(rows, taps / counted))
+        counted = np.minimum(starts + width, extent - low) - np.maximum(starts, low)
+        if (counted != width).any():
+            y = remap(y, axis=axis + 1, rows=RowMap(rows, width / counted))
     return y
 
 
@@ -79,15 +79,6 @@ def rounded_up(window: Window, x: jax.Array) -> Window:
         if -(-span // step) * step < extent + before:  # The last window must start inside.
             window = window.padded(axis, before, after + -span % step)
     return window
-
-
-def _taps(x: jax.Array, window: Window, axis: int, fill: float) -> list[jax.Array]:
-    """One strided slice for each position in the window along a spatial axis."""
-    sides = [(*window.padding[axis], 0) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
-    x = lax.pad(x, jnp.asarray(fill, x.dtype), sides)
-    last = x.shape[axis + 1] - window.reach[axis] + 1
-    offsets = range(0, window.reach[axis], window.dilation[axis])
-    return [lax.slice_in_dim(x, i, i + last, window.stride[axis], axis + 1) for i in offsets]
 
 
 def _wins(new: jax.Array, best: jax.Array) -> jax.Array:
@@ -106,7 +97,7 @@ def window_max(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
     def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
         (y,) = blocks
         for axis in reversed(range(y.ndim - 2)):
-            y = reduce(_larger, _taps(y, local, axis, fill))
+            y = reduce(_larger, taps(y, local, axis, fill))
         return y
 
     return slide(kernel, [x], window, fill=fill)
@@ -119,7 +110,7 @@ def window_argmax(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
     def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
         y, where, unit = blocks[0], jnp.zeros(blocks[0].shape, jnp.int32), 1
         for axis in reversed(range(y.ndim - 2)):
-            pairs = zip(_taps(y, local, axis, fill), _taps(where, local, axis, 0), strict=True)
+            pairs = zip(taps(y, local, axis, fill), taps(where, local, axis, 0), strict=True)
             y, where = next(pairs)
             for tap, (value, inner) in enumerate(pairs, start=1):
                 where, y = jnp.where(_wins(value, y), inner + tap * unit, where), _larger(y, value)
@@ -175,8 +166,8 @@ def adaptive_max_pool(x: jax.Array, size: Sizes) -> jax.Array:
         return reduce_space(x, axes=tuple(range(1, dims + 1)), how="max")
     for axis in reversed(range(dims)):
         rows, _ = _bins(x.shape[axis + 1], size[axis])
-        taps = [rows.shape[1] if i == axis else 1 for i in range(dims)]
-        x = max_pool(pick(x, axis + 1, rows.ravel()), taps)
+        widths = [rows.shape[1] if i == axis else 1 for i in range(dims)]
+        x = max_pool(pick(x, axis + 1, rows.ravel()), widths)
     return x
 
 
@@ -197,8 +188,8 @@ def max_pool_indices(x: jax.Array, window: Window) -> jax.Array:
     """PyTorch's `return_indices`: where each maximum is in the flattened input."""
     within = window_argmax(x, window=window, fill=-math.inf)
     strides = np.array(_row_strides(x.shape[1:-1]))
-    taps = np.indices(window.size).reshape(len(strides), -1).T
-    offsets = (taps * window.dilation - [before for before, _ in window.padding]) @ strides
+    places = np.indices(window.size).reshape(len(strides), -1).T
+    offsets = (places * window.dilation - [before for before, _ in window.padding]) @ strides
     origins = flat_positions(within.shape[1:-1], (strides * window.stride).tolist())
     return pointwise([within, *origins], offsets.astype(np.int32), fn=_locate)
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.annotate import shard_counts
@@ -72,6 +74,15 @@ class Window:
 def by(sizes: Sequence[int]) -> str:
     """Sizes as `--shape` takes them."""
     return "x".join(map(str, sizes))
+
+
+def taps(x: jax.Array, window: Window, axis: int, fill: float) -> list[jax.Array]:
+    """One strided slice for each position in the window along a spatial axis."""
+    sides = [(*window.padding[axis], 0) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
+    x = lax.pad(x, jnp.asarray(fill, x.dtype), sides)
+    last = x.shape[axis + 1] - window.reach[axis] + 1
+    offsets = range(0, window.reach[axis], window.dilation[axis])
+    return [lax.slice_in_dim(x, i, i + last, window.stride[axis], axis + 1) for i in offsets]
 
 
 def slide(

@@ -1,18 +1,14 @@
 """Sums of products, on maps that stay split."""
 
 import itertools
-import math
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
 
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
-    Factor,
     Group,
     Map,
     Tensor,
@@ -20,13 +16,8 @@ from jaxseg.graph.tensor import (
     elementwise,
     is_local,
     local,
-    move,
-    permute,
     plain,
-    reshape,
-    tidy,
 )
-from jaxseg.ops.attention import attend, attention
 from jaxseg.ops.numerics import precision
 from jaxseg.ops.pointwise import apply, pointwise
 

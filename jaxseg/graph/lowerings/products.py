@@ -1,7 +1,6 @@
 """Matrix products, put off until it is clear whether they are attention."""
 
 import itertools
-import math
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +15,8 @@ from jaxseg.graph.lowerings.reductions import softmax
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
     Factor,
-    Group,
     Map,
     Tensor,
-    conform,
     elementwise,
     is_local,
     local,
@@ -30,8 +27,7 @@ from jaxseg.graph.tensor import (
     tidy,
 )
 from jaxseg.ops.attention import attend, attention
-from jaxseg.ops.numerics import precision
-from jaxseg.ops.pointwise import apply, pointwise
+from jaxseg.ops.pointwise import apply
 
 
 @dataclass(frozen=True)

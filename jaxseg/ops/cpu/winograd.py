@@ -1,0 +1,152 @@
+"""Winograd's F(4, 3) convolution (Lavin and Gray, 2016), in 2-D and 3-D.
+
+A patch of 6 rows gives 4 rows of output with 6 products in place of 12, along each axis. The map is
+taken in chunks that stay in the cache, so beside its result a conv needs only a few megabytes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxseg.ops.numerics import widened
+from jaxseg.ops.window import Window
+
+# These round several times less than the usual 0, ±1 and ±2.
+_POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
+_CHUNK_NUMBERS, _LEAST_PATCHES = 2**21, 256
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """Evaluates a polynomial at each point, and at infinity."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+_OUTPUT, _KERNEL, _INPUT = _evaluation(4).T, _evaluation(3), np.linalg.inv(_evaluation(6)).T
+
+
+def _transform(matrix: np.ndarray, x: jax.Array, dims: int) -> jax.Array:
+    """Apply a matrix along each of the `dims` axes that are flattened into the first of `x`."""
+    plane = jnp.asarray(np.kron(matrix, matrix), x.dtype)
+    if dims == 2:
+        y = plane @ x.reshape(len(x), -1)
+    else:
+        y = jnp.asarray(matrix, x.dtype) @ x.reshape(matrix.shape[1], -1)
+        y = y.reshape(len(matrix), plane.shape[1], -1)
+        y = jnp.broadcast_to(plane, (len(matrix), *plane.shape)) @ y
+    return y.reshape(-1, *x.shape[1:])
+
+
+def _zero_after(x: jax.Array) -> jax.Array:
+    """A zero that is not known until `x` is.
+
+    Otherwise XLA makes every layer's transformed kernel and blank result at the start, and holds
+    them all. An optimisation barrier is gone by the time that the CPU backend schedules.
+    """
+    return lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]) * 0)
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    """An output of `extents` (batch, then space), cut into chunks of `lengths`."""
+
+    extents: tuple[int, ...]
+    lengths: tuple[int, ...]
+
+    @staticmethod
+    def of(extents: Sequence[int], channels: int) -> "_Chunks":
+        room = max(_CHUNK_NUMBERS / (6 ** (len(extents) - 1) * channels), _LEAST_PATCHES)
+        lengths: list[int] = []
+        for axis, extent in reversed(list(enumerate(extents))):
+            unit = 4 if axis else 1
+            patches = -(-extent // unit)
+            patches = -(-patches // max(1, round(patches / room)))
+            lengths.insert(0, min(patches * unit, extent))
+            room = max(room / patches, 1)
+        return _Chunks(tuple(extents), tuple(lengths))
+
+    @property
+    def counts(self) -> list[int]:
+        return [-(-n // length) for n, length in zip(self.extents, self.lengths, strict=True)]
+
+    @property
+    def patches(self) -> list[int]:
+        """Patches along each axis of a chunk."""
+        return [self.lengths[0], *(-(-length // 4) for length in self.lengths[1:])]
+
+    def origin(self, number: jax.Array) -> list[jax.Array]:
+        pairs = zip(jnp.unravel_index(number, self.counts), self.lengths, strict=True)
+        return [index * length for index, length in pairs]
+
+    def read(self, parts: Sequence[jax.Array], starts: Sequence[Any], width: int) -> jax.Array:
+        """Patches as `(position in the patch, patch, channel)`, with zeros beyond the edges."""
+        dims = len(starts) - 1
+        flat, inside = jnp.zeros((), jnp.int32), jnp.ones((), bool)
+        grid = np.indices([width] * dims + self.patches, np.int32, sparse=True)
+        for axis, start in enumerate(starts):
+            rows = start + (4 * grid[dims + axis] + grid[axis - 1] if axis else grid[dims])
+            flat = flat * parts[0].shape[axis] + rows
+            inside = inside & (rows >= 0) & (rows < parts[0].shape[axis])
+        index = lax.optimization_barrier(jnp.where(inside, flat, -1).reshape(width**dims, -1))
+        taken = [jnp.take(x.reshape(-1, x.shape[-1]), index, 0, mode="clip") for x in parts]
+        return widened(jnp.where(index[..., None] >= 0, jnp.concatenate(taken, -1), 0))
+
+    def spectrum(
+        self, parts: Sequence[jax.Array], origin: Sequence[Any], window: Window
+    ) -> jax.Array:
+        """The transformed input of the chunk whose output starts at `origin`."""
+        batch, *rows = origin
+        starts = [row - before for row, (before, _) in zip(rows, window.padding, strict=True)]
+        return _transform(_INPUT, self.read(parts, [batch, *starts], 6), len(rows))
+
+
+def convolve(
+    parts: Sequence[jax.Array],
+    kernel: jax.Array,
+    window: Window,
+    finish: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """`finish` of the convolution, which is applied to each chunk while it is in the cache."""
+    dims, dtype = len(window.size), parts[0].dtype
+    extents = (len(parts[0]), *window.output(parts[0].shape[1:-1]))
+    chunks = _Chunks.of(extents, max(kernel.shape[-2:]))
+    zero = _zero_after(parts[-1])
+    spectra = _transform(_KERNEL, widened(kernel + zero).reshape(-1, *kernel.shape[-2:]), dims)
+
+    def step(number: jax.Array, result: jax.Array) -> jax.Array:
+        # The last chunk steps back to end at the edge.
+        last = np.subtract(chunks.extents, chunks.lengths).tolist()
+        origin = list(map(jnp.minimum, chunks.origin(number), last))
+        y = _transform(_OUTPUT, chunks.spectrum(parts, origin, window) @ spectra, dims)
+        y = y.reshape(*[4] * dims, *chunks.patches, -1)
+        woven = [i for axis in range(dims) for i in (dims + 1 + axis, axis)]
+        y = y.transpose(dims, *woven, -1).reshape(
+            -1, *(4 * n for n in chunks.patches[1:]), y.shape[-1]
+        )
+        y = finish(y[tuple(map(slice, chunks.lengths))].astype(dtype))
+        return lax.dynamic_update_slice(
+            result, y, [*origin, np.int32(0)], allow_negative_indices=False
+        )
+
+    result = jnp.full((*extents, kernel.shape[-1]), zero)
+    return lax.fori_loop(np.int32(0), np.int32(math.prod(chunks.counts)), step, result)
+
+
+def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Window) -> jax.Array:
+    """The kernel's cotangent, summed in the transformed space."""
+    dims, inputs, outputs = len(window.size), sum(x.shape[-1] for x in parts), dy.shape[-1]
+    chunks = _Chunks.of(dy.shape[:-1], max(inputs, outputs))
+
+    def step(number: jax.Array, total: jax.Array) -> jax.Array:
+        origin = chunks.origin(number)
+        back = _transform(_OUTPUT.T, chunks.read([dy], origin, 4), dims)
+        return total + jnp.einsum("pti,pto->pio", chunks.spectrum(parts, origin, window), back)
+
+    total = jnp.full((6**dims, inputs, outputs), widened(_zero_after(dy)))
+    total = lax.fori_loop(np.int32(0), np.int32(math.prod(chunks.counts)), step, total)
+    return _transform(_KERNEL.T, total, dims).reshape(*window.size, inputs, outputs)
