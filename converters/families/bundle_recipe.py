@@ -270,7 +270,17 @@ class _Reader:
             notice("The bundle stops short of a mask. Assuming the likeliest class, or above 0.5.")
             if self.activation == "sigmoid":
                 self.fields["decision"] = "multilabel"
+        if self.fields.get("slice_axis") is not None:
+            self.steps = [_on_all_three_axes(step) for step in self.steps]
         return Recipe(tuple(self.steps), **self.fields)
+
+
+def _on_all_three_axes(step: Step) -> Step:
+    """For a 2-D model a recipe's short list means the axes of a slice, but MONAI's means all."""
+    if isinstance(step, Resize) and step.longest:
+        raise _refusal(Component("Resized", {}), "size_mode='longest' before a SliceInferer")
+    lists = {name: getattr(step, name, None) for name in ("spacing", "size", "margin", "multiple")}
+    return replace(step, **{name: (*v, v[-1], v[-1])[:3] for name, v in lists.items() if v})
 
 
 def _channels_first(channel_dim: Any = None) -> list[Step]:

@@ -69,7 +69,7 @@ def _spacing(
     diagonal: bool = False,
     mode: Any = "bilinear",
     padding_mode: str = "border",
-    align_corners: Any = False,  # Either way, it maps voxel centres to voxel centres.
+    align_corners: Any = False,
     scale_extent: bool = False,
     recompute_affine: bool = False,
     min_pixdim: Any = None,
@@ -87,7 +87,7 @@ def _spacing(
     )
     if len(spacing) == 1 and (low or high):
         raise Unsupported("min_pixdim or max_pixdim with one pixdim for all axes")
-    return [Respace(spacing, kind, kind, border, diagonal, low, high)]
+    return [Respace(spacing, kind, kind, border, diagonal, low, high, bool(align_corners))]
 
 
 def _scale_range(

@@ -93,6 +93,6 @@ def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
 
 def write(path: Path, pixels: np.ndarray, like: Image) -> None:
     check(pixels.shape, pixels.dtype)
-    pixels = pixels.reshape(pixels.shape[-3:])
-    picture = Pillow.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    *_, height, width, channels = pixels.shape
+    picture = Pillow.fromarray(pixels.reshape(height, width, *[channels] * (channels > 1)))
     picture.save(path, compress_level=3)

@@ -145,7 +145,7 @@ def _map_range(step: Clip | Rescale, values: Blocks) -> Change:
         found = iter(percentiles(values, [end for end in ends if end is not None]))
         ends = [None if end is None else next(found) for end in ends]
     if isinstance(step, Clip):
-        return lambda plane: plane.clip(ends[0], ends[1])
+        return lambda plane: np.clip(plane, ends[0], ends[1])
     low, high = np.asarray(ends, float).tolist()
     start, stop = step.to
     return lambda plane: (plane - low) / (high - low or 1) * (stop - start) + start

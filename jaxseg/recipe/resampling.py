@@ -1,14 +1,14 @@
 """The steps that interpolate onto another grid."""
 
 from collections.abc import Sequence
-from fractions import Fraction
-from functools import lru_cache
+from dataclasses import replace
 
 import numpy as np
 
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import taps
 from jaxseg.recipe.canvas import Canvas, Mapper, Move, checked_size, per_axis
+from jaxseg.recipe.sampling import Sampler
 from jaxseg.recipe.steps import Resample, Resize, Respace
 
 _SAME_SPACING = 1e-3  # MONAI leaves an image alone within this.
@@ -111,15 +111,12 @@ def respace(step: Respace, canvas: Canvas) -> None:
     start = lowest[0] if lowest else forth @ np.divide(old, 2) - np.divide(new, 2)
     if new == old and max(abs(back - np.eye(len(old))).max(), abs(start).max()) <= _SAME_SPACING:
         return
-    zeros = step.border == "constant"
+    zeros, aligned = step.border == "constant", step.align_corners
+    there = Sampler(back, back @ start, old, new, step.filter, zeros, aligned, shear=0)
     forth = np.linalg.solve(directions @ back, directions)
-    move = Move(
-        onto=_sampler(back, back @ start, new, "nearest", zeros),
-        back=_sampler(forth, -start, old, step.back, zeros),
-        back_labels=_sampler(forth, -start, old, "nearest", zeros),
-    )
-    pixels = canvas.pixels.astype(np.float32, copy=False)
-    canvas.move(move, _sampler(back, back @ start, new, step.filter, zeros)(pixels))
+    home = Sampler(forth, -start, new, old, step.back, zeros, aligned and step.back != "nearest")
+    move = Move(replace(there, filter="nearest"), home, replace(home, filter="nearest"))
+    canvas.move(move, there(canvas.pixels.astype(np.float32, copy=False)))
     canvas.directions, canvas.spacing = directions @ back, target
 
 
@@ -132,45 +129,3 @@ def _target_spacing(step: Respace, spacing: np.ndarray, slice_axis: int | None) 
     low, high = np.minimum(each(step.at_least), target), np.maximum(each(step.at_most), target)
     close = (low - _SAME_SPACING <= spacing) & (spacing <= high + _SAME_SPACING)
     return np.where(close, spacing, target)
-
-
-def _sampler(
-    matrix: np.ndarray, offset: np.ndarray, new: tuple[int, ...], name: str, zeros: bool
-) -> Mapper:
-    """The function whose output at index i is its input at `matrix @ i + offset`."""
-    scale = np.diag(matrix)
-
-    def separable(array: np.ndarray) -> np.ndarray:
-        for axis, size in enumerate(new):
-            old = array.shape[axis]
-            if name == "linear":
-                at = scale[axis] * np.arange(size) + offset[axis]
-                array = taps.linear(at, old, zeros).along(array, axis)
-            else:
-                index = _nearest(scale[axis], offset[axis], old, size)
-                array = taps.pick(index, old, zeros).along(array, axis).astype(array.dtype)
-        return array
-
-    def oblique(array: np.ndarray) -> np.ndarray:
-        from scipy.ndimage import affine_transform
-
-        how = {"order": int(name == "linear"), "mode": "grid-constant" if zeros else "nearest"}
-        planes = np.moveaxis(array, -1, 0)
-        return np.stack([affine_transform(p, matrix, offset, new, **how) for p in planes], -1)
-
-    return separable if (abs(matrix - np.diag(scale)) @ new).max() < 1e-4 else oblique
-
-
-@lru_cache(maxsize=16)
-def _nearest(scale: float, offset: float, old: int, new: int) -> np.ndarray:
-    """The pixels nearest to `scale * i + offset`, with ties broken as `grid_sample` breaks them.
-
-    Between spacings such as 1 and 2, every other position is a tie, and PyTorch's rounding errors
-    on the way through -1..1 decide it. So this takes the same way, in the same order.
-    """
-    stride = Fraction(2 / max(new - 1, 1))  # `linspace` rounds once, in a fused multiply-add.
-    line = [stride * i - 1 if i < new // 2 else 1 - stride * (new - 1 - i) for i in range(new)]
-    grid = np.array(line, float) * (new - 1) / new
-    slope, shift = 2 / old * scale * np.linalg.inv(np.array([[2 / new, 1 / new - 1], [0, 1]]))[0]
-    grid = grid * slope + (shift + (2 / old * offset + (1 / old - 1)))
-    return np.rint(((grid + 1) * old - 1) / 2)

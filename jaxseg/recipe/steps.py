@@ -292,7 +292,7 @@ class Respace(Step):
     """Resample to `spacing` (0 keeps an axis) from the first voxel's centre, as MONAI does.
 
     An axis whose spacing is between `at_least` and `at_most` is left alone. `diagonal` turns the
-    grid to lie along the world's axes.
+    grid to lie along the world's axes. `align_corners` changes only how positions are rounded.
     """
 
     spacing: tuple[float, ...]
@@ -302,6 +302,7 @@ class Respace(Step):
     diagonal: bool = False
     at_least: tuple[float, ...] | None = None
     at_most: tuple[float, ...] | None = None
+    align_corners: bool = False
 
     def check(self) -> None:
         self.require(min(self.spacing, default=-1) >= 0, "spacing must not be negative")

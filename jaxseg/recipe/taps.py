@@ -94,7 +94,7 @@ def pick(index: np.ndarray, size: int, zeros: bool = False) -> Taps:
 def linear(at: np.ndarray, size: int, zeros: bool = False) -> Taps:
     """Interpolate linearly at these positions."""
     index = np.floor(at)[:, None] + np.arange(2)
-    return _bounded(index, 1 - abs(index - at[:, None]), size, zeros)
+    return _bounded(index, abs(index - at[:, None])[:, ::-1], size, zeros)
 
 
 def spline(array: np.ndarray, axis: int, new: int, order: int) -> np.ndarray:

@@ -99,7 +99,9 @@ def test_a_stack(monkeypatch, spatial_dims):
     assert_same_mask(tifffile.imread("mask.tif"), np.load("whole.npy"))
 
 
-@pytest.mark.parametrize(("rerun", "regions"), [("", 4), ("--overlap 0.1", 6)])
+@pytest.mark.parametrize(
+    ("rerun", "regions"), [("", 4), pytest.param("--overlap 0.1", 6, marks=pytest.mark.slow)]
+)
 def test_a_rerun_resumes_unless_the_settings_changed(model, monkeypatch, rerun, regions):
     flags, store, stored = f"--window 128x128 {CENTRED}", Scratch.__setitem__, []
 

@@ -18,13 +18,17 @@ from jaxseg.converters.families.bundle_config import Config
 from jaxseg.converters.families.configs import malformed
 from jaxseg.converters.source import Options, Source
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.pipeline import Intake, prepare
+from jaxseg.inference.pipeline import Intake, infer, prepare
 from jaxseg.io import open_image
-from jaxseg.recipe import after
+from jaxseg.recipe import Crop, Recipe, Respace, after
+from jaxseg.recipe.before import before as carry_out
+from jaxseg.recipe.canvas import Canvas
 from tests.converters.families import scans
 from tests.fuzzing import mutations
 from tests.helpers import error, run_cli
+from tests.inference.stand_in import Ramp
 from tests.io.files import AFFINE
+from tests.torch_helpers import from_torch, to_torch
 
 
 def step(name, keys="image", **arguments):
@@ -190,6 +194,39 @@ def test_transforms_and_their_inverses_are_monais(tmp_path, variant):
         expected = np.unique(expected, return_inverse=True)[1]
     found = after.decide(recipe, np.moveaxis(logits, 0, -1), canvas.moves)
     assert (expected == found.T).mean() > 0.9999
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_crop_after_spacing_finds_monais_box():
+    """Where a new voxel falls on an old one, MONAI's rounding errors decide the box."""
+    rng, transforms = np.random.default_rng(0), monai.transforms
+    for trial in range(40):
+        volume = np.pad(np.ones(rng.integers(4, 16, 3), np.float32), rng.integers(1, 4, (3, 2)))
+        affine = np.diag([*rng.choice([0.5, -0.8, 1, -1.25, 2.5, 3, 5], 3), 1])
+        spacing, aligned = rng.choice([1, 1.5, 2], 3).tolist(), trial % 3 == 0
+        theirs = monai.data.MetaTensor(volume[None], torch.from_numpy(affine))
+        theirs = transforms.Spacing(spacing, align_corners=aligned)(theirs)
+        canvas = Canvas(volume[..., None], affine[:3, :3])
+        carry_out(Recipe((Respace(spacing, align_corners=aligned), Crop("above"))), canvas)
+        assert error(canvas.pixels[..., 0], transforms.CropForeground()(theirs)[0].numpy()) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_slice_inferer_is_monais(tmp_path):
+    inferer = {
+        "_target_": "SliceInferer",
+        "roi_size": [16, 8],
+        "spatial_dim": 1,
+        "mode": "gaussian",
+    }
+    settings = config([RAS, {**SPACING, "pixdim": 2}, CROP], inferer=inferer)
+    scans.save(tmp_path / "scan.nii", scans.scan()[0][..., 0])
+    preprocessing, theirs = their_parts(settings, "preprocessing", "inferer")
+    x = preprocessing({"image": tmp_path / "scan.nii"})["image"].as_tensor()[None]
+    expected = theirs(x, lambda batch: to_torch(Ramp().logits(from_torch(batch))))
+    intake = Intake(bundle_recipe.recipe(Config(write_bundle(tmp_path, settings))), 2, 1)
+    canvas = prepare(intake, open_image(tmp_path / "scan.nii", intake.wanted))
+    assert error(infer(Ramp(), intake.recipe, canvas).output, from_torch(expected)[0]) < 1e-5
 
 
 @pytest.mark.slow

@@ -299,17 +299,19 @@ def test_convert_and_predict_replace_nnunetv2_predict(tmp_path, settings, folds,
         scans.assert_files_agree(*masks, files[0])
 
 
-def fresh_weights():
+def fresh_weights(norm=torch.nn.InstanceNorm3d):
     from dynamic_network_architectures.architectures.unet import PlainConvUNet
 
     nn, sizes = torch.nn, ([[1, 3, 3], [3, 3, 3]], [[1, 1, 1], [1, 2, 2]])
-    norm = {
-        "norm_op": nn.InstanceNorm3d,
+    layers = {
+        "norm_op": norm,
         "norm_op_kwargs": {"affine": True},
         "nonlin": nn.LeakyReLU,
         "nonlin_kwargs": {},
     }
-    return PlainConvUNet(2, 2, [6, 8], nn.Conv3d, *sizes, [1, 1], 3, [1], True, **norm).state_dict()
+    return PlainConvUNet(
+        2, 2, [6, 8], nn.Conv3d, *sizes, [1, 1], 3, [1], True, **layers
+    ).state_dict()
 
 
 @pytest.mark.parametrize(
@@ -332,6 +334,13 @@ def test_each_level_of_a_results_folder_gives_its_folds(tmp_path, given, folds):
     )
     for module, fold in zip(network.modules, folds, strict=True):
         torch.testing.assert_close(module.state_dict(), weights[fold], rtol=0, atol=0)
+
+
+def test_the_batch_norm_trainer_overrides_the_plans(tmp_path):
+    weights = {0: fresh_weights(torch.nn.BatchNorm3d)}
+    write_results(tmp_path, *described(), weights, "nnUNetTrainerBN")
+    (module,) = families.load(Source(tmp_path))[1].modules
+    assert any(isinstance(layer, torch.nn.BatchNorm3d) for layer in module.modules())
 
 
 def _naming(name):
