@@ -1,35 +1,52 @@
-# `make demo` and `make test` need only Python 3.11 or later, and set up .venv themselves.
-# To run them in an environment that you manage: make test VENV=path INSTALL=no
+# Each target needs only Python 3.11 or later, and sets up .venv itself.
+# To use an environment that you manage: make test VENV=path INSTALL=no
 
 PYTHON ?= python3
 VENV ?= .venv
 INSTALL ?= yes
+PINS ?= constraints.txt
+EXTRA ?= dev
 
-BIN := $(VENV)/bin
-PINS := $(wildcard constraints.txt)
+BIN := $(abspath $(VENV))/bin
 with = $(if $(filter no,$(INSTALL)),,$(VENV)/.installed-$(1))
 
-.PHONY: help demo test test-slow
+.PHONY: help install demo test test-slow lint notebooks
 
 help:
 	@echo "make demo       convert a PyTorch U-Net, and segment a 4K image on 4 devices"
 	@echo "make test       run the quick tests"
 	@echo "make test-slow  run the rest, which download from PyPI"
+	@echo "make lint       check style, types and the direction of imports"
+	@echo "make notebooks  run the notebooks, and store their outputs"
+
+install: $(call with,$(EXTRA))
 
 demo: $(call with,demo)
-	$(BIN)/python examples/demo.py demo-output
+	"$(BIN)/python" examples/demo.py demo-output
 
-test: $(call with,dev)
-	$(BIN)/python -m pytest -n 2
+test: install
+	"$(BIN)/python" -m pytest -n 2
 
-test-slow: $(call with,dev)
-	$(BIN)/python -m pytest -m slow
+test-slow: install
+	"$(BIN)/python" -m pytest -n 2 -m slow --durations 20
 
-$(BIN)/pip:
+# mypy and import-linter find modules by folder, so they get the package as it is installed.
+lint: install
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	rm -rf build/lint && mkdir -p build/lint
+	cp -Rp jaxseg pyproject.toml build/lint && cp -Rp converters build/lint/jaxseg
+	cd build/lint && "$(BIN)/lint-imports" --no-cache
+	cd build/lint && "$(BIN)/mypy" --cache-dir ../mypy jaxseg
+
+notebooks: install
+	"$(BIN)/jupyter-execute" --inplace notebooks/*.ipynb
+
+$(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "jaxseg needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed-%: pyproject.toml $(PINS) | $(BIN)/pip
-	$(BIN)/python -m pip install $(addprefix -c ,$(PINS)) -e '.[$*]'
+$(VENV)/.installed-%: pyproject.toml $(PINS) | $(VENV)/bin/pip
+	"$(BIN)/python" -m pip install -c $(PINS) -e '.[$*]'
 	touch $@

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxseg import plot as plot
     from jaxseg.converters import from_torch as from_torch
     from jaxseg.converters import to_torch as to_torch
     from jaxseg.errors import JaxsegError as JaxsegError
@@ -30,7 +31,7 @@ _HOMES = {
     "to_torch": "jaxseg.converters",
     "use_cpu_devices": "jaxseg.sharding.devices",
 }
-_MODULES = {"layers": "jaxseg.models.layers"}
+_MODULES = {"layers": "jaxseg.models.layers", "plot": "jaxseg.plot"}
 
 __all__ = [*_HOMES, *_MODULES]  # noqa: PLE0604
 
