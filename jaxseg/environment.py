@@ -28,6 +28,18 @@ def cuda12_compiler() -> str | None:
     return next((folder for folder in folders if Path(folder, "bin", "ptxas").exists()), None)
 
 
+def clashing_cuda_packages() -> list[str]:
+    """NVIDIA's packages that are installed for both CUDA 12 and 13, whose files have one path."""
+    from importlib import metadata
+
+    names = ("nvidia-cudnn", "nvidia-nccl", "nvidia-nvshmem")
+    return [
+        name
+        for name in names
+        if all(any(metadata.distributions(name=f"{name}-cu{major}")) for major in (12, 13))
+    ]
+
+
 def configure_command_line() -> None:
     """Cache compiled programs, find the compiler and use the whole card. The user's settings win."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import jax
 
-from jaxseg.environment import CUDA_EXTENSION, has_nvidia_gpu
+from jaxseg.environment import CUDA_EXTENSION, clashing_cuda_packages, has_nvidia_gpu
 from jaxseg.errors import JaxsegError, notice
 
 # A CPU collective aborts the process when a device is about a minute late, which is normal when
@@ -46,6 +46,8 @@ def use_cpu_devices(count: int) -> None:
                 "in a notebook, restart the kernel first."
             ) from None
     jax.config.update("jax_platforms", "cpu")
+    # JAX loads a CUDA plugin even so, and logs a traceback if that finds no CUDA runtime.
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
 def start(count: int | None = None) -> list[jax.Device]:
@@ -54,6 +56,12 @@ def start(count: int | None = None) -> list[jax.Device]:
         prepare(count)
     except RuntimeError:
         prepare()  # JAX is running, so the devices are what they are.
+    if has_nvidia_gpu() and (clashing := clashing_cuda_packages()):
+        notice(
+            f"The CUDA 12 and 13 builds of {', '.join(clashing)} are both installed, and overwrite "
+            "each other's files. PyPI's torch brings CUDA 13: make a new environment that has "
+            "jaxseg's `cuda` or `pascal` extra without torch, or with torch's CPU build."
+        )
     with _without_idle_plugins():
         devices = jax.devices()
     kind = devices[0].platform.upper()

@@ -1,0 +1,12 @@
+from jaxseg.sharding import devices
+from tests.helpers import run_cli
+
+
+def test_two_builds_of_cudnn_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "has_nvidia_gpu", lambda: True)
+    for major in (12, 13):
+        (tmp_path / f"nvidia_cudnn_cu{major}-9.0.dist-info").mkdir()
+        (tmp_path / f"nvidia_cudnn_cu{major}-9.0.dist-info" / "METADATA").write_text("Version: 9.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    result = run_cli("info")
+    assert result.code == 0 and "builds of nvidia-cudnn" in result.err
