@@ -33,7 +33,7 @@ def mask(
             f"Cannot draw labels of shape {labels.shape} on an image of shape {image.shape}. Give "
             "one picture or slice, channels last, and one label for each pixel."
         )
-    ax = _axes(ax, (6, 6 * min(1.5, image.shape[0] / image.shape[1])))
+    ax = _axes(ax, (8, 8 * min(0.75, image.shape[0] / image.shape[1])))
     ax.imshow(overlay(image, labels.astype(np.int32)))
     ax.set_axis_off()
     if mesh is not None:
