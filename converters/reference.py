@@ -11,6 +11,7 @@ import torch
 
 from jaxseg.converters import outputs
 from jaxseg.converters.messages import gist
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 
 # Not square and not small where the model allows, so that capture mistakes no size for another.
@@ -111,7 +112,7 @@ def first_run(module: torch.nn.Module, shape: Sequence[int] | None) -> tuple[tup
         except Exception as error:  # The model's own code may raise anything.
             errors.append(error)
     raise JaxsegError(
-        f"The model fails in PyTorch on an input of {'x'.join(map(str, shapes[0]))}"
+        f"The model fails in PyTorch on an input of {by(shapes[0])}"
         f"{' and others' * (shape is None)} ({gist(errors[0])}). Give the channels and size of an "
         "input that it accepts: --input-shape 3x512x512 (in Python, input_shape)."
     ) from errors[0]

@@ -10,6 +10,7 @@ import torch
 
 from jaxseg.converters import outputs, reference
 from jaxseg.converters.messages import gist
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.predictor import Predictor
 
@@ -30,7 +31,7 @@ class Check:
 
     def __str__(self) -> str:
         return (
-            f"at {'x'.join(map(str, self.size))} on {self.devices} device(s): "
+            f"at {by(self.size)} on {self.devices} device(s): "
             f"error {self.error:.1e} of the largest output, limit {self.limit:.1e}"
         )
 

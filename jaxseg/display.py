@@ -1,4 +1,4 @@
-"""Named facts as a table, for a terminal or a notebook."""
+"""Sizes, names and tables of facts as text, for a terminal or a notebook."""
 
 import html
 from collections.abc import Sequence
@@ -6,15 +6,24 @@ from collections.abc import Sequence
 Facts = Sequence[tuple[str, str]]
 
 
+def by(sizes: Sequence[int]) -> str:
+    """Sizes as `--shape` takes them."""
+    return "x".join(map(str, sizes))
+
+
+def printable(text: object) -> str:
+    """Text from a file or its name, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def as_text(facts: Facts) -> str:
-    """Names from a file may hold control characters, which a terminal would obey."""
     indent = max(len(name) for name, _ in facts) + 2
     lines = [
         f"{name + ':' if not row else '':<{indent}}{line}"
         for name, text in facts
         for row, line in enumerate(text.split("\n"))
     ]
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def as_html(facts: Facts) -> str:

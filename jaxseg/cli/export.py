@@ -7,6 +7,7 @@ import typer
 
 from jaxseg.atomic import check_writable
 from jaxseg.cli.options import Overwrite
+from jaxseg.errors import notice
 
 
 def export(
@@ -23,7 +24,6 @@ def export(
     check_writable(out, overwrite=overwrite)
     require_torch()
     from jaxseg.converters.export import state_dict, write
-    from jaxseg.errors import notice
     from jaxseg.sharding.devices import start
     from jaxseg.store import load
 

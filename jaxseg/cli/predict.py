@@ -1,6 +1,5 @@
 """`jaxseg predict`."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ import typer
 
 from jaxseg.cli import options
 from jaxseg.cli.recipe_flags import Axes, recipe_flags
-from jaxseg.errors import JaxsegError, logger, notice
+from jaxseg.display import printable
+from jaxseg.errors import JaxsegError, each_notice_once, notice
 from jaxseg.recipe.overrides import Overrides
 
 if TYPE_CHECKING:
@@ -49,37 +49,43 @@ def predict(
     precision: options.Precision = "float32",
     trust: options.Trust = False,
     overwrite: options.Overwrite = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
+    slurm: options.Slurm = False,
     *,
     overrides: Overrides,
 ) -> None:
     """Segment images or volumes, and write a mask for each."""
     if whole and overrides.window:
         raise JaxsegError("--whole and --window contradict each other. Give one.")
-    layout = options.layout(devices, mesh)
+    with options.on_hosts(devices, mesh, coordinator, processes, process_id, slurm) as layout:
+        from jaxseg.inference.folder import Runner
+        from jaxseg.inference.jobs import plan_jobs
+        from jaxseg.inference.pipeline import Intake
+        from jaxseg.inference.predictor import Predictor
 
-    from jaxseg.inference.folder import Runner
-    from jaxseg.inference.jobs import plan_jobs
-    from jaxseg.inference.pipeline import Intake
-    from jaxseg.inference.predictor import Predictor
-
-    network = options.open_model(model, trust, overrides, layout)
-    if whole and network.recipe.window:
-        notice(
-            "Warning: this model's source runs it in windows. With --whole its mask will differ "
-            "from the source's, and for a model trained on patches it is usually worse."
-        )
-        network.recipe = replace(network.recipe, window=None)
-    outputs = {"mask": out, "logits": logits, "probabilities": probabilities, "overlay": overlay}
-    jobs = plan_jobs(inputs, outputs, network.recipe, overwrite)
-    predictor = Predictor(network, layout, memory=memory, precision=precision)
-    with _each_notice_once():
-        _run(Runner(predictor, Intake.of(network, axes), overwrite), jobs)
+        network = options.open_model(model, trust, overrides, layout)
+        if whole and network.recipe.window:
+            notice(
+                "Warning: this model's source runs it in windows. With --whole its mask will differ "
+                "from the source's, and for a model trained on patches it is usually worse."
+            )
+            network.recipe = replace(network.recipe, window=None)
+        outputs = {
+            "mask": out,
+            "logits": logits,
+            "probabilities": probabilities,
+            "overlay": overlay,
+        }
+        jobs = plan_jobs(inputs, outputs, network.recipe, overwrite)
+        predictor = Predictor(network, layout, memory=memory, precision=precision)
+        with each_notice_once():
+            _run(Runner(predictor, Intake.of(network, axes), overwrite), jobs)
 
 
 def _run(runner: "Runner", jobs: list["Job"]) -> None:
     import jax
-
-    from jaxseg.io.image import printable
 
     skipped = failed = 0
     with _bars(len(jobs)) as (advance, within):
@@ -125,20 +131,3 @@ def _bars(images: int) -> Iterator[tuple[Callable[[], None], Callable[[int, int]
             lambda: bars.advance(outer),
             lambda done, total: bars.update(inner, completed=done, total=total),
         )
-
-
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """A folder of a thousand 16-bit files needs one notice, not a thousand."""
-    seen: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in seen
-        seen.add(record.getMessage())
-        return not known
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
 from jaxseg.inference import streaming
 from jaxseg.inference.jobs import Job
 from jaxseg.inference.pipeline import Intake, Result, infer, prepare
 from jaxseg.inference.windows import Progress
 from jaxseg.io import Image, formats, write_image
-from jaxseg.io.image import printable
 from jaxseg.io.overlay import overlay
 from jaxseg.recipe import after
 from jaxseg.recipe.canvas import Canvas
+from jaxseg.sharding.hosts import everyones
 
 if TYPE_CHECKING:
     from jaxseg.inference.predictor import Predictor
@@ -66,7 +67,7 @@ class Runner:
     def _remaining(self, jobs: Sequence[Job]) -> list[Job]:
         paths = [path for job in jobs for path in job.outputs.values()]
         wanted = np.array([self.overwrite or not os.path.lexists(path) for path in paths])
-        needed = iter(_everyones(wanted)[0])
+        needed = iter(everyones(wanted)[0])
         return [
             replace(job, outputs={kind: path for kind, path in job.outputs.items() if next(needed)})
             for job in jobs
@@ -94,7 +95,7 @@ class Runner:
     def _compute(self, job: Job, read: Any) -> Callable[[], None]:
         """Run the network, and give the host's work that is left, which raises if this failed."""
         try:
-            readable = _everyones(np.array(read.exception() is None)).all()
+            readable = everyones(np.array(read.exception() is None)).all()
             image, canvas = read.result()
             if not readable:
                 raise JaxsegError(f"Another process could not read {image.name}.")
@@ -151,12 +152,3 @@ def _attempt(job: Job, work: Callable[[], None]) -> Outcome:
     except _FAILURES as error:
         return Outcome(job, printable(error))
     return Outcome(job)
-
-
-def _everyones(value: np.ndarray) -> np.ndarray:
-    """Each process's value, stacked, so that all of them can take the same branch."""
-    if jax.process_count() == 1:
-        return value[None]
-    from jax.experimental.multihost_utils import process_allgather
-
-    return np.asarray(process_allgather(value))

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxseg.atomic import check_writable
+from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Case, find_cases, formats
 from jaxseg.io.cases import is_folder
-from jaxseg.io.image import printable
 from jaxseg.recipe import Recipe
 
 

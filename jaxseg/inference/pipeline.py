@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.windows import Progress, Tiling, blend, covering
 from jaxseg.io import Image, find_cases, from_array
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Box, fit_channels, sizes
+from jaxseg.io.image import Box, fit_channels
+from jaxseg.models.base import Model
 from jaxseg.recipe import Channels, Recipe, UnitRange, after
 from jaxseg.recipe.before import before
 from jaxseg.recipe.canvas import Canvas, Move
@@ -67,7 +69,7 @@ class Intake:
         """The image's z, if a 2-D model has to go through it."""
         if len(image.shape) < self.spatial_dims:
             raise JaxsegError(
-                f"{image.name} is 2-D ({sizes(image.shape)}), but the model takes volumes. If its "
+                f"{image.name} is 2-D ({by(image.shape)}), but the model takes volumes. If its "
                 "channels are really slices, pass --axes ZYX."
             )
         if len(image.shape) == self.spatial_dims:
@@ -149,7 +151,7 @@ def segment(predictor: "Predictor", image: Any) -> np.ndarray:
     if hasattr(image, "getexif"):
         image = _from_pillow(image)
     is_file = isinstance(image, str | os.PathLike)
-    if hasattr(model, "in_channels"):
+    if isinstance(model, Model):
         intake = Intake.of(model)
     elif is_file:
         raise JaxsegError(f"{type(model).__name__} does not say what it takes. Give it an array.")

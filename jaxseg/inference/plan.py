@@ -9,13 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxseg.display import as_html, as_text
+from jaxseg.display import as_html, as_text, by
 from jaxseg.graph.graph import Graph
 from jaxseg.inference.budget import show
 from jaxseg.inference.network import Network
 from jaxseg.models.base import Model
 from jaxseg.ops.pointwise import gather
-from jaxseg.ops.window import by
 from jaxseg.sharding.collectives import Collective
 from jaxseg.sharding.mesh import describe
 

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import budget, strategy
 from jaxseg.inference.network import Network, Rule
 from jaxseg.inference.plan import Plan
 from jaxseg.inference.streamed import Streamed
 from jaxseg.models.base import Model
-from jaxseg.ops.window import by
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of, mesh_for
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import jax
 from jax.sharding import Mesh
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.graph import Graph
 from jaxseg.inference.budget import GIB, MAX_GPU_ELEMENTS, MIB, agreed, host_memory, show
@@ -16,7 +17,6 @@ from jaxseg.inference.stages import Limits, plan_stages
 from jaxseg.inference.streamed import Constants, Pass, Streamed
 from jaxseg.inference.whole import Whole
 from jaxseg.models.base import Model
-from jaxseg.ops.window import by
 from jaxseg.sharding.collectives import collectives, largest_tensor
 from jaxseg.sharding.mesh import make_mesh
 

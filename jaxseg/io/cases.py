@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxseg.config import read_config
+from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import formats
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image, printable
+from jaxseg.io.image import Image
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 

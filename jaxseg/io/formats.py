@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from jaxseg.atomic import atomic
+from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image, Lazy, Pixels, printable, reading, sizes
+from jaxseg.io.image import Image, Lazy, Pixels, reading
 
 # Suffix: the format, and the suffix that its masks get.
 _FORMATS = {
@@ -96,8 +97,8 @@ def stack_channels(images: list[Image]) -> Image:
         ours, theirs = ([image.spacing.get(a, 1) for a in "XYZ"] for image in (first, other))
         if other.shape != first.shape or not np.allclose(ours, theirs, rtol=1e-4):
             raise JaxsegError(
-                f"{other.name} ({sizes(other.shape)}) is not on the same grid as {first.name} "
-                f"({sizes(first.shape)}). The channels of a case need one size and one spacing."
+                f"{other.name} ({by(other.shape)}) is not on the same grid as {first.name} "
+                f"({by(first.shape)}). The channels of a case need one size and one spacing."
             )
         directions = [i.affine[:3, :3] for i in (first, other) if i.affine is not None]
         if len(directions) == 2 and not np.allclose(

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.axes import Wanted, resolve
 from jaxseg.recipe.canvas import MAX_PIXELS
@@ -131,7 +132,7 @@ class Image:
         if math.prod(shape) > limit or self.channels > MAX_CHANNELS:
             hint = " A tiled TIFF or Zarr that is streamed may be larger." * (limit == MAX_PIXELS)
             raise JaxsegError(
-                f"{self.name} has {sizes(shape)} pixels of {self.channels} channel(s). The limits "
+                f"{self.name} has {by(shape)} pixels of {self.channels} channel(s). The limits "
                 f"are {limit:,} pixels and {MAX_CHANNELS:,} channels.{hint}"
             )
 
@@ -141,7 +142,7 @@ class Image:
         needed = math.prod(self.stored.shape) * (self.dtype.itemsize + 4)  # As read, and as floats.
         if needed > psutil.virtual_memory().total:
             raise JaxsegError(
-                f"{self.name} has {sizes(self.shape)} pixels, which need {needed / 2**30:.0f} GiB, "
+                f"{self.name} has {by(self.shape)} pixels, which need {needed / 2**30:.0f} GiB, "
                 "more memory than this machine has. Store it as a tiled TIFF or Zarr, to stream it."
             )
 
@@ -200,15 +201,6 @@ def damaged(name: str, why: str) -> JaxsegError:
         f"Cannot read {name}: it is truncated or damaged, or is not what its name says "
         f"({printable(why[:160].rstrip('. '))}). Copy or export it again."
     )
-
-
-def printable(text: object) -> str:
-    """Text from a file or its name, with nothing in it that a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
-def sizes(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
 
 
 def boxes(shape: Sequence[int], tile: Sequence[int]) -> Iterator[Box]:

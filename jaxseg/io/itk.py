@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io.formats import is_dicom, suffix
-from jaxseg.io.image import Box, Image, Lazy, damaged, printable
+from jaxseg.io.image import Box, Image, Lazy, damaged
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta"}

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image as Pillow
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
-from jaxseg.io.image import MAX_PIXELS, Image, Lazy, damaged, sizes, turned
+from jaxseg.io.image import MAX_PIXELS, Image, Lazy, damaged, turned
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
 _ORIENTATION = 274
@@ -86,7 +87,7 @@ def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
     allowed = {"uint8": (1, 3, 4), "uint16": (1,)}.get(dtype.name, ())
     if math.prod(shape[:-3]) > 1 or shape[-1] not in allowed:
         raise JaxsegError(
-            f"A PNG cannot hold {sizes(shape[:-1])} pixels with {shape[-1]} channel(s) of "
+            f"A PNG cannot hold {by(shape[:-1])} pixels with {shape[-1]} channel(s) of "
             f"{dtype}. Write a .tif, .nii.gz or .npy."
         )
 

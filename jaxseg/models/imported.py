@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 from jaxseg.graph import guards
 from jaxseg.graph.interpret import interpret
 from jaxseg.graph.passes import optimised
 from jaxseg.graph.program import Mode, Program
 from jaxseg.models.base import Model
-from jaxseg.ops.window import by
 
 
 class Constant(nnx.Variable):

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 from jaxseg.models import layers
 from jaxseg.models.base import Model
 from jaxseg.ops.pointwise import activate
-from jaxseg.ops.window import by
 
 _ACTIVATIONS = {
     "relu": jax.nn.relu,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.annotate import shard_counts
 from jaxseg.sharding.halo import on_blocks, take_rows
@@ -69,11 +70,6 @@ class Window:
                 f"of {by(spatial)}. Use a larger input."
             )
         return size
-
-
-def by(sizes: Sequence[int]) -> str:
-    """Sizes as `--shape` takes them."""
-    return "x".join(map(str, sizes))
 
 
 def taps(x: jax.Array, window: Window, axis: int, fill: float) -> list[jax.Array]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ def checked_size(sizes: Sequence[float] | np.ndarray, old: Sequence[int]) -> tup
     """Refuse a new grid that is empty or absurd, before it is allocated."""
     if not (min(sizes) >= 1 and math.prod(map(float, sizes)) <= MAX_PIXELS):
         raise JaxsegError(
-            f"The recipe would turn {'x'.join(map(str, old))} pixels into "
+            f"The recipe would turn {by(old)} pixels into "
             f"{'x'.join(f'{size:.0f}' for size in sizes)}, and the limits are 1 to {MAX_PIXELS:,}. "
             "Check the scale, or the spacing and its units."
         )

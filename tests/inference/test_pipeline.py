@@ -113,3 +113,9 @@ def test_a_coarse_output_is_resized():
     image = RGB[:8, :9].repeat(2, 0).repeat(2, 1).astype(np.float32)
     expected = jax.image.resize(image[::2, ::2], image.shape, "linear").argmax(-1)
     assert_array_equal(on_one_device(Own(lambda x: x[:, ::2, ::2])).segment(image), expected)
+
+
+def test_a_module_of_your_own_may_have_attributes_named_as_ours():
+    module = Own(lambda x: x)
+    module.in_channels = 3
+    assert_array_equal(on_one_device(module).segment(RGB), RGB.argmax(-1))
