@@ -19,11 +19,15 @@ if TYPE_CHECKING:
     from jaxseg.sharding.mesh import make_mesh as make_mesh
     from jaxseg.store import load as load
     from jaxseg.store import save as save
+    from jaxseg.training import losses as losses
+    from jaxseg.training import metrics as metrics
+    from jaxseg.training.fit import fit as fit
 
 _HOMES = {
     "JaxsegError": "jaxseg.errors",
     "Predictor": "jaxseg.inference.predictor",
     "UNet": "jaxseg.models.unet",
+    "fit": "jaxseg.training.fit",
     "from_torch": "jaxseg.converters",
     "load": "jaxseg.store",
     "make_mesh": "jaxseg.sharding.mesh",
@@ -31,7 +35,12 @@ _HOMES = {
     "to_torch": "jaxseg.converters",
     "use_cpu_devices": "jaxseg.sharding.devices",
 }
-_MODULES = {"layers": "jaxseg.models.layers", "plot": "jaxseg.plot"}
+_MODULES = {
+    "layers": "jaxseg.models.layers",
+    "losses": "jaxseg.training.losses",
+    "metrics": "jaxseg.training.metrics",
+    "plot": "jaxseg.plot",
+}
 
 __all__ = [*_HOMES, *_MODULES]  # noqa: PLE0604
 

@@ -26,6 +26,8 @@ from jaxseg.recipe import Recipe
 from jaxseg.sharding.transfer import fetch
 
 FORMAT_VERSION = 1
+# The model that a training run keeps. Its folder stands for it.
+RUN_MODEL = "model.jaxseg"
 
 
 def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -45,7 +47,7 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
         "unet": asdict(first.config) if isinstance(first, UNet) else None,
         "recipe": model.recipe.to_json(),
         "source": model.source,
-        "folds": [{name: _checksum(array) for name, array in fold.items()} for fold in folds],
+        "folds": [{name: checksum(array) for name, array in fold.items()} for fold in folds],
     }
     with atomic(path, overwrite=overwrite) as folder:
         folder.mkdir()
@@ -53,13 +55,13 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
             text = first.program.text.encode()
             (folder / "graph.json").write_bytes(text)
             manifest["graph"] = zlib.crc32(text)
-        _write_weights(folder / "weights", folds)
+        write_arrays(folder / "weights", {f"fold{i}": fold for i, fold in enumerate(folds)})
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Open a model folder, as an `nnx.Module` in eval mode. It needs no PyTorch."""
-    folder = Path(path)
+    folder = model_folder(Path(path))
     if not folder.exists():
         raise JaxsegError(f"There is no model at {folder}. Check the path.")
     if not (folder / "manifest.json").is_file():
@@ -90,6 +92,12 @@ def load(path: str | os.PathLike[str]) -> Model:
     return model
 
 
+def model_folder(path: Path) -> Path:
+    """`path`, or its model if it is a training run."""
+    is_run = (path / "checkpoints").is_dir() and (path / RUN_MODEL).is_dir()
+    return path / RUN_MODEL if is_run else path
+
+
 def _member(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
     model: Model
     if manifest["unet"] is not None:
@@ -106,8 +114,8 @@ def _member(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
     if odd := sorted(set(variables) ^ set(checksums)):
         raise JaxsegError(f"the network and the list of weights disagree on {odd[0]}")
     blanks = {name: variable.get_value() for name, variable in variables.items()}
-    for name, array in _read_weights(folder / "weights", fold, blanks).items():
-        if _checksum(array) != checksums[name]:
+    for name, array in read_arrays(folder / "weights", f"fold{fold}", blanks).items():
+        if checksum(array) != checksums[name]:
             raise JaxsegError(f"{name} does not match its checksum")
         variables[name].set_value(jax.device_put(array))
     return model
@@ -117,28 +125,31 @@ def _on_host(value: Any) -> np.ndarray:
     return fetch(value) if isinstance(value, jax.Array) else np.asarray(value)
 
 
-def _checksum(array: np.ndarray) -> int:
+def checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-def _write_weights(path: Path, folds: list[dict[str, np.ndarray]]) -> None:
+def write_arrays(path: Path, sets: dict[str, dict[str, np.ndarray]]) -> None:
+    """Write sets of named arrays with Orbax, from this process alone."""
     import orbax.checkpoint as ocp
 
     alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     options = alone if jax.process_count() > 1 else ocp.options.MultiprocessingOptions()
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, multiprocessing_options=options)
     # Orbax refuses empty arrays, and there is nothing in them to keep.
-    tree = {f"fold{i}": {k: v for k, v in f.items() if v.size} for i, f in enumerate(folds)}
+    tree = {key: {k: v for k, v in arrays.items() if v.size} for key, arrays in sets.items()}
     with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
         checkpointer.save(path, tree)
+    # Orbax notes the absolute path here, which a folder that is shared should not carry.
+    (path / "commit_success.txt").write_text("")
 
 
-def _read_weights(path: Path, fold: int, blanks: dict[str, Any]) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, key: str, blanks: dict[str, Any]) -> dict[str, np.ndarray]:
     """Read Orbax's arrays with the library beneath it, which is a second quicker to import."""
     base = {"driver": "file", "path": f"{path.resolve()}/"}
     store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
     opening = {
-        name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"fold{fold}.{name}/", read=True)
+        name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"{key}.{name}/", read=True)
         for name, blank in blanks.items()
         if blank.size
     }

@@ -1,14 +1,18 @@
 """The `jaxseg` command. Commands import JAX only once they run, so that help is instant."""
 
+import atexit
+import gc
 import sys
 
 import typer
 
 from jaxseg.cli.convert import convert
+from jaxseg.cli.evaluate import evaluate
 from jaxseg.cli.export import export
 from jaxseg.cli.info import info
 from jaxseg.cli.plan import plan
 from jaxseg.cli.predict import predict
+from jaxseg.cli.train import train
 from jaxseg.environment import configure_command_line
 from jaxseg.errors import JaxsegError
 
@@ -22,6 +26,8 @@ app = typer.Typer(
 app.command()(convert)
 app.command()(predict)
 app.command()(plan)
+app.command()(train)
+app.command()(evaluate)
 app.command()(export)
 app.command()(info)
 
@@ -30,6 +36,8 @@ def main() -> None:
     """Run the command line, and turn a user's mistake into a short message."""
     if "jax" not in sys.modules:
         configure_command_line()
+        # Collecting JAX's many objects one last time would add half a second to every run.
+        atexit.register(gc.freeze)
     try:
         app()
     except (JaxsegError, OSError) as error:

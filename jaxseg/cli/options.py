@@ -1,5 +1,7 @@
 """The flags that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,6 +30,26 @@ Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16 or float16
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that exist.")]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Allow code from the checkpoint or config to run.")
+]
+Coordinator = Annotated[
+    str | None, typer.Option(help="Many hosts: HOST:PORT of process 0, the same for all.")
+]
+Processes = Annotated[int | None, typer.Option(min=1, help="Many hosts: how many processes.")]
+ProcessId = Annotated[
+    int | None, typer.Option(min=0, help="Many hosts: this one's number, from 0.")
+]
+Slurm = Annotated[bool, typer.Option("--slurm", help="Many hosts: take those three from SLURM.")]
+Accumulate = Annotated[
+    int, typer.Option(min=1, help="Training: cut each batch into this many parts, to save memory.")
+]
+ShardWeights = Annotated[
+    bool,
+    typer.Option("--shard-weights", help="Training: split weights and optimiser over the devices."),
+]
+Images = Annotated[Path, typer.Option(help="A folder of images or volumes.")]
+Masks = Annotated[Path, typer.Option(help="A folder with a mask for each image, paired by name.")]
+Ignore = Annotated[
+    str | None, typer.Option(help="A mask value that does not count, such as 255 or '#e0e0c0'.")
 ]
 
 
@@ -61,6 +83,28 @@ def layout(devices: int | None, mesh: str | None) -> "Mesh | list":
     return make_mesh(**sizes, devices=start(count_devices(sizes, devices)))
 
 
+@contextmanager
+def on_hosts(
+    devices: int | None,
+    mesh: str | None,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+    slurm: bool,
+) -> Iterator["Mesh | list"]:
+    """`layout`, over the devices of all processes if the flags name several."""
+    if not slurm and (coordinator, processes, process_id) == (None, None, None):
+        yield layout(devices, mesh)
+        return
+    from jaxseg.sharding import hosts
+    from jaxseg.sharding.mesh import count_devices, make_mesh
+
+    cluster = hosts.Cluster.of(coordinator, processes, process_id, slurm)
+    sizes = parse_mesh(mesh) if mesh else None
+    with hosts.joined(cluster, count_devices(sizes, devices) if sizes else devices) as found:
+        yield make_mesh(**sizes, devices=found) if sizes else found
+
+
 def open_model(
     path: Path,
     trust: bool = False,
@@ -74,7 +118,7 @@ def open_model(
     from jaxseg import store
     from jaxseg.recipe.overrides import Overrides
 
-    overrides = overrides or Overrides()
+    overrides, path = overrides or Overrides(), store.model_folder(path)
     if not path.exists():
         raise JaxsegError(f"{path} does not exist. Give a model folder or a PyTorch checkpoint.")
     if path.is_dir() and (path.suffix == ".jaxseg" or (path / "manifest.json").exists()):

@@ -21,6 +21,11 @@ def plan(
     model: Annotated[Path, typer.Argument(help="A model folder, or a checkpoint.")],
     shape: Annotated[str, typer.Option(help="The network's input size, such as 2160x3840.")],
     batch_size: Annotated[int, typer.Option(min=1, help="Examples at once.")] = 1,
+    train: Annotated[
+        bool, typer.Option("--train", help="Plan a step of `jaxseg train`, not a prediction.")
+    ] = False,
+    accumulate: options.Accumulate = 1,
+    shard_weights: options.ShardWeights = False,
     gpu: Annotated[
         str | None,
         typer.Option(help="Compile for p40, t4, v100, a100 or h100 cards. None need be present."),
@@ -34,6 +39,8 @@ def plan(
 ) -> None:
     """Show the mesh, strategy, memory per device and collectives, without running the model."""
     size = options.parse_shape(shape, "--shape")
+    if not train and (accumulate > 1 or shard_weights):
+        raise JaxsegError("--accumulate and --shard-weights are for training. Add --train.")
     present = options.layout(*((None, None) if gpu else (devices, mesh)))
     network = options.open_model(model, trust, on=present)
     if len(size) != network.spatial_dims:
@@ -43,11 +50,17 @@ def plan(
             f"the batch and the channels, as in --shape {example}."
         )
     layout, budget = _described(gpu, devices, mesh) if gpu else (present, None)
+    batch = (batch_size, *size, network.in_channels)
+    if train:
+        from jaxseg.training.plan import plan_step
+        from jaxseg.training.step import Options
 
-    from jaxseg.inference.predictor import Predictor
+        how = Options(precision, memory or budget, accumulate, shard_weights)
+        found = plan_step(network, batch, layout, how, must_fit=memory is not None)
+    else:
+        from jaxseg.inference.predictor import Predictor
 
-    predictor = Predictor(network, layout, memory=memory or budget, precision=precision)
-    found = predictor.plan((batch_size, *size, network.in_channels))
+        found = Predictor(network, layout, memory=memory or budget, precision=precision).plan(batch)
     notes = [_GPU_CAVEAT.format(gpu.upper())] if gpu else []
     if as_json:
         print(json.dumps({**found.to_json(), "gpu": gpu, "notes": notes}, indent=1))

@@ -68,8 +68,8 @@ def predict(
         network = options.open_model(model, trust, overrides, layout)
         if whole and network.recipe.window:
             notice(
-                "Warning: this model's source runs it in windows. With --whole its mask will differ "
-                "from the source's, and for a model trained on patches it is usually worse."
+                "Warning: this model's source runs it in windows. With --whole its mask will "
+                "differ from the source's, and for a model trained on patches it is usually worse."
             )
             network.recipe = replace(network.recipe, window=None)
         outputs = {

@@ -35,6 +35,7 @@ class Network:
                 "folder with jaxseg.load, or convert a PyTorch module with jaxseg.from_torch."
             )
         self.model: Any = model
+        self.outputs = 0  # Known once the model has been traced.
         self._structures = {}
         for train in (True, False):
             copy = nnx.clone(model)
@@ -86,6 +87,7 @@ class Network:
             raise JaxsegError(
                 f"{type(model).__name__} must return one array, (batch, *spatial, classes)."
             )
+        self.outputs = y.shape[-1]
         added = zip(y.shape[1:-1], given, fitted, strict=True)
         y = pad(y, [(0, -(out * (want - have) // want)) for out, have, want in added])
         return self._as_logits(widened(y)), self._tensors(model)

@@ -122,7 +122,7 @@ class _Cutter:
         return early, late
 
     def _blocks(self, places: list[int]) -> list[int]:
-        """The cuts that make the peak least: what is kept so far, plus one segment's own results."""
+        """The cuts that make the peak least: what is kept so far, plus one segment's results."""
         count = len(places)
         kept = np.zeros((count, count))  # What a segment from i to j leaves for later ones.
         for born, last, nbytes in self.held:

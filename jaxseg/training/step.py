@@ -34,11 +34,16 @@ _GROWTH_INTERVAL = 2000
 class Options:
     """How a step computes. `jaxseg.fit` describes each."""
 
-    loss: Loss = losses.dice_cross_entropy
     precision: str = "float32"
     memory: str | int | None = None
     accumulate: int = 1
     shard_weights: bool = False
+    loss: Loss = losses.dice_cross_entropy
+
+    def __post_init__(self) -> None:
+        resolve_precision(self.precision)
+        if self.accumulate < 1:
+            raise JaxsegError(f"accumulate must be at least 1, not {self.accumulate}.")
 
 
 @dataclass(frozen=True)

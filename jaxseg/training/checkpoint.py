@@ -1,0 +1,156 @@
+"""A run's checkpoints: `checkpoints/step-N/`, with `progress.json` and Orbax `arrays`.
+
+Arrays are stored whole, so any mesh can resume. A checkpoint is written under a temporary name and
+then renamed, and the one before it is kept. docs/training.md describes the format.
+"""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxseg import store
+from jaxseg.atomic import atomic
+from jaxseg.config import read_config
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.training.network import Tensors
+from jaxseg.training.step import State
+
+FORMAT, VERSION = "jaxseg-checkpoint", 1
+_KEPT = 2
+
+
+@dataclass
+class Progress:
+    """How far a run has come.
+
+    Attributes:
+        positions: For each source of batches, the position of the next one.
+        losses: The training loss of each step.
+        validations: A row for each, with its "step".
+        best: The tensors at the best validation so far, which was at `best_step`.
+    """
+
+    positions: list[Any]
+    losses: list[float] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)
+    best_step: int | None = None
+    best: Tensors | None = None
+
+    @property
+    def step(self) -> int:
+        return len(self.losses)
+
+
+class _Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoints in `folder`, of a run that is defined by `settings`."""
+
+    folder: Path
+    settings: dict[str, Any]
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(found, key=lambda path: -int(path.name[5:]))
+
+    def save(self, state: State, progress: Progress) -> None:
+        sets = _sets(state, progress.best, np.array(progress.losses, np.float64))
+        record = {
+            "format": FORMAT,
+            "version": VERSION,
+            "step": progress.step,
+            "settings": self.settings,
+            **{k: v for k, v in vars(progress).items() if k not in ("losses", "best")},
+            "arrays": {
+                key: {name: [array.shape, store.checksum(array)] for name, array in arrays.items()}
+                for key, arrays in sets.items()
+            },
+        }
+        with atomic(self.folder / f"step-{progress.step:08}") as path:
+            path.mkdir()
+            store.write_arrays(path / "arrays", sets)
+            (path / "progress.json").write_text(json.dumps(record), encoding="utf-8")
+        for old in self.paths()[_KEPT:]:
+            shutil.rmtree(old)
+
+    def restore(self, shapes: State) -> tuple[State, Progress] | None:
+        """The newest sound checkpoint, for a state of these shapes. None if the run is new."""
+        paths = self.paths()
+        for number, path in enumerate(paths):
+            try:
+                found = self._read(path, shapes)
+            except _Damaged as error:
+                notice(f"The checkpoint {path} is damaged ({str(error)[:200]}).")
+                continue
+            for damaged in paths[:number] if jax.process_index() == 0 else ():
+                shutil.rmtree(damaged)
+            return found
+        if paths:
+            raise JaxsegError(f"No checkpoint in {self.folder} can be read. {_AGAIN}")
+        return None
+
+    def _read(self, path: Path, shapes: State) -> tuple[State, Progress]:
+        try:
+            record = read_config(path / "progress.json")
+        except JaxsegError as error:
+            raise _Damaged(error) from error
+        try:
+            if record["format"] != FORMAT or record["version"] > VERSION:
+                raise JaxsegError(f"{path} is in a newer format than {VERSION}. Upgrade jaxseg.")
+            best = None if record["best_step"] is None else shapes["model"]
+            blanks = _sets(shapes, best, jax.ShapeDtypeStruct((record["step"],), np.float64))
+            self._check(record, blanks)
+            sets = {key: _arrays(path, key, blanks[key], record["arrays"][key]) for key in blanks}
+            losses = sets["history"]["losses"].tolist()
+            kept = {name: record[name] for name in ("validations", "best_step")}
+            progress = Progress(record["positions"], losses, **kept, best=sets.get("best"))
+        except JaxsegError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise _Damaged(error) from error
+        return jax.tree.structure(shapes).unflatten(sets["state"].values()), progress
+
+    def _check(self, record: dict[str, Any], blanks: dict[str, Tensors]) -> None:
+        """Refuse to carry on another run."""
+        before, now = record["settings"], json.loads(json.dumps(self.settings))
+        if changed := [name for name in before if name in now and before[name] != now[name]]:
+            raise JaxsegError(
+                f"{self.folder.parent} holds a run that differs in {', '.join(changed)}. {_AGAIN}"
+            )
+        stored = {name: tuple(shape) for name, (shape, _) in record["arrays"]["state"].items()}
+        wanted = {name: blank.shape for name, blank in blanks["state"].items()}
+        if odd := sorted(stored.items() ^ wanted.items()):
+            raise JaxsegError(
+                f"{self.folder.parent} holds a run of another model or optimiser: they differ in "
+                f"{odd[0][0]}. {_AGAIN}"
+            )
+
+
+_AGAIN = "Choose another folder, or start again with --overwrite (in Python, overwrite=True)."
+
+
+def _sets(state: State, best: Tensors | None, losses: Any) -> dict[str, Tensors]:
+    named = {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+    return {"state": named, "history": {"losses": losses}, **({"best": best} if best else {})}
+
+
+def _arrays(path: Path, key: str, shapes: Tensors, listed: dict[str, Any]) -> Tensors:
+    blanks = {n: np.broadcast_to(np.zeros((), s.dtype), s.shape) for n, s in shapes.items()}
+    arrays = store.read_arrays(path / "arrays", key, blanks)
+    for name, array in arrays.items():
+        if store.checksum(array) != listed[name][1]:
+            raise _Damaged(f"{name} does not match its checksum")
+    return arrays
