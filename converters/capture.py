@@ -4,7 +4,9 @@ import ast
 import contextlib
 import io
 import logging
+import math
 import re
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,11 +17,15 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from jaxseg.converters import outputs, reference
+from jaxseg.converters.messages import gist
 from jaxseg.converters.patches import exportable
+from jaxseg.errors import JaxsegError
 from jaxseg.graph import guards
 
 # The wrapper's name for the module, which export puts before every tensor's.
 PREFIX = "network."
+# Seconds after which a capture with open sizes gives way to one at a fixed size.
+_PATIENCE = 300
 _SIZE = re.compile(r"L\[[^\]]*\](?:\[[^\]]*\])*\.size\(\)\[(\d)\]")
 
 
@@ -46,15 +52,55 @@ def quietly() -> Iterator[None]:
 
 
 def export(
-    module: torch.nn.Module, x: torch.Tensor, output: str | None, train: bool = False
+    module: torch.nn.Module,
+    x: torch.Tensor,
+    output: str | None,
+    train: bool = False,
+    any_size: bool = True,
 ) -> ExportedProgram:
     """Export undecomposed, with the batch and the spatial sizes left open where they can be."""
-    open_axes = dict.fromkeys([0, *range(2, x.dim())], Dim.AUTO)
+    open_axes = dict.fromkeys([0, *range(2, x.dim() if any_size else 2)], Dim.AUTO)
     # Without this setting, every size that might be 1 gets a guard.
     oblivious = symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with exportable(module, train, x.dtype), oblivious, quietly(), torch.enable_grad():
+    deadline = time.monotonic() + (_PATIENCE if any_size else math.inf)
+
+    def check_time(*_: Any) -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError("reasoning about sizes took too long")
+
+    with exportable(module, train, x.dtype) as undo, oblivious, quietly(), torch.enable_grad():
+        for part in module.modules():
+            undo.enter_context(part.register_forward_pre_hook(check_time))
         wrapped = _OneOutput(module, output)
         return torch.export.export(wrapped, (x,), dynamic_shapes=(open_axes,), strict=False)
+
+
+def first_export(
+    module: torch.nn.Module, shape: Sequence[int], output: str | None, dtype: torch.dtype
+) -> ExportedProgram:
+    """The most general capture that works, in eval mode."""
+    # Shifted windows nest size arithmetic so deeply that export with open sizes never ends.
+    is_swin = any("Swin" in type(part).__name__ for part in module.modules())
+    errors = []
+    for any_size in (False,) if is_swin else (True, False):
+        for batch in (2, 1):  # At batch 1, export cannot tell the batch from a broadcast.
+            try:
+                return export(module, torch.zeros(batch, *shape, dtype=dtype), output, False, any_size)
+            except TimeoutError:
+                break
+            except Exception as error:  # The model's own code may raise anything.
+                errors.append(error)
+    raise JaxsegError(
+        f"torch.export cannot capture this model ({gist(errors[0])}). The usual cause is "
+        "code that branches on a tensor's values, or calls .item() or NumPy. Write it with "
+        "tensor ops such as torch.where."
+    ) from errors[0]
+
+
+def is_fixed(program: ExportedProgram) -> bool:
+    """Whether export has fixed a spatial size, which it does without a word."""
+    sizes = example_of(program).shape[2:]
+    return any(isinstance(size, int) or size.node.expr.is_number for size in sizes)
 
 
 def example_of(program: ExportedProgram) -> Any:

@@ -115,7 +115,8 @@ def import_module(
     dropped = set(capture.guards_of(program)) - set(kept)
     traced = capture.traced_shape(program)
     try:
-        trained = capture.export(module, torch.zeros(traced, dtype=dtype), output, train=True)
+        x = torch.zeros(traced, dtype=dtype)
+        trained = capture.export(module, x, output, True, not capture.is_fixed(program))
         needed = [guard for guard in capture.guards_of(trained) if guard not in dropped]
         training = {**translate(trained, tensors.name_of), "guards": needed}
     except Exception as error:  # The model's own code may raise anything.
@@ -125,7 +126,6 @@ def import_module(
                 f"The model could be captured only in eval mode ({gist(error)}). It can be "
                 "trained, but batch norm will keep its statistics and dropout will be off."
             )
-    _report_fixed(kept, traced)
     graphs = {"eval": evaluating, "train": None if training == evaluating else training}
     return _build(program, 0, tensors, {"complete": complete, **graphs})
 
@@ -139,7 +139,6 @@ def import_program(program: ExportedProgram, output: str | None = None) -> Impor
     fixed_batch = f"batch == {capture.traced_shape(program)[0]}"
     if fixed_batch in kept and capture.takes_any_batch(program, chosen):
         kept.remove(fixed_batch)
-    _report_fixed(kept, capture.traced_shape(program))
     graph = {**translate(program, tensors.name_of, chosen), "guards": kept}
     return _build(program, chosen, tensors, {"complete": True, "eval": graph, "train": None})
 
@@ -148,21 +147,10 @@ def _widest(
     module: torch.nn.Module, shape: tuple[int, ...], output: str | None, dtype: torch.dtype
 ) -> tuple[ExportedProgram, list[str], bool]:
     """The eval-mode capture that holds for most sizes, with its guards and `complete`."""
-    errors = []
-    for batch in (2, 1):  # At batch 1, export could not tell the batch from a broadcast.
-        try:
-            program = capture.export(module, torch.zeros(batch, *shape, dtype=dtype), output)
-            break
-        except Exception as error:  # The model's own code may raise anything.
-            errors.append(error)
-    else:
-        raise JaxsegError(
-            f"torch.export cannot capture this model ({gist(errors[0])}). The usual cause is "
-            "code that branches on a tensor's values, or calls .item() or NumPy. Write it with "
-            "tensor ops such as torch.where."
-        ) from errors[0]
+    program = capture.first_export(module, shape, output, dtype)
+    batch = capture.traced_shape(program)[0]
     kept, complete = capture.widen(program, module, output)
-    if complete or _is_fixed(kept):
+    if complete or capture.is_fixed(program):
         return program, kept, complete
 
     # Code such as "if the sizes differ, resize" takes every such branch at a size that is odd at
@@ -177,19 +165,9 @@ def _widest(
     return program, kept, False
 
 
-def _is_fixed(kept: Sequence[str]) -> bool:
-    return any(
-        guard.startswith(("depth == ", "height == ", "width == ")) and guard.split()[-1].isdecimal()
-        for guard in kept
-    )
-
-
-def _report_fixed(kept: Sequence[str], traced: Sequence[int]) -> None:
-    if _is_fixed(kept):
-        notice(f"The model's graph is fixed to inputs of {by(traced[2:])}.")
-
-
 def _build(program: ExportedProgram, output: int, tensors: _Tensors, graphs: Json) -> Imported:
+    if capture.is_fixed(program):
+        notice(f"The model's graph is fixed to inputs of {by(capture.traced_shape(program)[2:])}.")
     name = program.graph_signature.user_outputs[output]
     result = next(node.meta["val"] for node in program.graph.nodes if node.name == name)
     classes = result.shape[1] if isinstance(result.shape[1], int) else result.shape[1].node.hint

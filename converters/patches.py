@@ -64,7 +64,7 @@ _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
 
 
 @contextmanager
-def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[None]:
+def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[ExitStack]:
     """Patch a module, set its mode and put its floats on the CPU as `dtype`. Then undo it all."""
     with borrowed(module, train, dtype) as undo:
         for part in module.modules():
@@ -72,4 +72,4 @@ def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[N
             owner = next(kind for kind in type(part).__mro__ if "forward" in vars(kind))
             if patch := _PATCHES.get((owner.__module__.partition(".")[0], owner.__name__)):
                 patch(part, undo)
-        yield
+        yield undo

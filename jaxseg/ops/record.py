@@ -12,6 +12,9 @@ import jax
 F = TypeVar("F", bound=Callable[..., Any])
 _clock = itertools.count()
 
+# Whether to use the CPU's own forms: "auto", "never" (as accelerators) or "always" (at any size).
+forms = jax.make_user_context("auto")
+
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
@@ -48,8 +51,8 @@ def higher_order_op(function: F) -> F:
         if not any(isinstance(leaf, Placeholder) for leaf in jax.tree.leaves(args)):
             return function(*args, **options)
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
-        # Tracing for no mesh is quicker, and gives the same shape.
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        # Tracing the plain form for no mesh is quicker, and gives the same shape.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), forms("never"):
             result = jax.eval_shape(partial(function, **options), *shapes)
         return Placeholder(result.shape, result.dtype, call, args, options)
 

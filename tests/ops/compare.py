@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxseg
-from jaxseg.ops import cpu
+from jaxseg.ops import record
 from jaxseg.sharding import transfer
 from tests.helpers import error, gathered, picture
 
@@ -37,7 +37,7 @@ def run(fn, x, weights, cotangent, mesh):
 def reference(ours, theirs, x, weights, cotangent):
     """PyTorch's values, in float64. Without PyTorch, those of one device."""
     if torch is None:
-        with cpu.forms("never"):
+        with record.forms("never"):
             return run(ours, x, weights, cotangent, jaxseg.make_mesh(height=1))[0]
     inputs = [t.double().requires_grad_() for t in (to_torch(x), *map(torch.tensor, weights))]
     y = theirs(*inputs)
@@ -52,7 +52,7 @@ def check(ours, theirs, shape, mesh, weight_shapes=(), forms=None, x=None, limit
     weights = [rng.standard_normal(s).astype(np.float32) for s in weight_shapes]
     cotangent = picture(jax.eval_shape(ours, x, *weights).shape, 1)
     expected = reference(ours, theirs, x, weights, cotangent)
-    with cpu.forms(forms) if forms else contextlib.nullcontext():
+    with record.forms(forms) if forms else contextlib.nullcontext():
         actual, compiled = run(ours, x, weights, cotangent, jaxseg.make_mesh(**mesh))
     errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
     assert max(errors) <= limit, errors

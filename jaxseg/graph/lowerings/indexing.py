@@ -33,8 +33,8 @@ def take(x: Tensor, dim: int, rows: Any, fill: float = 0) -> Tensor:
     axis, rows = dim % x.ndim, np.asarray(rows, np.int64)
     if np.array_equal(rows, np.arange(x.shape[axis])):
         return x
-    if not len(rows):
-        return jnp.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 :]), x.dtype)
+    if not len(rows) or not math.prod(x.shape):
+        return jnp.full((*x.shape[:axis], len(rows), *x.shape[axis + 1 :]), fill, x.dtype)
     if (place := spatial_axis(x, axis)) is not None:
         return with_rows(x, axis, place, pick(x.data, place, rows, fill))
     fn = partial(_rows, rows=rows, fill=fill)

@@ -13,13 +13,11 @@ import jax.numpy as jnp
 
 from jaxseg.ops.cpu import planes, winograd
 from jaxseg.ops.direct import direct, pieces
+from jaxseg.ops.record import forms
 from jaxseg.ops.window import Window
 from jaxseg.sharding.devices import platform
 
 Finish = Callable[[jax.Array, Any], jax.Array]
-
-# "auto", or for tests "never" (the accelerators' path) and "always" (however small the map).
-forms = jax.make_user_context("auto")
 
 # Below this many multiplications, a form would take longer to compile than it could save.
 _WORTH_IT = 2**22

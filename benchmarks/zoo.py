@@ -1,0 +1,112 @@
+"""Convert each model of the zoo, check it against PyTorch, and write the table in docs/models.md.
+
+    python -m benchmarks.zoo [--write] [NAME ...]
+"""
+
+import argparse
+import copy
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+import jaxseg
+from benchmarks import report
+from benchmarks.zoo_models import ZOO, Entry
+from jaxseg.converters import outputs
+from jaxseg.inference.network import Network
+from jaxseg.inference.plan import gathers
+from jaxseg.inference.strategy import Job
+from jaxseg.inference.whole import Whole
+from jaxseg.ops.window import by
+from jaxseg.sharding.gpus import described_gpus
+from jaxseg.sharding.mesh import mesh_for
+from tests.helpers import error, gathered, picture
+from tests.torch_helpers import calibrate, from_torch, to_torch
+
+MESHES = ({"height": 1}, {"height": 3}, {"height": 2, "width": 2})
+# The most channels in a map that is small enough to be gathered.
+_CHANNELS = 2048
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The largest errors against PyTorch in float64: ours, and PyTorch's own in float32."""
+
+    ours: float
+    pytorch: float
+
+    @property
+    def is_exact(self) -> bool:
+        return self.ours <= max(1e-4, 4 * self.pytorch)
+
+
+def convert(entry: Entry) -> tuple[torch.nn.Module, Any]:
+    torch.manual_seed(0)
+    module = calibrate(entry.build(), (entry.traced[0], *entry.sizes[0]))
+    return module, jaxseg.from_torch(module, entry.traced)
+
+
+def accuracy(module: torch.nn.Module, model: Any, size: tuple[int, ...], meshes: Any) -> Accuracy:
+    x = picture((1, *size, model.in_channels))
+    with torch.no_grad():
+        single = from_torch(outputs.select(module(to_torch(x)), None))
+        # In place, since hooks that are closures do not follow a copy.
+        state = copy.deepcopy(module.state_dict())
+        double = from_torch(outputs.select(module.double()(to_torch(x).double()), None))
+        module.float().load_state_dict(state)
+    ours = (jaxseg.Predictor(model, jaxseg.make_mesh(**mesh)).logits(x) for mesh in meshes)
+    return Accuracy(max(error(y, double) for y in ours), error(single, double))
+
+
+def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Whole:
+    """The whole input on described A100s, whether or not it would fit them."""
+    x = jax.ShapeDtypeStruct((1, *size, model.in_channels), np.float32)
+    mesh = mesh_for(described_gpus("a100", count), x.shape)
+    return Job(Network(model, "float32"), x, None, mesh).whole
+
+
+def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
+    """On 4 devices: bytes on each, its activations' share of one device's, and if it is halo-only."""
+    one, four = on_gpus(model, size, 1), on_gpus(model, size, 4)
+    weights = one.network.weight_bytes
+    ratio = (four.bytes_per_device - weights) / (one.bytes_per_device - weights)
+    return four.bytes_per_device, ratio, not gathered(four.compiled, _CHANNELS)
+
+
+def _row(name: str, entry: Entry) -> list[str]:
+    module, model = convert(entry)
+    found = [accuracy(module, model, size, MESHES) for size in entry.sizes]
+    assert all(each.is_exact for each in found), (name, found)
+    errors = [f"{max(getattr(each, who) for each in found):.0e}" for who in ("ours", "pytorch")]
+    if entry.large is None:
+        count = len(gathers(model, (1, *entry.traced[1:], model.in_channels)))
+        return [name, *errors, f"fixed, {by(entry.traced[1:])}", "", "", f"{count} gathers"]
+    nbytes, ratio, halo_only = memory(model, entry.large)
+    odd = entry.sizes[-1] if math.prod(entry.sizes[-1]) % 2 else None
+    sizes = "any" if odd and model.fit_size(odd) == odd else "padded"
+    return [name, *errors, sizes, f"{nbytes / 2**30:.2f}", f"{ratio:.2f}", "halos" if halo_only else "gathers"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="Only models whose name has one of these.")
+    parser.add_argument("--write", action="store_true", help="Rewrite the table in the docs.")
+    arguments = parser.parse_args()
+    jaxseg.use_cpu_devices(4)
+    logging.getLogger("jaxseg").setLevel(logging.ERROR)
+    table = report.Table("Model", "Error", "PyTorch's error", "Sizes", "GiB on 4", "Ratio", "Exchanges")
+    for name, entry in ZOO.items():
+        if not arguments.names or any(part in name for part in arguments.names):
+            table.add(*_row(name, entry))
+            jax.clear_caches()
+    if arguments.write:
+        table.write("models.md", "zoo")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Meshes, moving arrays, and the exchange of rows."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxseg
+from jaxseg import JaxsegError
+from jaxseg.sharding import transfer
+from jaxseg.sharding.annotate import constrain, replicate
+from jaxseg.sharding.collectives import collectives
+from jaxseg.sharding.halo import deal, on_blocks, take_rows
+from jaxseg.sharding.mesh import describe, mesh_for
+from tests.helpers import picture
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "expected"),
+    [
+        (2, (1, 2160, 3840, 3), "width=2"),
+        (4, (1, 512, 512, 3), "height=2,width=2"),
+        (6, (4, 900, 100, 3), "batch=2,height=3"),
+        (4, (8, 64, 64, 3), "batch=4"),
+        (4, (1, 200, 300, 300, 1), "height=2,width=2"),
+    ],
+)
+def test_the_default_mesh_splits_the_batch_and_then_has_the_least_halo(count, shape, expected):
+    assert describe(mesh_for(jax.devices()[:count], shape).shape) == expected
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [({"height": 9}, r"use_cpu_devices\(9\)"), ({"rows": 2}, "no axis 'rows'"), ({"width": 0}, "1 or more")],
+)
+def test_an_impossible_mesh_names_its_fix(sizes, message):
+    with pytest.raises(JaxsegError, match=message):
+        jaxseg.make_mesh(**sizes)
+
+
+def test_explicit_axes_are_refused():
+    with jax.set_mesh(jax.make_mesh((2,), ("height",))), pytest.raises(JaxsegError, match="make_mesh"):
+        constrain(picture((1, 4, 4, 1)))
+
+
+def test_cpu_devices_cannot_be_changed_late():
+    jax.devices()
+    with pytest.raises(JaxsegError, match="before any other use"):
+        jaxseg.use_cpu_devices(3)
+
+
+def test_each_device_is_given_only_its_shard():
+    x = picture((1, 9, 7, 2))
+    placed = transfer.place(x, jaxseg.make_mesh(height=4, width=2))
+    assert {shard.data.shape for shard in placed.addressable_shards} == {(1, 3, 4, 2)}
+    np.testing.assert_array_equal(transfer.fetch(placed, x.shape), x)
+
+
+def test_a_gather_is_seen():
+    mesh = jaxseg.make_mesh(height=4)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(replicate).lower(transfer.padded((1, 8, 6, 2), "float32", mesh)).compile()
+    assert [(c.kind, c.nbytes) for c in collectives(compiled)] == [("all-gather", 8 * 6 * 2 * 4)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_rows_can_be_taken(seed):
+    rng = np.random.default_rng(seed)
+    count, extent, length = (int(n) for n in rng.integers([2, 1, 1], [9, 30, 30]))
+    rows = np.arange(length) + rng.integers(-9, 9) if seed % 2 else rng.integers(-1, extent, length)
+    rows = np.where((rows < 0) | (rows >= extent), -1, rows)
+    x = picture((1, extent, 2, 1))
+
+    def taken(x):
+        return on_blocks(lambda b: take_rows(b[0], 1, deal(rows, count), 7), (length, 2), [x])
+
+    with jax.set_mesh(jaxseg.make_mesh(height=count)):
+        actual = jax.jit(taken)(x)
+    np.testing.assert_array_equal(actual, np.where(rows[:, None, None] < 0, 7, x[:, rows]))
