@@ -39,10 +39,8 @@ lint: install
 	cd build/lint && "$(BIN)/lint-imports" --no-cache
 	cd build/lint && "$(BIN)/mypy" --cache-dir ../mypy jaxseg
 
-# The stored outputs are a CPU's, without the CUDA plugin's complaints about a missing GPU.
 notebooks: install
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 TF_CPP_MIN_LOG_LEVEL=2 \
-		"$(BIN)/jupyter-execute" --inplace notebooks/*.ipynb
+	"$(BIN)/python" notebooks/run.py notebooks/*.ipynb
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
