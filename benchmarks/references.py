@@ -31,9 +31,9 @@ class Block(nn.Module):
 class Reference(nn.Module):
     """Its tensors have the names that `jaxseg.UNet` gives them."""
 
-    def __init__(self, dims: int) -> None:
+    def __init__(self, dims: int, channels: int = 0, widths: tuple[int, ...] = ()) -> None:
         super().__init__()
-        channels, widths, _ = REFERENCES[dims]
+        channels, widths = channels or REFERENCES[dims][0], widths or REFERENCES[dims][1]
         conv, up = (nn.Conv2d, nn.ConvTranspose2d) if dims == 2 else (nn.Conv3d, nn.ConvTranspose3d)
         down, back = itertools.pairwise((channels, *widths)), list(itertools.pairwise(widths[::-1]))
         self.encoder = nn.ModuleList(Block(dims, *pair) for pair in down)

@@ -1,23 +1,27 @@
-"""Rematerialisation for any model: its traced equations are cut into checkpointed segments.
+"""Rematerialisation for any model: its traced equations are cut into recomputed segments.
 
 Only what crosses a cut is kept for the backward pass. Working on the jaxpr serves a `UNet`, an
 imported graph and a user's own module alike.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+
+from jaxseg.sharding.devices import platform
 
 # In the order of their cost in time, with what each does.
 LEVELS = {
     "none": "every activation is kept",
     "layers": "norms and activations are recomputed",
     "blocks": "runs of layers are recomputed",
-    "nested": "runs of layers are recomputed, and their norms and activations again",
 }
 _COSTLY = ("conv_general_dilated", "dot_general", "reduce_window_max", "reduce_window_sum")
 # A layer's result is held twice in the backward pass: as it is, and after its norm and activation.
@@ -25,16 +29,16 @@ _COPIES = 2
 
 
 def rematerialised(function: Callable[..., Any], level: str) -> Callable[..., Any]:
-    """`function(x, *weights)`, with a gradient that recomputes what `level` says."""
+    """`function(x, trained, rest)`, with a gradient in `trained` that recomputes as `level` says."""
     if level == "none":
         return function
 
-    def wrapped(x: jax.Array, *weights: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(x, *weights)
+    def wrapped(x: jax.Array, trained: Any, rest: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(x, trained, rest)
         jaxpr = traced.jaxpr
         values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-        values |= zip(jaxpr.invars, jax.tree.leaves((x, weights)), strict=True)
-        results = _Cutter(jaxpr).run(level, values)
+        values |= zip(jaxpr.invars, jax.tree.leaves((x, trained, rest)), strict=True)
+        results = _Cutter(jaxpr, len(jax.tree.leaves(trained))).run(level, values)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return wrapped
@@ -47,12 +51,15 @@ class _Cutter:
     their results are never kept.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, trained: int) -> None:
         self.jaxpr = jaxpr
         self.main: list[JaxprEqn] = []
         self.side: list[JaxprEqn] = []
         self.born: dict[Var, int] = {jaxpr.invars[0]: -1}
+        self.has_gradient = set(jaxpr.invars[1 : 1 + trained])
         for eqn in jaxpr.eqns:
+            if not self.has_gradient.isdisjoint(_variables(eqn.invars)):
+                self.has_gradient.update(filter(_is_float, eqn.outvars))
             if eqn.effects or any(var in self.born for var in _variables(eqn.invars)):
                 self.born |= dict.fromkeys(eqn.outvars, len(self.main))
                 self.main.append(eqn)
@@ -68,25 +75,24 @@ class _Cutter:
         layers = sorted({0, *early, len(self.main)})
         cuts = layers if level == "layers" else self._blocks(sorted({*layers, *late}))
         for start, stop in itertools.pairwise(cuts):
-            inner = [cut for cut in layers if start < cut < stop] if level == "nested" else []
-            self._segment([start, *inner, stop], values)
+            self._segment(start, stop, values)
         return self._evaluate([], self.jaxpr.outvars, values)
 
-    def _segment(self, cuts: Sequence[int], values: dict[Var, Any]) -> None:
-        """Add to `values` what is needed later of the equations between the outer two cuts."""
-        eqns = self.main[cuts[0] : cuts[-1]]
-        wanted = [var for e in eqns for var in e.outvars if self.last.get(var, -1) >= cuts[-1]]
+    def _segment(self, start: int, stop: int, values: dict[Var, Any]) -> None:
+        """Add to `values` what is needed later of the equations between two cuts."""
+        eqns = self.main[start:stop]
+        wanted = [var for e in eqns for var in e.outvars if self.last.get(var, -1) >= stop]
         inputs = self._closed(eqns, wanted)[1]
+        varied = [var for var in inputs if var in self.has_gradient]
+        fixed = [var for var in inputs if var not in self.has_gradient]
 
-        def work(*arrays: Any) -> list[Any]:
-            local = dict(zip(inputs, arrays, strict=True))
-            if len(cuts) == 2:
-                return self._evaluate(eqns, wanted, local)
-            for pair in itertools.pairwise(cuts):
-                self._segment(pair, local)
-            return [local[var] for var in wanted]
+        def work(first: list[Any], second: list[Any]) -> list[Any]:
+            local = dict(zip([*varied, *fixed], [*first, *second], strict=True))
+            return self._evaluate(eqns, wanted, local)
 
-        values |= zip(wanted, jax.checkpoint(work)(*(values[var] for var in inputs)), strict=True)
+        run = _recomputed(work) if varied else work
+        results = run([values[var] for var in varied], [values[var] for var in fixed])
+        values |= zip(wanted, results, strict=True)
 
     def _closed(self, eqns: list[JaxprEqn], wanted: list[Any]) -> tuple[list[JaxprEqn], list[Var]]:
         """The equations, after the side ones that they need, and the variables that they read."""
@@ -147,6 +153,38 @@ class _Cutter:
             found = within(middle)
             low, high, best = (low, middle, found) if found else (middle, high, best)
         return best
+
+
+def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[..., list[Any]]:
+    """`jax.checkpoint(work)`, for the gradient of its first argument, in a form that XLA keeps.
+
+    With `jax.checkpoint`, the GPU compiler puts off kernels' gradients to the end and holds their
+    activations till then. The CPU compiler drops barriers, and then undoes the recomputation.
+    """
+
+    def gradient(varied: list[Any], fixed: list[Any], cotangents: list[Any]) -> list[Any]:
+        return jax.vjp(lambda varied: work(varied, fixed), varied)[1](cotangents)[0]
+
+    def backward(saved: Any, cotangents: list[Any]) -> Any:
+        varied, fixed = saved
+        if platform() == "cpu":
+            # Always true, but XLA cannot tell, so the branch stays a computation of its own.
+            some = min(varied, key=lambda array: array.size or math.inf)
+            always = jax.lax.abs(some[(0,) * some.ndim]) != -1
+            unused = partial(jax.tree.map, jnp.zeros_like, varied)
+            return jax.lax.cond(always, partial(gradient, *saved, cotangents), unused), None
+        floats = [g if g.dtype != jax.dtypes.float0 else None for g in cotangents]
+        saved, floats = jax.lax.optimization_barrier((saved, floats))
+        tied = [g if f is None else f for f, g in zip(floats, cotangents, strict=True)]
+        return jax.lax.optimization_barrier(gradient(*saved, tied)), None
+
+    function = jax.custom_vjp(work)
+    function.defvjp(lambda *arrays: (work(*arrays), arrays), backward)
+    return function
+
+
+def _is_float(var: Any) -> bool:
+    return hasattr(var.aval, "dtype") and jax.dtypes.issubdtype(var.aval.dtype, np.inexact)
 
 
 def _variables(atoms: Sequence[Any]) -> list[Var]:

@@ -76,8 +76,9 @@ class Step:
 
             def value_fn(candidate: Tensors) -> jax.Array:
                 """For the optimisers that search along a line."""
-                tried = {**tensors, **candidate}
-                return jnp.stack([self._loss(tried, *part, level)[0] for part in parts]).mean()
+                return jnp.stack(
+                    [self._loss(candidate, tensors, p, level)[0] for p in parts]
+                ).mean()
 
             changes, optimizer = self.groups[i].optimizer.update(
                 slopes, optimizers[i], own, value=loss, grad=slopes, value_fn=value_fn
@@ -101,13 +102,13 @@ class Step:
         parameters = set(self.network.parameters)
         buffers = {name: array for name, array in tensors.items() if name not in parameters}
 
-        def scaled(trained: Tensors, buffers: Tensors, x: jax.Array, labels: jax.Array) -> Any:
-            loss, left = self._loss(tensors | trained | buffers, x, labels, level)
+        def scaled(trained: Tensors, buffers: Tensors, part: Pair) -> Any:
+            loss, left = self._loss(trained, tensors | buffers, part, level)
             return loss * factor, (loss, {n: left[n].astype(a.dtype) for n, a in buffers.items()})
 
         def add(carried: Any, part: Pair) -> Any:
             total, buffers = carried
-            found, (loss, buffers) = jax.grad(scaled, has_aux=True)(trained, buffers, *part)
+            found, (loss, buffers) = jax.grad(scaled, has_aux=True)(trained, buffers, part)
             return (jax.tree.map(jnp.add, total, found), buffers), loss
 
         start = jax.tree.map(jnp.zeros_like, trained), buffers
@@ -119,10 +120,11 @@ class Step:
         mean = {name: (g / (factor * len(parts))).astype(g.dtype) for name, g in total.items()}
         return loss.mean(), mean, buffers
 
-    def _loss(self, tensors: Tensors, x: jax.Array, labels: jax.Array, level: str) -> Any:
-        forward = rematerialised(lambda x, tensors: self._forward(x, tensors, True), level)
-        logits, left = forward(constrain(x), tensors)
-        loss = self.options.loss(*self._paired(logits, constrain(labels), x))
+    def _loss(self, trained: Tensors, rest: Tensors, part: Pair, level: str) -> Any:
+        x, labels = map(constrain, part)
+        forward = rematerialised(lambda x, new, old: self._forward(x, old | new, True), level)
+        logits, left = forward(x, trained, rest)
+        loss = self.options.loss(*self._paired(logits, labels, x))
         if jnp.shape(loss):
             raise JaxsegError(f"The loss must be one number, not {loss.shape}. Take its mean.")
         return loss, left

@@ -1,0 +1,45 @@
+"""Really train the 3-D reference U-Net on one whole volume for a few steps.
+
+python -m benchmarks.volume 200x300x300 --devices 4 --memory 5.5GiB
+"""
+
+import argparse
+import resource
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxseg
+from jaxseg.cli.options import layout, parse_shape
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shape")
+    parser.add_argument("--devices", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--memory")
+    args = parser.parse_args()
+    devices, size = layout(args.devices, None), parse_shape(args.shape, "shape")
+    ball = sum(np.linspace(-1, 1, n).reshape(-1, *[1] * i) ** 2 for i, n in enumerate(size[::-1]))
+    labels = (ball < 0.5)[None]
+    x = np.random.default_rng(0).normal(labels[..., None], 1).astype(np.float32)
+    clock = [time.perf_counter()]
+
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        yield from [(x, labels)] * 2
+        clock.append(time.perf_counter())  # The first step has compiled and run.
+        yield from [(x, labels)] * (args.steps - 2)
+
+    model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=nnx.Rngs(0))
+    history = jaxseg.fit(model, optax.adam(1e-3), batches(), mesh=devices, memory=args.memory)
+    print("Losses:", ", ".join(f"{row['loss']:.4f}" for row in history))
+    print(f"Step: {(time.perf_counter() - clock[-1]) / (len(history) - 1):.1f} s")
+    print(f"Process memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Real processes: killed and resumed, and two together on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxseg
+from jaxseg.errors import JaxsegError
+from jaxseg.sharding.hosts import Cluster
+from tests.helpers import run_cli
+from tests.training.helpers import tensors, worst, write_pairs
+
+SLURM = {
+    "SLURM_JOB_ID": "31234",
+    "SLURM_NTASKS": "2",
+    "SLURM_PROCID": "1",
+    "SLURM_LOCALID": "0",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "localhost",
+}
+# The command line, which kills itself as it is about to make the nth rename of a run.
+KILLED = """
+import itertools, os, signal, sys
+from jaxseg import atomic
+from jaxseg.cli import main
+nth, count, move = int(sys.argv.pop(1)), itertools.count(1), atomic.move
+atomic.move = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(count) == nth else move(*a)
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    data = write_pairs(tmp_path_factory.mktemp("data"))
+    return ["train", *data, "--widths", 16, "--devices", 4, "--every", 3, "--shard-weights"]
+
+
+@pytest.fixture(scope="module")
+def alone(command, tmp_path_factory):
+    run = tmp_path_factory.mktemp("alone")
+    assert run_cli(*command, "--steps", 9, "-o", run).code == 0
+    return run
+
+
+@pytest.fixture
+def start():
+    """Starts a process, and ends it with the test."""
+    started = []
+
+    def start(*args, **variables):
+        words, env = [sys.executable, *map(str, args)], os.environ | variables
+        started.append(subprocess.Popen(words, env=env, stderr=subprocess.PIPE, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def two(start, *args):
+    """The first is told by flags, and the second by SLURM's variables."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        args = ("-m", "jaxseg", *args, "--coordinator", f"127.0.0.1:{free.getsockname()[1]}")
+    return start(*args, "--processes", 2, "--process-id", 0), start(*args, "--slurm", **SLURM)
+
+
+def finish(processes):
+    for process in processes:
+        said = process.communicate(timeout=400)[1]
+        assert process.returncode == 0, said
+
+
+@pytest.mark.slow
+def test_killed_while_writing_a_run_resumes_to_the_same_weights(command, alone, start, tmp_path):
+    command = [*command, "--steps", 9, "-o", tmp_path]
+    # In the first checkpoint, in the model after it, and in a later checkpoint.
+    for nth in (1, 2, 5):
+        assert start("-c", KILLED, nth, *command).wait(400) == -signal.SIGKILL
+        assert list(tmp_path.rglob(".jaxseg-partial-*"))
+    assert "Resuming" in run_cli(*command).err
+    np.testing.assert_equal(tensors(jaxseg.load(tmp_path)), tensors(jaxseg.load(alone)))
+    assert (tmp_path / "metrics.csv").read_text() == (alone / "metrics.csv").read_text()
+    assert not list(tmp_path.rglob(".jaxseg-partial-*"))
+
+
+@pytest.mark.slow
+def test_two_processes_match_one(command, alone, start, tmp_path):
+    finish(two(start, *command, "--steps", 9, "-o", tmp_path))
+    assert worst(tensors(jaxseg.load(tmp_path)), tensors(jaxseg.load(alone))) < 1e-5
+    image, mask = command[2] / "0.png", tmp_path / "mask.png"
+    finish(two(start, "predict", alone, image, "-o", mask, "--mesh", "height=2,width=2"))
+    expected = jaxseg.Predictor(jaxseg.load(alone)).segment(image)
+    np.testing.assert_array_equal(Image.open(mask), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_if_one_dies_the_other_stops_with_a_message(command, start, tmp_path, victim):
+    processes = two(start, *command, "--steps", 10**6, "-o", tmp_path)
+    while not (tmp_path / "metrics.csv").exists():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.5)
+    processes[victim].kill()
+    said = processes[1 - victim].communicate(timeout=200)[1]
+    assert processes[1 - victim].returncode != 0
+    assert "Another process has stopped" in said or "another task died" in said, said
+
+
+def test_slurm_is_read_only_when_asked_for(monkeypatch):
+    for name, value in (SLURM | {"SLURM_STEP_NODELIST": "gpu[07-09,12],big3"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert Cluster.of(None, None, None, slurm=True) == Cluster("gpu07:21234", 2, 1)
+    with pytest.raises(JaxsegError, match="or --slurm"):
+        Cluster.of("127.0.0.1:1", None, None, slurm=False)
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert Cluster.of("127.0.0.1:1", None, None, slurm=True) == Cluster("127.0.0.1:1", 8, 1, gpu=0)
+    monkeypatch.delenv("SLURM_PROCID")
+    with pytest.raises(JaxsegError, match="with srun"):
+        Cluster.of(None, None, None, slurm=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(("127.0.0.1", 2, 0), "free port"), (("127.0.0.1:1", 2, 2), "from 0")]
+)
+def test_mistaken_flags(flags, message):
+    with pytest.raises(JaxsegError, match=message):
+        Cluster.of(*flags, slurm=False)
