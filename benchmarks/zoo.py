@@ -1,6 +1,6 @@
 """Convert each model of the zoo, check it against PyTorch, and write the table in docs/models.md.
 
-    python -m benchmarks.zoo [--write] [NAME ...]
+python -m benchmarks.zoo [--write] [NAME ...]
 """
 
 import argparse
@@ -18,11 +18,11 @@ import jaxseg
 from benchmarks import report
 from benchmarks.zoo_models import ZOO, Entry
 from jaxseg.converters import outputs
+from jaxseg.display import by
 from jaxseg.inference.network import Network
 from jaxseg.inference.plan import gathers
 from jaxseg.inference.strategy import Job
 from jaxseg.inference.whole import Whole
-from jaxseg.ops.window import by
 from jaxseg.sharding.gpus import described_gpus
 from jaxseg.sharding.mesh import mesh_for
 from tests.helpers import error, gathered, picture
@@ -89,7 +89,14 @@ def _row(name: str, entry: Entry) -> list[str]:
     nbytes, ratio, halo_only = memory(model, entry.large)
     odd = entry.sizes[-1] if math.prod(entry.sizes[-1]) % 2 else None
     sizes = "any" if odd and model.fit_size(odd) == odd else "padded"
-    return [name, *errors, sizes, f"{nbytes / 2**30:.2f}", f"{ratio:.2f}", "halos" if halo_only else "gathers"]
+    return [
+        name,
+        *errors,
+        sizes,
+        f"{nbytes / 2**30:.2f}",
+        f"{ratio:.2f}",
+        "halos" if halo_only else "gathers",
+    ]
 
 
 def main() -> None:
@@ -99,7 +106,9 @@ def main() -> None:
     arguments = parser.parse_args()
     jaxseg.use_cpu_devices(4)
     logging.getLogger("jaxseg").setLevel(logging.ERROR)
-    table = report.Table("Model", "Error", "PyTorch's error", "Sizes", "GiB on 4", "Ratio", "Exchanges")
+    table = report.Table(
+        "Model", "Error", "PyTorch's error", "Sizes", "GiB on 4", "Ratio", "Exchanges"
+    )
     for name, entry in ZOO.items():
         if not arguments.names or any(part in name for part in arguments.names):
             table.add(*_row(name, entry))

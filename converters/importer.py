@@ -13,11 +13,11 @@ from torch.export import ExportedProgram
 from jaxseg.converters import capture, outputs
 from jaxseg.converters.messages import gist
 from jaxseg.converters.translate import Json, translate
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.graph import guards
 from jaxseg.graph.program import Program
 from jaxseg.models.imported import Imported
-from jaxseg.ops.window import by
 
 
 class _Tensors:

@@ -12,12 +12,12 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.pipeline import Intake
 from jaxseg.io.axes import Wanted
 from jaxseg.models.base import Model
 from jaxseg.models.unet import UNet
-from jaxseg.ops.window import by
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.overrides import Overrides
 from jaxseg.sharding.hosts import everyones

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image, open_image
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import printable, sizes
 from jaxseg.recipe import Recipe
 from jaxseg.training.pairs import refuse
 from jaxseg.training.targets import UNCOUNTED
@@ -60,7 +60,7 @@ def read_codes(path: Path, image: Image, recipe: Recipe, outputs: int, axes: str
     mask = open_image(path, Wanted(len(image.shape), channels, axes, slices=True))
     if mask.shape != image.shape:
         raise JaxsegError(
-            f"{mask.name} is {sizes(mask.shape)}, but {image.name} is {sizes(image.shape)}."
+            f"{mask.name} is {by(mask.shape)}, but {image.name} is {by(image.shape)}."
         )
     _check_orientation(mask, image)
     # A palette's indices are the classes, unless the recipe knows classes by their colours.

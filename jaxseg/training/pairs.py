@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Case, find_cases
-from jaxseg.io.image import printable
 
 _MASK = r"masks?|p|l|labels?|seg|segmentation|gt|manual1?"
 _IMAGE = r"0000|images?|img|volume|sat|training"

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 from jaxseg.inference import budget
 from jaxseg.ops.numerics import resolve_precision
-from jaxseg.ops.window import by
 from jaxseg.sharding import transfer
 from jaxseg.sharding.collectives import bytes_per_device
 from jaxseg.sharding.gpus import compiler_options
