@@ -29,7 +29,7 @@ _COPIES = 2
 
 
 def rematerialised(function: Callable[..., Any], level: str) -> Callable[..., Any]:
-    """`function(x, trained, rest)`, with a gradient in `trained` that recomputes as `level` says."""
+    """`function(x, trained, rest)`, with a gradient in `trained` that recomputes by `level`."""
     if level == "none":
         return function
 
@@ -166,7 +166,7 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
         return jax.vjp(lambda varied: work(varied, fixed), varied)[1](cotangents)[0]
 
     def backward(saved: Any, cotangents: list[Any]) -> Any:
-        varied, fixed = saved
+        varied = saved[0]
         if platform() == "cpu":
             # Always true, but XLA cannot tell, so the branch stays a computation of its own.
             some = min(varied, key=lambda array: array.size or math.inf)

@@ -83,7 +83,7 @@ def test_a_budget_selects_recomputation_with_the_same_result():
     assert lean.program(*data).level != "none" and not gathered(lean.program(*data).compiled)
     assert worst(gradients(lean), gradients(plain)) < 1e-4
     assert worst(lean.tensors(), plain.tensors()) < 1e-5
-    with pytest.raises(jaxseg.JaxsegError, match="needs at least .* Use more devices"):
+    with pytest.raises(jaxseg.JaxsegError, match=r"needs at least .* Use more devices"):
         stepped(Own(), devices, batch(), memory=100)
 
 
