@@ -85,7 +85,9 @@ def first_export(
     for any_size in (False,) if is_swin else (True, False):
         for batch in (2, 1):  # At batch 1, export cannot tell the batch from a broadcast.
             try:
-                return export(module, torch.zeros(batch, *shape, dtype=dtype), output, False, any_size)
+                return export(
+                    module, torch.zeros(batch, *shape, dtype=dtype), output, False, any_size
+                )
             except TimeoutError:
                 break
             except Exception as error:  # The model's own code may raise anything.
@@ -121,7 +123,7 @@ def guards_of(program: ExportedProgram) -> list[str]:
     found = [_SIZE.sub(lambda m: axes[int(m[1])], code) for code in program._guards_code]
     named: dict[Any, str] = {}
     for name, size in zip(axes, shape, strict=True):
-        expression = size if isinstance(size, int) else size.node.expr
+        expression: Any = size if isinstance(size, int) else size.node.expr
         if isinstance(size, int) or expression.is_number:
             found += [] if name.isdecimal() else [f"{name} == {expression}"]
             continue
@@ -196,7 +198,7 @@ def inputs_of(program: ExportedProgram) -> dict[str, Any]:
     """The real tensor behind each placeholder, by the placeholder's name. The input has None."""
     held = {**program.state_dict, **program.constants}
     return {
-        spec.arg.name: None if spec.kind == InputKind.USER_INPUT else held[spec.target]  # type: ignore[index]
+        spec.arg.name: None if spec.kind == InputKind.USER_INPUT else held[spec.target]
         for spec in program.graph_signature.input_specs
     }
 

@@ -69,7 +69,7 @@ def _identity(tensor: torch.Tensor) -> Any:
 
 def _float_type(tensors: Sequence[torch.Tensor]) -> torch.dtype:
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if is_double and jax.config.jax_enable_x64 else torch.float32
+    return torch.float64 if is_double and jax.enable_x64.value else torch.float32
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

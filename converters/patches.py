@@ -32,7 +32,7 @@ def _fastai_cast(layer: Any, undo: ExitStack) -> None:
 
 def _monai_upcat(block: Any, undo: ExitStack) -> None:
     """It pads by one where sizes differ, which is the same as padding by the difference."""
-    skips = []
+    skips: list[torch.Tensor] = []
 
     def pad_to_skip(_: nn.Module, inputs: Any, up: torch.Tensor) -> torch.Tensor:
         skip = skips.pop()

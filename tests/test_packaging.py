@@ -68,9 +68,9 @@ class Environment:
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A new repository of the tracked files, so that nothing built or forgotten here can help."""
+    """A new repository of the files that git does not ignore, so that nothing built here helps."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", "-z", cwd=ROOT).split("\0"):
+    for name in run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)

@@ -159,10 +159,11 @@ class _Reader:
             return
         if name == "CropForeground" and (source := arguments.pop("source_key", key)) != key:
             raise _refusal(transform, f"source_key={source!r}")
-        functions: dict[str, Callable] = {
+        functions: dict[str, Any] = {
             **STEPS,
-            **dict.fromkeys((*_NO_CHANGE, "AddChannel"), lambda: []),
-            **dict.fromkeys(("EnsureChannelFirst", "AsChannelFirst"), _channels_first),
+            **{unchanging: lambda: [] for unchanging in (*_NO_CHANGE, "AddChannel")},
+            "EnsureChannelFirst": _channels_first,
+            "AsChannelFirst": _channels_first,
             "LoadImage": self._load,
         }
         self.steps += _call(transform, arguments, functions.get(name))
@@ -190,7 +191,7 @@ class _Reader:
             return
         if name == "Invert" and arguments.pop("transform", None) != self.preprocessing:
             raise _refusal(transform, "another transform than the pre-processing")
-        functions: dict[str, Callable] = {
+        functions: dict[str, Any] = {
             **dict.fromkeys(_NO_CHANGE, lambda: None),
             "Activations": self._activate,
             "AsDiscrete": self._decide,

@@ -89,11 +89,12 @@ def _several_devices() -> list:
     """The accelerators if there are several, and otherwise CPU devices: the check must shard."""
     import jax
 
-    from jaxseg.sharding.devices import prepare
+    from jaxseg.sharding.devices import prepare, present
 
     with suppress(RuntimeError):  # JAX is running, so the devices are what they are.
         prepare(_CPU_DEVICES)
-    if jax.default_backend() == "cpu" or jax.device_count() == 1:
+    devices = present()
+    if devices[0].platform == "cpu" or len(devices) == 1:
         with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
             return jax.devices("cpu")[:_CPU_DEVICES]
-    return jax.devices()
+    return devices

@@ -24,10 +24,10 @@ def export(
     check_writable(out, overwrite=overwrite)
     require_torch()
     from jaxseg.converters.export import state_dict, write
-    from jaxseg.sharding.devices import start
+    from jaxseg.sharding.devices import present
     from jaxseg.store import load
 
-    start()
+    present()
     loaded = load(model)
     weights = state_dict(loaded, fold)
     write(weights, out, overwrite=overwrite)

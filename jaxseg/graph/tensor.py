@@ -117,9 +117,8 @@ def conform(x: Tensor, groups: Sequence[Group], lead: int) -> Map:
         return x
     factors = [factor for group in groups for factor in group]
     extents = {factor.axis: factor.size for factor in factors}
-    order = sorted(
-        range(len(factors)), key=lambda i: lead if factors[i].axis is None else factors[i].axis
-    )
+    places = [lead if factor.axis is None else factor.axis for factor in factors]
+    order = sorted(range(len(factors)), key=places.__getitem__)
     shape = (*(extents.get(axis, 1) for axis in range(lead)), channels_in(tuple(factors)))
     sizes = [factor.size for factor in factors]
     data = apply(plain(x), fn=lambda a: a.reshape(sizes).transpose(order).reshape(shape))

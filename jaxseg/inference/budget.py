@@ -58,7 +58,7 @@ def less_margin(capacity: int) -> int:
 def device_memory(devices: Sequence[jax.Device]) -> int:
     """The default budget for each device. CPU devices share the host's memory."""
     local = [device for device in devices if device.process_index == jax.process_index()]
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in local]
     mine = less_margin(min(limits)) if all(limits) else int(0.6 * host_memory()) // len(local)
     return agreed(mine, devices)
 

@@ -77,7 +77,7 @@ class Predictor:
         x = np.asarray(x)
         if x.dtype.kind not in "fiubV":
             raise JaxsegError(f"The network takes real numbers, not {x.dtype}.")
-        x = x if x.dtype == np.float64 and jax.config.jax_enable_x64 else np.asarray(x, np.float32)
+        x = x if x.dtype == np.float64 and jax.enable_x64.value else np.asarray(x, np.float32)
         shape = self._batched(x.shape)
         with budget.explaining_exhaustion(self._advice()):
             y = self._run(x.reshape(shape), rule)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -227,8 +228,9 @@ class _Planner:
             elif value in whole:
                 (small if step.op else constants).append(value)
                 whole.update(step.inputs)
-        found = (tuple(reversed(group)) for group in (loaded, given, computed, small, constants))
-        return Stage(self.graph, tuple(targets), *found, self.limits.chunks)  # type: ignore[call-arg]
+        groups = (loaded, given, computed, small, constants)
+        found: list[Any] = [*(tuple(reversed(group)) for group in groups), self.limits.chunks]
+        return Stage(self.graph, tuple(targets), *found)
 
     def _split(self, start: int, stop: int, needed: set[int]) -> list[Stage]:
         stage = self._stage(start, stop, needed)

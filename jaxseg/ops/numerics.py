@@ -26,7 +26,7 @@ def resolve_precision(name: str) -> tuple[Any, str]:
 
 def precision() -> jax.lax.Precision | None:
     """Full float32, which is not JAX's default on GPUs, unless the user has chosen otherwise."""
-    return None if jax.config.jax_default_matmul_precision else jax.lax.Precision.HIGHEST
+    return None if jax.default_matmul_precision.value else jax.lax.Precision.HIGHEST
 
 
 def widened(x: jax.Array) -> jax.Array:

@@ -59,6 +59,7 @@ def project(x: jax.Array, *, tables: tuple[RowMap, ...]) -> jax.Array:
 
 def dense(rows: RowMap, extent: int) -> np.ndarray:
     """A row map as a matrix of shape `(rows, extent)`."""
+    assert rows.weight is not None
     matrix = np.zeros((len(rows.index), extent))
     np.add.at(matrix, (np.arange(len(matrix))[:, None], rows.index), rows.weight)
     return matrix

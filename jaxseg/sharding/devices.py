@@ -62,15 +62,14 @@ def start(count: int | None = None) -> list[jax.Device]:
             "each other's files. PyPI's torch brings CUDA 13: make a new environment that has "
             "jaxseg's `cuda` or `pascal` extra without torch, or with torch's CPU build."
         )
-    with _without_idle_plugins():
-        devices = jax.devices()
+    devices = present()
     kind = devices[0].platform.upper()
     if count is not None and count > len(devices):
         raise JaxsegError(
             f"Asked for {count} devices, but there are only {len(devices)} {kind} device(s). "
             f"Use at most {len(devices)}."
         )
-    if kind == "CPU" and has_nvidia_gpu() and jax.config.jax_platforms != "cpu":
+    if kind == "CPU" and has_nvidia_gpu() and jax.config.values["jax_platforms"] != "cpu":
         notice(
             "An NVIDIA GPU is present, but JAX fell back to the CPU. Install jaxseg's `cuda` "
             "extra, or `pascal` for a P40, P100 or GTX 10 series card."
@@ -78,6 +77,12 @@ def start(count: int | None = None) -> list[jax.Device]:
     elif kind == "CPU" and count is not None and count > 1:
         notice(f"No accelerator in use: running on {count} CPU devices.")
     return devices[:count]
+
+
+def present() -> list[jax.Device]:
+    """Start JAX and give its devices, with no notice: for work that needs no accelerator."""
+    with _without_idle_plugins():
+        return jax.devices()
 
 
 @contextmanager
@@ -115,8 +120,7 @@ def load_cuda_compiler() -> None:
     """Register XLA's CUDA plugin as a compiler, whether or not there is a GPU."""
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    with _without_idle_plugins():
-        jax.devices()
+    present()
     if sys.modules.get(CUDA_EXTENSION, True) is None:
         del sys.modules[CUDA_EXTENSION]
     while _put_off and not any(name in sys.modules for name in _CUDA_PLUGINS):

@@ -75,7 +75,7 @@ def _converted(batch: Any, ignore: int | None) -> Batch:
             f"{np.shape(batch[1])}. Give (batch, *spatial, channels) and (batch, *spatial); "
             "PyTorch's tensors have their channels first."
         )
-    is_double = x.dtype == np.float64 and jax.config.jax_enable_x64
+    is_double = x.dtype == np.float64 and jax.enable_x64.value
     x = np.asarray(x, np.float64 if is_double else np.float32)
     labels = np.asarray(labels, x.dtype if labels.dtype.kind in "fV" else np.int32)
     return x, labels if ignore is None else np.where(labels == ignore, UNCOUNTED, labels)

@@ -118,7 +118,7 @@ class Checkpoints:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise _Damaged(error) from error
-        return jax.tree.structure(shapes).unflatten(sets["state"].values()), progress
+        return jax.tree.unflatten(jax.tree.structure(shapes), sets["state"].values()), progress
 
     def _check(self, record: dict[str, Any], blanks: dict[str, Tensors]) -> None:
         """Refuse to carry on another run."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import optax
 
 from jaxseg.errors import JaxsegError
 from jaxseg.training.network import Network, Patterns
 
-Optimizers = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
+Optimizers: TypeAlias = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
 
 
 @dataclass(frozen=True)

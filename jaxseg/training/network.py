@@ -120,7 +120,7 @@ class Network:
 
     def _state(self, tensors: Mapping[str, Any]) -> Any:
         keys = {n: jax.random.wrap_key_data(tensors[n], impl=i) for n, i in self._keys.items()}
-        return self._tree.unflatten(keys.get(name, tensors[name]) for name in self._names)
+        return jax.tree.unflatten(self._tree, [keys.get(n, tensors[n]) for n in self._names])
 
 
 def _named(state: Any) -> Tensors:

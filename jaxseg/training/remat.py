@@ -166,17 +166,17 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
         return jax.vjp(lambda varied: work(varied, fixed), varied)[1](cotangents)[0]
 
     def backward(saved: Any, cotangents: list[Any]) -> Any:
-        varied = saved[0]
+        varied, fixed = saved
         if platform() == "cpu":
             # Always true, but XLA cannot tell, so the branch stays a computation of its own.
             some = min(varied, key=lambda array: array.size or math.inf)
             always = jax.lax.abs(some[(0,) * some.ndim]) != -1
             unused = partial(jax.tree.map, jnp.zeros_like, varied)
-            return jax.lax.cond(always, partial(gradient, *saved, cotangents), unused), None
+            return jax.lax.cond(always, partial(gradient, varied, fixed, cotangents), unused), None
         floats = [g if g.dtype != jax.dtypes.float0 else None for g in cotangents]
-        saved, floats = jax.lax.optimization_barrier((saved, floats))
+        varied, fixed, floats = jax.lax.optimization_barrier((varied, fixed, floats))
         tied = [g if f is None else f for f, g in zip(floats, cotangents, strict=True)]
-        return jax.lax.optimization_barrier(gradient(*saved, tied)), None
+        return jax.lax.optimization_barrier(gradient(varied, fixed, tied)), None
 
     function = jax.custom_vjp(work)
     function.defvjp(lambda *arrays: (work(*arrays), arrays), backward)

@@ -70,7 +70,8 @@ class Step:
         # A sum is not finite if any term is not, and costs less than asking of each.
         finite = jnp.isfinite(loss + sum((g * 0).sum() for g in gradients.values()))
 
-        updated, optimizers = {}, list(state["optimizer"])
+        updated: Tensors = {}
+        optimizers = list(state["optimizer"])
         for i in active:
             own, slopes = ({n: t[n] for n in self.groups[i].names} for t in (tensors, gradients))
 

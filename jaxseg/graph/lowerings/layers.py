@@ -112,7 +112,7 @@ def _avg_pool(dims: int, x: Tensor, size: Any, stride: Any, padding: Any, *optio
     image = Image.of(x, dims)
     window = _pool_window(image, size, stride, padding, 1, ceil_mode)
     if divisor is None:
-        return image.holding(pool.mean_over(image.data, window, count_padding))
+        return image.holding(pool.mean_over(image.data, window, bool(count_padding)))
     gain = math.prod(window.size) / divisor
     return elementwise(
         lambda a: a * gain, image.holding(pool.window_mean(image.data, window=window))
