@@ -71,7 +71,7 @@ def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Whole:
 
 
 def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
-    """On 4 devices: bytes on each, its activations' share of one device's, and if it is halo-only."""
+    """On 4 devices: bytes on each, the share of one device's activations, and if halo-only."""
     one, four = on_gpus(model, size, 1), on_gpus(model, size, 4)
     weights = one.network.weight_bytes
     ratio = (four.bytes_per_device - weights) / (one.bytes_per_device - weights)

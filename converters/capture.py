@@ -182,7 +182,7 @@ def widen(
 
 
 def _around(base: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Sizes that change the parity of each level, for all axes and for each alone. Then tiny ones."""
+    """Sizes that change the parity of each level, on all axes and on each. Then tiny ones."""
     for step in (1, 2, 4, 8, 16, 32):
         yield tuple(n + step for n in base)
     for axis in range(len(base)):

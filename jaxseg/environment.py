@@ -41,7 +41,7 @@ def clashing_cuda_packages() -> list[str]:
 
 
 def configure_command_line() -> None:
-    """Cache compiled programs, find the compiler and use the whole card. The user's settings win."""
+    """Cache compiled programs, find the compiler and use the whole card. Users' settings win."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     if os.access(home if Path(home).exists() else Path(home).parent, os.W_OK):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home, "jaxseg")))

@@ -255,7 +255,7 @@ def elementwise(fn: Callable[..., Any], *operands: Any) -> Tensor:
 
 
 def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: int) -> Tensor:
-    """`fn(*arrays, axis=...)`, which leaves one axis with `size`. It gathers unless that is local."""
+    """`fn(*arrays, axis=...)`, which leaves one axis with `size`. It gathers unless local."""
     maps = align(tensors, free=axis)
     if maps is None:
         return apply(*map(plain, tensors), fn=lambda *arrays: fn(*arrays, axis=axis))

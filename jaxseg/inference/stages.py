@@ -40,7 +40,7 @@ GPU_PRICES = Prices(byte_moved=1300, byte_computed=40, round=1e10, compilation=3
 
 @dataclass(frozen=True)
 class Limits:
-    """`device` is the room for a tile's work, and `chunks` a grid to align the result's tiles to."""
+    """`device` is the room for a tile's work, and `chunks` the grid that result tiles lie on."""
 
     device: int
     host: int

@@ -192,5 +192,6 @@ def _remedy(job: Job, budget: int) -> str:
     remedy = f"It fits with --memory {show(enough * 1.006).replace(' ', '')}"
     if budget > 2.5 * weights and not (job.traced and gathers_in(job.traced[0])):
         activations = (job.whole.bytes_per_device - weights) * job.mesh.size
-        return f"{remedy}, or on about {math.ceil(1.2 * activations / (budget - 2 * weights))} devices."
+        count = math.ceil(1.2 * activations / (budget - 2 * weights))
+        return f"{remedy}, or on about {count} devices."
     return f"{remedy}."

@@ -69,7 +69,7 @@ class Model(nnx.Module):
         return tuple(spatial)
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
-        """`batch` if the network takes that many examples at once, or else a number it does take."""
+        """`batch` if the network takes that many examples at once, or else a number it takes."""
         return batch
 
     def check_input(self, shape: Sequence[int], dtype: Any = jnp.float32) -> None:

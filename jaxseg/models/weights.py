@@ -4,7 +4,7 @@ from flax import nnx
 
 
 def named_weights(model: nnx.Module) -> dict[str, nnx.Variable]:
-    """Every parameter and buffer under its dotted name, which for a converted graph is PyTorch's."""
+    """Every parameter and buffer by its dotted name, which for a converted graph is PyTorch's."""
     return {
         weight_name(path): node
         for path, node in nnx.iter_graph(model)

@@ -45,7 +45,7 @@ def _flat(parts: Sequence[jax.Array], kernel: jax.Array, window: Window) -> jax.
 
 
 def grouped(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
-    """Depthwise, as shifted products. Otherwise as a few dense convs with zeros in their kernels."""
+    """Depthwise, as shifted products. Otherwise a few dense convs with zeros in their kernels."""
     inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
     if inputs == 1:
         return _depthwise(x, kernel[..., 0, :], window, outputs)
