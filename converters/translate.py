@@ -263,10 +263,10 @@ class _Translation:
         for number in reversed(range(len(self.nodes))):
             if number in live or "writes" in self.nodes[number]:
                 live |= {number, *(ref["node"] for ref in _references(self.nodes[number]))}
+        lacking = [(self.nodes[n], op) for n, op in self._lacking.items() if n in live]
         self.missing = {
-            f"{self.nodes[n]['op'].partition('.')[0]} at {self.nodes[n].get('at', 'an unknown line')}": op
-            for n, op in self._lacking.items()
-            if n in live
+            f"{node['op'].partition('.')[0]} at {node.get('at', 'an unknown line')}": op
+            for node, op in lacking
         }
         numbers = {old: new for new, old in enumerate(sorted(live))}
         self.nodes = [self.nodes[old] for old in numbers]

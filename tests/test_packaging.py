@@ -27,6 +27,7 @@ def run(*command, cwd=None):
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "cudart_stub" not in done.stderr  # An idle CUDA plugin is kept quiet.
     return done.stdout
 
 
