@@ -5,6 +5,10 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
+import jax
+
 import jaxseg
 
 jaxseg.use_cpu_devices(8)
+# Start now, or a first test that passes --devices would set the count for all the others.
+jax.devices()

@@ -1,6 +1,5 @@
 """The training loop: steps, validation, early stopping, checkpoints and progress."""
 
-import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -97,8 +96,8 @@ class Loop:
         while ahead:
             positions, batches = zip(*ahead, strict=True)
             results = [
-                self.trainer.train(*batch, active)
-                for batch, (_, active) in zip(batches, self.feeds, strict=True)
+                self.trainer.train(x, labels, active)
+                for (x, labels), (_, active) in zip(batches, self.feeds, strict=True)
             ]
             # The next batch is read while the devices work.
             is_last = progress.step + 1 == self.schedule.steps
@@ -121,13 +120,16 @@ class Loop:
     def _loss(self, results: Sequence[Any], batches: Sequence[Batch]) -> float:
         for result, batch in zip(results, batches, strict=True):
             if result["failed"]:
-                kept = self.run.checkpoints.paths() if self.run else []
-                raise JaxsegError(
-                    f"The loss or its gradient is not finite at step {self.progress.step + 1}, so "
-                    f"training has stopped. {self._cause(*batch)}"
-                    + (f" The last good checkpoint is {kept[0]}." if kept else "")
-                )
+                step = self.progress.step + 1
+                raise self._stop("The loss or its gradient", step, self._cause(*batch))
         return float(results[0]["loss"])
+
+    def _stop(self, what: str, step: int, cause: str) -> JaxsegError:
+        kept = self.run.checkpoints.paths() if self.run else []
+        return JaxsegError(
+            f"{what} is not finite at step {step}, so training has stopped. {cause}"
+            + (f" The last good checkpoint is {kept[0]}." if kept else "")
+        )
 
     def _cause(self, x: np.ndarray, labels: np.ndarray) -> str:
         if not (np.isfinite(x).all() and np.isfinite(labels).all()):
@@ -158,18 +160,20 @@ class Loop:
             print(line + " (best)" * is_best, file=sys.stderr, flush=True)
         if self.run:
             state = trainer.spread.fetch(trainer.state)
+            if not all(np.isfinite(state["model"][n]).all() for n in trainer.network.parameters):
+                raise self._stop("A parameter", progress.step, "Lower the learning rate.")
             self.run.save(state, progress)
             if not is_over:
                 tensors = state["model"] if is_best or not progress.best else None
                 self.run.publish(trainer.network, tensors, progress)
 
     def _validate(self, source: Source) -> dict[str, Any]:
-        found = [
-            (len(x) / len(parts), part)
-            for x, labels in source.one_pass()
-            for parts in [self._validated(x, labels)]
-            for part in parts
-        ]
+        found = []
+        for x, labels in source.one_pass():
+            results = self.trainer.validate(x, labels)
+            if not all(np.isfinite(part["loss"]) for part in results):
+                raise self._stop("The validation loss", self.progress.step, self._cause(x, labels))
+            found += [(len(x) / len(results), part) for part in results]
         if not found:
             raise JaxsegError("There are no validation batches. Give a list or a loader of them.")
         sizes, parts = zip(*found, strict=True)
@@ -179,23 +183,13 @@ class Loop:
         finite = {name: float(value) if np.isfinite(value) else None for name, value in row.items()}
         return {"step": self.progress.step, **finite}
 
-    def _validated(self, x: np.ndarray, labels: np.ndarray) -> list[dict[str, np.ndarray]]:
-        parts = self.trainer.validate(x, labels)
-        if not all(np.isfinite(part["loss"]) for part in parts):
-            raise JaxsegError(
-                f"The validation loss is not finite at step {self.progress.step}, so training has "
-                f"stopped. {self._cause(x, labels)}"
-            )
-        return parts
-
     def _is_over(self, step: int, epoch: int) -> bool:
         steps, epochs = self.schedule.steps, self.schedule.epochs
         return step >= (steps or math.inf) or epoch >= (epochs or math.inf)
 
     def _has_stalled(self) -> bool:
         best, patience = self.progress.best_step or 0, self.schedule.patience
-        since = itertools.takewhile(lambda r: r["step"] > best, reversed(self.progress.validations))
-        if not patience or len(list(since)) < patience:
+        if not patience or sum(row["step"] > best for row in self.progress.validations) < patience:
             return False
         notice(f"Stopping early: {self.schedule.monitor} has not improved since step {best}.")
         return True

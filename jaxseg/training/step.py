@@ -149,5 +149,5 @@ def _rescaled(scale: dict[str, jax.Array], finite: jax.Array) -> dict[str, jax.A
     """Halve the loss scale on overflow, and double it after a long run without one."""
     steps = jnp.where(finite, scale["steps"] + 1, 0)
     grown = jnp.where(steps < _GROWTH_INTERVAL, scale["factor"], scale["factor"] * 2)
-    factor = jnp.where(finite, grown, scale["factor"] / 2).clip(1, 2**40)
+    factor = jnp.where(finite, grown, scale["factor"] / 2).clip(1.0, 2.0**40)
     return {"factor": factor, "steps": steps % _GROWTH_INTERVAL}

@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -40,7 +41,11 @@ def fastai_unet():
     from tests.training.learners import narrow_resnet
 
     fancy = {"self_attention": True, "act_cls": nn.Mish, "blur": True}
-    return learner.create_unet_model(narrow_resnet, 2, (64, 96), pretrained=False, **fancy)
+    module = learner.create_unet_model(narrow_resnet, 2, (64, 96), pretrained=False, **fancy)
+    # The last layer only changes the tensor's class, but on the way it rounds float64 to float32.
+    assert type(module.layers[-1]).__name__ == "ToTensorBase"
+    del module.layers[-1]
+    return module
 
 
 # How to build each, and the shape that it trains at. nnU-Net takes only even sizes; these are odd
@@ -95,7 +100,9 @@ def check(name, mesh, dtype, tolerance):
     model, steps = reference(name, dtype)
     layout = jaxseg.make_mesh(**MESHES[mesh]) if MESHES[mesh] else jax.devices()[:6]
     loss = functools.partial(jaxseg.losses.dice_cross_entropy, weights=[1, 3], ignore=255)
-    trained = trainer(model, layout, loss=loss)
+    # In float32 no gradient is compared, so one parameter's is enough, and compiles far quicker.
+    last = {list(steps[0][3])[-1]: optax.sgd(0.05)}
+    trained = trainer(model, layout, last if dtype == "float32" else None, loss=loss)
     trained.start()
     for x, labels, expected, slopes, buffers in steps[: 3 if dtype == "float64" else 1]:
         assert float(trained.train(x, labels)["loss"]) == pytest.approx(expected, rel=tolerance)
