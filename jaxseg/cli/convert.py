@@ -44,7 +44,7 @@ def convert(
     *,
     overrides: Overrides,
 ) -> None:
-    """Convert a PyTorch model, check it against the original, and write a model folder."""
+    """Turn a PyTorch model into a model folder. It is checked against the original first."""
     from jaxseg.converters import require_torch
 
     arguments = {} if model_args is None else parse_config(model_args, "--model-args")

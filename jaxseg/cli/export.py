@@ -18,7 +18,7 @@ def export(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a model's weights as a PyTorch state dict, under their original names."""
+    """Write a model's weights as a PyTorch state dict. They keep their original names."""
     from jaxseg.converters import require_torch
 
     check_writable(out, overwrite=overwrite)

@@ -37,7 +37,7 @@ def plan(
     precision: options.Precision = "float32",
     trust: options.Trust = False,
 ) -> None:
-    """Show the mesh, strategy, memory per device and collectives, without running the model."""
+    """Show the mesh, memory per device and collectives. The model is compiled, and not run."""
     size = options.parse_shape(shape, "--shape")
     if not train and (accumulate > 1 or shard_weights):
         raise JaxsegError("--accumulate and --shard-weights are for training. Add --train.")
