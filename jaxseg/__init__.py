@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxseg import plot as plot
+    from jaxseg import recipe as recipe
     from jaxseg.converters import from_torch as from_torch
     from jaxseg.converters import to_torch as to_torch
     from jaxseg.errors import JaxsegError as JaxsegError
@@ -40,6 +41,7 @@ _MODULES = {
     "losses": "jaxseg.training.losses",
     "metrics": "jaxseg.training.metrics",
     "plot": "jaxseg.plot",
+    "recipe": "jaxseg.recipe",
 }
 
 __all__ = [*_HOMES, *_MODULES]  # noqa: PLE0604

@@ -31,6 +31,11 @@ class Model(nnx.Module):
         self._source = json.dumps(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "recipe" and not isinstance(value, Recipe):
+            raise JaxsegError(
+                f"A model's recipe is a jaxseg.recipe.Recipe, not {type(value).__name__}. Change "
+                "parts of it with dataclasses.replace(model.recipe, ...)."
+            )
         if name == "source":  # NNX would take the dict for a submodule.
             name, value = "_source", json.dumps(value)
         super().__setattr__(name, value)

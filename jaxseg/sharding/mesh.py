@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -65,7 +65,15 @@ def describe(sizes: Mapping[str, int]) -> str:
 def devices_of(layout: Layout | None) -> list[jax.Device]:
     """The devices in a layout. With none, those of the mesh that is set, or else all."""
     layout = default_layout() if layout is None else layout
-    return list(layout.devices.flat) if isinstance(layout, Mesh) else list(layout)
+    if isinstance(layout, Mesh):
+        return list(layout.devices.flat)
+    devices = list(layout) if isinstance(layout, Iterable) else []
+    if not devices or not all(hasattr(device, "platform") for device in devices):
+        raise JaxsegError(
+            f"{layout!r} is not a mesh or a list of devices. Give one such as "
+            "jaxseg.make_mesh(height=2), or jax.devices()[:2]."
+        )
+    return devices
 
 
 def default_layout() -> Layout:

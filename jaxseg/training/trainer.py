@@ -55,7 +55,7 @@ class Trainer:
         if isinstance(self._layout, Mesh):
             devices = devices_of(mesh_for(self._layout, (1,) * 5))
         else:
-            devices = list(self._layout)
+            devices = devices_of(self._layout)
         given = options.memory
         self.budget = budget.device_memory(devices) if given is None else budget.parse_memory(given)
         shapes = jax.eval_shape(self._first_state, network.read())
