@@ -21,6 +21,7 @@ from PIL import Image
 import jaxseg
 from benchmarks.references import Reference
 from jaxseg.models.weights import named_weights
+from jaxseg.sharding.devices import start
 
 Batch = tuple[np.ndarray, np.ndarray]
 HELD_OUT = 4
@@ -30,8 +31,12 @@ def read(folder: Path) -> list[Batch]:
     def pixels(path: Path) -> np.ndarray:
         return np.asarray(Image.open(path).convert("L"), np.float32)[None] / 255
 
+    def standardised(x: np.ndarray) -> np.ndarray:
+        """Slices differ in brightness, which batch norm hides in training but not in eval mode."""
+        return (x[..., None] - x.mean()) / x.std()
+
     images = sorted((folder / "images").glob("*.png"))
-    return [(pixels(p)[..., None], pixels(folder / "masks" / p.name) < 0.5) for p in images]
+    return [(standardised(pixels(p)), pixels(folder / "masks" / p.name) < 0.5) for p in images]
 
 
 def drawn(slices: list[Batch], steps: int, clock: list[float]) -> Iterator[Batch]:
@@ -75,7 +80,7 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=[8, 16, 32])
     parser.add_argument("--devices", type=int, default=4)
     args = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", args.devices)
+    devices = start(args.devices)
     slices, steps, widths = read(args.folder), args.steps, tuple(args.widths)
     training, held_out = slices[:-HELD_OUT], slices[-HELD_OUT:]
     rate = optax.warmup_cosine_decay_schedule(4e-4, 1e-2, steps // 10, steps, 1e-4)
@@ -86,7 +91,6 @@ def main() -> None:
         variable.set_value(jax.device_put(module.state_dict()[name].numpy().copy()))
     ours: list[float] = []
     theirs: list[float] = []
-    devices = jax.devices()[: args.devices]
     batches = drawn(training, steps, ours)
     history = jaxseg.fit(model, optax.adam(rate), batches, validation=held_out, mesh=devices)
     dice = history[-1]["dice"], in_torch(module, drawn(training, steps, theirs), rate, held_out)

@@ -22,6 +22,14 @@ from tests.training.helpers import gradients, trainer, worst
 MESHES = {"1": {"height": 1}, "6": None, "2x2x2": {"batch": 2, "height": 2, "width": 2}}
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles():
+    """Each program runs three times, so LLVM's optimiser would take most of the time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def smp_unet():
     smp = pytest.importorskip("segmentation_models_pytorch")
     return smp.Unet("resnet18", 3, None, decoder_channels=(8, 8, 4), classes=2)
