@@ -94,7 +94,9 @@ def test_damaged_weights_are_never_used(tmp_path):
     assert refused >= 3
 
 
-@pytest.mark.parametrize(("kind", "name"), [("unet", "manifest"), ("graph", "manifest"), ("graph", "graph")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("unet", "manifest"), ("graph", "manifest"), ("graph", "graph")]
+)
 @pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_fuzzed_files_give_only_clear_errors(tmp_path, kind, name, count):
     folder = copied(tmp_path, kind)
@@ -104,7 +106,9 @@ def test_fuzzed_files_give_only_clear_errors(tmp_path, kind, name, count):
     for text in [*texts, *corruptions(path.read_bytes(), count // 4)]:
         path.write_bytes(text)
         if name == "graph":  # Past the checksum, as a file that was edited on purpose would be.
-            (folder / "manifest.json").write_text(json.dumps({**manifest, "graph": zlib.crc32(text)}))
+            (folder / "manifest.json").write_text(
+                json.dumps({**manifest, "graph": zlib.crc32(text)})
+            )
         try:
             model = jaxseg.load(folder)
             if name == "graph":

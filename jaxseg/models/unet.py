@@ -15,7 +15,7 @@ from jaxseg.models import layers
 from jaxseg.models.base import Model
 from jaxseg.ops.pointwise import activate
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Any] = {
     "relu": jax.nn.relu,
     "leaky_relu": lambda x: jax.numpy.where(x > 0, x, 0.01 * x),
     "elu": jax.nn.elu,
@@ -23,7 +23,7 @@ _ACTIVATIONS = {
     "silu": jax.nn.silu,
     "mish": jax.nn.mish,
 }
-_NORMS = {
+_NORMS: dict[str | None, Any] = {
     "batch": layers.BatchNorm,
     "instance": partial(layers.InstanceNorm, affine=True),
     "group": lambda channels: layers.GroupNorm(math.gcd(8, channels), channels),
@@ -61,8 +61,10 @@ class Config:
             if (value := getattr(self, name)) not in choices:
                 raise JaxsegError(f"A UNet's {name} is one of {choices}, not {value!r}.")
         counts = [self.in_channels, self.classes, *self.up_widths, *sum(self.block_widths, ())]
-        if not all(isinstance(count, int) and count > 0 for count in counts):
-            raise JaxsegError(f"A UNet's channels and widths are positive integers: got {counts}.")
+        if not all(isinstance(count, int) and 0 < count <= 2**16 for count in counts):
+            raise JaxsegError(f"A UNet's channels and widths are from 1 to 65,536: got {counts}.")
+        if len(self.up_widths) > 30:
+            raise JaxsegError("A UNet has at most 31 levels.")
         pairs = {len(pair) for pair in self.block_widths}
         if pairs != {2} or len(self.block_widths) != 2 * len(self.up_widths) + 1:
             raise JaxsegError(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxseg.ops.numerics import precision, widened
 from jaxseg.ops.record import op
+from jaxseg.sharding.annotate import constrain
 from jaxseg.sharding.halo import on_blocks
 
 # The most scores to hold at once.
@@ -54,5 +55,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, heads: int, scale: fl
         y = attend(by_head(blocks[0]), by_head(keys), by_head(values), scale)
         return y.swapaxes(1, 2).reshape(*blocks[0].shape[:-1], -1)
 
+    # Otherwise XLA gathers earlier, and has every device compute all the keys and values.
+    k, v = (constrain(x) if x.ndim == q.ndim else x for x in (k, v))
     with jax.named_scope("attention"):
         return on_blocks(work, q.shape[1:-1], [q], per_example=[k, v])

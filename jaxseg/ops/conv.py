@@ -16,7 +16,8 @@ from jaxseg.ops.direct import direct
 from jaxseg.ops.record import op
 from jaxseg.ops.rows import pad, pick
 from jaxseg.ops.shuffle import depth_to_space
-from jaxseg.ops.window import Sizes, Window, per_axis, slide
+from jaxseg.ops.slide import mends_edges, slide
+from jaxseg.ops.window import Sizes, Window, per_axis
 from jaxseg.sharding.annotate import constrain, shard_counts
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -57,9 +58,10 @@ def conv(
             return cpu.convolve(blocks, kernel, bias, local, groups, finish)
         return finish(direct(blocks, kernel, local, groups), bias)
 
-    if (axis := _wide_axis(parts[0], window)) is not None:
-        return constrain(finish(_tap_by_tap(parts, weight, window, groups, axis), bias))
-    if _annotations_suffice(parts[0], window, groups) and not cpu.in_use():
+    if groups == 1 and (axis := _wide_axis(parts[0], window)) is not None:
+        return constrain(finish(_tap_by_tap(parts, weight, window, axis), bias))
+    by_hand = cpu.in_use() or mends_edges(parts, window)
+    if _annotations_suffice(parts[0], window, groups) and not by_hand:
         return constrain(finish(direct(parts, kernel, window, groups), bias))
     return slide(on_block, parts, window, (kernel, bias))
 
@@ -90,7 +92,7 @@ def _wide_axis(x: jax.Array, window: Window) -> int | None:
 
 
 def _tap_by_tap(
-    parts: Sequence[jax.Array], weight: jax.Array, window: Window, groups: int, axis: int
+    parts: Sequence[jax.Array], weight: jax.Array, window: Window, axis: int
 ) -> jax.Array:
     """Convolve with one slice of the kernel at a time and shift the results, so no halo is held."""
     extent = parts[0].shape[axis + 1]
@@ -100,7 +102,7 @@ def _tap_by_tap(
     terms = []
     for tap, piece in enumerate(jnp.split(weight, window.size[axis], axis + 2)):
         source = rows + tap * window.dilation[axis]
-        y = conv(parts, piece, None, window=flat, groups=groups)
+        y = conv(parts, piece, None, window=flat)
         terms.append(pick(y, axis + 1, np.where((source >= 0) & (source < extent), source, -1)))
     return reduce(jnp.add, terms)
 

@@ -11,6 +11,7 @@ from jax import lax
 from jaxseg.ops.numerics import precision
 from jaxseg.ops.window import Window
 from jaxseg.sharding.annotate import constrain
+from jaxseg.sharding.devices import platform
 
 
 def pieces(parts: Sequence[jax.Array], kernel: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
@@ -26,7 +27,8 @@ def direct(
     axes = "DHW"[-len(window.size) :]
     terms = []
     for x, piece in pieces(parts, kernel):
-        if groups == 1 and window == Window.of(len(axes), 1):
+        # On a GPU, a matrix product would cost a change of layout on either side.
+        if groups == 1 and window == Window.of(len(axes), 1) and platform() == "cpu":
             y = jnp.tensordot(x, piece.reshape(piece.shape[-2:]), 1, precision=precision())
         else:
             y = lax.conv_general_dilated(
@@ -37,4 +39,5 @@ def direct(
                 precision=precision(),
             )
         terms.append(constrain(y))
-    return reduce(jnp.add, terms)
+    # Last part first: for a U-Net's skips, XLA then packs a shard's buffers with fewer holes.
+    return reduce(jnp.add, terms[::-1])

@@ -32,3 +32,11 @@ def precision() -> jax.lax.Precision | None:
 def widened(x: jax.Array) -> jax.Array:
     """`x` in at least float32, for sums."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def zero_after(x: jax.Array) -> jax.Array:
+    """A zero that is not known until `x` is. Adding it puts off work, and so saves memory.
+
+    An optimisation barrier does not do that: it is gone by the time that XLA schedules.
+    """
+    return jax.lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]) * 0)

@@ -15,7 +15,8 @@ from jaxseg.ops.pointwise import activate, pointwise
 from jaxseg.ops.record import op
 from jaxseg.ops.reduce import project, reduce_space
 from jaxseg.ops.rows import RowMap, pick, remap
-from jaxseg.ops.window import Sizes, Window, per_axis, slide, taps
+from jaxseg.ops.slide import slide
+from jaxseg.ops.window import Sizes, Window, checked, per_axis, taps
 
 # Up to this many rows a bin, an adaptive pool reads its rows one by one.
 _FEW_TAPS = 8
@@ -135,7 +136,7 @@ def window_mean(x: jax.Array, *, window: Window) -> jax.Array:
 
 def _bins(have: int, want: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows of each adaptive bin, the last repeated to fill the table, and which are real."""
-    edges = np.arange(want + 1)[:, None] * have
+    edges = np.arange(checked(want) + 1)[:, None] * have
     starts, stops = edges[:-1] // want, -(-edges[1:] // want)
     rows = starts + np.arange((stops - starts).max())
     return np.minimum(rows, stops - 1), rows < stops
@@ -171,7 +172,7 @@ def adaptive_max_pool(x: jax.Array, size: Sizes) -> jax.Array:
     return x
 
 
-def flat_positions(size: Sequence[int], strides: Sequence[int]) -> list[np.ndarray]:
+def flat_positions(size: Sequence[int], strides: Sequence[int]) -> list[Any]:
     """For each axis, a map that varies only along it. Their sum counts positions by `strides`."""
     shapes = 1 + np.eye(len(size), dtype=int) * (np.array(size) - 1)
     return [
@@ -196,7 +197,8 @@ def max_pool_indices(x: jax.Array, window: Window) -> jax.Array:
 
 def _locate(within: jax.Array, *rest: Any) -> jax.Array:
     *origins, offsets = rest
-    return sum(origins) + sum(jnp.where(within == t, offset, 0) for t, offset in enumerate(offsets))
+    moves = [jnp.where(within == t, offset, 0) for t, offset in enumerate(offsets)]
+    return jnp.asarray(sum(origins) + sum(moves))
 
 
 def max_unpool(x: jax.Array, indices: jax.Array, window: Window, size: Sequence[int]) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.pool import adaptive_avg_pool
 from jaxseg.ops.rows import RowMap, pick, remap
-from jaxseg.ops.window import per_axis
+from jaxseg.ops.window import checked, per_axis
 
 _MODES = ("nearest", "nearest-exact", "linear", "cubic", "area")
 
@@ -39,7 +39,7 @@ def resize(
     if size is None:
         size = [math.floor(n * factor) for n, factor in zip(spatial, scales, strict=True)]
     size = per_axis(size, len(spatial))
-    if min(size) < 1:
+    if min(map(checked, size)) < 1:
         raise JaxsegError("The input is too small for this network: a map is resized to nothing.")
     if mode == "area":
         return adaptive_avg_pool(x, size)

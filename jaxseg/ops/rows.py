@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.record import op
+from jaxseg.ops.window import checked
 from jaxseg.sharding.annotate import shard_counts
 from jaxseg.sharding.halo import along, deal, on_blocks, own, take_rows
 
@@ -74,7 +75,7 @@ def mix(block: jax.Array, axis: int, index: Any, weight: Any, fill: float) -> ja
 
 def _repeats(index: np.ndarray) -> bool:
     """Whether rows are read so often that sending the output's rows would waste the links."""
-    return len(np.unique(index[index >= 0])) * 1.5 <= np.count_nonzero(index >= 0)
+    return len(np.unique(index[index >= 0])) * 1.5 <= int(np.count_nonzero(index >= 0))
 
 
 def pick(x: jax.Array, axis: int, index: Any, fill: float = 0) -> jax.Array:
@@ -114,7 +115,7 @@ def padded_rows(extent: int, before: int, after: int, mode: str) -> np.ndarray:
             f"reflected by {max(before, after)}. Use a larger input."
         )
     options: Any = {"mode": _PAD_MODES[mode]} if mode in _PAD_MODES else {"constant_values": -1}
-    rows = np.pad(np.arange(extent), (max(before, 0), max(after, 0)), **options)
+    rows = np.pad(np.arange(extent), (max(checked(before), 0), max(checked(after), 0)), **options)
     return rows[max(-before, 0) : max(len(rows) + min(after, 0), 0)]
 
 

@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.record import op
-from jaxseg.ops.window import Sizes, Window, per_axis, slide
+from jaxseg.ops.slide import slide
+from jaxseg.ops.window import Sizes, Window, per_axis
 from jaxseg.sharding.annotate import shard_counts
 from jaxseg.sharding.halo import deal, on_blocks, take_rows
 

@@ -1,20 +1,28 @@
-"""Sliding windows: their geometry, and running one on each device's block with its halo."""
+"""The geometry of a sliding window."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError
-from jaxseg.sharding.annotate import shard_counts
-from jaxseg.sharding.halo import on_blocks, take_rows
 
 Sizes = int | Sequence[int]
+
+
+# Far beyond any real image's side. Row tables are made in NumPy, so this bounds their memory.
+_MOST_ROWS = 2**26
+
+
+def checked(rows: Any) -> int:
+    """A number of rows that is safe to make a table of."""
+    if not abs(rows) <= _MOST_ROWS:
+        raise JaxsegError(f"The network asks for {rows} rows. The limit is {_MOST_ROWS:,}.")
+    return int(rows)
 
 
 def per_axis(value: Any, dims: int) -> tuple[Any, ...]:
@@ -45,7 +53,10 @@ class Window:
             padding = [(total // 2, total - total // 2) for total in totals]
         sides = per_axis(0 if padding == "valid" else padding, dims)
         pairs = tuple(per_axis(side, 2) for side in sides)
-        return Window(sizes, per_axis(stride, dims), dilations, pairs)
+        window = Window(sizes, per_axis(stride, dims), dilations, pairs)
+        if min(map(checked, (*sizes, *window.stride, *dilations, *window.reach))) < 1:
+            raise JaxsegError(f"A window's size, stride and dilation must be positive: {window}.")
+        return window
 
     @property
     def reach(self) -> tuple[int, ...]:
@@ -64,7 +75,7 @@ class Window:
         """The output's size for an input of this size."""
         axes = zip(spatial, self.padding, self.reach, self.stride, strict=True)
         size = tuple((n + sum(sides) - reach) // stride + 1 for n, sides, reach, stride in axes)
-        if min(size) < 1:
+        if min(map(checked, size)) < 1:
             raise JaxsegError(
                 f"The input is too small for this network: a {by(self.reach)} window meets a map "
                 f"of {by(spatial)}. Use a larger input."
@@ -79,33 +90,3 @@ def taps(x: jax.Array, window: Window, axis: int, fill: float) -> list[jax.Array
     last = x.shape[axis + 1] - window.reach[axis] + 1
     offsets = range(0, window.reach[axis], window.dilation[axis])
     return [lax.slice_in_dim(x, i, i + last, window.stride[axis], axis + 1) for i in offsets]
-
-
-def slide(
-    kernel: Callable[..., jax.Array],
-    maps: Sequence[jax.Array],
-    window: Window,
-    shared: Any = (),
-    fill: float = 0,
-) -> jax.Array:
-    """Run `kernel(blocks, local window, *shared)` on each device.
-
-    Along a split axis the blocks come with their halo and padding, so the local window has none.
-    """
-    spatial = maps[0].shape[1:-1]
-    size = window.output(spatial)
-    local, wanted = window, {}
-    for axis, count in enumerate(shard_counts(maps[0].ndim)[1:-1]):
-        if count > 1:
-            step = -(-size[axis] // count) * window.stride[axis]
-            span = step - window.stride[axis] + window.reach[axis]
-            rows = np.arange(count)[:, None] * step + np.arange(span) - window.padding[axis][0]
-            wanted[axis + 1] = np.where((rows >= 0) & (rows < spatial[axis]), rows, -1)
-            local = local.padded(axis, 0, 0)
-
-    def work(blocks: Sequence[jax.Array], *arrays: Any) -> jax.Array:
-        for axis, rows in wanted.items():
-            blocks = [take_rows(block, axis, rows, fill) for block in blocks]
-        return kernel(blocks, local, *arrays)
-
-    return on_blocks(work, size, maps, shared)

@@ -85,9 +85,11 @@ def take_rows(block: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) 
     offset = 0
     for message in _messages(wanted, owned):
         if message is None:
-            starts, length = dict.fromkeys(range(len(wanted)), 0), owned
+            mine = wanted[wanted // owned == np.arange(len(wanted))[:, None]] % owned
+            first, length = (mine.min(), int(np.ptp(mine)) + 1) if mine.size else (np.int64(0), 1)
+            starts = dict.fromkeys(range(len(wanted)), int(first))
             routes = [(j, j) for j in starts]
-            pieces.append(block)
+            pieces.append(_rows(block, axis, first, length))
         else:
             starts, length, routes = message.starts(owned), message.length, list(message.spans)
             table = np.array([starts.get(j, max(starts.values())) for j in range(len(wanted))])

@@ -30,12 +30,18 @@ def in_pytorch(model, x):
     def block(x, name, stride=1):
         for i in "12":
             at, by = f"{name}.conv{i}.", f"{name}.norm{i}."
-            x = getattr(F, f"conv{dims}d")(x, w[at + "weight"], w.get(at + "bias"), stride, int(config.padding == "same"))
+            x = getattr(F, f"conv{dims}d")(
+                x, w[at + "weight"], w.get(at + "bias"), stride, int(config.padding == "same")
+            )
             affine, stride = (w.get(by + "weight"), w.get(by + "bias")), 1
             if config.norm == "batch":
                 x = F.batch_norm(x, w[by + "running_mean"], w[by + "running_var"], *affine)
             elif config.norm:
-                x = F.group_norm(x, x.shape[1] if config.norm == "instance" else np.gcd(8, x.shape[1]).item(), *affine)
+                x = F.group_norm(
+                    x,
+                    x.shape[1] if config.norm == "instance" else np.gcd(8, x.shape[1]).item(),
+                    *affine,
+                )
             x = getattr(F, config.activation)(x)
         return x
 
@@ -45,7 +51,9 @@ def in_pytorch(model, x):
 
     skips = [block(to_torch(x), "encoder.0")]
     for i in range(1, len(model.encoder)):
-        pooled = getattr(F, f"max_pool{dims}d")(skips[-1], 2) if config.down == "pool" else skips[-1]
+        pooled = (
+            getattr(F, f"max_pool{dims}d")(skips[-1], 2) if config.down == "pool" else skips[-1]
+        )
         skips.append(block(pooled, f"encoder.{i}", 1 + (config.down == "conv")))
     x = skips.pop()
     for i, skip in enumerate(reversed(skips)):
@@ -63,10 +71,19 @@ def in_pytorch(model, x):
     [
         ((135, 241), {"height": 2, "width": 2}, {"bias": True}),
         ((97, 83), {"height": 3}, {"padding": "valid", "norm": None, "activation": "gelu"}),
-        pytest.param((37, 51), {"height": 8}, {"down": "conv", "up": "linear", "norm": "group", "activation": "mish"}, marks=slow),
+        pytest.param(
+            (37, 51),
+            {"height": 8},
+            {"down": "conv", "up": "linear", "norm": "group", "activation": "mish"},
+            marks=slow,
+        ),
         ((19, 21, 23), {"depth": 3}, {"norm": "instance", "activation": "leaky_relu"}),
-        pytest.param((19, 21, 23), {"height": 4}, {"up": "linear", "activation": "elu"}, marks=slow),
-        pytest.param((19, 21, 23), {"width": 3}, {"down": "conv", "activation": "silu"}, marks=slow),
+        pytest.param(
+            (19, 21, 23), {"height": 4}, {"up": "linear", "activation": "elu"}, marks=slow
+        ),
+        pytest.param(
+            (19, 21, 23), {"width": 3}, {"down": "conv", "activation": "silu"}, marks=slow
+        ),
         pytest.param((19, 21, 23), {"depth": 2, "height": 2, "width": 2}, {}, marks=slow),
     ],
 )
@@ -119,13 +136,21 @@ def test_a_model_of_public_layers_is_sharded():
     model, x = Mine(nnx.Rngs(0)), picture((1, 67, 75, 3))
     sharded = Predictor(model, jax.devices()[:4])
     assert error(sharded.logits(x), Predictor(model, jax.devices()[:1]).logits(x)) <= 1e-5
-    assert {found.kind for found in collectives(sharded.lower(x.shape).compile())} == {"collective-permute"}
+    assert {found.kind for found in collectives(sharded.lower(x.shape).compile())} == {
+        "collective-permute"
+    }
     assert not model.norm.use_running_average
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("tf32", 1e-2), ("bfloat16", 1e-1), ("float16", 1e-2)])
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("tf32", 1e-2), ("bfloat16", 1e-1), ("float16", 1e-2)]
+)
 def test_lower_precision_is_opt_in(precision, limit):
-    model, x, one = small_unet(widths=(4, 4), norm="instance"), picture((20, 24, 3)), jax.devices()[:1]
+    model, x, one = (
+        small_unet(widths=(4, 4), norm="instance"),
+        picture((20, 24, 3)),
+        jax.devices()[:1],
+    )
     exact, quick = Predictor(model, one), Predictor(model, one, precision=precision)
     assert quick.logits(x).dtype == np.float32
     assert error(quick.logits(x), exact.logits(x)) <= limit

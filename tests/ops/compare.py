@@ -57,4 +57,4 @@ def check(ours, theirs, shape, mesh, weight_shapes=(), forms=None, x=None, limit
     errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
     assert max(errors) <= limit, errors
     # A tiny map may be gathered.
-    assert not gathered(compiled, math.inf if math.prod(shape[1:-1]) <= 1024 else 1)
+    assert gathered(compiled, math.inf if math.prod(shape[1:-1]) <= 1024 else 1) == []

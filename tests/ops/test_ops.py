@@ -1,11 +1,13 @@
 """Each op, forward and gradient, at sizes that do not divide the mesh."""
 
+from unittest.mock import Mock
+
 import jax
 import numpy as np
 import pytest
 
 from jaxseg import JaxsegError, layers
-from jaxseg.ops import attention, norm
+from jaxseg.ops import attention, norm, slide
 from jaxseg.ops.conv import conv, conv_transpose
 from jaxseg.ops.window import Window
 from tests.helpers import picture
@@ -207,6 +209,24 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_ops(name):
     check(*OTHERS[name])
+
+
+@pytest.mark.parametrize(
+    ("shape", "mesh", "options"),
+    [
+        ((2, 37, 51, 4), {"height": 2, "width": 3}, {"kernel": 3, "padding": 1}),
+        ((1, 47, 64, 4), GRID, {"kernel": 3, "stride": 2, "padding": 1, "groups": 4}),
+        ((1, 48, 64, 4), GRID, {"kernel": (7, 2), "stride": 2, "padding": (3, 0)}),
+        (VOLUME, CUBE, {"kernel": 3, "padding": 1}),
+    ],
+)
+def test_large_blocks_are_not_copied_to_join_their_halos(shape, mesh, options, monkeypatch):
+    monkeypatch.setattr(slide, "_LARGE", 0)
+    monkeypatch.setattr(slide, "_then_edges", spy := Mock(wraps=slide._then_edges))
+    jax.clear_caches()
+    check_conv(shape, mesh, **options, forms="never" if len(shape) == 4 else "always")
+    assert spy.called
+    jax.clear_caches()
 
 
 def test_max_pool_gives_a_tie_to_the_first():

@@ -12,6 +12,7 @@ from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import Map, Tensor, elementwise, plain
 from jaxseg.ops import pointwise as ops
+from jaxseg.ops.window import checked
 
 
 def resolve_dtype(name: str | None, default: Any = None) -> Any:
@@ -55,17 +56,19 @@ lowers("scalar_tensor")(lambda value, dtype=None: jnp.asarray(value, resolve_dty
 def arange(*bounds: Any, dtype: str | None = None) -> np.ndarray:
     """In NumPy, so that an index made by it is known while tracing."""
     kind = resolve_dtype(dtype, _type_of(sum(bounds)))
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    checked((stop - start) / step)
     return np.arange(*bounds).astype(kind)
 
 
 @lowers("linspace")
 def linspace(start: float, stop: float, count: int, dtype: str | None = None) -> np.ndarray:
-    return np.linspace(start, stop, count).astype(resolve_dtype(dtype))
+    return np.linspace(start, stop, checked(count)).astype(resolve_dtype(dtype))
 
 
 @lowers("eye")
 def eye(*shape: int, dtype: str | None = None) -> Any:
-    return jnp.eye(*shape, dtype=resolve_dtype(dtype))
+    return jnp.eye(shape[0], shape[-1], dtype=resolve_dtype(dtype))
 
 
 def _triangle(fn: Callable[..., Any], x: Tensor, offset: int) -> Any:

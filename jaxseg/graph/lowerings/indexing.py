@@ -26,6 +26,7 @@ from jaxseg.graph.tensor import (
 )
 from jaxseg.ops.pointwise import apply, concat, pointwise
 from jaxseg.ops.rows import padded_rows, pick
+from jaxseg.ops.window import checked
 
 
 def take(x: Tensor, dim: int, rows: Any, fill: float = 0) -> Tensor:
@@ -110,7 +111,7 @@ def expand(x: Tensor, shape: Sequence[int], implicit: bool = False) -> Tensor:
     if not isinstance(x, Map):
         return apply(x, fn=lambda a: jnp.broadcast_to(a, shape))
     for axis in np.flatnonzero(np.not_equal(x.shape, shape)):
-        x = take(x, int(axis), np.broadcast_to(np.arange(x.shape[axis]), shape[axis]))
+        x = take(x, int(axis), np.broadcast_to(np.arange(x.shape[axis]), checked(shape[axis])))
     return x
 
 
@@ -121,14 +122,14 @@ lowers("expand_as")(lambda x, other: expand(x, other.shape))
 def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
     x = reshape(x, (1,) * (len(counts) - x.ndim) + tuple(x.shape))
     for axis, count in enumerate(counts, start=x.ndim - len(counts)):
-        x = take(x, axis, np.tile(np.arange(x.shape[axis]), count))
+        x = take(x, axis, np.arange(checked(x.shape[axis] * count)) % x.shape[axis])
     return x
 
 
 @lowers("repeat_interleave.self_int")
 def repeat_interleave(x: Tensor, count: int, dim: int | None, output_size: Any = None) -> Tensor:
     x, dim = (reshape(x, [-1]), 0) if dim is None else (x, dim)
-    return take(x, dim, np.repeat(np.arange(x.shape[dim]), count))
+    return take(x, dim, np.arange(checked(x.shape[dim] * count)) // count)
 
 
 @lowers("pad")

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import widened, zero_after
 from jaxseg.ops.window import Window
 
 # These round several times less than the usual 0, ±1 and ±2.
@@ -40,15 +40,6 @@ def _transform(matrix: np.ndarray, x: jax.Array, dims: int) -> jax.Array:
         y = y.reshape(len(matrix), plane.shape[1], -1)
         y = jnp.broadcast_to(plane, (len(matrix), *plane.shape)) @ y
     return y.reshape(-1, *x.shape[1:])
-
-
-def _zero_after(x: jax.Array) -> jax.Array:
-    """A zero that is not known until `x` is.
-
-    Otherwise XLA makes every layer's transformed kernel and blank result at the start, and holds
-    them all. An optimisation barrier is gone by the time that the CPU backend schedules.
-    """
-    return lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]) * 0)
 
 
 @dataclass(frozen=True)
@@ -115,7 +106,8 @@ def convolve(
     dims, dtype = len(window.size), parts[0].dtype
     extents = (len(parts[0]), *window.output(parts[0].shape[1:-1]))
     chunks = _Chunks.of(extents, max(kernel.shape[-2:]))
-    zero = _zero_after(parts[-1])
+    # Otherwise XLA makes every layer's spectra and blank result at the start, and holds them all.
+    zero = zero_after(parts[-1])
     spectra = _transform(_KERNEL, widened(kernel + zero).reshape(-1, *kernel.shape[-2:]), dims)
 
     def step(number: jax.Array, result: jax.Array) -> jax.Array:
@@ -147,6 +139,6 @@ def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Window) -
         back = _transform(_OUTPUT.T, chunks.read([dy], origin, 4), dims)
         return total + jnp.einsum("pti,pto->pio", chunks.spectrum(parts, origin, window), back)
 
-    total = jnp.full((6**dims, inputs, outputs), widened(_zero_after(dy)))
+    total = jnp.full((6**dims, inputs, outputs), widened(zero_after(dy)))
     total = lax.fori_loop(np.int32(0), np.int32(math.prod(chunks.counts)), step, total)
     return _transform(_KERNEL.T, total, dims).reshape(*window.size, inputs, outputs)
