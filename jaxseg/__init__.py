@@ -44,7 +44,7 @@ _MODULES = {
     "recipe": "jaxseg.recipe",
 }
 
-__all__ = [*_HOMES, *_MODULES]  # noqa: PLE0604
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from jaxseg.errors import JaxsegError
+from jaxseg.sharding.hosts import everyones
 
 MIB, GIB = 2**20, 2**30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -67,9 +68,7 @@ def agreed(nbytes: int, devices: Sequence[jax.Device]) -> int:
     """The least of the hosts' figures, so that all make the same plan."""
     if len({device.process_index for device in devices}) == 1:
         return nbytes
-    from jax.experimental.multihost_utils import process_allgather
-
-    return int(process_allgather(nbytes // MIB).min()) * MIB
+    return int(everyones(nbytes // MIB).min()) * MIB
 
 
 @contextmanager
