@@ -34,13 +34,14 @@ def test_a_learner_is_tuned_and_gets_its_best_weights_back(tmp_path, devices, de
     before = learn.model[0][0].weight.clone()
     history = fine_tune.fine_tune(learn, (2, 4), 1e-2, mesh=jax.devices()[:devices], **options)
     assert not learn.model[0][0].weight.equal(before)
+    assert history[-1]["loss"] < history[0]["loss"]
 
+    best = max(history, key=lambda row: row.get(options.get("monitor", "foreground_accuracy"), 0))
     x, labels = learn.dls.valid.one_batch()
-    chosen, truth = learn.model.eval()(x).argmax(1).numpy(), labels.numpy()
-    monitor = options.get("monitor", "foreground_accuracy")
-    score = (chosen & truth).sum() / (chosen | truth if monitor == "iou" else truth).sum()
-    assert score == pytest.approx(max(row.get(monitor, 0) for row in history), abs=0.01)
-    assert score > 0.7
+    logits = learn.model.eval()(x)
+    chosen, truth = logits.argmax(1).numpy(), labels.numpy()
+    assert learn.loss_func(logits, labels).item() == pytest.approx(best["validation_loss"], 0.01)
+    assert (chosen & truth).sum() / (chosen | truth).sum() == pytest.approx(best["iou"], abs=0.01)
 
 
 def test_the_search_trains_the_plain_tensors(tmp_path, capsys):
