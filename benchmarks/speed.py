@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed [--write] [SUITE ...]
 
-Each contender has a process of its own. On a machine with GPUs, all of them use the GPUs, and jaxseg
+Each contender has a process of its own. On a machine with GPUs, they all use the GPUs, and jaxseg
 is also timed on each number of cards.
 """
 
@@ -126,7 +126,8 @@ def machine() -> str:
     hardware = (
         f"{GPUS} × {torch.cuda.get_device_name()}" if GPUS else f"{os.cpu_count()} cores of {cpu}"
     )
-    return f"Run on {hardware}, with jax {metadata.version('jax')} and torch {metadata.version('torch')}."
+    versions = " and ".join(f"{name} {metadata.version(name)}" for name in ("jax", "torch"))
+    return f"Run on {hardware}, with {versions}."
 
 
 def main() -> None:

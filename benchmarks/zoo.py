@@ -7,6 +7,8 @@ import argparse
 import copy
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,12 +47,25 @@ class Accuracy:
         return self.ours <= max(1e-4, 4 * self.pytorch)
 
 
+@contextmanager
+def _compiling_quickly() -> Iterator[None]:
+    """On small inputs, nearly all the time would go on optimising the CPU's machine code."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@_compiling_quickly()
 def convert(entry: Entry) -> tuple[torch.nn.Module, Any]:
     torch.manual_seed(0)
     module = calibrate(entry.build(), (entry.traced[0], *entry.sizes[0]))
     return module, jaxseg.from_torch(module, entry.traced)
 
 
+@_compiling_quickly()
 def accuracy(module: torch.nn.Module, model: Any, size: tuple[int, ...], meshes: Any) -> Accuracy:
     x = picture((1, *size, model.in_channels))
     with torch.no_grad():

@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind
 
 from jaxseg.converters import outputs, reference
 from jaxseg.converters.messages import gist
-from jaxseg.converters.patches import exportable
+from jaxseg.converters.patches import OpenSizes, exportable
 from jaxseg.errors import JaxsegError
 from jaxseg.graph import guards
 
@@ -35,7 +35,8 @@ class _OneOutput(torch.nn.Module):
         self.network, self.output = network, output
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return outputs.select(self.network(x), self.output)
+        with OpenSizes():
+            return outputs.select(self.network(x), self.output)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from jaxseg.converters import capture, outputs
 from jaxseg.converters.messages import gist
+from jaxseg.converters.simplify import simplified
 from jaxseg.converters.translate import Json, translate
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
@@ -116,7 +117,7 @@ def import_module(
     traced = capture.traced_shape(program)
     try:
         x = torch.zeros(traced, dtype=dtype)
-        trained = capture.export(module, x, output, True, not capture.is_fixed(program))
+        trained = simplified(capture.export(module, x, output, True, not capture.is_fixed(program)))
         needed = [guard for guard in capture.guards_of(trained) if guard not in dropped]
         training = {**translate(trained, tensors.name_of), "guards": needed}
     except Exception as error:  # The model's own code may raise anything.
@@ -135,7 +136,9 @@ def import_program(program: ExportedProgram, output: str | None = None) -> Impor
     tensors = _Tensors(program.state_dict, dict(program.named_parameters()))
     markers = [torch.tensor(i) for i, _ in enumerate(program.graph_signature.user_outputs)]
     chosen = int(outputs.select(program.call_spec.out_spec.unflatten(markers), output))
-    kept = capture.guards_of(program)
+    saved = capture.guards_of(program)
+    program = simplified(program, chosen)
+    kept = list(dict.fromkeys([*saved, *capture.guards_of(program)]))
     fixed_batch = f"batch == {capture.traced_shape(program)[0]}"
     if fixed_batch in kept and capture.takes_any_batch(program, chosen):
         kept.remove(fixed_batch)
@@ -147,7 +150,7 @@ def _widest(
     module: torch.nn.Module, shape: tuple[int, ...], output: str | None, dtype: torch.dtype
 ) -> tuple[ExportedProgram, list[str], bool]:
     """The eval-mode capture that holds for most sizes, with its guards and `complete`."""
-    program = capture.first_export(module, shape, output, dtype)
+    program = simplified(capture.first_export(module, shape, output, dtype))
     batch = capture.traced_shape(program)[0]
     kept, complete = capture.widen(program, module, output)
     if complete or capture.is_fixed(program):
@@ -158,7 +161,7 @@ def _widest(
     for offset in (-1, 1):
         odd = torch.zeros(batch, shape[0], *(n + -n % 64 + offset for n in shape[1:]), dtype=dtype)
         with suppress(Exception):
-            other = capture.export(module, odd, output)
+            other = simplified(capture.export(module, odd, output))
             wider, complete = capture.widen(other, module, output)
             if complete and not guards.failing(wider, batch, shape[1:]):
                 return other, wider, True
@@ -168,6 +171,11 @@ def _widest(
 def _build(program: ExportedProgram, output: int, tensors: _Tensors, graphs: Json) -> Imported:
     if capture.is_fixed(program):
         notice(f"The model's graph is fixed to inputs of {by(capture.traced_shape(program)[2:])}.")
+    elif not graphs["complete"]:
+        notice(
+            "The model's code depends on the input's size, so some sizes will be refused. "
+            "--input-shape (in Python, input_shape) chooses one that is sure to work."
+        )
     name = program.graph_signature.user_outputs[output]
     result = next(node.meta["val"] for node in program.graph.nodes if node.name == name)
     classes = result.shape[1] if isinstance(result.shape[1], int) else result.shape[1].node.hint

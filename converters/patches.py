@@ -1,5 +1,7 @@
-"""Temporary changes that let one capture of a library's model serve every size."""
+"""Temporary changes that let one capture of a model serve every size."""
 
+import operator
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.overrides import TorchFunctionMode
 
 from jaxseg.converters.reference import borrowed
 
@@ -54,10 +58,45 @@ def _smp_model(model: Any, undo: ExitStack) -> None:
     undo.enter_context(check)
 
 
+def _torchvision_normalize(layer: Any, undo: ExitStack) -> None:
+    """It looks at the values of `std` for zeros, which export cannot follow."""
+    mean, std = (torch.as_tensor(v).reshape(-1, 1, 1) for v in (layer.mean, layer.std))
+    layer.forward = lambda x: (x - mean) / std
+
+
+class OpenSizes(TorchFunctionMode):
+    """Rewrites two common idioms that would fix the input's size, or fail to export."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        pool = re.fullmatch(r"(avg|max)_pool([23])d", getattr(func, "__name__", ""))
+        if pool and _covers(args[0].shape[-int(pool[2]) :], *args[1:], **kwargs):
+            return getattr(F, f"adaptive_{pool[0]}")(args[0], 1)
+        # As in F.pad(x, [gap // 2, ...]), where gap is torch.tensor([a size]).
+        listed = args[0] if func is torch.tensor and not kwargs and args else None
+        if isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], torch.SymInt):
+            return listed[0]
+        return func(*args, **kwargs)
+
+
+def _covers(
+    size: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any, **options: Any
+) -> bool:
+    """Whether a pool's window is the whole map at every size, so that the pool is a global one."""
+    is_plain = not padding and not rest and options.get("dilation", 1) == 1
+    if not is_plain or options.get("divisor_override") or options.get("return_indices"):
+        return False
+    sizes = kernel_size if isinstance(kernel_size, list | tuple) else ()
+    return len(sizes) == len(size) and all(
+        map(statically_known_true, map(operator.eq, sizes, size))
+    )
+
+
 _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
     ("fastai", "UnetBlock"): _fastai_block,
     ("fastai", "ResizeToOrig"): _fastai_resize,
     ("fastai", "ToTensorBase"): _fastai_cast,
+    ("torchvision", "Normalize"): _torchvision_normalize,
     ("monai", "UpCat"): _monai_upcat,
     ("segmentation_models_pytorch", "SegmentationModel"): _smp_model,
 }

@@ -171,7 +171,7 @@ def _rows(x: jax.Array, axis: int, start: Any, length: int) -> jax.Array:
 
 
 def one_each(work: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """`work(shared, mine)` on each device alone, with its own part of the leading axis of `mine`."""
+    """`work(shared, mine)` on each device alone, with its part of the first axis of `mine`."""
     by_device = PartitionSpec("batch")
     specs = (PartitionSpec(), by_device)
     return jax.shard_map(work, in_specs=specs, out_specs=by_device, check_vma=False)

@@ -25,7 +25,9 @@ class Around(nn.Module):
     def __init__(self, join, *extra):
         super().__init__()
         self.join = join
-        self.path = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), *extra, nn.MaxPool2d(4), nn.Upsample(scale_factor=4))
+        self.path = nn.Sequential(
+            nn.Conv2d(2, 2, 3, padding=1), *extra, nn.MaxPool2d(4), nn.Upsample(scale_factor=4)
+        )
 
     def forward(self, x):
         return self.join(x, self.path(x))
@@ -77,7 +79,9 @@ def test_a_model_that_takes_one_example_at_a_time_is_given_batches_in_turn():
 def test_train_mode_updates_statistics_as_pytorch_does():
     shared = nn.BatchNorm2d(2)
     spectral = nn.utils.spectral_norm(nn.Conv2d(2, 2, 1))
-    module, model = imported(torch.add, shared, spectral, shared, nn.InstanceNorm2d(2, track_running_stats=True))
+    module, model = imported(
+        torch.add, shared, spectral, shared, nn.InstanceNorm2d(2, track_running_stats=True)
+    )
     x = picture((2, 8, 12, 2))
     model.train()
     with jax.set_mesh(jaxseg.make_mesh(batch=2, width=2)):
@@ -85,7 +89,9 @@ def test_train_mode_updates_statistics_as_pytorch_does():
     assert error(y, run(module.train(), x)) <= 1e-5
     held = named_weights(model)
     for name, tensor in module.state_dict().items():
-        np.testing.assert_allclose(held[model.aliases.get(name, name)][...], tensor, 1e-5, 1e-6, err_msg=name)
+        np.testing.assert_allclose(
+            held[model.aliases.get(name, name)][...], tensor, 1e-5, 1e-6, err_msg=name
+        )
 
 
 def test_dropout_is_fresh_each_call_and_ignores_the_mesh():
@@ -137,7 +143,9 @@ def test_a_gather_is_reported_with_its_line():
     assert reason.startswith("cumsum at converters/test_importer.py:")
 
 
-@pytest.mark.parametrize("text", ["__import__('os')", "height.real", "[1] * 9", "lambda: 1", "(" * 999])
+@pytest.mark.parametrize(
+    "text", ["__import__('os')", "height.real", "[1] * 9", "lambda: 1", "(" * 999]
+)
 def test_a_guard_is_only_arithmetic(text):
     with pytest.raises(JaxsegError, match="not plain arithmetic"):
         guards.parse(text)

@@ -1,19 +1,19 @@
 """Each lowering against PyTorch, on one device and sharded, at a size it was not traced at."""
+# ruff: noqa: SIM905
 
 import math
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F
 from torch import nn
+from torchvision.transforms import Normalize
 
 import jaxseg
 from jaxseg.converters import capture, importer
-from jaxseg.graph.lowerings import TABLE
 from jaxseg.inference.plan import gathers
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, run
@@ -190,6 +190,8 @@ ARITHMETIC = {
     ),
     "coordinates": coordinates,
     "sizes": sizes,
+    "a size in a tensor": lambda x: F.pad(x, [torch.tensor([x.shape[2] - 3]) // 4, 0]),
+    "normalize": layer(Normalize([0.1, 0.2, 0.3, 0.4], [1, 2, 3, 4])),
     "no_grad": without_gradient,
 }
 REDUCTIONS = {
@@ -212,6 +214,7 @@ REDUCTIONS = {
     "norms": lambda x: F.normalize(x) + x.norm(1, (2, 3), True) / 99 + x.norm(math.inf, 1, True),
     "softmax": lambda x: x.softmax(1) + x.log_softmax(1) + x.logsumexp(1, True) + F.softmin(x, 1),
     "spatial softmax": lambda x: x.flatten(2).softmax(-1).view_as(x) * 99 + x.log_softmax(2),
+    "median": lambda x: x.median(1, True)[0],
     "truth": lambda x: (x > 2).any(1, True) | (x > -2).all(2, True),
     "running": lambda x: x.cumsum(1) + x.cumprod(1),
     "sorted": lambda x: x.sort(1)[0][:, :2] + x.topk(2, 1)[0] + x.topk(2, 1)[1],
@@ -236,6 +239,8 @@ INDEXING = {
     "expand": lambda x: x.mean((2, 3), True).expand_as(x) + x[:, :1].expand(-1, C, -1, -1),
     "index": lambda x: x[:, [2, 0]] + x.index_select(1, torch.tensor([3, 3])),
     "gather": lambda x: x.gather(1, x.argmax(1, True)),
+    "scatter": lambda x: x.scatter(1, x.argmax(1, True), 7.0),
+    "windows": lambda x: x.unfold(2, 3, 2).sum(-1),
     "one_hot": lambda x: F.one_hot(x.argmax(1), C).movedim(-1, 1),
     "squeeze": lambda x: x[:, :1].squeeze(1).unsqueeze(1).swapaxes(1, 0).transpose(0, 1),
     "channel shuffle": layer(nn.ChannelShuffle(2)),
@@ -291,6 +296,7 @@ POOLS = {
         )
     ),
     "global": lambda x: F.max_pool2d(x, (5, 7)) + F.adaptive_max_pool2d(x, 1),
+    "as large as the map": lambda x: F.avg_pool2d(x, x.shape[2:]) + F.max_pool2d(x, x.size()[2:]),
     "indices": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True)[1],
     "unpool": unpooled(nn.MaxPool2d(2, return_indices=True), nn.MaxUnpool2d(2)),
     "overlapping unpool": unpooled(
@@ -359,13 +365,36 @@ GATHERING = {
     "local response": layer(nn.LocalResponseNorm(3)),
     "flat roll": lambda x: x.roll(5),
     "causal": tokens(lambda t: F.scaled_dot_product_attention(t, t, t, is_causal=True)),
-    "along positions": Case(lambda x, m: m(x.flatten(2)).view_as(x), (nn.Sequential(nn.Conv1d(C, C, 3, 2, 1), nn.Upsample(scale_factor=2, mode="linear"), nn.MaxPool1d(2, 1, 1), nn.AvgPool1d(2, 1), nn.ConvTranspose1d(C, C, 1), nn.AdaptiveAvgPool1d(37 * 45)),)),
+    "along positions": Case(
+        lambda x, m: m(x.flatten(2)).view_as(x),
+        (
+            nn.Sequential(
+                nn.Conv1d(C, C, 3, 2, 1),
+                nn.Upsample(scale_factor=2, mode="linear"),
+                nn.MaxPool1d(2, 1, 1),
+                nn.AvgPool1d(2, 1),
+                nn.ConvTranspose1d(C, C, 1),
+                nn.AdaptiveAvgPool1d(37 * 45),
+            ),
+        ),
+    ),
+    "sampling": lambda x: F.grid_sample(x, x[:, :2].movedim(1, -1).tanh(), align_corners=True),
     "embedding": Case(lambda x, m: m(x.argmax(1)).movedim(3, 1), (nn.Embedding(C, 2),)),
     "two indices": lambda x: x[:, torch.tensor([[0], [1]]), torch.tensor([[1, 2, 3]])],
-}  # fmt: skip
+}
 GROUPS = {
-    name.lower(): globals()[name]
-    for name in "ACTIVATIONS ARITHMETIC REDUCTIONS INDEXING WRITES CONVS NORMS POOLS RESIZES ATTENTION VOLUMES GATHERING".split()
+    "activations": ACTIVATIONS,
+    "arithmetic": ARITHMETIC,
+    "reductions": REDUCTIONS,
+    "indexing": INDEXING,
+    "writes": WRITES,
+    "convs": CONVS,
+    "norms": NORMS,
+    "pools": POOLS,
+    "resizes": RESIZES,
+    "attention": ATTENTION,
+    "volumes": VOLUMES,
+    "gathering": GATHERING,
 }
 
 

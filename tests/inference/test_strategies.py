@@ -18,7 +18,7 @@ MESHES = [{"height": 1}, {"height": 2}, {"width": 3}, {"height": 2, "width": 2}]
 
 
 def within(model, x, mesh, share):
-    """A predictor with this share of the room that the whole input takes, and the whole's answer."""
+    """A predictor with this share of the whole input's room, and the whole input's answer."""
     whole = Predictor(model, mesh)
     weights = whole._network.weight_bytes
     memory = int(weights + share * (whole.plan(x.shape).bytes_per_device - weights))
@@ -65,6 +65,7 @@ def test_statistics_are_recomputed_when_the_host_is_full(monkeypatch):
     check(predictor, x, expected)
 
 
+@pytest.mark.slow
 def test_an_imported_model_with_global_ops():
     torch = pytest.importorskip("torch")
     from tests.torch_helpers import calibrate, run

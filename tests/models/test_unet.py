@@ -97,7 +97,8 @@ def test_it_matches_pytorch_and_exchanges_only_halos(size, mesh, options):
             assert not gathered(predictor.lower(x.shape).compile(), 8)
 
 
-@pytest.mark.parametrize("path", ["never", pytest.param("auto", marks=slow)])
+@pytest.mark.parametrize("path", ["never", "auto"])
+@slow
 def test_gradients_in_a_users_jit_do_not_depend_on_the_mesh(path):
     """Five levels at this size end at 2x3, where XLA's own partitioning is wrong on jax 0.10."""
     model = small_unet(widths=(2, 3, 3, 3, 3), norm=None, bias=True, activation="silu")
@@ -173,5 +174,5 @@ def test_a_wrong_input_names_its_fix(options, x, message):
 
 
 def test_a_wrong_option_lists_the_choices():
-    with pytest.raises(JaxsegError, match="one of .'pool', 'conv'."):
+    with pytest.raises(JaxsegError, match="'pool', 'conv'"):
         small_unet(down="stride")

@@ -30,7 +30,11 @@ def test_the_default_mesh_splits_the_batch_and_then_has_the_least_halo(count, sh
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [({"height": 9}, r"use_cpu_devices\(9\)"), ({"rows": 2}, "no axis 'rows'"), ({"width": 0}, "1 or more")],
+    [
+        ({"height": 9}, r"use_cpu_devices\(9\)"),
+        ({"rows": 2}, "no axis 'rows'"),
+        ({"width": 0}, "1 or more"),
+    ],
 )
 def test_an_impossible_mesh_names_its_fix(sizes, message):
     with pytest.raises(JaxsegError, match=message):
@@ -38,7 +42,10 @@ def test_an_impossible_mesh_names_its_fix(sizes, message):
 
 
 def test_explicit_axes_are_refused():
-    with jax.set_mesh(jax.make_mesh((2,), ("height",))), pytest.raises(JaxsegError, match="make_mesh"):
+    with (
+        jax.set_mesh(jax.make_mesh((2,), ("height",))),
+        pytest.raises(JaxsegError, match="make_mesh"),
+    ):
         constrain(picture((1, 4, 4, 1)))
 
 
@@ -58,7 +65,9 @@ def test_each_device_is_given_only_its_shard():
 def test_a_gather_is_seen():
     mesh = jaxseg.make_mesh(height=4)
     with jax.set_mesh(mesh):
-        compiled = jax.jit(replicate).lower(transfer.padded((1, 8, 6, 2), "float32", mesh)).compile()
+        compiled = (
+            jax.jit(replicate).lower(transfer.padded((1, 8, 6, 2), "float32", mesh)).compile()
+        )
     assert [(c.kind, c.nbytes) for c in collectives(compiled)] == [("all-gather", 8 * 6 * 2 * 4)]
 
 

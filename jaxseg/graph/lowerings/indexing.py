@@ -20,6 +20,7 @@ from jaxseg.graph.tensor import (
     align,
     along,
     elementwise,
+    is_tensor,
     plain,
     reshape,
     tidy,
@@ -263,3 +264,23 @@ def embedding(table: Tensor, rows: Tensor, *flags: Any) -> Tensor:
 def one_hot(x: Tensor, classes: int) -> Tensor:
     every = np.arange(classes, dtype=np.int32)
     return elementwise(lambda a, c: (a == c).astype(jnp.int32), unsqueeze(x, -1), every)
+
+
+@lowers("scatter.src", "scatter.value")
+def scatter(x: Tensor, dim: int, rows: Tensor, values: Any) -> Tensor:
+    """One select for each entry along the axis, because XLA gathers to scatter."""
+    places = np.arange(x.shape[dim]).reshape(-1, *(1,) * (x.ndim - dim % x.ndim - 1))
+    for entry in range(rows.shape[dim]):
+        row, value = (take(t, dim, [entry]) if is_tensor(t) else t for t in (rows, values))
+        x = elementwise(_replaced, x, places.astype(np.int32), row, value)
+    return x
+
+
+def _replaced(x: Any, place: Any, row: Any, value: Any) -> Any:
+    return jnp.where(place == row, jnp.asarray(value, x.dtype), x)
+
+
+@lowers("unfold")
+def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    starts = np.arange(0, x.shape[dim] - size + 1, step)
+    return stack([take(x, dim, starts + tap) for tap in range(size)], -1)

@@ -21,9 +21,8 @@ from jaxseg.ops.reduce import moments
 def _by_channel(x: Tensor, per_example: bool) -> Map:
     """`x` as a map whose array has PyTorch's axis 1 as its channels, and the rest before them."""
     if isinstance(x, Map) and x.groups[1] == local(x.data.shape[-1]):
-        if not per_example or (
-            all(f.axis == 0 for f in x.groups[0]) and x.shape[0] == x.data.shape[0]
-        ):
+        same_examples = all(f.axis == 0 for f in x.groups[0]) and x.shape[0] == x.data.shape[0]
+        if same_examples or not per_example:
             return x
     spatial = x.shape[2:] if 3 <= x.ndim <= 5 else (-1,)
     image = Image.of(reshape(plain(x), (*x.shape[:2], *spatial)), len(spatial))

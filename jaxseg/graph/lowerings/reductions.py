@@ -205,3 +205,10 @@ def sort(
     x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> tuple[Tensor, ...]:
     return topk(x, x.shape[dim], dim, descending)
+
+
+@lowers("median.dim")
+def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    """Of two middle values, PyTorch takes the lower."""
+    middle = partial(jax.lax.index_in_dim, index=(x.shape[dim] - 1) // 2)
+    return tuple(_one_axis(middle, each, dim, keepdim) for each in sort(x, dim))

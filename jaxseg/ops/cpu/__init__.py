@@ -39,7 +39,7 @@ def convolve(
     """`finish(convolution, bias)` of one device's block, in the best form."""
     dims, forced = len(window.size), forms.value == "always"
     positions = len(parts[0]) * math.prod(window.output(parts[0].shape[1:-1]))
-    work = positions * kernel.size * (1 if groups == 1 else 32)
+    work = positions * kernel.size
     if (
         dims == 1
         or (window == Window.of(dims, 1) and groups == 1)
