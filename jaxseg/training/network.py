@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.windows import output_size
 from jaxseg.models.base import Model
 from jaxseg.models.weights import weight_name
 from jaxseg.ops.numerics import widened
@@ -92,13 +91,16 @@ class Network:
         y = pad(y, [(0, -(out * (want - have) // want)) for out, have, want in added])
         return self._as_logits(widened(y)), self._tensors(model)
 
-    def aligned(self, logits: jax.Array, labels: jax.Array, shape: Sequence[int]) -> Any:
-        """Both on one grid, as `predict` would pair them for an input of this shape."""
-        size, given = tuple(shape[1:-1]), logits.shape[1:-1]
+    def aligned(self, logits: jax.Array, labels: jax.Array, x: jax.Array, tensors: Tensors) -> Any:
+        """Both on one grid: labels lose a border if the network does, or logits are resized."""
+        size, given = x.shape[1:-1], logits.shape[1:-1]
         if labels.shape[1:-1] == given or labels.shape[1:-1] != size:
             return logits, labels
         with suppress(JaxsegError):  # A graph of one size has no other to try.
-            larger = output_size(self.model, (*(n + _PROBE for n in size), shape[-1]))
+            probe = jax.ShapeDtypeStruct(
+                (len(x), *(n + _PROBE for n in size), x.shape[-1]), x.dtype
+            )
+            larger = jax.eval_shape(lambda *both: self(*both, False)[0], probe, tensors).shape[1:-1]
             if (abs(np.subtract(larger, given) - _PROBE) <= _PROBE / 4).all():
                 return logits, centre(labels, given)
         return resize(logits, size), labels

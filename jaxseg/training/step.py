@@ -94,7 +94,7 @@ class Step:
 
     def validate(self, tensors: Tensors, x: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
         """The loss and the counts behind the metrics, in eval mode."""
-        logits, labels = self._paired(self._forward(x, tensors, False)[0], labels, x)
+        logits, labels = self._paired(self._forward(x, tensors, False)[0], labels, x, tensors)
         return {"loss": self.options.loss(logits, labels), "counts": metrics.counts(logits, labels)}
 
     def _gradients(
@@ -125,7 +125,7 @@ class Step:
         x, labels = map(constrain, part)
         forward = rematerialised(lambda x, new, old: self._forward(x, old | new, True), level)
         logits, left = forward(x, trained, rest)
-        loss = self.options.loss(*self._paired(logits, labels, x))
+        loss = self.options.loss(*self._paired(logits, labels, x, rest))
         if jnp.shape(loss):
             raise JaxsegError(f"The loss must be one number, not {loss.shape}. Take its mean.")
         return loss, left
@@ -136,8 +136,8 @@ class Step:
         dtype = resolve_precision(self.options.precision)[0]
         return self.network(x if dtype == jnp.float32 else x.astype(dtype), tensors, train)
 
-    def _paired(self, logits: jax.Array, labels: jax.Array, x: jax.Array) -> Pair:
-        logits, labels = self.network.aligned(logits, labels, x.shape)
+    def _paired(self, logits: jax.Array, labels: jax.Array, x: jax.Array, tensors: Tensors) -> Pair:
+        logits, labels = self.network.aligned(logits, labels, x, tensors)
         return logits, labels[..., 0] if labels.shape[-1] == 1 else labels
 
 

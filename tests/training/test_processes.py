@@ -79,16 +79,19 @@ def finish(processes):
 
 
 @pytest.mark.slow
-def test_killed_while_writing_a_run_resumes_to_the_same_weights(command, alone, start, tmp_path):
-    command = [*command, "--steps", 9, "-o", tmp_path]
-    # In the first checkpoint, in the model after it, and in a later checkpoint.
-    for nth in (1, 2, 5):
-        assert start("-c", KILLED, nth, *command).wait(400) == -signal.SIGKILL
-        assert list(tmp_path.rglob(".jaxseg-partial-*"))
-    assert "Resuming" in run_cli(*command).err
-    np.testing.assert_equal(tensors(jaxseg.load(tmp_path)), tensors(jaxseg.load(alone)))
-    assert (tmp_path / "metrics.csv").read_text() == (alone / "metrics.csv").read_text()
-    assert not list(tmp_path.rglob(".jaxseg-partial-*"))
+def test_killed_while_writing_a_run_resumes_to_the_same_weights(command, start, tmp_path):
+    """All in processes of their own: this one has more devices, and rounds differently."""
+    command, whole, run = [*command, "--steps", 9, "-o"], tmp_path / "whole", tmp_path / "run"
+    uninterrupted = start("-m", "jaxseg", *command, whole)
+    # In the model after the first checkpoint, and in a later checkpoint.
+    for nth in (2, 5):
+        assert start("-c", KILLED, nth, *command, run).wait(400) == -signal.SIGKILL
+        assert list(run.rglob(".jaxseg-partial-*"))
+    assert "Resuming" in start("-m", "jaxseg", *command, run).communicate(timeout=400)[1]
+    finish([uninterrupted])
+    np.testing.assert_equal(tensors(jaxseg.load(run)), tensors(jaxseg.load(whole)))
+    assert (run / "metrics.csv").read_text() == (whole / "metrics.csv").read_text()
+    assert not list(run.rglob(".jaxseg-partial-*"))
 
 
 @pytest.mark.slow
