@@ -100,7 +100,7 @@ class Network:
             probe = jax.ShapeDtypeStruct(
                 (len(x), *(n + _PROBE for n in size), x.shape[-1]), x.dtype
             )
-            larger = jax.eval_shape(lambda *both: self(*both, False)[0], probe, tensors).shape[1:-1]
+            larger = jax.eval_shape(lambda x: self(x, tensors, False)[0], probe).shape[1:-1]
             if (abs(np.subtract(larger, given) - _PROBE) <= _PROBE / 4).all():
                 return logits, centre(labels, given)
         return resize(logits, size), labels
