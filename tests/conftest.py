@@ -6,9 +6,17 @@ os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 import jax
+import pytest
 
 import jaxseg
 
 jaxseg.use_cpu_devices(8)
 # Start now, or a first test that passes --devices would set the count for all the others.
 jax.devices()
+
+
+@pytest.fixture(autouse=True)
+def _quick_tests_compile_quickly(request):
+    """On tiny inputs, most of the time would go on optimising machine code. Slow tests keep it."""
+    is_slow = request.node.get_closest_marker("slow") is not None
+    jax.config.update("jax_disable_most_optimizations", not is_slow)

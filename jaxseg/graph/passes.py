@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxseg.graph.graph import Graph, history
 from jaxseg.ops.conv import conv
@@ -53,7 +55,15 @@ def skip_concat(node: Placeholder, alone: Alone) -> Placeholder:
     parts = joined.args[0]
     if (len(parts) - 1) * node.shape[-1] > joined.shape[-1]:
         return node
-    return replace(node, args=(parts, *node.args[1:]))
+    _, weight, bias = node.args
+    if not all(isinstance(x, Placeholder) for x in parts) or isinstance(weight, Placeholder):
+        return replace(node, args=(parts, weight, bias))
+    # With the skip first, the GPU compiler packs the buffers with fewer holes.
+    pieces = jnp.split(weight, np.cumsum([x.shape[-1] for x in parts[:-1]]), axis=1)
+    parts, pieces = zip(
+        *sorted(zip(parts, pieces, strict=True), key=lambda p: p[0].serial), strict=True
+    )
+    return replace(node, args=(parts, jnp.concatenate(pieces, axis=1), bias))
 
 
 PASSES = (fold_norm, fuse_activation, skip_concat)
@@ -81,7 +91,7 @@ def emit(
     model: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any
 ) -> tuple[Graph, list[Any]]:
     """A model's optimised graph at one input shape, and the constants that it takes."""
-    x = Placeholder(tuple(shape), jax.numpy.dtype(dtype))
+    x = Placeholder(tuple(shape), jnp.dtype(dtype))
     return Graph.of(x, optimise(model(x)))
 
 

@@ -39,5 +39,4 @@ def direct(
                 precision=precision(),
             )
         terms.append(constrain(y))
-    # Last part first: for a U-Net's skips, XLA then packs a shard's buffers with fewer holes.
-    return reduce(jnp.add, terms[::-1])
+    return reduce(jnp.add, terms)

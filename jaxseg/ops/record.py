@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 import jax
 
+from jaxseg.sharding.annotate import eager_safe
+
 F = TypeVar("F", bound=Callable[..., Any])
 _clock = itertools.count()
 
@@ -33,14 +35,10 @@ class Placeholder:
 
 
 def op(function: F) -> F:
-    """Declare an op. Positional arguments hold arrays, and keyword-only ones are static.
-
-    The jit lets an eager call work on a mesh that its sizes do not divide. Inside another jit it
-    is inlined, and only saves tracing the same call twice.
-    """
+    """Declare an op. Positional arguments hold arrays, and keyword-only ones are static."""
     parameters = signature(function).parameters.values()
     static = [p.name for p in parameters if p.kind is Parameter.KEYWORD_ONLY]
-    return cast(F, higher_order_op(jax.jit(function, static_argnames=static, inline=True)))
+    return higher_order_op(eager_safe(function, static))
 
 
 def higher_order_op(function: F) -> F:

@@ -1,13 +1,16 @@
 """Telling XLA how a channels-last array is split over the mesh that is set."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.mesh import AXES, spatial_axes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def axis_names(ndim: int) -> tuple[str | None, ...]:
@@ -38,20 +41,42 @@ def spec_for(counts: Sequence[int]) -> PartitionSpec:
     return PartitionSpec(*(name if k > 1 else None for name, k in zip(names, counts, strict=True)))
 
 
-# The jit is for eager calls, where JAX refuses a constraint that does not divide the shape.
-@partial(jax.jit, inline=True)
-def constrain(x: jax.Array) -> jax.Array:
-    """Keep `(batch, *spatial, channels)` split over the mesh, at any size."""
+def eager_safe(function: F, static: Sequence[str] = ()) -> F:
+    """Let a function that gives an array be called eagerly on a mesh that does not divide it.
+
+    Only inside jit does JAX accept uneven shards. Within another jit, this one is inlined.
+    """
+
+    @wraps(function)
+    def leaving(*args: Any, **options: Any) -> jax.Array:
+        # Left to choose, XLA may split by a factor of the axis, which jax 0.12 cannot return.
+        y = function(*args, **options)
+        return _annotated(y, lambda extent, count: extent % count == 0)
+
+    inner, outer = (jax.jit(f, static_argnames=static, inline=True) for f in (function, leaving))
+
+    @wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+        return (inner if traced else outer)(*args, **options)
+
+    return cast(F, call)
+
+
+def _annotated(x: jax.Array, splits: Callable[[int, int], bool]) -> jax.Array:
     counts = shard_counts(x.ndim)
     if all(count == 1 for count in counts):
         return x
-    split = [count if extent > 1 else 1 for count, extent in zip(counts, x.shape, strict=True)]
-    return jax.lax.with_sharding_constraint(x, spec_for(split))
+    chosen = [k if splits(n, k) else 1 for n, k in zip(x.shape, counts, strict=True)]
+    return jax.lax.with_sharding_constraint(x, spec_for(chosen))
 
 
-@partial(jax.jit, inline=True)
+@eager_safe
+def constrain(x: jax.Array) -> jax.Array:
+    """Keep `(batch, *spatial, channels)` split over the mesh, at any size."""
+    return _annotated(x, lambda extent, count: extent > 1)
+
+
 def replicate(x: jax.Array) -> jax.Array:
     """Give every device all of `x`."""
-    if all(count == 1 for count in shard_counts(5)):
-        return x
-    return jax.lax.with_sharding_constraint(x, PartitionSpec())
+    return _annotated(x, lambda extent, count: False)

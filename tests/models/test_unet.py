@@ -112,9 +112,9 @@ def test_gradients_in_a_users_jit_do_not_depend_on_the_mesh(path):
 
 
 def test_an_eager_call_works_under_a_mesh_at_any_size():
-    model, x = small_unet(widths=(4, 4)), picture((1, 13, 11, 3))
+    model, x = small_unet(widths=(4, 4)), picture((1, 14, 11, 3))
     expected = Predictor(model, jax.devices()[:1]).logits(x)
-    with jax.set_mesh(jaxseg.make_mesh(height=3)):
+    with jax.set_mesh(jaxseg.make_mesh(height=4)):
         assert error(model(x), expected) <= 1e-5
 
 

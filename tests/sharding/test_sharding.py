@@ -7,7 +7,7 @@ import pytest
 import jaxseg
 from jaxseg import JaxsegError
 from jaxseg.sharding import transfer
-from jaxseg.sharding.annotate import constrain, replicate
+from jaxseg.sharding.annotate import constrain, eager_safe, replicate
 from jaxseg.sharding.collectives import collectives
 from jaxseg.sharding.halo import deal, on_blocks, take_rows
 from jaxseg.sharding.mesh import describe, mesh_for
@@ -83,5 +83,5 @@ def test_any_rows_can_be_taken(seed):
         return on_blocks(lambda b: take_rows(b[0], 1, deal(rows, count), 7), (length, 2), [x])
 
     with jax.set_mesh(jaxseg.make_mesh(height=count)):
-        actual = jax.jit(taken)(x)
+        actual = eager_safe(taken)(x)
     np.testing.assert_array_equal(actual, np.where(rows[:, None, None] < 0, 7, x[:, rows]))
