@@ -10,12 +10,13 @@ EXTRA ?= dev
 BIN := $(abspath $(VENV))/bin
 with = $(if $(filter no,$(INSTALL)),,$(VENV)/.installed-$(1))
 
-.PHONY: help install demo test test-slow lint notebooks
+.PHONY: help install demo test test-slow test-all lint notebooks
 
 help:
 	@echo "make demo       convert a PyTorch U-Net, and segment a 4K image on 4 devices"
 	@echo "make test       run the quick tests"
-	@echo "make test-slow  run the rest, which download from PyPI"
+	@echo "make test-slow  run the slow tests that CI runs, which download from PyPI"
+	@echo "make test-all   run every test, with the whole zoo"
 	@echo "make lint       check style, types and the direction of imports"
 	@echo "make notebooks  run the notebooks, and store their outputs"
 
@@ -28,7 +29,10 @@ test: install
 	"$(BIN)/python" -m pytest -n 2
 
 test-slow: install
-	"$(BIN)/python" -m pytest -n 2 -m slow --durations 20
+	"$(BIN)/python" -m pytest -n 2 -m 'slow and not exhaustive' --durations 20
+
+test-all: install
+	"$(BIN)/python" -m pytest -n 2 -m ''
 
 # mypy and import-linter find modules by folder, so they get the package as it is installed.
 lint: install

@@ -34,7 +34,7 @@ GPUS = torch.cuda.device_count()
 
 @dataclass(frozen=True)
 class Suite:
-    """The first peer is the reference. `budgets` are further runs of jaxseg on one device."""
+    """The first row is the reference. `budgets` are further runs of jaxseg on one device."""
 
     work: Work
     peers: tuple[str, ...]
@@ -58,7 +58,7 @@ SUITES = {
     "train-2d": Suite(Work((256, 384), train=True), _TORCH, cpu_devices=(1,)),
     "train-3d": Suite(Work((48, 80, 80), train=True), _TORCH[:1], cpu_devices=(1,)),
     # These take minutes, so each is run once, compilation included.
-    "4k": Suite(Work((2160, 3840)), _TORCH[:1], 0, (1,), ("2GiB", "1GiB")),
+    "4k": Suite(Work((2160, 3840)), (), 0, (1,), ("2GiB", "1GiB")),
     "volume": Suite(Work((200, 300, 300)), _TORCH[:1], 0, (), ("2GiB",)),
 }
 

@@ -13,7 +13,17 @@ from jaxseg.inference.plan import gathers
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ZOO)
+# CI has time for one of each kind.
+IN_CI = ("resnet34", "FPN", "V3Plus", "BasicUNet", "PlainConv", "attention", "ASPP", " UNETR")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[] if any(part in n for part in IN_CI) else pytest.mark.exhaustive)
+        for n in ZOO
+    ],
+)
 def test_a_model_is_exact_and_stays_sharded(name):
     entry = ZOO[name]
     module, model = zoo.convert(entry)

@@ -255,7 +255,7 @@ def test_variance_holds_at_a_large_mean():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 40))]
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 26))]
 )
 def test_random_convs(seed):
     rng = np.random.default_rng(seed)

@@ -122,9 +122,12 @@ def check(name, mesh, dtype, tolerance):
     assert not gathered(trained.program(x, labels).compiled)
 
 
-def cases(quick, meshes):
+def cases(quick, meshes, in_ci=MESHES):
+    marks = {
+        mesh: [pytest.mark.slow, *[pytest.mark.exhaustive] * (mesh not in in_ci)] for mesh in meshes
+    }
     return [
-        pytest.param(name, mesh, marks=[] if (name, mesh) == quick else pytest.mark.slow)
+        pytest.param(name, mesh, marks=[] if (name, mesh) == quick else marks[mesh])
         for name in MODELS
         for mesh in meshes
     ]
@@ -136,6 +139,6 @@ def test_three_steps_in_float64(name, mesh):
         check(name, mesh, "float64", 1e-8)
 
 
-@pytest.mark.parametrize(("name", "mesh"), cases(None, MESHES))
+@pytest.mark.parametrize(("name", "mesh"), cases(None, MESHES, in_ci=("2x2x2",)))
 def test_the_first_step_in_float32(name, mesh):
     check(name, mesh, "float32", 1e-4)
