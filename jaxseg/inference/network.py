@@ -13,10 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.graph import Graph
 from jaxseg.graph.passes import emit
-from jaxseg.models.base import Model
+from jaxseg.models.base import Model, at_any_size
 from jaxseg.ops.numerics import resolve_precision
 from jaxseg.ops.pointwise import pointwise
-from jaxseg.ops.rows import pad
 from jaxseg.sharding.gpus import compiler_options
 from jaxseg.sharding.transfer import everywhere
 
@@ -71,16 +70,10 @@ class Network:
     def call(self, weights: Sequence[jax.Array], x: Any, rule: Rule) -> Any:
         """The network on an array or a placeholder, padded and cropped if its size needs it."""
         model: Any = nnx.merge(self._structure, jax.tree.unflatten(self._tree, weights), copy=True)
-        given, fitted, exact = x.shape[1:-1], self.fitted(x.shape), x.dtype
+        exact = x.dtype
         if self.dtype != jnp.float32:
             x = pointwise([x], fn=lambda x: x.astype(self.dtype))
-        y = model(pad(x, [(0, want - have) for want, have in zip(fitted, given, strict=True)]))
-        if getattr(y, "ndim", None) != x.ndim:
-            raise JaxsegError(
-                f"{type(model).__name__} must return one array, (batch, *spatial, classes)."
-            )
-        added = zip(y.shape[1:-1], given, fitted, strict=True)
-        y = pad(y, [(0, -(out * (want - have) // want)) for out, have, want in added])
+        y = at_any_size(model, x)
         return pointwise([y], fn=lambda y: rule(y.astype(exact)) if rule else y.astype(exact))
 
     def graph(

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxseg.display import as_html, as_text
 from jaxseg.errors import JaxsegError
+from jaxseg.ops.rows import pad
 from jaxseg.recipe import Recipe
 
 
@@ -88,6 +89,18 @@ class Model(nnx.Module):
             )
         if not jnp.issubdtype(dtype, jnp.floating):
             raise JaxsegError(f"The network takes floats, not {dtype}. Scale and convert them.")
+
+
+def at_any_size(model: Any, x: jax.Array) -> jax.Array:
+    """`model(x)`, with zeros added at the end of `x` and cropped again if its size needs them."""
+    given = x.shape[1:-1]
+    fitted = model.fit_size(given) if isinstance(model, Model) else given
+    y = model(pad(x, [(0, want - have) for want, have in zip(fitted, given, strict=True)]))
+    if getattr(y, "ndim", None) != x.ndim:
+        name = type(model).__name__
+        raise JaxsegError(f"{name} must return one array, (batch, *spatial, classes).")
+    added = zip(y.shape[1:-1], given, fitted, strict=True)
+    return pad(y, [(0, -(out * (want - have) // want)) for out, have, want in added])
 
 
 def require_model(model: nnx.Module, action: str) -> Model:

@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 
 from jaxseg.errors import JaxsegError
-from jaxseg.models.base import Model
+from jaxseg.models.base import Model, at_any_size
 from jaxseg.models.weights import weight_name
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.resize import resize
-from jaxseg.ops.rows import centre, pad
+from jaxseg.ops.rows import centre
 from jaxseg.sharding.transfer import fetch
 
 Tensors = dict[str, Any]
@@ -79,16 +79,8 @@ class Network:
     def __call__(self, x: jax.Array, tensors: Tensors, train: bool) -> tuple[jax.Array, Tensors]:
         """The logits, and the tensors as the call leaves them."""
         model: Any = nnx.merge(self._structures[train], self._state(tensors), copy=True)
-        given = x.shape[1:-1]
-        fitted = model.fit_size(given) if isinstance(model, Model) else given
-        y = model(pad(x, [(0, want - have) for want, have in zip(fitted, given, strict=True)]))
-        if getattr(y, "ndim", None) != x.ndim:
-            raise JaxsegError(
-                f"{type(model).__name__} must return one array, (batch, *spatial, classes)."
-            )
+        y = at_any_size(model, x)
         self.outputs = y.shape[-1]
-        added = zip(y.shape[1:-1], given, fitted, strict=True)
-        y = pad(y, [(0, -(out * (want - have) // want)) for out, have, want in added])
         return self._as_logits(widened(y)), self._tensors(model)
 
     def aligned(self, logits: jax.Array, labels: jax.Array, x: jax.Array, tensors: Tensors) -> Any:
