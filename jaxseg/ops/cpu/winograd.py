@@ -72,7 +72,7 @@ class _Chunks:
 
     def origin(self, number: jax.Array) -> list[jax.Array]:
         pairs = zip(jnp.unravel_index(number, self.counts), self.lengths, strict=True)
-        return [index * length for index, length in pairs]
+        return [index.astype(jnp.int32) * length for index, length in pairs]
 
     def read(self, parts: Sequence[jax.Array], starts: Sequence[Any], width: int) -> jax.Array:
         """Patches as `(position in the patch, patch, channel)`, with zeros beyond the edges."""
