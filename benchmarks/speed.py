@@ -54,8 +54,8 @@ class Suite:
 _TORCH = ("PyTorch eager", "PyTorch channels-last")
 SUITES = {
     "2d": Suite(Work((544, 960)), tuple(PEERS)[:5]),
-    "3d": Suite(Work((96, 160, 160)), (*_TORCH, *tuple(PEERS)[4:]), repeats=1),
-    "train-2d": Suite(Work((256, 384), train=True), _TORCH, cpu_devices=(1,)),
+    "3d": Suite(Work((96, 160, 160)), (*_TORCH, *tuple(PEERS)[4:]), repeats=2),
+    "train-2d": Suite(Work((544, 960), train=True), _TORCH, repeats=2, cpu_devices=(1,)),
     "train-3d": Suite(Work((48, 80, 80), train=True), _TORCH[:1], cpu_devices=(1,)),
     # These take minutes, so each is run once, compilation included.
     "4k": Suite(Work((2160, 3840)), (), 0, (1,), ("2GiB", "1GiB")),

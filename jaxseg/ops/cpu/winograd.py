@@ -19,7 +19,7 @@ from jaxseg.ops.window import Window
 
 # These round several times less than the usual 0, ±1 and ±2.
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
-_CHUNK_NUMBERS, _LEAST_PATCHES = 2**21, 256
+_CHUNK_NUMBERS = 2**19
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -51,7 +51,9 @@ class _Chunks:
 
     @staticmethod
     def of(extents: Sequence[int], channels: int) -> "_Chunks":
-        room = max(_CHUNK_NUMBERS / (6 ** (len(extents) - 1) * channels), _LEAST_PATCHES)
+        # Every chunk reads the whole kernel, so a wide one needs more patches to be worth it.
+        least = min(max(channels / 2, 48), 256)
+        room = max(_CHUNK_NUMBERS / (6 ** (len(extents) - 1) * channels), least)
         lengths: list[int] = []
         for axis, extent in reversed(list(enumerate(extents))):
             unit = 4 if axis else 1
@@ -74,26 +76,41 @@ class _Chunks:
         pairs = zip(jnp.unravel_index(number, self.counts), self.lengths, strict=True)
         return [index.astype(jnp.int32) * length for index, length in pairs]
 
-    def read(self, parts: Sequence[jax.Array], starts: Sequence[Any], width: int) -> jax.Array:
-        """Patches as `(position in the patch, patch, channel)`, with zeros beyond the edges."""
+    def places(self, shape: Sequence[int], starts: Sequence[Any], width: int) -> jax.Array:
+        """Flat positions in a map as `(position in the patch, patch)`, or -1 beyond its edges."""
         dims = len(starts) - 1
         flat, inside = jnp.zeros((), jnp.int32), jnp.ones((), bool)
         grid = np.indices([width] * dims + self.patches, np.int32, sparse=True)
         for axis, start in enumerate(starts):
             rows = start + (4 * grid[dims + axis] + grid[axis - 1] if axis else grid[dims])
-            flat = flat * parts[0].shape[axis] + rows
-            inside = inside & (rows >= 0) & (rows < parts[0].shape[axis])
-        index = lax.optimization_barrier(jnp.where(inside, flat, -1).reshape(width**dims, -1))
-        taken = [jnp.take(x.reshape(-1, x.shape[-1]), index, 0, mode="clip") for x in parts]
-        return widened(jnp.where(index[..., None] >= 0, jnp.concatenate(taken, -1), 0))
+            flat = flat * shape[axis] + rows
+            inside = inside & (rows >= 0) & (rows < shape[axis])
+        return jnp.where(inside, flat, -1).reshape(width**dims, -1)
 
-    def spectrum(
-        self, parts: Sequence[jax.Array], origin: Sequence[Any], window: Window
-    ) -> jax.Array:
-        """The transformed input of the chunk whose output starts at `origin`."""
+    def inputs(self, shape: Sequence[int], origin: Sequence[Any], window: Window) -> jax.Array:
+        """The `places` that the chunk whose output starts at `origin` reads."""
         batch, *rows = origin
         starts = [row - before for row, (before, _) in zip(rows, window.padding, strict=True)]
-        return _transform(_INPUT, self.read(parts, [batch, *starts], 6), len(rows))
+        return self.places(shape, [batch, *starts], 6)
+
+    def loop(self, locate: Callable[..., Any], step: Callable[..., Any], start: Any) -> Any:
+        """`step(locate(number), result)` for each chunk.
+
+        Each turn locates the next one's chunk. Otherwise XLA would fuse that arithmetic into the
+        reads, which then take up to twice as long.
+        """
+
+        def turn(number: jax.Array, carried: Any) -> Any:
+            return locate(number + 1), step(*carried)
+
+        first, count = np.int32(0), np.int32(math.prod(self.counts))
+        return lax.fori_loop(first, count, turn, (locate(first), start))[1]
+
+
+def _read(parts: Sequence[jax.Array], places: jax.Array) -> jax.Array:
+    """Patches as `(position in the patch, patch, channel)`, with zeros beyond the edges."""
+    taken = [jnp.take(x.reshape(-1, x.shape[-1]), places, 0, mode="clip") for x in parts]
+    return widened(jnp.where(places[..., None] >= 0, jnp.concatenate(taken, -1), 0))
 
 
 def convolve(
@@ -110,11 +127,15 @@ def convolve(
     zero = zero_after(parts[-1])
     spectra = _transform(_KERNEL, widened(kernel + zero).reshape(-1, *kernel.shape[-2:]), dims)
 
-    def step(number: jax.Array, result: jax.Array) -> jax.Array:
+    def locate(number: jax.Array) -> Any:
         # The last chunk steps back to end at the edge.
         last = np.subtract(chunks.extents, chunks.lengths).tolist()
         origin = list(map(jnp.minimum, chunks.origin(number), last))
-        y = _transform(_OUTPUT, chunks.spectrum(parts, origin, window) @ spectra, dims)
+        return origin, chunks.inputs(parts[0].shape, origin, window)
+
+    def step(located: Any, result: jax.Array) -> jax.Array:
+        origin, places = located
+        y = _transform(_OUTPUT, _transform(_INPUT, _read(parts, places), dims) @ spectra, dims)
         y = y.reshape(*[4] * dims, *chunks.patches, -1)
         woven = [i for axis in range(dims) for i in (dims + 1 + axis, axis)]
         y = y.transpose(dims, *woven, -1).reshape(
@@ -125,8 +146,7 @@ def convolve(
             result, y, [*origin, np.int32(0)], allow_negative_indices=False
         )
 
-    result = jnp.full((*extents, kernel.shape[-1]), zero)
-    return lax.fori_loop(np.int32(0), np.int32(math.prod(chunks.counts)), step, result)
+    return chunks.loop(locate, step, jnp.full((*extents, kernel.shape[-1]), zero))
 
 
 def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Window) -> jax.Array:
@@ -134,11 +154,14 @@ def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Window) -
     dims, inputs, outputs = len(window.size), sum(x.shape[-1] for x in parts), dy.shape[-1]
     chunks = _Chunks.of(dy.shape[:-1], max(inputs, outputs))
 
-    def step(number: jax.Array, total: jax.Array) -> jax.Array:
+    def locate(number: jax.Array) -> Any:
         origin = chunks.origin(number)
-        back = _transform(_OUTPUT.T, chunks.read([dy], origin, 4), dims)
-        return total + jnp.einsum("pti,pto->pio", chunks.spectrum(parts, origin, window), back)
+        return chunks.inputs(parts[0].shape, origin, window), chunks.places(dy.shape, origin, 4)
 
-    total = jnp.full((6**dims, inputs, outputs), widened(zero_after(dy)))
-    total = lax.fori_loop(np.int32(0), np.int32(math.prod(chunks.counts)), step, total)
+    def step(places: Any, total: jax.Array) -> jax.Array:
+        ahead = _transform(_INPUT, _read(parts, places[0]), dims)
+        back = _transform(_OUTPUT.T, _read([dy], places[1]), dims)
+        return total + jnp.einsum("pti,pto->pio", ahead, back)
+
+    total = chunks.loop(locate, step, jnp.full((6**dims, inputs, outputs), widened(zero_after(dy))))
     return _transform(_KERNEL.T, total, dims).reshape(*window.size, inputs, outputs)
