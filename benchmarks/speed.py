@@ -57,8 +57,8 @@ SUITES = {
     "3d": Suite(Work((96, 160, 160)), (*_TORCH, *tuple(PEERS)[4:]), repeats=2),
     "train-2d": Suite(Work((544, 960), train=True), _TORCH, repeats=2, cpu_devices=(1,)),
     "train-3d": Suite(Work((48, 80, 80), train=True), _TORCH[:1], cpu_devices=(1,)),
-    # These take minutes, so each is run once, compilation included.
-    "4k": Suite(Work((2160, 3840)), (), 0, (1,), ("2GiB", "1GiB")),
+    "4k": Suite(Work((2160, 3840)), (), 1, (1,), ("2GiB", "1GiB")),
+    # This takes minutes, so it is run once, compilation included.
     "volume": Suite(Work((200, 300, 300)), _TORCH[:1], 0, (), ("2GiB",)),
 }
 
@@ -83,7 +83,7 @@ def _measure(contender: Contender, work: Work, repeats: int) -> Measured:
         results.append(run())
         times.append(time.perf_counter() - start)
         del results[1:]
-    best = min(times[1:] or times)
+    best = min(times)
     return Measured(best, ready + times[0] - best, _peak_memory(), results[0])
 
 

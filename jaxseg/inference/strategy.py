@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.graph import Graph
+from jaxseg.graph.graph import Graph, Step
+from jaxseg.graph.regions import maps_of
 from jaxseg.inference.budget import GIB, MAX_GPU_ELEMENTS, MIB, agreed, host_memory, show
 from jaxseg.inference.network import Network, Rule
 from jaxseg.inference.plan import Plan, gathers_in, tally
@@ -58,9 +59,15 @@ class Job:
 
     @property
     def widest_shard(self) -> tuple[int, int]:
-        """The bytes and elements of one device's share of the largest activation."""
+        """One device's share of the largest layer's bytes, and of the largest map's elements."""
         steps = self.traced[0].steps if self.traced else ()
-        nbytes = max((step.nbytes for step in steps), default=0)
+
+        def layer(step: Step) -> int:
+            """A window cannot overwrite its input, so it holds that too."""
+            read = maps_of(step) if step.option("window") else ()
+            return step.nbytes + max((steps[value].nbytes for value in read), default=0)
+
+        nbytes = max(map(layer, steps), default=0)
         elements = max((math.prod(step.shape) for step in steps), default=0)
         return nbytes // self.mesh.size, elements // self.mesh.size
 
@@ -100,28 +107,33 @@ class Choice:
 
 def choose(job: Job, budget: int) -> Choice:
     """The whole input if it fits, since that has no overlap to compute twice. Otherwise tiles."""
+    obstacle = _hopeless(job, budget) or _obstacle(job, budget)
+    if obstacle and job.traced and (streamed := _streamed(job, budget)):
+        return Choice(job, streamed, budget, obstacle)
+    # Without tiles, only the compiler may refuse the whole.
     obstacle = _obstacle(job, budget)
     if obstacle is None:
         return Choice(job, job.whole, budget, "it fits, so nothing is computed twice")
-    if job.traced and (streamed := _streamed(job, budget)):
-        return Choice(job, streamed, budget, obstacle)
     raise JaxsegError(
         f"An input of {by(job.x.shape[1:-1])} does not fit in {show(budget)} a device: "
         f"{obstacle}, and {_why_not_tiles(job)}. {_remedy(job, budget)}"
     )
 
 
+def _hopeless(job: Job, budget: int) -> str | None:
+    """Why the whole is not worth compiling. The margin is for maps that fusion spares."""
+    nbytes, _ = job.widest_shard
+    return f"one layer alone holds {show(nbytes)} a device" if nbytes > 1.5 * budget else None
+
+
 def _obstacle(job: Job, budget: int) -> str | None:
     """Why the input cannot be run whole."""
-    nbytes, elements = job.widest_shard
+    _, elements = job.widest_shard
     too_many = "the whole has a tensor of 2^31 elements or more, where cuDNN is reported to fail"
     if job.chunks is not None:
         return "it is streamed from disk"
     if not job.on_cpu and elements >= MAX_GPU_ELEMENTS:
         return too_many
-    # Fusion can spare a program its widest activation, so this only skips hopeless compilations.
-    if nbytes > 1.5 * budget:
-        return f"one activation alone is {show(nbytes)} a device"
     if job.whole.bytes_per_device > budget:
         return f"the whole needs {show(job.whole.bytes_per_device)} a device"
     if not job.on_cpu and largest_tensor(job.whole.compiled) >= MAX_GPU_ELEMENTS:

@@ -10,11 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxseg.display import by
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import budget
 from jaxseg.ops.numerics import resolve_precision
 from jaxseg.sharding import transfer
-from jaxseg.sharding.collectives import bytes_per_device
+from jaxseg.sharding.collectives import bytes_per_device, largest_tensor
 from jaxseg.sharding.gpus import compiler_options
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of, make_mesh, mesh_for
 from jaxseg.sharding.spread import Spread
@@ -118,7 +118,13 @@ class Trainer:
                 tried.append(self.compile(x, labels, level, active))
                 if tried[-1].bytes_per_device <= self.budget:
                     break
-            self._programs[key] = min(tried, key=lambda program: program.bytes_per_device)
+            self._programs[key] = best = min(tried, key=lambda program: program.bytes_per_device)
+            on_gpus = best.mesh.devices.flat[0].platform == "gpu"
+            if on_gpus and largest_tensor(best.compiled) >= budget.MAX_GPU_ELEMENTS:
+                notice(
+                    "This step has a tensor of 2^31 elements or more on one card, where cuDNN is "
+                    "reported to fail. If it does, use more devices, --accumulate or --crop."
+                )
         return self._programs[key]
 
     def compile(

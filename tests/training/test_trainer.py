@@ -148,6 +148,16 @@ def test_the_3d_reference_fits_four_cards(precision, limit):
     assert program.bytes_per_device <= limit * GIB and not gathered(program.compiled)
 
 
+@pytest.mark.slow
+@needs_gpu_compiler
+@pytest.mark.parametrize(("cards", "told"), [(1, True), (4, False)])
+def test_a_tensor_too_large_for_cudnn_is_announced(cards, told, caplog):
+    model = jaxseg.layers.Conv(1, 64, 3, padding=1, rngs=nnx.Rngs(0))
+    trained = trainer(model, described_gpus("a100", cards), memory="1TiB")
+    trained.program(*(jax.ShapeDtypeStruct((1, 6000, 6000, 1), k) for k in ("float32", "int32")))
+    assert ("2^31" in caplog.text) == told
+
+
 @pytest.mark.parametrize(
     "gpu", [(), pytest.param(("--gpu", "t4"), marks=[pytest.mark.slow, needs_gpu_compiler])]
 )
