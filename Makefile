@@ -29,7 +29,7 @@ test: install
 	"$(BIN)/python" -m pytest -n 2
 
 test-slow: install
-	"$(BIN)/python" -m pytest -n 2 -m 'slow and not exhaustive' --durations 20
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m 'slow and not exhaustive' --durations 20
 
 test-all: install
 	"$(BIN)/python" -m pytest -n 2 -m ''

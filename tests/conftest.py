@@ -18,5 +18,5 @@ jax.devices()
 @pytest.fixture(autouse=True)
 def _quick_tests_compile_quickly(request):
     """On tiny inputs, most of the time would go on optimising machine code. Slow tests keep it."""
-    is_slow = request.node.get_closest_marker("slow") is not None
-    jax.config.update("jax_disable_most_optimizations", not is_slow)
+    marked = request.node.get_closest_marker
+    jax.config.update("jax_disable_most_optimizations", not marked("slow") or bool(marked("tiny")))

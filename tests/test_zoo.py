@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 # CI has time for one of each kind.
-IN_CI = ("resnet34", "FPN", "V3Plus", "BasicUNet", "PlainConv", "attention", "ASPP", " UNETR")
+IN_CI = ("resnet34", "V3Plus", "BasicUNet", "attention", "ASPP", " UNETR")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.training.helpers import tensors, trainer, write_pairs
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize(
     ("devices", "design", "options"),
     [
@@ -44,6 +45,7 @@ def test_a_learner_is_tuned_and_gets_its_best_weights_back(tmp_path, devices, de
     assert (chosen & truth).sum() / (chosen | truth).sum() == pytest.approx(best["iou"], abs=0.01)
 
 
+@pytest.mark.tiny
 def test_the_search_trains_the_plain_tensors(tmp_path, capsys):
     with jax.set_mesh(jaxseg.make_mesh(height=2, width=2)):
         search.main([str(tmp_path), "--layers", "1", "--width", "4", "--steps", "4"])

@@ -20,14 +20,7 @@ from tests.torch_helpers import calibrate, to_torch
 from tests.training.helpers import gradients, trainer, worst
 
 MESHES = {"1": {"height": 1}, "6": None, "2x2x2": {"batch": 2, "height": 2, "width": 2}}
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles():
-    """Each program runs three times, so LLVM's optimiser would take most of the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.tiny
 
 
 def smp_unet():
@@ -122,23 +115,23 @@ def check(name, mesh, dtype, tolerance):
     assert not gathered(trained.program(x, labels).compiled)
 
 
-def cases(quick, meshes, in_ci=MESHES):
+def cases(quick, in_ci):
     marks = {
-        mesh: [pytest.mark.slow, *[pytest.mark.exhaustive] * (mesh not in in_ci)] for mesh in meshes
+        mesh: [pytest.mark.slow, *[pytest.mark.exhaustive] * (mesh not in in_ci)] for mesh in MESHES
     }
     return [
         pytest.param(name, mesh, marks=[] if (name, mesh) == quick else marks[mesh])
         for name in MODELS
-        for mesh in meshes
+        for mesh in MESHES
     ]
 
 
-@pytest.mark.parametrize(("name", "mesh"), cases(("unet2", "2x2x2"), MESHES))
+@pytest.mark.parametrize(("name", "mesh"), cases(("unet2", "2x2x2"), in_ci=("6", "2x2x2")))
 def test_three_steps_in_float64(name, mesh):
     with jax.enable_x64():
         check(name, mesh, "float64", 1e-8)
 
 
-@pytest.mark.parametrize(("name", "mesh"), cases(None, MESHES, in_ci=("2x2x2",)))
+@pytest.mark.parametrize(("name", "mesh"), cases(None, in_ci=("2x2x2",)))
 def test_the_first_step_in_float32(name, mesh):
     check(name, mesh, "float32", 1e-4)

@@ -75,6 +75,7 @@ def test_recomputing_changes_no_gradient(level, platform, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.tiny
 def test_a_budget_selects_recomputation_with_the_same_result():
     model, data, devices = small_unet(1, widths=(8, 8)), batch((1, 129, 131, 1)), jax.devices()[:4]
     plain = stepped(model, devices, data)
@@ -140,11 +141,10 @@ def test_an_overflow_halves_the_scale_and_skips_the_step():
 @pytest.mark.parametrize(("precision", "limit"), [("float32", 5.5), ("bfloat16", 3.7)])
 def test_the_3d_reference_fits_four_cards(precision, limit):
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
-    options = {"memory": f"{limit}GiB", "precision": precision}
-    trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), **options)
+    trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), precision=precision)
     shapes = (jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32"))
-    program = trained.program(*shapes)
-    print(program.level, program.bytes_per_device / GIB)
+    program = trained.compile(*shapes, "blocks")
+    print(program.bytes_per_device / GIB)
     assert program.bytes_per_device <= limit * GIB and not gathered(program.compiled)
 
 
