@@ -146,7 +146,9 @@ def convolve(
             result, y, [*origin, np.int32(0)], allow_negative_indices=False
         )
 
-    return chunks.loop(locate, step, jnp.full((*extents, kernel.shape[-1]), zero))
+    # Filled with `zero` itself, it would be fused with the input's sources, and keep them alive.
+    blank = jnp.full((*extents, kernel.shape[-1]), zero_after(spectra), dtype)
+    return chunks.loop(locate, step, blank)
 
 
 def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Window) -> jax.Array:
