@@ -16,11 +16,12 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,8 +54,8 @@ class Suite:
 
 _TORCH = ("PyTorch eager", "PyTorch channels-last")
 SUITES = {
-    "2d": Suite(Work((544, 960)), tuple(PEERS)[:5]),
-    "3d": Suite(Work((96, 160, 160)), (*_TORCH, *tuple(PEERS)[4:]), repeats=2),
+    "2d": Suite(Work((544, 960)), tuple(PEERS)[:5], repeats=7),
+    "3d": Suite(Work((96, 160, 160)), (*_TORCH, *tuple(PEERS)[4:])),
     "train-2d": Suite(Work((544, 960), train=True), _TORCH, repeats=2, cpu_devices=(1,)),
     "train-3d": Suite(Work((48, 80, 80), train=True), _TORCH[:1], cpu_devices=(1,)),
     "4k": Suite(Work((2160, 3840)), (), 1, (1,), ("2GiB", "1GiB")),
@@ -63,28 +64,49 @@ SUITES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured:
-    seconds: float
-    setup: float
-    peak: int
-    result: np.ndarray
+    """`ready` is the time to set up, and `result` is the first run's."""
+
+    ready: float = 0
+    times: list[float] = field(default_factory=list)
+    peak: int = 0
+    result: Any = None
+    failure: str = ""
 
 
-def _measure(contender: Contender, work: Work, repeats: int) -> Measured:
-    warnings.simplefilter("ignore")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    times, results = [], []
-    start = time.perf_counter()
-    run = contender(work)
-    ready = time.perf_counter() - start
-    for _ in range(repeats + 1):
+# In a contender's own process: its runner, and what has been measured so far.
+_mine: list[tuple[Runner, Measured]] = []
+
+
+def _run_again(contender: Contender, work: Work) -> Measured:
+    if not _mine:
+        warnings.simplefilter("ignore")
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         start = time.perf_counter()
-        results.append(run())
-        times.append(time.perf_counter() - start)
-        del results[1:]
-    best = min(times)
-    return Measured(best, ready + times[0] - best, _peak_memory(), results[0])
+        _mine.append((contender(work), Measured(ready=time.perf_counter() - start)))
+    run, found = _mine[0]
+    start = time.perf_counter()
+    result = run()
+    found.times.append(time.perf_counter() - start)
+    found.result = result if found.result is None else found.result
+    found.peak = _peak_memory()
+    return found
+
+
+def _in_turns(group: dict[str, Contender], suite: Suite) -> dict[str, Measured]:
+    """Contenders take turns, so that a slow minute on a shared machine is slow for them all."""
+    found = {name: Measured() for name in group}
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in group}
+        for name in list(group) * (suite.repeats + 1):
+            try:
+                if not found[name].failure:
+                    found[name] = pools[name].submit(_run_again, group[name], suite.work).result()
+            except (RuntimeError, ImportError) as error:
+                found[name].failure = type(error).__name__
+    return found
 
 
 def _peak_memory() -> int:
@@ -98,19 +120,18 @@ def _peak_memory() -> int:
 
 def run_suite(suite: Suite) -> report.Table:
     header = ("", "Seconds", "Speed", "Set-up and compile, s", "Peak GiB", "Difference")
-    table, first = report.Table(*header), None
-    for name, contender in suite.contenders():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            try:
-                found = pool.submit(_measure, contender, suite.work, suite.repeats).result()
-            except (BrokenProcessPool, RuntimeError, ImportError) as error:
-                table.add(name, f"failed: {type(error).__name__}", *[""] * 4)
-                continue
-        first = first or found
+    table, first, everyone = report.Table(*header), None, dict(suite.contenders())
+    # On GPUs they go one by one, because an idle process keeps its memory.
+    groups = [{name: everyone[name]} for name in everyone] if GPUS else [everyone]
+    for name, found in (row for group in groups for row in _in_turns(group, suite).items()):
+        if found.failure:
+            table.add(name, f"failed: {found.failure}", *[""] * 4)
+            continue
+        first, best = first or found, min(found.times)
         difference = np.abs(found.result - first.result).max() / np.abs(first.result).max()
         table.add(
-            *(name, f"{found.seconds:.2f}", f"{first.seconds / found.seconds:.2f}×"),
-            f"{found.setup:.1f}" if suite.repeats else "included",
+            *(name, f"{best:.2f}", f"{min(first.times) / best:.2f}×"),
+            f"{found.ready + found.times[0] - best:.1f}" if suite.repeats else "included",
             *(f"{found.peak / 2**30:.1f}", f"{difference:.0e}" if difference else "0"),
         )
     return table
