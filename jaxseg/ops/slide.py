@@ -14,11 +14,13 @@ from jax import lax
 from jaxseg.ops.numerics import zero_after
 from jaxseg.ops.window import Window
 from jaxseg.sharding.annotate import shard_counts
+from jaxseg.sharding.devices import platform
 from jaxseg.sharding.halo import on_blocks, take_rows
 
 Kernel = Callable[..., jax.Array]
 
-# From this many numbers in a block, a second copy of it costs more than a few more kernels.
+# From this many numbers in a block, a second copy of it costs more than a few more kernels. A
+# CPU copies more slowly, so there it is half.
 _LARGE = 2**24
 
 
@@ -72,7 +74,8 @@ def mends_edges(maps: Sequence[jax.Array], window: Window, fill: float = 0) -> b
     # The rows that even out the last block are zeros.
     padded_right = fill == 0 or not any(split.extent % split.count for split in splits)
     thin = all(split.lines_up and 4 * split.edge <= split.rows for split in splits)
-    return numbers >= _LARGE and padded_right and thin and any(split.edge for split in splits)
+    large = _LARGE / 2 if platform() == "cpu" else _LARGE
+    return numbers >= large and padded_right and thin and any(split.edge for split in splits)
 
 
 def slide(

@@ -141,7 +141,8 @@ def test_an_overflow_halves_the_scale_and_skips_the_step():
 @pytest.mark.parametrize(("precision", "limit"), [("float32", 5.5), ("bfloat16", 3.7)])
 def test_the_3d_reference_fits_four_cards(precision, limit):
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
-    trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), precision=precision)
+    options = {"memory": f"{limit}GiB", "precision": precision}
+    trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), **options)
     shapes = (jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32"))
     program = trained.compile(*shapes, "blocks")
     print(program.bytes_per_device / GIB)

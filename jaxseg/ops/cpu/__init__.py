@@ -59,7 +59,7 @@ def _forward(
 ) -> Any:
     """Winograd's transforms cost by the channel and its products by the pair, so it needs many."""
     inputs, outputs = kernel.shape[-2:]
-    if forced or inputs * outputs / (inputs + outputs) >= (48 if kernel.ndim == 4 else 10):
+    if forced or inputs * outputs / (inputs + outputs) >= (40 if kernel.ndim == 4 else 10):
         return winograd.convolve(parts, kernel, window, lambda y: finish(y, bias))
     return finish(planes.dense(parts, kernel, window), bias)
 
