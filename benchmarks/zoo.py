@@ -100,7 +100,7 @@ def _row(name: str, entry: Entry) -> list[str]:
     errors = [f"{max(getattr(each, who) for each in found):.0e}" for who in ("ours", "pytorch")]
     if entry.large is None:
         count = len(gathers(model, (1, *entry.traced[1:], model.in_channels)))
-        return [name, *errors, f"fixed, {by(entry.traced[1:])}", "", "", f"{count} gathers"]
+        return [name, *errors, f"fixed, {by(entry.traced[1:])}", "", "", f"gathers: {count}"]
     nbytes, ratio, halo_only = memory(model, entry.large)
     assert halo_only and (ratio <= 0.32 or not entry.convolutional), (name, ratio)
     odd = entry.sizes[-1] if math.prod(entry.sizes[-1]) % 2 else None
