@@ -1,6 +1,6 @@
 """Really train the 3-D reference U-Net on one whole volume for a few steps.
 
-python -m benchmarks.volume 200x300x300 --devices 4 --memory 5.5GiB
+python -m benchmarks.volume 184x280x280 --devices 4 --memory 4.6GiB
 """
 
 import argparse
