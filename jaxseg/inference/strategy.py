@@ -1,6 +1,7 @@
 """Choosing the cheapest exact way to run an input within a memory budget."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -58,18 +59,23 @@ class Job:
         return Whole(self.network, lambda w, x: graph.run(x, constants(w)), self.x, self.mesh)
 
     @property
-    def widest_shard(self) -> tuple[int, int]:
-        """One device's share of the largest layer's bytes, and of the largest map's elements."""
-        steps = self.traced[0].steps if self.traced else ()
+    def _steps(self) -> Sequence[Step]:
+        return self.traced[0].steps if self.traced else ()
+
+    @property
+    def layer_bytes(self) -> int:
+        """One device's share of the largest layer. A window holds its input beside its result."""
 
         def layer(step: Step) -> int:
-            """A window cannot overwrite its input, so it holds that too."""
             read = maps_of(step) if step.option("window") else ()
-            return step.nbytes + max((steps[value].nbytes for value in read), default=0)
+            return step.nbytes + max((self._steps[value].nbytes for value in read), default=0)
 
-        nbytes = max(map(layer, steps), default=0)
-        elements = max((math.prod(step.shape) for step in steps), default=0)
-        return nbytes // self.mesh.size, elements // self.mesh.size
+        return max(map(layer, self._steps), default=0) // self.mesh.size
+
+    @property
+    def map_elements(self) -> int:
+        """One device's share of the largest map."""
+        return max((math.prod(step.shape) for step in self._steps), default=0) // self.mesh.size
 
 
 @dataclass(frozen=True)
@@ -122,17 +128,16 @@ def choose(job: Job, budget: int) -> Choice:
 
 def _hopeless(job: Job, budget: int) -> str | None:
     """Why the whole is not worth compiling. The margin is for maps that fusion spares."""
-    nbytes, _ = job.widest_shard
+    nbytes = job.layer_bytes
     return f"one layer alone holds {show(nbytes)} a device" if nbytes > 1.5 * budget else None
 
 
 def _obstacle(job: Job, budget: int) -> str | None:
     """Why the input cannot be run whole."""
-    _, elements = job.widest_shard
     too_many = "the whole has a tensor of 2^31 elements or more, where cuDNN is reported to fail"
     if job.chunks is not None:
         return "it is streamed from disk"
-    if not job.on_cpu and elements >= MAX_GPU_ELEMENTS:
+    if not job.on_cpu and job.map_elements >= MAX_GPU_ELEMENTS:
         return too_many
     if job.whole.bytes_per_device > budget:
         return f"the whole needs {show(job.whole.bytes_per_device)} a device"
