@@ -10,13 +10,14 @@ EXTRA ?= dev
 BIN := $(abspath $(VENV))/bin
 with = $(if $(filter no,$(INSTALL)),,$(VENV)/.installed-$(1))
 
-.PHONY: help install demo test test-slow test-all lint notebooks
+.PHONY: help install demo test test-slow test-all test-oldest lint notebooks
 
 help:
 	@echo "make demo       convert a PyTorch U-Net, and segment a 4K image on 4 devices"
 	@echo "make test       run the quick tests"
 	@echo "make test-slow  run the slow tests that CI runs, which download from PyPI"
 	@echo "make test-all   run every test, with the whole zoo"
+	@echo "make test-oldest  run the conversion tests on the oldest PyTorch that is supported"
 	@echo "make lint       check style, types and the direction of imports"
 	@echo "make notebooks  run the notebooks, and store their outputs"
 
@@ -33,6 +34,13 @@ test-slow: install
 
 test-all: install
 	"$(BIN)/python" -m pytest -n 2 -m ''
+
+test-oldest:
+	$(MAKE) install VENV=.venv-oldest PINS=.ci/constraints-oldest.txt EXTRA=convert,test
+	.venv-oldest/bin/python -m pip install -c .ci/constraints-oldest.txt \
+		torchvision monai einops scikit-image
+	.venv-oldest/bin/python -m pytest -n 2 -m 'not exhaustive' \
+		tests/converters tests/generated tests/graph
 
 # mypy and import-linter find modules by folder, so they get the package as it is installed.
 lint: install

@@ -47,8 +47,8 @@ def in_jaxseg(work: Work, devices: int = 1, memory: str | None = None) -> Runner
     import jaxseg
     from jaxseg.sharding.devices import start
     from jaxseg.training.groups import grouped
-    from jaxseg.training.network import Network
-    from jaxseg.training.step import Options
+    from jaxseg.training.network import PureModel
+    from jaxseg.training.step import StepOptions
     from jaxseg.training.trainer import Trainer
 
     found, x, labels = start(devices), work.x, work.labels
@@ -56,8 +56,8 @@ def in_jaxseg(work: Work, devices: int = 1, memory: str | None = None) -> Runner
     if not work.train:
         predictor = jaxseg.Predictor(model, found, memory=memory)
         return lambda: predictor.logits(x)
-    network = Network(model)
-    options = Options(loss=jaxseg.losses.cross_entropy)
+    network = PureModel(model)
+    options = StepOptions(memory=memory, loss=jaxseg.losses.cross_entropy)
     trainer = Trainer(network, grouped(network, optax.adam(1e-3)), found, options)
     trainer.start()
     return lambda: np.asarray(trainer.train(x, labels)["loss"])
@@ -76,6 +76,18 @@ def eager(work: Work, layout: Any = torch.contiguous_format) -> Runner:
     module, x = _torch(work, layout)
     if not work.train:
         return _forward(module, x)
+    return _step(work, module, x)
+
+
+def spatial_parallel(work: Work, devices: int) -> Runner:
+    import jaxseg
+    from jaxseg.sharding.devices import start
+
+    module, x = _torch(work)
+    return _step(work, jaxseg.SpatialParallel(module, start(devices)), x)
+
+
+def _step(work: Work, module: torch.nn.Module, x: torch.Tensor) -> Runner:
     optimizer = torch.optim.Adam(module.train().parameters(), 1e-3)
     labels = torch.from_numpy(work.labels[..., 0]).long()
 

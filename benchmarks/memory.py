@@ -20,11 +20,14 @@ def main() -> None:
     arguments = parser.parse_args()
     jaxseg.use_cpu_devices(max(COUNTS))
     model = jaxseg.UNet(3, 2, rngs=None)
-    table = report.Table("Compiled for", *(f"{n} device{'s' * (n > 1)}" for n in COUNTS))
-    for name in ("CPU", "P40"):
-        layouts = (jax.devices()[:n] if name == "CPU" else described_gpus(name, n) for n in COUNTS)
-        plans = (jaxseg.Predictor(model, on, memory="1TiB").plan((2160, 3840, 3)) for on in layouts)
-        table.add(name, *(f"{plan.bytes_per_device / 2**30:.2f}" for plan in plans))
+    table = report.Table("Compiled for", "Halos", "1 device", *(f"{n} devices" for n in COUNTS[1:]))
+    for name, halos in (("P40", "xla"), ("P40", "manual"), ("CPU", "manual")):
+        cells = []
+        for count in COUNTS:
+            devices = jax.devices()[:count] if name == "CPU" else described_gpus(name, count)
+            predictor = jaxseg.Predictor(model, devices, memory="1TiB", halos=halos)
+            cells.append(f"{predictor.plan((2160, 3840, 3)).bytes_per_device / 2**30:.2f}")
+        table.add(name, f"`{halos}`", *cells)
     if arguments.write:
         table.write("benchmarks.md", "memory")
 

@@ -42,12 +42,16 @@ class Suite:
     repeats: int = 3
     cpu_devices: tuple[int, ...] = (1, 2)
     budgets: tuple[str, ...] = ()
+    wrapped: bool = False
 
     def contenders(self) -> Iterator[tuple[str, Contender]]:
         yield from ((name, PEERS[name]) for name in self.peers)
         for count in range(1, GPUS + 1) if GPUS else self.cpu_devices:
-            name = f"jaxseg, {count} device{'s' * (count > 1)}"
+            name = "jaxseg, 1 device" if count == 1 else f"jaxseg, {count} devices"
             yield name, partial(contenders.in_jaxseg, devices=count)
+            if self.wrapped:
+                wrapper = partial(contenders.spatial_parallel, devices=count)
+                yield name.replace("jaxseg", "`SpatialParallel`"), wrapper
         for memory in self.budgets:
             yield f"jaxseg, `--memory {memory}`", partial(contenders.in_jaxseg, memory=memory)
 
@@ -56,7 +60,8 @@ _TORCH = ("PyTorch eager", "PyTorch channels-last")
 SUITES = {
     "2d": Suite(Work((544, 960)), tuple(PEERS)[:5], repeats=7),
     "3d": Suite(Work((96, 160, 160)), (*_TORCH, *tuple(PEERS)[4:])),
-    "train-2d": Suite(Work((544, 960), train=True), _TORCH, repeats=2, cpu_devices=(1,)),
+    "train-2d": Suite(Work((544, 960), train=True), _TORCH[:1], 2, (4,), wrapped=True),
+    "train-tiles": Suite(Work((544, 960), train=True), (), 1, (1,), ("0.95GiB",)),
     "train-3d": Suite(Work((48, 80, 80), train=True), _TORCH[:1], cpu_devices=(1,)),
     "4k": Suite(Work((2160, 3840)), (), 1, (1,), ("2GiB", "1GiB")),
     # This takes minutes, so it is run once, compilation included.
@@ -130,9 +135,12 @@ def run_suite(suite: Suite) -> report.Table:
         first, best = first or found, min(found.times)
         difference = np.abs(found.result - first.result).max() / np.abs(first.result).max()
         table.add(
-            *(name, f"{best:.2f}", f"{min(first.times) / best:.2f}×"),
+            name,
+            f"{best:.2f}",
+            f"{min(first.times) / best:.2f}×",
             f"{found.ready + found.times[0] - best:.1f}" if suite.repeats else "included",
-            *(f"{found.peak / 2**30:.1f}", f"{difference:.0e}" if difference else "0"),
+            f"{found.peak / 2**30:.1f}",
+            f"{difference:.0e}" if difference else "0",
         )
     return table
 

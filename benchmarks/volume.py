@@ -6,7 +6,6 @@ python -m benchmarks.volume 184x280x280 --devices 4 --memory 4.6GiB
 import argparse
 import resource
 import time
-from collections.abc import Iterator
 
 import numpy as np
 import optax
@@ -27,17 +26,19 @@ def main() -> None:
     ball = sum(np.linspace(-1, 1, n).reshape(-1, *[1] * i) ** 2 for i, n in enumerate(size[::-1]))
     labels = (ball < 0.5)[None]
     x = np.random.default_rng(0).normal(labels[..., None], 1).astype(np.float32)
-    clock = [time.perf_counter()]
-
-    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        yield from [(x, labels)] * 2
-        clock.append(time.perf_counter())  # The first step has compiled and run.
-        yield from [(x, labels)] * (args.steps - 2)
-
+    clock: list[float] = []
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=nnx.Rngs(0))
-    history = jaxseg.fit(model, optax.adam(1e-3), batches(), mesh=devices, memory=args.memory)
+    history = jaxseg.fit(
+        model,
+        optax.adam(1e-3),
+        [(x, labels)] * args.steps,
+        mesh=devices,
+        memory=args.memory,
+        callbacks=[lambda row: clock.append(time.perf_counter())],
+    )
     print("Losses:", ", ".join(f"{row['loss']:.4f}" for row in history))
-    print(f"Step: {(time.perf_counter() - clock[-1]) / (len(history) - 1):.1f} s")
+    if args.steps > 1:  # The first step also compiles.
+        print(f"Step: {(clock[-1] - clock[0]) / (args.steps - 1):.1f} s")
     print(f"Process memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
 
 

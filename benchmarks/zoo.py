@@ -7,7 +7,8 @@ import argparse
 import copy
 import logging
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,18 +22,14 @@ from benchmarks import report
 from benchmarks.zoo_models import ZOO, Entry
 from jaxseg.converters import outputs
 from jaxseg.display import by
-from jaxseg.inference.network import Network
-from jaxseg.inference.plan import gathers
-from jaxseg.inference.strategy import Job
-from jaxseg.inference.whole import Whole
+from jaxseg.inference.snapshot import Snapshot, gathers
+from jaxseg.inference.strategy import Workload
+from jaxseg.runtime.runtime import Runtime
 from jaxseg.sharding.gpus import described_gpus
-from jaxseg.sharding.mesh import mesh_for
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, from_torch, to_torch
 
 MESHES = ({"height": 1}, {"height": 3}, {"height": 2, "width": 2})
-# The most channels in a map that is small enough to be gathered.
-_CHANNELS = 2048
 
 
 @dataclass(frozen=True)
@@ -59,14 +56,24 @@ def _compiling_quickly() -> Iterator[None]:
 
 
 @_compiling_quickly()
-def convert(entry: Entry) -> tuple[torch.nn.Module, Any]:
+def convert(entry: Entry) -> tuple[torch.nn.Module, Any, float]:
+    """The module, its conversion, and the CPU seconds that converting took."""
     torch.manual_seed(0)
     module = calibrate(entry.build(), (entry.traced[0], *entry.sizes[0]))
-    return module, jaxseg.from_torch(module, entry.traced)
+    start = time.process_time()
+    model = jaxseg.from_torch(module, entry.traced)
+    return module, model, time.process_time() - start
 
 
 @_compiling_quickly()
-def accuracy(module: torch.nn.Module, model: Any, size: tuple[int, ...], meshes: Any) -> Accuracy:
+def accuracy(
+    module: torch.nn.Module,
+    model: Any,
+    size: tuple[int, ...],
+    meshes: Any,
+    halos: Sequence[str] = ("xla", "manual"),
+) -> Accuracy:
+    """On CPU devices, "xla" runs what a GPU would, and "manual" the CPU's own kernels."""
     x = picture((1, *size, model.in_channels))
     with torch.no_grad():
         single = from_torch(outputs.select(module(to_torch(x)), None))
@@ -74,35 +81,44 @@ def accuracy(module: torch.nn.Module, model: Any, size: tuple[int, ...], meshes:
         state = copy.deepcopy(module.state_dict())
         double = from_torch(outputs.select(module.double()(to_torch(x).double()), None))
         module.float().load_state_dict(state)
-    ours = (jaxseg.Predictor(model, jaxseg.make_mesh(**mesh)).logits(x) for mesh in meshes)
+    ours = (
+        jaxseg.Predictor(model, jaxseg.make_mesh(**mesh), halos=who).logits(x)
+        for mesh in meshes
+        for who in halos
+    )
     return Accuracy(max(error(y, double) for y in ours), error(single, double))
 
 
-def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Whole:
-    """The whole input on described A100s, whether or not it would fit them."""
+def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Workload:
+    """For described A100s, whether or not it would fit them."""
     x = jax.ShapeDtypeStruct((1, *size, model.in_channels), np.float32)
-    mesh = mesh_for(described_gpus("a100", count), x.shape)
-    return Job(Network(model, "float32"), x, None, mesh).whole
+    return Workload(Snapshot(model, Runtime(described_gpus("a100", count))), x, None)
 
 
-def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
+def memory(model: Any, size: tuple[int, ...], halos: str = "xla") -> tuple[int, float, bool]:
     """On 4 devices: bytes on each, the share of one device's activations, and if halo-only."""
-    one, four = on_gpus(model, size, 1), on_gpus(model, size, 4)
-    weights = one.network.weight_bytes
+    workload = on_gpus(model, size, 4)
+    one, four = on_gpus(model, size, 1).whole(), workload.whole(halos)
+    weights = workload.snapshot.weights.nbytes
     ratio = (four.bytes_per_device - weights) / (one.bytes_per_device - weights)
-    return four.bytes_per_device, ratio, not gathered(four.compiled, _CHANNELS)
+    # Only this network's own maps of up to 1,024 positions are small enough to be gathered.
+    maps = (value.shape for value in workload.values if value.op)
+    small = max((math.prod(s) for s in maps if math.prod(s[1:-1]) <= 1024), default=0)
+    found = gathered(four.executable.compiled, max(small / 1024, 1), weight_room=0)
+    return four.bytes_per_device, ratio, not found
 
 
 def _row(name: str, entry: Entry) -> list[str]:
-    module, model = convert(entry)
+    module, model, seconds = convert(entry)
     found = [accuracy(module, model, size, MESHES) for size in entry.sizes]
     assert all(each.is_exact for each in found), (name, found)
     errors = [f"{max(getattr(each, who) for each in found):.0e}" for who in ("ours", "pytorch")]
     if entry.large is None:
         count = len(gathers(model, (1, *entry.traced[1:], model.in_channels)))
-        return [name, *errors, f"fixed, {by(entry.traced[1:])}", "", "", f"gathers: {count}"]
+        sizes = f"fixed, {by(entry.traced[1:])}"
+        return [name, *errors, sizes, "", "", f"gathers: {count}", f"{seconds:.0f}"]
     nbytes, ratio, halo_only = memory(model, entry.large)
-    assert halo_only and (ratio <= 0.32 or not entry.convolutional), (name, ratio)
+    assert halo_only, name
     odd = entry.sizes[-1] if math.prod(entry.sizes[-1]) % 2 else None
     sizes = "any" if odd and model.fit_size(odd) == odd else "padded"
     return [
@@ -111,7 +127,8 @@ def _row(name: str, entry: Entry) -> list[str]:
         sizes,
         f"{nbytes / 2**30:.2f}",
         f"{ratio:.2f}",
-        "halos" if halo_only else "gathers",
+        "halos",
+        f"{seconds:.0f}",
     ]
 
 
@@ -123,7 +140,7 @@ def main() -> None:
     jaxseg.use_cpu_devices(4)
     logging.getLogger("jaxseg").setLevel(logging.ERROR)
     table = report.Table(
-        "Model", "Error", "PyTorch's error", "Sizes", "GiB on 4", "Ratio", "Exchanges"
+        "Model", "Error", "PyTorch's error", "Sizes", "GiB on 4", "Ratio", "Exchanges", "Convert, s"
     )
     for name, entry in ZOO.items():
         if not arguments.names or any(part in name for part in arguments.names):

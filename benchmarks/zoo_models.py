@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 Size = tuple[int, ...]
+_SWIN_WIDTHS = (96, 192, 384, 768)
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,12 @@ class Entry:
     traced: Size
     sizes: tuple[Size, ...]
     large: Size | None
-    convolutional: bool = True
 
 
-def _smp(name: str, encoder: str) -> nn.Module:
+def _smp(name: str, encoder: str, **options: Any) -> nn.Module:
     import segmentation_models_pytorch as smp
 
-    return getattr(smp, name)(encoder, encoder_weights=None, classes=3)
+    return getattr(smp, name)(encoder, encoder_weights=None, classes=3, **options)
 
 
 def _monai(name: str, *args: Any, **kwargs: Any) -> nn.Module:
@@ -63,9 +64,53 @@ def _torchvision(name: str, **options: Any) -> nn.Module:
     return getattr(segmentation, name)(weights_backbone=None, num_classes=3, **options)
 
 
-def _flat(build: Callable[[], nn.Module], odd: bool, convolutional: bool = True) -> Entry:
+class _Headed(nn.Module):
+    """An encoder's channels-last maps, each through a linear head, summed at the input's size."""
+
+    def __init__(self, encoder: nn.Module, maps: Callable[..., Any], widths: Size) -> None:
+        super().__init__()
+        self.encoder, self.maps = encoder, maps
+        self.heads = nn.ModuleList(nn.Linear(width, 3) for width in widths)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        pairs = zip(self.heads, self.maps(self.encoder, x), strict=True)
+        coarse = [head(y).movedim(-1, 1) for head, y in pairs]
+        return sum(F.interpolate(y, x.shape[2:], mode="bilinear") for y in coarse)
+
+
+def _torchvision_swin(name: str) -> nn.Module:
+    from torchvision import models
+
+    def maps(features: Any, x: torch.Tensor) -> list[torch.Tensor]:
+        return [x := layer(x) for layer in features][1::2]
+
+    return _Headed(getattr(models, name)().features, maps, _SWIN_WIDTHS)
+
+
+def _timm_swin(name: str) -> nn.Module:
+    import timm
+
+    encoder = timm.create_model(name, features_only=True, strict_img_size=False)
+    return _Headed(encoder, lambda encoder, x: encoder(x), _SWIN_WIDTHS)
+
+
+def _transformers(name: str, **options: Any) -> nn.Module:
+    import transformers
+
+    config = getattr(transformers, f"{name}Config")(num_labels=3, **options)
+    return transformers.AutoModelForSemanticSegmentation.from_config(config)
+
+
+def _upernet_swin() -> nn.Module:
+    from transformers import SwinConfig
+
+    backbone = SwinConfig(out_indices=[1, 2, 3, 4])
+    return _transformers("UperNet", backbone_config=backbone, auxiliary_in_channels=384)
+
+
+def _flat(build: Callable[[], nn.Module], odd: bool) -> Entry:
     sizes = ((64, 128), (75, 109) if odd else (160, 96))
-    return Entry(build, (3, 96, 160), sizes, (2176, 3840), convolutional)
+    return Entry(build, (3, 96, 160), sizes, (2176, 3840))
 
 
 def _solid(build: Callable[[], nn.Module], odd: bool = False) -> Entry:
@@ -74,7 +119,7 @@ def _solid(build: Callable[[], nn.Module], odd: bool = False) -> Entry:
 
 
 def _fixed(build: Callable[[], nn.Module], size: Size) -> Entry:
-    return Entry(build, (1, *size), (size,), None, convolutional=False)
+    return Entry(build, (1, *size), (size,), None)
 
 
 _STRIDES = (1, 2, 2, 2)
@@ -87,7 +132,7 @@ ZOO = {
         f"smp {name}": _flat(partial(_smp, name, "resnet34"), odd=False)
         for name in ("UnetPlusPlus", "FPN", "DeepLabV3Plus", "PSPNet")
     },
-    "smp Segformer": _flat(partial(_smp, "Segformer", "mit_b0"), odd=False, convolutional=False),
+    "smp Segformer": _flat(partial(_smp, "Segformer", "mit_b0"), odd=False),
     "MONAI UNet": _solid(partial(_monai, "UNet", 3, 1, 3, (16, 32, 64, 128), (2, 2, 2), 3, 3, 2)),
     "MONAI BasicUNet": _solid(partial(_monai, "BasicUNet", 3, 1, 3), odd=True),
     "MONAI SegResNet": _solid(partial(_monai, "SegResNet", 3, 8, 1, 3)),
@@ -99,9 +144,7 @@ ZOO = {
     "nnU-Net PlainConvUNet": _solid(partial(_nnunet, residual=False)),
     "nnU-Net ResidualEncoderUNet": _solid(partial(_nnunet, residual=True)),
     "fastai DynamicUnet": _flat(partial(_fastai, fancy=False), odd=True),
-    "fastai DynamicUnet, attention, Mish, blur": _flat(
-        partial(_fastai, fancy=True), odd=True, convolutional=False
-    ),
+    "fastai DynamicUnet, attention, Mish, blur": _flat(partial(_fastai, fancy=True), odd=True),
     "torchvision DeepLabV3": _flat(
         partial(_torchvision, "deeplabv3_resnet50", aux_loss=True), odd=True
     ),
@@ -109,5 +152,22 @@ ZOO = {
     "MONAI UNETR": _fixed(
         partial(_monai, "UNETR", 1, 3, (32, 32, 48), 8, hidden_size=96, mlp_dim=192), (32, 32, 48)
     ),
-    "MONAI SwinUNETR": _fixed(partial(_monai, "SwinUNETR", 1, 3, feature_size=12), (32, 32, 64)),
+    "MONAI SwinUNETR, 3-D": Entry(
+        partial(_monai, "SwinUNETR", 1, 3),
+        (1, 32, 64, 96),
+        ((32, 32, 64), (64, 96, 32)),
+        (192, 288, 288),
+    ),
+    "MONAI SwinUNETR, 2-D": _flat(partial(_monai, "SwinUNETR", 3, 3, spatial_dims=2), odd=False),
+    "torchvision Swin-T": _flat(partial(_torchvision_swin, "swin_t"), odd=True),
+    "torchvision Swin v2-T": _flat(partial(_torchvision_swin, "swin_v2_t"), odd=True),
+    "timm Swin-T": _flat(partial(_timm_swin, "swin_tiny_patch4_window7_224"), odd=False),
+    "transformers UperNet-Swin": _flat(_upernet_swin, odd=True),
+    "smp DPT, ViT-S": _flat(
+        partial(_smp, "DPT", "tu-vit_small_patch16_224", dynamic_img_size=True), odd=False
+    ),
+    "transformers Segformer": _flat(partial(_transformers, "Segformer"), odd=True),
+    "transformers MobileViT": _flat(
+        partial(_transformers, "MobileViT", output_stride=16), odd=True
+    ),
 }

@@ -1,6 +1,6 @@
 """Everything that imports torch. This file does not, so that jaxseg's names work without it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,11 @@ def require_torch() -> None:
 
 
 def from_torch(
-    module: "torch.nn.Module", input_shape: Sequence[int], *, output: str | int | None = None
+    module: "torch.nn.Module",
+    input_shape: Sequence[Any],
+    *,
+    output: str | int | None = None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """Convert a PyTorch module to a Flax NNX model, in eval mode. The module is left as it was.
 
@@ -36,8 +40,11 @@ def from_torch(
 
     Args:
         module: Takes `(batch, channels, *spatial)`, in 2-D or 3-D.
-        input_shape: `(channels, *spatial)` of one input that the module accepts.
-        output: The index or key of the output to keep, if there are several. Default: the main one.
+        input_shape: `(channels, *spatial)` of one input that the module accepts. For several
+            inputs, a list of their shapes with the image's first, such as `[(3, 96, 160), (8,)]`.
+            An input of integers is given as a tensor, without a batch axis.
+        output: The index or key of the output to keep, or "all". Default: the main one.
+        kwargs: Keyword arguments of `forward` that are no tensors. They stay fixed.
 
     Raises:
         JaxsegError: The module cannot be converted, or the result differs from it.
@@ -45,7 +52,7 @@ def from_torch(
     require_torch()
     from jaxseg.converters.convert import convert_module
 
-    return convert_module(module, input_shape, output)
+    return convert_module(module, input_shape, output, kwargs or {})
 
 
 def to_torch(model: Any, *, fold: int | None = None) -> dict[str, "torch.Tensor"]:

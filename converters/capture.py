@@ -1,49 +1,189 @@
-"""Capturing a module with `torch.export`, and finding the sizes at which the capture holds."""
+"""Capturing one way through a module's code, with `torch.export`, at one size."""
 
-import ast
 import contextlib
 import io
 import logging
 import math
-import re
 import time
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-import torch.fx.experimental._config as symbolic_config
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind
 
-from jaxseg.converters import outputs, reference
+from jaxseg.converters import (
+    conditions,
+    lines,
+    markers,
+    nested,
+    open_sizes,
+    reference,
+    sizes,
+    stand_ins,
+    torch_private,
+)
+from jaxseg.converters.autograd import Following
+from jaxseg.converters.conditions import Condition, Recorder
 from jaxseg.converters.messages import gist
-from jaxseg.converters.patches import OpenSizes, exportable
+from jaxseg.converters.outputs import Head
+from jaxseg.converters.patches import exportable
+from jaxseg.converters.replay import replay
+from jaxseg.converters.signature import Signature
+from jaxseg.converters.sizes import MOST_TO_RUN
+from jaxseg.converters.tensors import PREFIX, TensorTable
+from jaxseg.converters.translate import Translation, translate
 from jaxseg.errors import JaxsegError
-from jaxseg.graph import guards
+from jaxseg.graph.program import StoredGraph
 
-# The wrapper's name for the module, which export puts before every tensor's.
-PREFIX = "network."
 # Seconds after which a capture with open sizes gives way to one at a fixed size.
 _PATIENCE = 300
-_SIZE = re.compile(r"L\[[^\]]*\](?:\[[^\]]*\])*\.size\(\)\[(\d)\]")
 
 
-class _OneOutput(torch.nn.Module):
-    def __init__(self, network: torch.nn.Module, output: str | None) -> None:
+@dataclass(frozen=True)
+class Subject:
+    """A module in one mode, with the output to keep.
+
+    Attributes:
+        train: None leaves each part of the module in the mode that it has.
+        has_backward: Whether a backward pass will follow.
+        opened: The globals in which `int` and its like must be replaced. Capture adds to it.
+    """
+
+    module: torch.nn.Module
+    tensors: TensorTable
+    channels: int
+    dtype: torch.dtype
+    head: Head
+    train: bool | None = False
+    signature: Signature = reference.ONE_IMAGE
+    has_backward: bool = True
+    opened: list[dict[str, Any]] = field(default_factory=list)
+
+    def example(self, size: Sequence[int]) -> torch.Tensor:
+        return reference.probes(self.channels, size).to(self.dtype)
+
+    def run(self, x: torch.Tensor, gain: float = 1) -> Any:
+        """All the module's outputs, with its parameters times `gain`."""
+        return reference.run(self.module, x, gain, self.train, self.signature)
+
+    def raises(self, size: Sequence[int]) -> bool:
+        """Whether PyTorch is seen to reject a size."""
+        if sizes.positions(size) > MOST_TO_RUN:
+            return False
+        try:
+            self.run(self.example(size))
+        except Exception:  # The model's own code may raise anything.
+            return True
+        return False
+
+    def differs(self, translation: Translation, size: Sequence[int]) -> bool:
+        """Whether the module gives an answer at a size, and the graph, run in PyTorch, another."""
+        x = self.example(size)
+        try:
+            expected = self.head.kept(self.run(x))
+        except Exception:  # The model's own code may raise anything.
+            return False
+        graph = StoredGraph.from_json(translation.graph, self.tensors.arrays)
+        try:
+            with torch.no_grad(), reference.seeded():
+                tensors = self.tensors.in_torch(self.dtype)
+                actual, _ = replay(graph, self.signature.inputs(x), tensors)
+        except Exception:  # Where a graph does not hold, it may fail in any op.
+            return True
+        return not reference.are_close(actual, expected)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What one export found. It holds wherever its conditions do.
+
+    Attributes:
+        size: The input that it was made with, as `(batch, *spatial)`.
+        translation: The graph, or None if there was an `error`.
+        is_rejected: Whether the error is the model's own, and not export's.
+        unfollowed: The backward passes and hooks that the graph lacks.
+        onlookers: The hooks on tensors that only look at a gradient.
+        template: The module's outputs, emptied.
+    """
+
+    size: tuple[int, ...]
+    conditions: list[Condition]
+    recorder: Recorder
+    translation: Translation | None = None
+    error: Exception | None = None
+    is_rejected: bool = False
+    unfollowed: Sequence[str] = ()
+    onlookers: Sequence[str] = ()
+    template: Any = None
+
+    @property
+    def guards(self) -> list[str]:
+        return conditions.texts(self.conditions)
+
+    @property
+    def has_open_sizes(self) -> bool:
+        return "width" in self.recorder.names.values()
+
+
+class _Wrapper(torch.nn.Module):
+    def __init__(self, subject: Subject, recorder: Recorder) -> None:
         super().__init__()
-        self.network, self.output = network, output
+        self.add_module(PREFIX, subject.module)
+        # Export undoes what `forward` does to a module's attributes, so this holds them apart.
+        self.call = _Call(subject, recorder)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with OpenSizes():
-            return outputs.select(self.network(x), self.output)
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.call(x)
+
+
+class _Call:
+    """One call of the module under export.
+
+    Attributes:
+        template: What the module gave, emptied.
+        fields: What the graph will say of its outputs, emptied.
+        positions: Where each slot of `fields` is among the results.
+    """
+
+    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+        self.subject, self.recorder = subject, recorder
+        self.following = Following(subject.module, subject.has_backward)
+        self.template: Any = None
+        self.fields: dict[str, Any] = {}
+        self.positions: dict[str, int] = {}
+
+    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        subject = self.subject
+        self.recorder.name_sizes(x)
+        with self.recorder.recording(), open_sizes.OpenSizes():
+            call = partial(subject.signature.call, subject.module, self._inputs(x))
+            outputs = self.following.run(call)
+            fields = subject.head.fields(outputs)
+        self.template, self.fields = nested.emptied(outputs), nested.emptied(fields)
+        found = nested.tensors(fields)
+        distinct = {id(y): y for y in found.values()}
+        self.positions = {name: list(distinct).index(id(y)) for name, y in found.items()}
+        return tuple(distinct.values())
+
+    def _inputs(self, x: torch.Tensor) -> list[torch.Tensor]:
+        signature, size = self.subject.signature, (x.shape[0], *x.shape[2:])
+        inputs = [markers.model_input(x, 0, x.shape, x.dtype, True) if 0 in signature.varied else x]
+        for other, sample in zip(signature.others, signature.samples, strict=True):
+            number, dtype = len(inputs), x.dtype if sample.is_floating_point() else sample.dtype
+            shape, is_varied = other.shape_for(size), number in signature.varied
+            inputs.append(markers.model_input(x, number, shape, dtype, is_varied))
+        return inputs
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Export logs, warns and prints partial graphs. Its errors say all that a user needs."""
     level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
@@ -52,185 +192,92 @@ def quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def export(
-    module: torch.nn.Module,
-    x: torch.Tensor,
-    output: str | None,
-    train: bool = False,
-    any_size: bool = True,
+def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> Capture:
+    """Capture the path that an input of `(batch, *spatial)` takes."""
+    size, recorder = tuple(map(int, size)), Recorder(subject.opened)
+    wrapper = _Wrapper(subject, recorder)
+    call, translation, failure = wrapper.call, None, None
+    try:
+        with quietly():
+            program = _export(subject, wrapper, size, any_size)
+            with recorder.recording():
+                translation = translate(
+                    program, subject.tensors.name_of, call.fields, call.positions
+                )
+    except conditions.SizeFixed as fixed:
+        subject.opened.append(fixed.namespace)
+        return capture_at(subject, size, any_size)
+    except Exception as error:  # The model's own code may raise anything.
+        failure = error
+    with quietly():
+        found = conditions.judged(recorder, size, subject.raises)
+    is_rejected = failure is not None and _is_rejection(failure, subject, size)
+    return Capture(
+        size,
+        found,
+        recorder,
+        translation,
+        error=failure,
+        is_rejected=is_rejected,
+        unfollowed=call.following.unfollowed,
+        onlookers=call.following.onlookers,
+        template=call.template,
+    )
+
+
+def _export(
+    subject: Subject, wrapper: _Wrapper, size: Sequence[int], any_size: bool
 ) -> ExportedProgram:
     """Export undecomposed, with the batch and the spatial sizes left open where they can be."""
+    x = torch.empty(size[0], subject.channels, *size[1:], dtype=subject.dtype)
     open_axes = dict.fromkeys([0, *range(2, x.dim() if any_size else 2)], Dim.AUTO)
-    # Without this setting, every size that might be 1 gets a guard.
-    oblivious = symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     deadline = time.monotonic() + (_PATIENCE if any_size else math.inf)
 
     def check_time(*_: Any) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError("reasoning about sizes took too long")
 
-    with exportable(module, train, x.dtype) as undo, oblivious, quietly(), torch.enable_grad():
-        for part in module.modules():
+    with exportable(subject.module, subject.train, subject.dtype) as undo, torch.enable_grad():
+        undo.enter_context(reference.seeded())
+        undo.enter_context(torch_private.sizes_may_be_one())
+        undo.enter_context(torch_private.without_op_cache())
+        undo.enter_context(open_sizes.opened(subject.opened))
+        for part in subject.module.modules():
             undo.enter_context(part.register_forward_pre_hook(check_time))
-        wrapped = _OneOutput(module, output)
-        return torch.export.export(wrapped, (x,), dynamic_shapes=(open_axes,), strict=False)
+        return torch.export.export(wrapper, (x,), dynamic_shapes=(open_axes,), strict=False)
 
 
-def first_export(
-    module: torch.nn.Module, shape: Sequence[int], output: str | None, dtype: torch.dtype
-) -> ExportedProgram:
-    """The most general capture that works, in eval mode."""
-    # Shifted windows nest size arithmetic so deeply that export with open sizes never ends.
-    is_swin = any("Swin" in type(part).__name__ for part in module.modules())
-    errors = []
-    for any_size in (False,) if is_swin else (True, False):
-        for batch in (2, 1):  # At batch 1, export cannot tell the batch from a broadcast.
-            try:
-                return export(
-                    module, torch.zeros(batch, *shape, dtype=dtype), output, False, any_size
-                )
-            except TimeoutError:
-                break
-            except Exception as error:  # The model's own code may raise anything.
-                errors.append(error)
-    raise JaxsegError(
-        f"torch.export cannot capture this model ({gist(errors[0])}). The usual cause is "
-        "code that branches on a tensor's values, or calls .item() or NumPy. Write it with "
-        "tensor ops such as torch.where."
-    ) from errors[0]
-
-
-def is_fixed(program: ExportedProgram) -> bool:
-    """Whether export has fixed a spatial size, which it does without a word."""
-    sizes = example_of(program).shape[2:]
-    return any(isinstance(size, int) or size.node.expr.is_number for size in sizes)
-
-
-def example_of(program: ExportedProgram) -> Any:
-    """The fake tensor that stands for the input."""
-    (name,) = program.graph_signature.user_inputs
-    return next(node.meta["val"] for node in program.graph.nodes if node.name == name)
-
-
-def traced_shape(program: ExportedProgram) -> tuple[int, ...]:
-    return tuple(n if isinstance(n, int) else int(n.node.hint) for n in example_of(program).shape)
-
-
-def guards_of(program: ExportedProgram) -> list[str]:
-    """Every condition on the input's sizes. Export keeps them beside the graph, not in it."""
-    shape = example_of(program).shape
-    batch, *spatial = guards.names(len(shape) - 2)
-    axes = [batch, str(shape[1]), *spatial]
-    found = [_SIZE.sub(lambda m: axes[int(m[1])], code) for code in program._guards_code]
-    named: dict[Any, str] = {}
-    for name, size in zip(axes, shape, strict=True):
-        expression: Any = size if isinstance(size, int) else size.node.expr
-        if isinstance(size, int) or expression.is_number:
-            found += [] if name.isdecimal() else [f"{name} == {expression}"]
-            continue
-        # A derived size is `step * symbol + offset`.
-        (symbol,) = expression.free_symbols
-        offset = expression.subs(symbol, 0)
-        step = expression.subs(symbol, 1) - offset
-        root = name if expression == symbol else f"({name} - {offset}) // {step}"
-        found += [f"({name} - {offset}) % {step} == 0"] * (step != 1)
-        found += [f"{root} == {named[symbol]}"] if symbol in named else []
-        named.setdefault(symbol, root)
-        if (bounds := program.range_constraints.get(expression)) is not None:
-            found += [f"{name} >= {bounds.lower}"] * bool(bounds.lower > 2)
-            found += [f"{name} <= {bounds.upper}"] * bool(bounds.upper < 2**40)
-    return list(dict.fromkeys(part for text in found for part in _conjuncts(text)))
-
-
-def _conjuncts(text: str) -> list[str]:
-    text = re.sub(r"\b(math\.|torch\.(_?sym_)?)", "", text)
-    tree = ast.parse(text, mode="eval").body
-    if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And):
-        return [part for value in tree.values for part in _conjuncts(ast.unparse(value))]
-    return [ast.unparse(tree)]
-
-
-def widen(
-    program: ExportedProgram, module: torch.nn.Module, output: str | None
-) -> tuple[list[str], bool]:
-    """The guards that matter, and whether PyTorch rejects every size tried outside them.
-
-    Export also guards on choices that change no value, such as a memory layout at batch 1. Such a
-    guard is dropped only if, at a size that breaks it, the graph still equals the module.
-    """
-    kept = guards_of(program)
-    batch, channels, *traced = traced_shape(program)
-    small = guards.fit(
-        kept, [min(n, 64 if len(traced) == 2 else 32) for n in traced], (batch, *traced)
-    )
-    base = small or tuple(traced)
-    complete = True
-    for count, size in [(1, base), (3, base), *((batch, size) for size in _around(base))]:
-        broken = guards.failing(kept, count, size)
-        if not broken or (count == batch and not complete):
-            continue
-        x = torch.cat([reference.probe((channels, *size)) * (1 + i) for i in range(count)])
-        x = x.to(example_of(program).dtype)
-        try:
-            expected = outputs.select(reference.run(module, x), output)
-        except Exception:  # The model's own code may raise anything.
-            continue
-        if _agrees(program, x, expected):
-            kept = [guard for guard in kept if guard not in broken]
-        elif count == batch:
-            complete = False
-    return kept, complete
-
-
-def _around(base: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Sizes that change the parity of each level, on all axes and on each. Then tiny ones."""
-    for step in (1, 2, 4, 8, 16, 32):
-        yield tuple(n + step for n in base)
-    for axis in range(len(base)):
-        for step in (1, -1, 32):
-            yield tuple(max(n + step * (i == axis), 1) for i, n in enumerate(base))
-    for extent in (32, 16, 8, 4, 2, 1):
-        yield (extent,) * len(base)
-        yield (extent, *base[1:])
-        yield (*base[:-1], extent)
-
-
-def inputs_of(program: ExportedProgram) -> dict[str, Any]:
-    """The real tensor behind each placeholder, by the placeholder's name. The input has None."""
-    held = {**program.state_dict, **program.constants}
-    return {
-        spec.arg.name: None if spec.kind == InputKind.USER_INPUT else held[spec.target]
-        for spec in program.graph_signature.input_specs
-    }
-
-
-def takes_any_batch(program: ExportedProgram, output: int) -> bool:
-    """Whether a graph treats each example alone, though export fixed its batch, as by default."""
-    batch, *shape = traced_shape(program)
-    x = torch.cat([reference.probe(shape) * (1 + i) for i in range(batch)])
-    x = x.to(example_of(program).dtype)
-    expected = _run(program, x, output)
-    others = ([0], [*range(batch), 0])
-    return all(_agrees(program, x[rows], expected[rows], output) for rows in others)
-
-
-def _run(program: ExportedProgram, x: torch.Tensor, output: int) -> torch.Tensor:
-    def copied(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to("cpu", x.dtype if tensor.is_floating_point() else None, copy=True)
-
-    with torch.no_grad():
-        arguments = [copied(x if t is None else t) for t in inputs_of(program).values()]
-        results = program.graph_module(*arguments)
-    # Updated buffers come before the model's own outputs.
-    return results[output - len(program.graph_signature.user_outputs)]
-
-
-def _agrees(
-    program: ExportedProgram, x: torch.Tensor, expected: torch.Tensor, output: int = 0
-) -> bool:
-    try:
-        actual = _run(program, x, output)
-    except Exception:  # Outside its guards, a graph may fail in any op.
+def _is_rejection(error: Exception, subject: Subject, size: Sequence[int]) -> bool:
+    if isinstance(error, TimeoutError):
         return False
-    limit = 1e-5 * expected.abs().max()
-    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= limit)
+    if sizes.positions(size) <= MOST_TO_RUN:
+        return subject.raises(size)
+    # Too large to run, so only the model's own `raise` or `assert` counts.
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return lines.is_models(last.filename) and (last.line or "").startswith(("raise", "assert"))
+
+
+def first_capture(
+    subject: Subject, spatial: Sequence[int], batches: Sequence[int] = (2, 1)
+) -> Capture:
+    """The most general capture that works at a size. Raises JaxsegError if none does.
+
+    At a batch of 1, export cannot tell the batch from a broadcast, so that is best tried last.
+    """
+    errors = []
+    for any_size in (False,) if stand_ins.has_other_windows(subject.module) else (True, False):
+        for batch in batches:
+            capture = capture_at(subject, (batch, *spatial), any_size)
+            if capture.error is None:
+                return capture
+            if isinstance(capture.error, JaxsegError):
+                raise capture.error
+            errors.append(capture.error)
+            if not capture.is_rejected and not any("batch" in guard for guard in capture.guards):
+                break
+    line = lines.of_error(errors[-1])
+    raise JaxsegError(
+        f"torch.export cannot capture this model at {line} ({gist(errors[-1])}). The usual cause "
+        "is code that branches on a tensor's values, or calls NumPy. Write it with tensor ops "
+        "such as torch.where."
+    ) from errors[-1]

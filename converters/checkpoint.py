@@ -15,7 +15,8 @@ import safetensors.torch
 import torch
 
 from jaxseg.converters import definitions
-from jaxseg.converters.messages import few, gist
+from jaxseg.converters.messages import gist
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
 Weights = dict[str, torch.Tensor]
@@ -114,7 +115,7 @@ def read(path: Path, *, trust: bool = False, model: str | None = None) -> Checkp
         except safetensors.SafetensorError:
             raise damaged(path) from None
     foreign = _foreign_globals(path) if zipfile.is_zipfile(path) else _legacy_globals(path)
-    for stand_in in (_Record, _Sequence):
+    for stand_in in (_StandIn, _Sequence):
         try:
             return Checkpoint(path, _load(path, [(stand_in, name) for name in foreign]), foreign)
         except (pickle.UnpicklingError, TypeError, ValueError):
@@ -171,7 +172,7 @@ def damaged(path: Path) -> JaxsegError:
     )
 
 
-class _Record:
+class _StandIn:
     """Stands in for an object or a kind of dict. PyTorch fills only its own kinds of dict."""
 
     def __new__(cls, *args: Any) -> Any:

@@ -1,18 +1,23 @@
 """From a source or a module to a Flax model that has been checked against it."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import torch
 
-from jaxseg.converters import export, families, outputs, reference, script
-from jaxseg.converters.messages import few
-from jaxseg.converters.source import Network, Options, Source
+from jaxseg.converters import export, families, nested, outputs, reference, script
+from jaxseg.converters.outputs import Head
+from jaxseg.converters.signature import Signature
+from jaxseg.converters.source import Options, Rebuilt, Source
 from jaxseg.converters.verify import Check, verify
-from jaxseg.errors import JaxsegError, notice
+from jaxseg.display import few
+from jaxseg.errors import JaxsegError, notice, working
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe
@@ -22,7 +27,8 @@ from jaxseg.sharding.mesh import Layout, devices_of
 def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple[Any, Check]:
     """Convert a file or a folder, in memory. Gives the model and its worst check on `layout`."""
     source = Source(path, options)
-    family, network = families.load(source)
+    with working(f"Loading {path.name}"):
+        family, network = families.load(source)
     if source.checkpoint is not None and source.checkpoint.state_dicts():
         source.checkpoint.report()
     model, check = _convert(network, options, layout)
@@ -35,36 +41,70 @@ def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple
     return model, check
 
 
-def convert_module(module: Any, input_shape: Sequence[int], output: str | int | None) -> Any:
+def convert_module(
+    module: Any, input_shape: Sequence[Any], output: str | int | None, kwargs: Mapping[str, Any]
+) -> Any:
     """What `jaxseg.from_torch` does."""
     if not isinstance(module, torch.nn.Module):
         raise JaxsegError(
             f"from_torch takes a torch.nn.Module, not {type(module).__name__}. Load a state dict "
             "into its class first. For a fastai Learner, pass learn.model."
         )
-    options = Options(input_shape=tuple(input_shape), output=output)
-    return _convert(Network((module,)), options, None)[0]
+    if isinstance(module, torch.jit.ScriptModule):
+        script.check(module, "The TorchScript module")
+    is_several = any(isinstance(each, list | tuple) for each in input_shape)
+    shape, *others = input_shape if is_several else [input_shape]
+    reference.check_shape(shape)
+    if nested.tensors(kwargs):
+        raise JaxsegError("kwargs are fixed, so they hold no tensors. List those in input_shape.")
+    examples = [torch.empty(2, *shape), *map(_example, others, range(len(others)))]
+    options = Options(input_shape=tuple(shape), output=output)
+    return _convert(Rebuilt((module,)), options, None, Signature.of(examples, kwargs))[0]
 
 
-def _convert(network: Network, options: Options, layout: Layout | None) -> tuple[Any, Check]:
+def _example(described: Sequence[int] | torch.Tensor, seed: int) -> torch.Tensor:
+    """A batch of two for a further input, from its shape or from one example."""
+    if isinstance(described, torch.Tensor):
+        return torch.stack([described.detach()] * 2)
+    return 0.1 + torch.rand(2, *described, generator=torch.Generator().manual_seed(seed))
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """At Python's default, a sixth of a conversion goes on looking for cycles among graphs."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_collecting_rarely()
+def _convert(
+    network: Rebuilt,
+    options: Options,
+    layout: Layout | None,
+    signature: Signature = reference.ONE_IMAGE,
+) -> tuple[Any, Check]:
     # Among several hosts, each converts and checks on its own.
     devices = [d for d in devices_of(layout) if d.process_index == jax.process_index()]
     modules = [reference.unwrap(module) for module in network.modules]
-    shape, found = reference.first_run(modules[0], options.input_shape or network.input_shape)
-    output = outputs.choose(found, options.output, len(shape) + 1)
-    tensors = outputs.tensors(found)
-    if len(tensors) > 1 and options.output is None:
-        notice(
-            f"The model returns {outputs.describe(tensors)}. Keeping {output}; choose another "
-            "with --model-output (in Python, output)."
-        )
-    recipe = _recipe(network, options, shape, output, tensors[output])
+    given = options.input_shape or network.input_shape
+    shape, found = reference.first_run(modules[0], given, signature)
+    head = _head(found, options.output, rank=len(shape) + 1)
+    if head.keeps_all and len(modules) > 1:
+        raise JaxsegError("Only one fold can keep all its outputs. Convert that fold alone.")
+    recipe = _recipe(network, options, shape, signature, head, head.of(found))
 
-    members = [(network.build or _capture)(module, shape, output) for module in modules]
+    build = network.build or partial(_capture, signature=signature)
+    with working("Capturing the model, and comparing its training with PyTorch's"):
+        members = [build(module, shape, head) for module in modules]
     checks = []
     for member, module in zip(members, modules, strict=True):
         member.eval()
-        checks.append(verify(member, module, shape, output, devices))
+        with working("Comparing its output with PyTorch's"):
+            checks.append(verify(member, module, shape, head, devices, signature))
     check = max(checks, key=lambda check: check.error)
 
     stored = network.stored[0] if network.stored else modules[0].state_dict()
@@ -86,21 +126,49 @@ def _convert(network: Network, options: Options, layout: Layout | None) -> tuple
     return model, check
 
 
-def _capture(module: Any, input_shape: tuple[int, ...], output: str) -> Any:
+def _head(found: Any, output: str | int | None, rank: int) -> Head:
+    """An output that is itself called "all" can be chosen by its index."""
+    keeps_all = output == outputs.ALL
+    name, tensors = (
+        outputs.choose(found, None if keeps_all else output, rank),
+        nested.tensors(found),
+    )
+    if len(tensors) > 1 and output is None:
+        notice(
+            f"The model returns {outputs.describe(tensors)}. Keeping {name}; choose another, or "
+            "all, with --model-output (in Python, output)."
+        )
+    return Head(name, keeps_all=keeps_all)
+
+
+def _capture(module: Any, input_shape: tuple[int, ...], head: Head, signature: Signature) -> Any:
     from jaxseg.converters.importer import import_module  # Slow to import, and not always needed.
 
     if isinstance(module, torch.jit.ScriptModule):
-        module = script.Interpreter(module)
-    return import_module(module, input_shape, output)
+        module = script.ScriptInterpreter(module)
+    return import_module(module, input_shape, head, signature)
 
 
 def _recipe(
-    network: Network, options: Options, shape: tuple[int, ...], output: str, values: torch.Tensor
+    network: Rebuilt,
+    options: Options,
+    shape: tuple[int, ...],
+    signature: Signature,
+    head: Head,
+    values: torch.Tensor,
 ) -> Recipe:
     recipe = network.recipe or Recipe()
+    if head.keeps_all and head.name:
+        recipe = replace(recipe, output=head.name)
     module = reference.unwrap(network.modules[0])
     is_known = recipe.activated or "activated" in options.recipe_fields
-    if not is_known and reference.gives_probabilities(module, shape, output, values):
+
+    def output_with_gain(gain: float) -> torch.Tensor:
+        if gain == 1:
+            return values
+        return head.of(reference.run(module, reference.probe(shape), gain, signature=signature))
+
+    if not is_known and reference.gives_probabilities(output_with_gain):
         recipe = replace(recipe, activated=True)
         notice("The model's outputs stay within 0..1, so they are read as probabilities.")
     recipe = options.overrides.apply(recipe)

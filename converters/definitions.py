@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters.messages import few, gist
+from jaxseg.converters.messages import gist
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError
 
 

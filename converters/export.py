@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxseg.atomic import atomic
 from jaxseg.converters.checkpoint import Weights
-from jaxseg.converters.messages import few
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import require_model
 from jaxseg.models.ensemble import Ensemble

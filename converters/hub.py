@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from jaxseg.converters import require
-from jaxseg.converters.families import smp
+from jaxseg.converters.families import smp, transformers
 from jaxseg.converters.messages import gist
 from jaxseg.errors import JaxsegError, notice
 
@@ -19,12 +19,13 @@ def locate(source: str) -> Path:
     is_name = re.fullmatch(r"\w[\w-]*/\w[\w.-]*", source) and not path.parent.exists()
     if not is_name or path.suffix.lower() in (*_FILE_SUFFIXES, ".jaxseg"):
         raise JaxsegError(f"{source} does not exist. Give a checkpoint file or a model's folder.")
-    require("huggingface_hub", "A model from the Hub", "segmentation-models-pytorch")
+    require("huggingface_hub", "A model from the Hub", "huggingface-hub")
     import huggingface_hub
 
     notice(f"{source} is not a file here, so fetching it from the Hugging Face Hub.")
+    files = [*smp.FILES, *transformers.FILES]
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(smp.FILES)))
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=files))
     except Exception as error:  # The client's errors share no base with its transport's.
         raise JaxsegError(
             f"Cannot fetch {source} from the Hub ({gist(error)}). Check the name, or download the "

@@ -1,193 +1,143 @@
 """Any PyTorch module as an `Imported` model: its graphs, its guards and its tensors."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
-import numpy as np
 import torch
-from torch.export import ExportedProgram
 
-from jaxseg.converters import capture, outputs
-from jaxseg.converters.messages import gist
-from jaxseg.converters.simplify import simplified
-from jaxseg.converters.translate import Json, translate
-from jaxseg.display import by
+from jaxseg.converters import branches, reference, sizes, train_check, train_output
+from jaxseg.converters.capture import Capture, Subject, first_capture
+from jaxseg.converters.conditions import Kind
+from jaxseg.converters.outputs import Head
+from jaxseg.converters.signature import Signature
+from jaxseg.converters.tensors import TensorTable, float_type
+from jaxseg.display import by, few
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.graph import guards
-from jaxseg.graph.program import Program
+from jaxseg.graph.program import VERSION, Program, StoredGraph, TrainingRecord
 from jaxseg.models.imported import Imported
 
-
-class _Tensors:
-    """Every tensor that a model holds, once, under the first of its names."""
-
-    def __init__(self, state: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
-        self.arrays: dict[str, np.ndarray] = {}
-        self.kinds: dict[str, str] = {}
-        self.aliases: dict[str, str] = {}
-        self._names: dict[Any, str] = {}
-        for name, tensor in {**state, **parameters}.items():
-            if isinstance(tensor, torch.Tensor):
-                held = self._add(name, tensor, "parameter" if name in parameters else "buffer")
-                self.aliases |= {name: held} if held != name else {}
-
-    def _add(self, name: str, tensor: torch.Tensor, kind: str) -> str:
-        held = self._names.setdefault(_identity(tensor) or name, name)
-        if held == name:
-            self.arrays[name], self.kinds[name] = _array(tensor), kind
-        return held
-
-    def name_of(self, target: str, tensor: torch.Tensor) -> str:
-        """The name under which an exported program's tensor is held."""
-        name = target.removeprefix(capture.PREFIX)
-        if self.kinds.get(self.aliases.get(name, name), "constant") != "constant":
-            return self.aliases.get(name, name)
-        if _identity(tensor) in self._names:
-            return self._names[_identity(tensor)]
-        # Export numbers constants afresh for each mode, so they are matched by value.
-        array = _array(tensor)
-        for known, other in self.arrays.items():
-            same = other.dtype == array.dtype and np.array_equal(other, array)
-            if same and self.kinds[known] == "constant":
-                return known
-        name = f"constant.{len(self.arrays)}"
-        self.arrays[name], self.kinds[name] = array, "constant"
-        return name
-
-    def to_json(self) -> Json:
-        return {
-            name: {"shape": list(array.shape), "dtype": array.dtype.name, "kind": self.kinds[name]}
-            for name, array in self.arrays.items()
-        }
-
-
-def _identity(tensor: torch.Tensor) -> Any:
-    return tensor.numel() and (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def _float_type(tensors: Sequence[torch.Tensor]) -> torch.dtype:
-    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if is_double and jax.enable_x64.value else torch.float32
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.is_complex() or tensor.is_quantized or tensor.is_sparse:
-        raise JaxsegError(
-            f"The model holds a {tensor.dtype} tensor of layout {tensor.layout}. Convert a model "
-            "with dense, real and unquantised weights."
-        )
-    dtype = _float_type([tensor]) if tensor.is_floating_point() else torch.int32
-    dtype = torch.bool if tensor.dtype == torch.bool else dtype
-    return tensor.detach().to("cpu", dtype, copy=True).contiguous().numpy()
-
-
-def _loose_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Plain tensors that need a gradient. Export would freeze them without a word."""
-
-    def search(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        if isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
-            yield name, value
-        elif isinstance(value, list | tuple | dict):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from search(f"{name}.{key}", item)
-
-    seen = {id(parameter) for parameter in module.parameters()}
-    for prefix, part in module.named_modules():
-        # A tensor's own attribute names it better than a list that also holds it.
-        for key, value in sorted(vars(part).items(), key=lambda item: not torch.is_tensor(item[1])):
-            for name, tensor in search(f"{prefix}.{key}".lstrip("."), value):
-                if id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    yield name, tensor
+Json = dict[str, Any]
 
 
 def import_module(
-    module: torch.nn.Module, input_shape: Sequence[int], output: str | None = None
+    module: torch.nn.Module,
+    input_shape: Sequence[int],
+    head: Head = Head(),  # noqa: B008  It is frozen.
+    signature: Signature = reference.ONE_IMAGE,
 ) -> Imported:
     """Capture a module in both modes. `input_shape` is `(channels, *spatial)`."""
-    parameters = dict([*module.named_parameters(), *_loose_parameters(module)])
-    tensors = _Tensors({**module.state_dict(), **dict(module.named_buffers())}, parameters)
-    dtype = _float_type(list(parameters.values()))
-    program, kept, complete = _widest(module, tuple(input_shape), output, dtype)
-    evaluating = {**translate(program, tensors.name_of), "guards": kept}
-    dropped = set(capture.guards_of(program)) - set(kept)
-    traced = capture.traced_shape(program)
-    try:
-        x = torch.zeros(traced, dtype=dtype)
-        trained = simplified(capture.export(module, x, output, True, not capture.is_fixed(program)))
-        needed = [guard for guard in capture.guards_of(trained) if guard not in dropped]
-        training = {**translate(trained, tensors.name_of), "guards": needed}
-    except Exception as error:  # The model's own code may raise anything.
-        training = None
-        if any("batch_norm" in n["op"] or "dropout" in n["op"] for n in evaluating["nodes"]):
-            notice(
-                f"The model could be captured only in eval mode ({gist(error)}). It can be "
-                "trained, but batch norm will keep its statistics and dropout will be off."
-            )
-    graphs = {"eval": evaluating, "train": None if training == evaluating else training}
-    return _build(program, 0, tensors, {"complete": complete, **graphs})
+    channels, *spatial = input_shape
+    tensors = TensorTable.of(module, module.state_dict())
+    dtype = float_type(module.parameters())
+    subject = Subject(module, tensors, channels, dtype, head, signature=signature)
+
+    first = first_capture(subject, spatial)
+    captures = branches.explore(subject, first)
+    _tell_of_sizes(captures)
+    training, record = _train_mode(subject, captures)
+    if record.refusal:
+        notice(f"The model predicts as in PyTorch, but cannot be trained. {record.refusal}")
+    evaluating = branches.to_json(captures)
+    return build(
+        subject.tensors,
+        traced=[first.size[0], *input_shape],
+        inputs=[other.to_json() for other in signature.others],
+        **head.channels(subject.run(subject.example(branches.step_size(first)))),
+        separable=_is_separable(subject, captures),
+        eval=evaluating,
+        train=None if training == evaluating else training,
+        training=asdict(record),
+    )
 
 
-def import_program(program: ExportedProgram, output: str | None = None) -> Imported:
-    """Take a program that was exported already. It has one mode, and its own guards."""
-    tensors = _Tensors(program.state_dict, dict(program.named_parameters()))
-    markers = [torch.tensor(i) for i, _ in enumerate(program.graph_signature.user_outputs)]
-    chosen = int(outputs.select(program.call_spec.out_spec.unflatten(markers), output))
-    saved = capture.guards_of(program)
-    program = simplified(program, chosen)
-    kept = list(dict.fromkeys([*saved, *capture.guards_of(program)]))
-    fixed_batch = f"batch == {capture.traced_shape(program)[0]}"
-    if fixed_batch in kept and capture.takes_any_batch(program, chosen):
-        kept.remove(fixed_batch)
-    graph = {**translate(program, tensors.name_of, chosen), "guards": kept}
-    return _build(program, chosen, tensors, {"complete": True, "eval": graph, "train": None})
-
-
-def _widest(
-    module: torch.nn.Module, shape: tuple[int, ...], output: str | None, dtype: torch.dtype
-) -> tuple[ExportedProgram, list[str], bool]:
-    """The eval-mode capture that holds for most sizes, with its guards and `complete`."""
-    program = simplified(capture.first_export(module, shape, output, dtype))
-    batch = capture.traced_shape(program)[0]
-    kept, complete = capture.widen(program, module, output)
-    if complete or capture.is_fixed(program):
-        return program, kept, complete
-
-    # Code such as "if the sizes differ, resize" takes every such branch at a size that is odd at
-    # each level, and the branch that mends a size usually leaves a right one alone.
-    for offset in (-1, 1):
-        odd = torch.zeros(batch, shape[0], *(n + -n % 64 + offset for n in shape[1:]), dtype=dtype)
-        with suppress(Exception):
-            other = simplified(capture.export(module, odd, output))
-            wider, complete = capture.widen(other, module, output)
-            if complete and not guards.failing(wider, batch, shape[1:]):
-                return other, wider, True
-    return program, kept, False
-
-
-def _build(program: ExportedProgram, output: int, tensors: _Tensors, graphs: Json) -> Imported:
-    if capture.is_fixed(program):
-        notice(f"The model's graph is fixed to inputs of {by(capture.traced_shape(program)[2:])}.")
-    elif not graphs["complete"]:
-        notice(
-            "The model's code depends on the input's size, so some sizes will be refused. "
-            "--input-shape (in Python, input_shape) chooses one that is sure to work."
-        )
-    name = program.graph_signature.user_outputs[output]
-    result = next(node.meta["val"] for node in program.graph.nodes if node.name == name)
-    classes = result.shape[1] if isinstance(result.shape[1], int) else result.shape[1].node.hint
-    data = {
-        "traced": list(capture.traced_shape(program)),
-        "classes": int(classes),
-        "tensors": tensors.to_json(),
-        "aliases": tensors.aliases,
-        **graphs,
-    }
+def build(tensors: TensorTable, **fields: Any) -> Imported:
+    """The model with these fields of graph.json."""
+    data = {"version": VERSION, "tensors": tensors.to_json(), "aliases": tensors.aliases, **fields}
     # Through text, so that the model is the same now as after it is saved and loaded.
     model = Imported(Program(json.loads(json.dumps(data))))
     for key, array in tensors.arrays.items():
         model.tensors_by_name[key].set_value(jax.device_put(array))
     return model
+
+
+def _tell_of_sizes(captures: Sequence[Capture]) -> None:
+    first = captures[0]
+    fixed = [c for c in first.conditions if c.kind == Kind.FIXED and c.number != "batch"]
+    if fixed:
+        where = f" at {fixed[0].line}" if fixed[0].line else ""
+        notice(
+            f"The model's code uses the input's size as a plain number{where}, so its graph is "
+            f"fixed to inputs such as {by(first.size[1:])}."
+        )
+    elif (size := branches.uncaptured(captures)) and size[0] == first.size[0]:
+        notice(
+            f"The model's code depends on the input's size, and not every branch was captured (the "
+            f"limit is {branches.MOST_GRAPHS}, or {branches.MOST_SECONDS} seconds of searching). "
+            f"Some sizes, such as {by(size[1:])}, will be refused. --input-shape (in Python, "
+            "input_shape) chooses one that is sure to work."
+        )
+
+
+def _is_separable(subject: Subject, captures: Sequence[Capture]) -> bool:
+    """Whether each example of a batch is treated alone, and as it would be in another batch."""
+    if not any("batch" in c.text and c.kind != Kind.ERROR for c in captures[0].conditions):
+        return True
+    spatial = branches.smallest_size(captures[0])[1:]
+    x = subject.example((6, *spatial))
+    try:
+        whole, part = (subject.head.of(subject.run(y)) for y in (x, x[-2:]))
+    except Exception:  # The model's own code may raise anything.
+        return False
+    return reference.is_close(part, whole[-2:])
+
+
+def _train_mode(subject: Subject, evaluating: Sequence[Capture]) -> tuple[Json, TrainingRecord]:
+    """The graphs to train with, and how their steps compare with the module's."""
+    captures, activated, remark = evaluating, None, ""
+    try:
+        head, activated = train_output.find(
+            subject, subject.example(branches.step_size(evaluating[0]))
+        )
+    except Exception as error:  # The model's own code may raise anything.
+        return branches.to_json(captures), _refused(train_check.failure(error))
+    subject = replace(subject, head=head, train=True)
+    try:
+        captures = branches.explore(subject, first_capture(subject, evaluating[0].size[1:]))
+    except JaxsegError as error:  # The eval-mode graph may still do the same.
+        remark = f" In train mode: {error}"
+
+    mode = branches.to_json(captures)
+    verdicts: list[train_check.Verdict] = []
+    for data in mode["graphs"]:
+        capture = next(c for c in captures if c.translation and c.translation.graph is data)
+        verdict = _compare(subject, capture, is_first=not verdicts)
+        if verdict.difference:
+            if capture.unfollowed and not remark:
+                remark = f" It lacks {few(dict.fromkeys(capture.unfollowed))}."
+            return mode, _refused(verdict.difference, remark)
+        verdicts.append(verdict)
+    unreached = tuple(verdict.unreached for verdict in verdicts)
+    return mode, TrainingRecord(None, verdicts[0].frozen, unreached, activated)
+
+
+def _compare(subject: Subject, capture: Capture, is_first: bool) -> train_check.Verdict:
+    assert capture.translation is not None
+    size = branches.step_size(capture)
+    if sizes.positions(size) > sizes.MOST_TO_RUN // 2 and not is_first:
+        notice(f"Training at sizes such as {by(size[1:])} is too large to compare with PyTorch.")
+        return train_check.Verdict()
+    graph = StoredGraph.from_json(capture.translation.graph, subject.tensors.arrays)
+    try:
+        return train_check.compare(subject, graph, size)
+    except Exception as error:  # The model's own code may raise anything.
+        return train_check.Verdict(train_check.failure(error))
+
+
+def _refused(difference: str, remark: str = "") -> TrainingRecord:
+    return TrainingRecord(
+        f"Compared with PyTorch, {difference}.{remark} Rewrite that with plain tensor ops and "
+        "convert the model again, or train it in PyTorch."
+    )

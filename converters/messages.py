@@ -1,14 +1,5 @@
 """Parts of messages."""
 
-from collections.abc import Iterable
-
-
-def few(names: Iterable[str], limit: int = 4) -> str:
-    """The first names of many, for a message."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
-
 
 def gist(error: BaseException) -> str:
     """Another library's error in one line, for a message."""

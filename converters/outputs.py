@@ -1,19 +1,74 @@
 """Picking the segmentation out of a tuple, list or dict of outputs."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from jaxseg.converters import nested
+from jaxseg.converters.nested import tensors
 from jaxseg.errors import JaxsegError
 
+# In place of an output's name, it keeps them all.
+ALL = "all"
+_QUERY_KEYS = ("masks_queries_logits", "pred_masks")
 _MAIN_KEYS = ("out", "logits", "main", "output", "seg", "segmentation", "pred", "mask", "masks")
 
 
-def tensors(outputs: Any) -> dict[str, torch.Tensor]:
-    """Every tensor, by its keys and indices joined with dots. A lone tensor's name is empty."""
-    return dict(_walk(outputs, ()))
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Where a model's segmentation is among its outputs.
+
+    Attributes:
+        name: The output's name, or None for the likeliest.
+        stacked: The axis and the index along it, if the output is a stack of several maps.
+        keeps_all: Whether the other outputs are kept too.
+        auxiliary: Those of them that are the same segmentation, for deep supervision.
+    """
+
+    name: str | None = None
+    stacked: tuple[int, int] | None = None
+    keeps_all: bool = False
+    auxiliary: tuple["Head", ...] = ()
+
+    def of(self, outputs: Any) -> torch.Tensor:
+        found = select(outputs, self.name)
+        return found.select(*self.stacked) if self.stacked else found
+
+    def kept(self, outputs: Any) -> dict[str, torch.Tensor]:
+        """What a graph gives, by name."""
+        return tensors(outputs) if self.keeps_all else {"": self.of(outputs)}
+
+    def channels(self, outputs: Any) -> dict[str, Any]:
+        """The fields of graph.json that count the maps' channels."""
+        main = self.of(outputs)
+        found = tensors(outputs).items() if self.keeps_all else ()
+        maps = {name: int(y.shape[1]) for name, y in found if y.dim() == main.dim()}
+        return {"classes": int(main.shape[1]), "maps": maps}
+
+    def fields(self, outputs: Any) -> dict[str, Any]:
+        """The fields of a graph's JSON that tell of its outputs, with tensors for references."""
+        if not self.keeps_all:
+            return {"output": self.of(outputs)}
+        return {
+            "output": self.of(outputs),
+            "auxiliary": [head.of(outputs) for head in self.auxiliary],
+            "outputs": tensors(outputs),
+            "structure": nested.to_json(nested.emptied(outputs)),
+        }
+
+
+def heads(outputs: Any, shape: Sequence[int]) -> list[Head]:
+    """Every map among the outputs for an input of `shape`, the likeliest to be the main first."""
+    found = []
+    for name, tensor in tensors(outputs).items():
+        if tensor.dim() == len(shape):
+            found.append(Head(name))
+        elif tensor.dim() == len(shape) + 1:
+            axes = [axis for axis in (1, 0) if tensor.shape[1 - axis] == shape[0]]
+            found += [Head(name, (axis, i)) for axis in axes for i in range(tensor.shape[axis])]
+    return sorted(found, key=lambda h: (_rank(str(h.name)), -h.of(outputs).shape[2:].numel()))
 
 
 def select(outputs: Any, name: str | None) -> torch.Tensor:
@@ -34,6 +89,13 @@ def choose(outputs: Any, name: str | int | None, rank: int) -> str:
     """
     found = tensors(outputs)
     maps = {key: value for key, value in found.items() if value.dim() == rank}
+    queries = [key for key in maps if key in _QUERY_KEYS]
+    if queries and name is None and not maps.keys() & set(_MAIN_KEYS):
+        raise JaxsegError(
+            f"This is a query model, such as Mask2Former: {queries[0]} has a mask for each query, "
+            "not for each class. Wrap it so that it returns the classes' scores, as its own "
+            "post-processing computes them."
+        )
     if name is not None:
         name = _find(found, str(name))
     elif maps:
@@ -65,19 +127,3 @@ def _find(found: Mapping[str, torch.Tensor], name: str) -> str:
         f"The model has no output {name!r}. It returns {describe(found)}. "
         "Name one of those, or leave the choice out."
     )
-
-
-def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield ".".join(path), value
-        return
-    if isinstance(value, Mapping):
-        items = list(value.items())
-    elif dataclasses.is_dataclass(value):
-        items = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    elif isinstance(value, tuple | list):
-        items = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    else:
-        return
-    for key, item in items:
-        yield from _walk(item, (*path, str(key)))

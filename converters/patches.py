@@ -1,17 +1,17 @@
 """Temporary changes that let one capture of a model serve every size."""
 
-import operator
-import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.overrides import TorchFunctionMode
 
+from jaxseg.converters import stand_ins
+from jaxseg.converters.markers import call_with_open_sizes
 from jaxseg.converters.reference import borrowed
 
 
@@ -52,10 +52,51 @@ def _monai_upcat(block: Any, undo: ExitStack) -> None:
     undo.enter_context(block.upsample.register_forward_hook(pad_to_skip))
 
 
+def _monai_swin(model: Any, undo: ExitStack) -> None:
+    """It checks its input's size in NumPy, which would fix that size."""
+    own_check = model._check_input_size
+
+    def check(size: Any) -> None:
+        if any(extent % model.patch_size**5 for extent in size):
+            own_check([1] * len(size))  # So that the error comes from the model's own line.
+
+    model._check_input_size = check
+
+
+def _timm_positions(model: Any, undo: ExitStack) -> None:
+    """It resizes its position embeddings unless they fit, where resizing changes nothing."""
+    if not model.dynamic_img_size or len(set(model.patch_embed.grid_size)) > 1:
+        return
+
+    def resized(table: Any, new_size: Any, old_size: Any, num_prefix_tokens: int) -> torch.Tensor:
+        tokens, cells = table[:, :num_prefix_tokens], table[:, num_prefix_tokens:]
+        grid = cells.unflatten(1, old_size).movedim(-1, 1)
+        grid = F.interpolate(grid, new_size, mode="bicubic", antialias=True)
+        return torch.cat([tokens, grid.movedim(1, -1).flatten(1, 2)], 1)
+
+    undo.enter_context(mock.patch("timm.models.vision_transformer.resample_abs_pos_embed", resized))
+
+
 def _smp_model(model: Any, undo: ExitStack) -> None:
     """smp skips its own size check during export, so the graph would lack those guards."""
     check = model.register_forward_pre_hook(lambda _, args: model.check_input_shape(args[0]))
     undo.enter_context(check)
+
+
+def _same_padding(layer: Any, undo: ExitStack) -> None:
+    """TensorFlow's padding, which transformers works out with a branch for each axis and layer."""
+
+    def padded(x: torch.Tensor, conv: Any) -> torch.Tensor:
+        shape, amounts = list(x.shape), []
+        for axis in (-1, -2):
+            stride, gap = conv.stride[axis], conv.dilation[axis]
+            last = (shape[axis] - 1) // stride * stride
+            total = last + conv.kernel_size[axis] - shape[axis]
+            amounts += [total // 2 * gap, (total - total // 2) * gap]
+            shape[axis] += total * gap
+        return call_with_open_sizes("constant_pad_nd.default", x, [x, amounts, 0], shape)
+
+    undo.enter_context(mock.patch(f"{type(layer).__module__}.apply_tf_padding", padded))
 
 
 def _torchvision_normalize(layer: Any, undo: ExitStack) -> None:
@@ -64,32 +105,20 @@ def _torchvision_normalize(layer: Any, undo: ExitStack) -> None:
     layer.forward = lambda x: (x - mean) / std
 
 
-class OpenSizes(TorchFunctionMode):
-    """Rewrites two common idioms that would fix the input's size, or fail to export."""
+def _cumulative_batch_norm(layer: Any, undo: ExitStack) -> None:
+    """With `momentum=None` it reads its count of batches in Python, which export cannot follow."""
+    if layer.momentum is not None or not (layer.training and layer.track_running_stats):
+        return
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        pool = re.fullmatch(r"(avg|max)_pool([23])d", getattr(func, "__name__", ""))
-        if pool and _covers(args[0].shape[-int(pool[2]) :], *args[1:], **kwargs):
-            return getattr(F, f"adaptive_{pool[0]}")(args[0], 1)
-        # As in F.pad(x, [gap // 2, ...]), where gap is torch.tensor([a size]).
-        listed = args[0] if func is torch.tensor and not kwargs and args else None
-        if isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], torch.SymInt):
-            return listed[0]
-        return func(*args, **kwargs)
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        mean, variance = torch.zeros_like(layer.running_mean), torch.ones_like(layer.running_var)
+        y = F.batch_norm(x, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
+        share = 1 / layer.num_batches_tracked.add_(1).to(mean.dtype)
+        layer.running_mean.lerp_(mean, share)
+        layer.running_var.lerp_(variance, share)
+        return y
 
-
-def _covers(
-    size: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any, **options: Any
-) -> bool:
-    """Whether a pool's window is the whole map at every size, so that the pool is a global one."""
-    is_plain = not padding and not rest and options.get("dilation", 1) == 1
-    if not is_plain or options.get("divisor_override") or options.get("return_indices"):
-        return False
-    sizes = kernel_size if isinstance(kernel_size, list | tuple) else ()
-    return len(sizes) == len(size) and all(
-        map(statically_known_true, map(operator.eq, sizes, size))
-    )
+    layer.forward = forward
 
 
 _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
@@ -97,18 +126,27 @@ _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
     ("fastai", "ResizeToOrig"): _fastai_resize,
     ("fastai", "ToTensorBase"): _fastai_cast,
     ("torchvision", "Normalize"): _torchvision_normalize,
+    ("torch", "_BatchNorm"): _cumulative_batch_norm,
     ("monai", "UpCat"): _monai_upcat,
+    ("monai", "SwinUNETR"): _monai_swin,
+    ("timm", "VisionTransformer"): _timm_positions,
+    ("transformers", "MobileNetV2ConvLayer"): _same_padding,
     ("segmentation_models_pytorch", "SegmentationModel"): _smp_model,
 }
 
 
 @contextmanager
-def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[ExitStack]:
+def exportable(module: nn.Module, train: bool | None, dtype: torch.dtype) -> Iterator[ExitStack]:
     """Patch a module, set its mode and put its floats on the CPU as `dtype`. Then undo it all."""
+    replaced = stand_ins.find(module)
     with borrowed(module, train, dtype) as undo:
         for part in module.modules():
-            # By the class that owns `forward`: a subclass that replaces it has its own logic.
-            owner = next(kind for kind in type(part).__mro__ if "forward" in vars(kind))
-            if patch := _PATCHES.get((owner.__module__.partition(".")[0], owner.__name__)):
+            if patch := _PATCHES.get(stand_ins.kind(part)):
                 patch(part, undo)
+        for block, stand_in in replaced.items():
+            stand_in.install(block, undo)
+        if masking := sys.modules.get("transformers.masking_utils"):
+            # Under export it would build a mask of all pairs of tokens, which hides none of them.
+            name = "is_torchdynamo_exporting"
+            undo.enter_context(mock.patch.object(masking, name, lambda: False, create=True))
         yield undo

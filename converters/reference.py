@@ -1,16 +1,18 @@
 """Running the original PyTorch module, on the CPU, without changing it."""
 
 import copy
+import math
+import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from jaxseg.converters import outputs
 from jaxseg.converters.messages import gist
+from jaxseg.converters.signature import Signature
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 
@@ -20,12 +22,14 @@ _SIZES: dict[int, list[tuple[int, ...]]] = {
     3: [(64, 96, 128), (96, 96, 96), (128, 128, 128), (64, 64, 64)],
 }
 _MOST_CHANNELS = 16
+ONE_IMAGE = Signature()
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
-    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return unwrap(module.module)
+    """The module inside any `...Parallel` wrapper, and inside `torch.compile`."""
+    wrappers = ("DataParallel", "DistributedDataParallel", "SpatialParallel")
+    if any(kind.__name__ in wrappers for kind in type(module).__mro__):
+        return unwrap(module.module)  # type: ignore[arg-type]
     inner = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else unwrap(inner)
 
@@ -44,48 +48,142 @@ def probe(shape: Sequence[int], low: float = -1.5, high: float = 2.0) -> torch.T
     return torch.from_numpy(low + (high - low) * (x - x.min()) / max(np.ptp(x), 1e-6))[None]
 
 
+def probes(channels: int, size: Sequence[int], *span: float) -> torch.Tensor:
+    """A batch of `(batch, *spatial)` whose examples differ in pattern and in level."""
+    one = probe((channels, *size[1:]), *span)
+    return torch.cat([one.roll(5 * n, -1) * (1 + n / 4) for n in range(size[0])])
+
+
+def is_close(actual: torch.Tensor, expected: torch.Tensor, least: float = 0) -> bool:
+    """Whether two tensors agree within 1e-4 of the largest value, or of `least` if that is more."""
+    if actual.shape != expected.shape:
+        return False
+    actual, expected = (t.detach().as_subclass(torch.Tensor) for t in (actual, expected))
+    if not expected.numel() or not expected.is_floating_point():
+        return bool((actual == expected).all())
+    largest = float(expected.abs().max())
+    if math.isfinite(largest):
+        return float((actual - expected).abs().max()) <= 1e-4 * max(largest, least)
+    limit = 1e-4 * max(float(expected.nan_to_num(0, 0, 0).abs().max()), least)
+    return torch.allclose(actual.to(expected.dtype), expected, 0, limit, equal_nan=True)
+
+
+def are_close(actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> bool:
+    return list(actual) == list(expected) and all(map(is_close, actual.values(), expected.values()))
+
+
+def held_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A module's tensors as they are now, under all their names."""
+    return {
+        **dict(plain_tensors(module)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+        **dict(module.named_parameters(remove_duplicate=False)),
+    }
+
+
+def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that a module holds in attributes, lists and dicts without registering them."""
+
+    def search(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.layout == torch.strided:
+            yield name, value
+        elif isinstance(value, list | tuple | dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from search(f"{name}.{key}", item)
+
+    seen = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    for prefix, part in module.named_modules():
+        # A tensor's own attribute names it better than a list that also holds it.
+        for key, value in sorted(vars(part).items(), key=lambda item: not torch.is_tensor(item[1])):
+            for name, tensor in search(f"{prefix}.{key}".lstrip("."), value):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield name, tensor
+
+
 @contextmanager
-def borrowed(module: torch.nn.Module, train: bool, dtype: torch.dtype) -> Iterator[ExitStack]:
+def borrowed(
+    module: torch.nn.Module, train: bool | None, dtype: torch.dtype
+) -> Iterator[ExitStack]:
     """Set a module's mode, and give it copies of its tensors, on the CPU with floats as `dtype`.
 
-    All is undone after, with whatever is added to the stack. A copy of the module would not do,
-    because hooks that are closures go on using the original.
+    With `train` None, each part stays in the mode that it has. All is undone after, with whatever
+    is added to the stack. A copy of the module would not do, because hooks that are closures go on
+    using the original.
     """
     with ExitStack() as undo:
         for part in module.modules():
             # A forward pass may leave tensors in attributes, as spectral norm's does.
-            for table in (vars(part), part._buffers):
-                undo.callback(table.update, dict(table))
-                undo.callback(table.clear)
-        for tensor in (*module.parameters(), *module.buffers()):
-            undo.callback(setattr, tensor, "data", tensor.data)
-            kind = dtype if tensor.is_floating_point() else None
-            tensor.data = tensor.data.to("cpu", kind, copy=True)
+            for held in (vars(part), *vars(part).values()):
+                if isinstance(held, dict):
+                    undo.callback(held.update, dict(held))
+                    undo.callback(held.clear)
+                elif isinstance(held, list):
+                    undo.callback(held.__setitem__, slice(None), list(held))
+        plain = [tensor for _, tensor in plain_tensors(module)]
+        for tensor in (*module.parameters(), *module.buffers(), *plain):
+            _lend(tensor, dtype, undo)
         # An exported program has one mode, and refuses to change it.
         with suppress(NotImplementedError):
-            module.train(train)
+            if train is not None:
+                module.train(train)
         yield undo
 
 
-def run(module: torch.nn.Module, x: torch.Tensor, gain: float = 1) -> Any:
-    """The module's outputs in eval mode, in the type of `x`, with its parameters times `gain`."""
+def _lend(tensor: torch.Tensor, dtype: torch.dtype, undo: ExitStack) -> None:
+    if tensor.is_leaf:
+        undo.callback(_restore_autograd, tensor, tensor.requires_grad, tensor.grad)
+        tensor.grad = None
+    undo.callback(setattr, tensor, "data", tensor.data)
+    tensor.data = tensor.data.to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
+
+
+def _restore_autograd(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:
+    if not tensor.is_leaf:  # A buffer that was updated in place from a tensor with a gradient.
+        tensor.detach_()
+    tensor.requires_grad_(requires_grad)
+    tensor.grad = grad
+
+
+@contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Draw the same random numbers in PyTorch each time, and leave all generators as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def run(
+    module: torch.nn.Module,
+    x: torch.Tensor,
+    gain: float = 1,
+    train: bool | None = False,
+    signature: Signature = ONE_IMAGE,
+) -> Any:
+    """The module's outputs in the type of `x`, with its parameters times `gain`."""
     with ExitStack() as stack, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if isinstance(module, torch.jit.ScriptModule):
-            module = copy.deepcopy(module).to("cpu", x.dtype).eval()
+            module = copy.deepcopy(module).to("cpu", x.dtype).train(bool(train))
             # Profiling costs more than the one run that it would speed up.
             stack.enter_context(torch.jit.optimized_execution(False))
         else:
-            stack.enter_context(borrowed(module, False, x.dtype))
-        for parameter in module.parameters():
+            stack.enter_context(borrowed(module, train, x.dtype))
+        if train is not False:
+            stack.enter_context(seeded())
+        for parameter in module.parameters() if gain != 1 else ():
             parameter.data.mul_(gain)
-        return module(x.clone())  # Some models scale their input in place.
+        # Some models scale their input in place.
+        return signature.call(module, signature.inputs(x.clone()))
 
 
-def gives_probabilities(
-    module: torch.nn.Module, shape: Sequence[int], output: str, values: torch.Tensor
-) -> bool:
-    """Whether an output that had these `values` is held to 0..1, by a sigmoid or anything else.
+def gives_probabilities(output_with_gain: Callable[[float], torch.Tensor]) -> bool:
+    """Whether an output is held to 0..1, by a sigmoid or anything else.
 
     An untrained network's logits may lie there by chance, but not once its parameters are negated.
     """
@@ -93,22 +191,22 @@ def gives_probabilities(
     def within(values: torch.Tensor) -> bool:
         return not ((values < -1e-6) | (values > 1 + 1e-6)).any()
 
-    others = (outputs.select(run(module, probe(shape), gain), output) for gain in (-1, -2))
+    values = output_with_gain(1)
+    others = map(output_with_gain, (-1, -2))
     return bool(values.isfinite().all()) and within(values) and all(map(within, others))
 
 
-def first_run(module: torch.nn.Module, shape: Sequence[int] | None) -> tuple[tuple[int, ...], Any]:
+def first_run(
+    module: torch.nn.Module, shape: Sequence[int] | None, signature: Signature = ONE_IMAGE
+) -> tuple[tuple[int, ...], Any]:
     """An input shape that the module accepts, found by trial if not given, and its outputs."""
-    if shape is not None and not _is_shape(shape):
-        raise JaxsegError(
-            f"The input shape {shape} is not channels and then 2 or 3 sizes, with no batch axis. "
-            "Write it as in --input-shape 3x512x512 (in Python, input_shape=(3, 512, 512))."
-        )
+    if shape is not None:
+        check_shape(shape)
     shapes = _likely_shapes(module) if shape is None else [tuple(map(int, shape))]
     errors = []
     for trial in shapes:
         try:
-            return trial, run(module, probe(trial))
+            return trial, run(module, probe(trial), signature=signature)
         except Exception as error:  # The model's own code may raise anything.
             errors.append(error)
     raise JaxsegError(
@@ -118,8 +216,14 @@ def first_run(module: torch.nn.Module, shape: Sequence[int] | None) -> tuple[tup
     ) from errors[0]
 
 
-def _is_shape(shape: Sequence[Any]) -> bool:
-    return len(shape) in (3, 4) and all(isinstance(n, int | np.integer) and n > 0 for n in shape)
+def check_shape(shape: Sequence[Any]) -> None:
+    if len(shape) not in (3, 4) or not all(
+        isinstance(n, int | np.integer) and n > 0 for n in shape
+    ):
+        raise JaxsegError(
+            f"The input shape {shape} is not channels and then 2 or 3 sizes, with no batch axis. "
+            "Write it as in --input-shape 3x512x512 (in Python, input_shape=(3, 512, 512))."
+        )
 
 
 def _likely_shapes(module: torch.nn.Module) -> list[tuple[int, ...]]:

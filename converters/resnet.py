@@ -8,6 +8,8 @@ from jaxseg.converters.source import Source
 from jaxseg.errors import notice
 from jaxseg.recipe import Normalize, Recipe, UnitRange
 
+IMAGENET = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
 
 @dataclass(frozen=True)
 class ResNet:
@@ -32,11 +34,12 @@ def identify(weights: Weights, stages: list[str]) -> ResNet | None:
     return ResNet(True, layers, width // per_group, per_group)
 
 
-def imagenet_recipe(source: Source) -> Recipe:
-    """What pretrained encoders expect, for a source that does not store its normalisation."""
+def assumed_recipe(source: Source, normalize: Normalize = IMAGENET) -> Recipe:
+    """What a pretrained encoder expects, for a source that does not store its normalisation."""
+    whose = "ImageNet's" if normalize == IMAGENET else "the encoder's own"
     if not source.options.recipe_fields & {"mean", "std"}:
         notice(
-            "The weights do not store their normalisation. Assuming RGB in 0..1, then ImageNet's "
+            f"The weights do not store their normalisation. Assuming RGB in 0..1, then {whose} "
             "mean and std. Set others with --mean and --std; for none, pass --mean 0 --std 1."
         )
-    return Recipe(steps=(UnitRange(), Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))))
+    return Recipe(steps=(UnitRange(), normalize))

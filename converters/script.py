@@ -6,6 +6,7 @@ go to the dispatcher, where export records them, and arithmetic on sizes stays s
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, notice
 
 # TorchScript holds these as their positions in C++ enums.
 _ENUMS: dict[str, list[Any]] = {
@@ -29,6 +30,7 @@ _ENUMS: dict[str, list[Any]] = {
         *(torch.channels_last, torch.channels_last_3d),
     ],
 }
+_DEEPEST_CALL = 16
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -156,7 +158,7 @@ _ALWAYS: dict[str, Callable] = {
 }
 
 
-class Interpreter(torch.nn.Module):
+class ScriptInterpreter(torch.nn.Module):
     """Runs a TorchScript module's graph in Python. It has the same state dict."""
 
     _script: Any
@@ -172,7 +174,7 @@ class Interpreter(torch.nn.Module):
                 self._parameters[name] = seen.setdefault(key, parameter)
         self._buffers.update(script._buffers.items())
         for name, child in script._modules.items():
-            self._modules[name] = Interpreter(child, seen)  # type: ignore[arg-type]
+            self._modules[name] = ScriptInterpreter(child, seen)  # type: ignore[arg-type]
         self.training = False
 
     def forward(self, x: torch.Tensor) -> Any:
@@ -181,7 +183,7 @@ class Interpreter(torch.nn.Module):
     def _call(self, name: str, *args: Any) -> Any:
         method = self._script._c._get_method(name)
         defaults = [argument.default_value for argument in method.schema.arguments[1 + len(args) :]]
-        return _run(method.inlined_graph, [self, *args, *defaults], {})[0]
+        return _run(_inlined(method), [self, *args, *defaults], {})[0]
 
     def _attribute(self, name: str) -> Any:
         if name == "training":
@@ -190,6 +192,33 @@ class Interpreter(torch.nn.Module):
             if name in held:
                 return held[name]
         return self._script._c.getattr(name)
+
+
+def _inlined(method: Any) -> Any:
+    """A method's graph with no calls left. One pass leaves some, once the module has been run."""
+    graph = method.inlined_graph
+    for _ in range(_DEEPEST_CALL):
+        if any(node.kind() == "prim::CallFunction" for node in nodes(graph)):
+            torch._C._jit_pass_inline(graph)
+    return graph
+
+
+def check(module: Any, name: str) -> None:
+    """Refuse a module that cannot be followed, and say what a traced one has lost."""
+    if not module._c._has_method("forward"):
+        raise JaxsegError(f"{name} has no forward method. Save the network itself.")
+    if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
+        raise JaxsegError(
+            f"{name} has forward hooks on its outermost module, which are not supported. "
+            "Wrap it in torch.nn.Sequential and save it again."
+        )
+    found = list(nodes(module.inlined_graph))
+    has_modes = any(n.kind() == "prim::GetAttr" and n.s("name") == "training" for n in found)
+    if not has_modes and any(re.search("batch_norm|dropout", n.kind()) for n in found):
+        notice(
+            "A traced model has no train mode: in training, its batch norm and dropout will "
+            "behave as they did when it was traced."
+        )
 
 
 def nodes(block: Any) -> Iterator[Any]:
@@ -216,13 +245,13 @@ def _evaluate(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
     match name:
         case "Constant":
             return _constant(node.output().toIValue())
-        case "GetAttr" if isinstance(args[0], Interpreter):
+        case "GetAttr" if isinstance(args[0], ScriptInterpreter):
             return args[0]._attribute(node.s("name"))
         case "GetAttr":
             return getattr(args[0], node.s("name"))
         case "SetAttr" if isinstance(args[0], SimpleNamespace):
             return setattr(args[0], node.s("name"), args[1])
-        case "CallMethod" if isinstance(args[0], Interpreter):
+        case "CallMethod" if isinstance(args[0], ScriptInterpreter):
             return args[0]._call(node.s("name"), *args[1:])
         case "ModuleContainerIndex":
             children = args[0]._modules

@@ -11,6 +11,7 @@ import torch
 
 from jaxseg.converters import checkpoint
 from jaxseg.converters.checkpoint import Checkpoint, Format, Weights
+from jaxseg.converters.outputs import Head
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
 from jaxseg.recipe.overrides import Overrides
@@ -26,6 +27,7 @@ class Options:
     input_shape: tuple[int, ...] | None = None  # (channels, *spatial)
     output: str | int | None = None  # An index or a key.
     overrides: Overrides = field(default_factory=Overrides)
+    postprocessing: Path | None = None  # nnU-Net's postprocessing.pkl
 
     @property
     def recipe_fields(self) -> frozenset[str]:
@@ -76,7 +78,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Network:
+class Rebuilt:
     """A source rebuilt in PyTorch, ready to be imported and then to be checked against.
 
     Attributes:
@@ -96,4 +98,4 @@ class Network:
     input_shape: tuple[int, ...] | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)
-    build: Callable[[Any, tuple[int, ...], str], Any] | None = None
+    build: Callable[[Any, tuple[int, ...], Head], Any] | None = None

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 
 from jaxseg.converters.checkpoint import Weights
-from jaxseg.converters.messages import few
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
 

@@ -1,216 +1,356 @@
 """An exported program's graph as the JSON that `jaxseg.graph.program` reads."""
 
+import copy
+import json
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
-from jaxseg.converters.capture import inputs_of
+from jaxseg.converters import lines, markers, nested, torch_private
+from jaxseg.converters.aliasing import Cell, Json, Memory, View
+from jaxseg.converters.torch_private import example_value
+from jaxseg.errors import JaxsegError
 from jaxseg.graph.lowerings import knows
-
-Json = dict[str, Any]
+from jaxseg.graph.program import COTANGENT, WITH_GRADIENT
 
 # Arguments that say where and how a tensor is stored, which changes no value.
-_STORAGE = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "generator")
-_CHECKS = ("_assert", "sym_constrain_range", "_check")
+STORAGE = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "generator")
 # Where each norm has its running mean, with the variance and then the switch after it.
-_RUNNING = {"batch_norm": 3, "instance_norm": 3}
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+RUNNING = {"batch_norm": 3, "instance_norm": 3}
+_CHECKS = ("_assert", "sym_constrain_range", "_check")
+_TRUTHS = re.compile(r"eq|ne|lt|le|gt|ge|logical_\w+")
+_DEEPEST_DECOMPOSITION = 6
+
+# Stores a tensor of an exported program, given its name there, and gives the name it is held under.
+NameOf = Callable[[str, torch.Tensor], str]
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A graph's JSON, and for each node the symbolic tensor or number that it gave, if known."""
+
+    graph: Json
+    examples: list[Any]
 
 
 def translate(
-    program: ExportedProgram, name_of: Callable[[str, Any], str], output: int = 0
-) -> Json:
-    """The nodes that an output depends on. `name_of` stores a tensor and gives its name."""
-    graph = _Translation(program, name_of, output)
-    return {"nodes": graph.nodes, "output": graph.output}
+    program: ExportedProgram, name_of: NameOf, fields: Json, positions: Mapping[str, int]
+) -> Translation:
+    """The nodes that the outputs or a stored tensor depend on.
+
+    `fields` are `Head.fields`, emptied. `positions` has each slot's among the program's outputs.
+    """
+    translator = _Translator(name_of)
+    results = translator.run(program)
+    found = {name: translator.read(results[position]) for name, position in positions.items()}
+    return translator.pruned(nested.filled(fields, found))
 
 
-def missing_ops(program: ExportedProgram, output: int = 0) -> dict[str, Any]:
-    """The ops that an output needs and that have no lowering, by name and source line."""
-    return _Translation(program, lambda name, tensor: name, output).missing
-
-
-def _source_line(node: fx.Node) -> str:
-    """The innermost line that is not PyTorch's own, with no more of its path than its folder."""
-    frames = [
-        (Path(file), line) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")
+def inputs_of(program: ExportedProgram) -> list[torch.Tensor | None]:
+    """The real tensor behind each placeholder. The input has None."""
+    held = {**program.state_dict, **program.constants}
+    return [
+        None if spec.kind == InputKind.USER_INPUT else held[spec.target]
+        for spec in program.graph_signature.input_specs
     ]
-    inside = (Path(torch.__file__).parent, Path(__file__).parent)
-    theirs = [frame for frame in frames if not any(map(frame[0].is_relative_to, inside))]
-    return next((f"{'/'.join(file.parts[-2:])}:{n}" for file, n in reversed(theirs or frames)), "")
 
 
 def _references(value: Any) -> Iterator[Json]:
-    if isinstance(value, dict) and "node" in value:
+    if isinstance(value, dict) and type(value.get("node")) is int:
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _references(item)
 
 
-class _Translation:
-    """Walks the graph once. `missing` has the ops that have no lowering, by their description."""
+class _Translator:
+    """Walks the graph once. Each tensor is a `Cell`, and each other value a reference."""
 
-    def __init__(
-        self, program: ExportedProgram, name_of: Callable[[str, Any], str], output: int
-    ) -> None:
+    def __init__(self, name_of: NameOf) -> None:
+        self.name_of = name_of
         self.nodes: list[Json] = []
-        self._lacking: dict[int, Any] = {}
-        self._buffer: dict[int, str] = {}  # The nodes that are a buffer's new value.
-        specs = program.graph_signature.input_specs
-        stored = zip(specs, inputs_of(program).values(), strict=True)
-        inputs = [
-            {"input": 0} if t is None else {"tensor": name_of(str(s.target), t)} for s, t in stored
-        ]
-        by_target = {spec.target: ref for spec, ref in zip(specs, inputs, strict=True)}
+        self.examples: dict[int, Any] = {}
+        self.memory = Memory(self._emit)
+        self.grad_enabled = True
+        # The lines of the ops that are being decomposed, outermost first, with their names.
+        self.decomposing: list[tuple[str, str]] = []
+        self.shown_as: dict[int, str] = {}
+
+    def run(self, program: ExportedProgram) -> list[Any]:
+        """Emit every node, and give the program's outputs."""
+        signature, stored = program.graph_signature, dict[str, Cell]()
+        inputs = {}
+        for spec, tensor in zip(signature.input_specs, inputs_of(program), strict=True):
+            if tensor is None:
+                inputs[spec.target] = Cell({"input": 0})
+            else:
+                name = self.name_of(str(spec.target), tensor)
+                inputs[spec.target] = stored.setdefault(name, Cell({"tensor": name}, stored=name))
         results = []
-        values = self._walk(program.graph_module, inputs)
-        for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
+        values = self._walk(program.graph_module, list(inputs.values()))
+        for spec, value in zip(signature.output_specs, values, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 results.append(value)
-            elif spec.kind == OutputKind.BUFFER_MUTATION:
-                self._emit("alias", [value], writes=by_target[spec.target]["tensor"])
-        self.output = dict(results[output])
-        self._prune()
+            elif spec.target in inputs:
+                self.memory.write(inputs[spec.target], self.read(value), is_tracked=False)
+        return results
 
-    def _emit(self, op: str, args: list[Any], **fields: Any) -> Json:
-        self.nodes.append({"op": op, "args": args, **{k: v for k, v in fields.items() if v}})
+    def _emit(self, op: str, args: list[Any], example: Any = None, **fields: Any) -> Json:
+        # A copy, because pruning renumbers each reference in place.
+        node = {"op": op, "args": args, **{key: value for key, value in fields.items() if value}}
+        self.nodes.append(copy.deepcopy(node))
+        self.examples[len(self.nodes) - 1] = example
+        if self.decomposing:
+            self.shown_as[len(self.nodes) - 1] = self.decomposing[0][1]
         return {"node": len(self.nodes) - 1}
 
-    def _walk(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    def read(self, value: Any) -> Any:
+        """An argument as JSON."""
+        if isinstance(value, Cell):
+            return self.memory.read(value)
+        if isinstance(value, list | tuple):
+            return [self.read(item) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if isinstance(value, torch.dtype):
+            return str(value).removeprefix("torch.")
+        return dict(value) if isinstance(value, dict) else value
+
+    def _made(self, reference: Json, example: Any) -> Any:
+        """What stands for a node's result: a cell, a list of them, or a number's reference."""
+        if isinstance(example, list | tuple):
+            return [
+                self._made(self._emit("python_getitem", [reference, piece], each), each)
+                for piece, each in enumerate(example)
+            ]
+        is_tensor = isinstance(example, torch.Tensor)
+        return Cell(reference, has_gradient=self.grad_enabled) if is_tensor else reference
+
+    def _walk(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
         given = iter(inputs)
-
-        def encode(value: Any) -> Any:
-            if isinstance(value, fx.Node):
-                return encode(values[value])
-            if isinstance(value, list | tuple):
-                return [encode(item) for item in value]
-            if isinstance(value, float) and not math.isfinite(value):
-                return {"float": str(value)}
-            if isinstance(value, torch.dtype):
-                return str(value).removeprefix("torch.")
-            return dict(value) if isinstance(value, dict) else value
-
         for node in module.graph.nodes:
             if node.op == "placeholder":
                 values[node] = next(given)
             elif node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
+                values[node] = found = operator.attrgetter(node.target)(module)
+                if isinstance(found, torch.Tensor):
+                    values[node] = Cell({"tensor": self.name_of("", found)})
             elif node.op == "output":
-                return list(encode(node.args[0]))
+                return fx.map_arg(node.args[0], values.__getitem__)
             else:
-                kwargs = {name: encode(value) for name, value in node.kwargs.items()}
-                values[node] = self._call(node, encode(node.args), kwargs)
+                values[node] = self._call(node, values)
         raise AssertionError("An fx graph ends with its output.")
 
-    def _call(self, node: fx.Node, args: list[Any], kwargs: Json) -> Any:
+    def _call(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         target: Any = node.target
-        name, at = getattr(target, "__name__", str(target)), _source_line(node)
+        args: Any = fx.map_arg(node.args, values.__getitem__)
+        name, example = getattr(target, "__name__", str(target)), node.meta.get("val")
+        at = lines.of_trace(node.meta.get("stack_trace") or "")
+        at = self.decomposing[0][0] if self.decomposing else at
         if name == "wrap_with_set_grad_enabled":
-            results = self._walk(args[1], args[2:])
-            return results if args[0] else [self._detached(value) for value in results]
+            return self._with_autograd(args[0], args[1], args[2:])
         if name == "wrap_with_autocast":
             return self._walk(args[4], args[5:])
-        if target is operator.getitem and isinstance(args[0], list):
+        if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         if name.startswith(_CHECKS):
             return None
-        if getattr(target, "namespace", None) == "aten" and isinstance(
-            target, torch._ops.OpOverload
-        ):
-            return self._aten(node, args, kwargs, at)
-        is_python = not hasattr(target, "namespace")
-        op = f"python_{name}" if is_python else f"{target.namespace}::{name}"
-        reads_indices = (
-            target is operator.getitem and args[1] and "adaptive_max" in str(node.args[0])
-        )
-        if reads_indices:
-            op, at = "adaptive_max_pool's indices", self.nodes[args[0]["node"]].get("at", "")
-        return self._checked(op, target, args, at=at)
+        if torch_private.is_aten(target):
+            return self._aten(node, values, at)
+        if target is markers.model_input:
+            return Cell({"input": args[1]})
+        if target is markers.open_call:
+            call = markers.opened(*self.read(args))
+            reference = self._emit(call["op"], call["args"], example, kwargs=call["kwargs"], at=at)
+            return self._made(reference, example)
+        if target is markers.with_gradient and self._lacks_ops_since(args[1]):
+            return args[0]  # The model still predicts, and the check of training has the last word.
+        if hasattr(target, "namespace"):
+            marked = {markers.cotangent: COTANGENT, markers.with_gradient: WITH_GRADIENT}
+            op = marked.get(target, f"{target.namespace}::{name}")
+        else:
+            op = f"python_{name}"
+        args = [arg for arg in args if not isinstance(arg, fx.GraphModule)]
+        return self._made(self._emit(op, self.read(args), example, at=at), example)
 
-    def _detached(self, value: Any) -> Any:
-        result = self._emit("detach", [value])
-        if (name := self._buffer_behind(value)) is not None:
-            self._buffer[result["node"]] = name
-        return result
+    def _lacks_ops_since(self, cell: Cell) -> bool:
+        return not all(_is_known(node["op"]) for node in self.nodes[cell.value["node"] :])
 
-    def _buffer_behind(self, value: Any) -> str | None:
-        if not isinstance(value, dict):
-            return None
-        return value.get("tensor") or self._buffer.get(value.get("node", -1))
+    def _with_autograd(self, enabled: bool, block: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        before, self.grad_enabled = self.grad_enabled, enabled
+        results = self._walk(block, inputs)
+        self.grad_enabled = before
 
-    def _checked(self, op: str, target: Any, args: list[Any], **fields: Any) -> Json:
-        result = self._emit(op, args, **fields)
-        if not knows(op):
-            self._lacking[result["node"]] = target
-        return result
+        def cut(value: Any) -> Any:
+            # What was written in place is the tensor that came in, and keeps its gradient.
+            if enabled or not isinstance(value, Cell) or any(value is cell for cell in inputs):
+                return value
+            view = View("detach.default", [], {}, "")
+            return Cell(self._emit(view.op, [self.read(value)]), value, view)
 
-    def _aten(self, node: fx.Node, args: list[Any], kwargs: Json, at: str) -> Json:
+        return torch_private.tree_map(cut, results)
+
+    def _aten(self, node: fx.Node, values: dict[fx.Node, Any], at: str) -> Any:
         target: Any = node.target
         base, _, overload = target.__name__.partition(".")
-        positional, named, overwritten = [], {}, None
-        for position, argument in enumerate(target._schema.arguments):
-            given = position < len(args)
-            value = args[position] if given else kwargs.get(argument.name, argument.default_value)
-            if argument.alias_info and argument.alias_info.is_write and overwritten is None:
-                overwritten = value
-            if argument.name in _STORAGE or argument.is_out:
-                continue
-            if argument.kwarg_only:
-                named[argument.name] = value
-            else:
-                positional.append(value)
         if re.fullmatch(r"__i\w+__", base):
             base = "__" + base[3:]
         elif not base.endswith("__"):
             base = base.removesuffix("_")
+        op = f"{base}.{overload}"
+        example: Any = node.meta.get("val")
+        positional, named, written = _arguments(node, values)
         if base.startswith("_native_batch_norm_legit"):
             return self._functional_norm(base, positional, at)
-
-        buffer = self._buffer_behind(overwritten)
-        result = self._checked(
-            f"{base}.{overload}", target, positional, kwargs=named, at=at, writes=buffer
-        )
-        if buffer is not None:
-            self._buffer[result["node"]] = buffer
-        if base not in _RUNNING:
+        if not knows(op) and (result := self._decomposed(node, values, (at, base))) is not None:
             return result
-        *running, is_training = positional[_RUNNING[base] :][:3]
-        for part, value in enumerate(running if is_training else (), start=1):
-            self._emit("python_getitem", [dict(result), part], writes=self._buffer_behind(value))
-        return self._emit("python_getitem", [result, 0])
 
-    def _functional_norm(self, op: str, args: list[Any], at: str) -> Any:
+        args, kwargs = self.read(positional), {k: self.read(v) for k, v in named.items()}
+        if base in RUNNING:
+            return self._norm(op, positional, args, example, at)
+        reference = self._emit(op, args, example, kwargs=kwargs, at=at)
+        if "adaptive_max" in base:
+            return [
+                self._made(reference, example)[0],
+                Cell(self._emit(f"{base}'s indices", [], at=at)),
+            ]
+        if _is_view(node, base, args):
+            return self._view(reference, positional[0], View(op, args[1:], kwargs, at), example)
+        if written is None:
+            return self._made(reference, example)
+        if _TRUTHS.fullmatch(base):
+            reference = self._emit("to.dtype", [reference, self.read(example.dtype)], at=at)
+        self.memory.write(written, reference, self.grad_enabled)
+        return written
+
+    def _view(self, reference: Json, base: Cell, view: View, example: Any) -> Any:
+        made = self._made(reference, example)
+        if isinstance(made, Cell):
+            return Cell(made.value, base, view, has_gradient=made.has_gradient)
+        pieces = (
+            View(view.op, view.args, view.kwargs, view.at, i, len(made)) for i in range(len(made))
+        )
+        return [Cell(cell.value, base, piece) for cell, piece in zip(made, pieces, strict=True)]
+
+    def _decomposed(self, node: fx.Node, values: dict[fx.Node, Any], what: tuple[str, str]) -> Any:
+        """PyTorch can write many rare ops in terms of common ones."""
+        if len(self.decomposing) >= _DEEPEST_DECOMPOSITION:
+            return None
+        if (simpler := torch_private.decomposed(node)) is None:
+            return None
+        self.decomposing.append(what)
+        result = self._walk(simpler, [values[source] for source in node.all_input_nodes])
+        self.decomposing.pop()
+        return result
+
+    def _norm(self, op: str, cells: list[Any], args: list[Any], example: Any, at: str) -> Cell:
+        """In the graph, a norm gives its running statistics beside its output."""
+        result = self._emit(op, args, at=at)
+        *running, is_training = cells[RUNNING[op.partition(".")[0]] :][:3]
+        for piece, cell in enumerate(running, start=1):
+            if is_training and cell is not None:
+                self.memory.write(cell, self._emit("python_getitem", [result, piece]), True)
+        return self._made(self._emit("python_getitem", [result, 0], example), example)
+
+    def _functional_norm(self, op: str, cells: list[Any], at: str) -> Any:
         """Batch norm as it is once writes are gone: `(output, _, _, mean, variance)`."""
+        args = self.read(cells)
         if op.endswith("no_training"):
             args.insert(5, False)
         elif len(args) == 6:
             args[3:3] = [None, None]
-        result = self._emit("batch_norm.default", args, at=at)
-        y, *running = (self._emit("python_getitem", [dict(result), part]) for part in range(3))
+        result = self._emit("batch_norm.default", [*args, False], at=at)
+        y, *running = (Cell(self._emit("python_getitem", [result, piece])) for piece in range(3))
         return [y, None, None, *running]
 
-    def _prune(self) -> None:
-        """Drop what neither the output nor a buffer depends on, such as an auxiliary head."""
-        live = {ref["node"] for ref in _references(self.output)}
+    def pruned(self, fields: Json) -> Translation:
+        """Drop what no output or stored tensor depends on, such as an auxiliary head."""
+        live = {reference["node"] for reference in _references(fields)}
         for number in reversed(range(len(self.nodes))):
             if number in live or "writes" in self.nodes[number]:
                 live |= {number, *(ref["node"] for ref in _references(self.nodes[number]))}
-        lacking = [(self.nodes[n], op) for n, op in self._lacking.items() if n in live]
-        self.missing = {
-            f"{node['op'].partition('.')[0]} at {node.get('at', 'an unknown line')}": op
-            for node, op in lacking
-        }
         numbers = {old: new for new, old in enumerate(sorted(live))}
-        self.nodes = [self.nodes[old] for old in numbers]
-        for ref in list(_references([self.nodes, self.output])):
-            ref["node"] = numbers[ref["node"]]
+        missing = {
+            f"{self.shown_as.get(old, node['op'].partition('.')[0])} at "
+            f"{node.get('at', 'an unknown line')}": None
+            for old in numbers
+            if not _is_known((node := self.nodes[old])["op"])
+        }
+        if missing:
+            raise JaxsegError(
+                "The model uses ops that jaxseg cannot convert:"
+                + "".join(f"\n  {line}" for line in missing)
+                + "\nWrite those lines with other ops, or move them out of the model."
+            )
+        graph = {"nodes": [self.nodes[old] for old in numbers], **json.loads(json.dumps(fields))}
+        for reference in list(_references(graph)):
+            reference["node"] = numbers[reference["node"]]
+        return Translation(graph, [self.examples[old] for old in numbers])
+
+
+def _is_known(op: str) -> bool:
+    return knows(op) or op in (COTANGENT, WITH_GRADIENT)
+
+
+def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> tuple[list[Any], Json, Cell | None]:
+    """An ATen op's positional and keyword-only arguments, and the one that it overwrites."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    positional, named = [], {}
+    written: Any = None
+    for position, argument in enumerate(torch_private.schema(node.target).arguments):
+        default = None if argument.name == "dtype" else argument.default_value
+        value = args[position] if position < len(args) else kwargs.get(argument.name, default)
+        if argument.alias_info and argument.alias_info.is_write and written is None:
+            written = value
+        if argument.name in STORAGE or argument.is_out:
+            continue
+        if argument.kwarg_only:
+            named[argument.name] = value
+        else:
+            positional.append(value)
+    return positional, named, written
+
+
+def _is_view(node: fx.Node, base: str, args: list[Any]) -> bool:
+    """Whether an op's result shares the memory of its first argument."""
+    target: Any = node.target
+    source = (
+        node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
+    )
+    result: Any = node.meta.get("val")
+    if not isinstance(source, torch.Tensor):
+        return False
+    if torch.Tag.inplace_view in target.tags:
+        return True
+    if base == "dropout":
+        return not (args[1] and args[2])
+    if base in ("to", "type_as"):
+        return source.dtype == result.dtype and True not in (
+            *node.args[3:],
+            node.kwargs.get("copy"),
+        )
+    if base in ("reshape", "reshape_as", "flatten", "contiguous"):
+        return _can_view(source, result) and base != "contiguous"
+    returns = torch_private.schema(target).returns
+    return any(each.alias_info and not each.alias_info.is_write for each in returns)
+
+
+def _can_view(source: torch.Tensor, result: torch.Tensor) -> bool:
+    """Whether a reshape of the example needs no copy."""
+    shape, strides, wanted = (
+        [example_value(n) for n in sizes] for sizes in (source.shape, source.stride(), result.shape)
+    )
+    try:
+        torch.empty_strided(shape, strides, device="meta").view(wanted)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return True

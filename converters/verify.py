@@ -1,6 +1,6 @@
 """Checking a converted model against the original, in PyTorch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxseg.converters import outputs, reference
+from jaxseg.converters import reference, sizes
 from jaxseg.converters.messages import gist
+from jaxseg.converters.outputs import Head
+from jaxseg.converters.signature import Signature
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference.predictor import Predictor
+from jaxseg.graph import guards
+from jaxseg.models.imported import Imported
+from jaxseg.predictor import Predictor
+
+# Outputs, by name.
+Arrays = dict[str, np.ndarray]
+Original = Callable[[torch.Tensor], Arrays]
 
 TOLERANCE = 1e-4
 # Where float32 itself cannot reach the tolerance, we may be this many times as far from the
@@ -37,19 +45,66 @@ class Check:
 
 
 def verify(
-    model: Any, module: torch.nn.Module, input_shape: Sequence[int], output: str, devices: list
+    model: Any,
+    module: torch.nn.Module,
+    input_shape: Sequence[int],
+    head: Head,
+    devices: list,
+    signature: Signature = reference.ONE_IMAGE,
 ) -> Check:
     """Compare `model` with the `module` it was made from at `input_shape`. Raise if they differ."""
 
-    def original(x: torch.Tensor) -> np.ndarray:
-        return _channels_last(outputs.select(reference.run(module, x), output))
+    def original(x: torch.Tensor) -> Arrays:
+        found = head.kept(reference.run(module, x, signature=signature))
+        # Beside its scores, a model's own choice of classes may fall either way at a tie.
+        scores = {name: y for name, y in found.items() if y.is_floating_point()}
+        return {name: _as_array(y, x.dim()) for name, y in (scores or found).items()}
 
-    x, expected = _example(model, original, input_shape)
+    def check_at(x: torch.Tensor, expected: Arrays) -> Check:
+        inputs = [_as_array(each, x.dim()) for each in signature.inputs(x)]
+        actual = Predictor(model, devices).outputs(*inputs).named
+        return compare(actual, expected, original, x, len(devices))
+
+    channels, *traced = input_shape
+    x, expected = _example(original, channels, _sizes(model, tuple(traced)))
+    check = check_at(x, expected)
+    for size in _other_branches(model, x.shape[2:]):
+        check_at(*_example(original, channels, [size]))
+    if check.limit > 100 * TOLERANCE:
+        notice(
+            f"PyTorch's own float32 output is {check.limit / ROUNDING_FACTOR:.0e} from its float64 "
+            "one, so the check is that loose. Compare a mask of your own too."
+        )
+    if not any(np.ptp(y, axis=tuple(range(y.ndim - 1))).any() for y in expected.values()):
+        notice("The model's output is the same at every position, so the check proves little.")
+    return check
+
+
+def _other_branches(model: Any, checked: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """A size for each graph with an op that none compiled so far has. Capture ran them all."""
+    if not isinstance(model, Imported):
+        return
+    mode, batch = model.program.eval, model.fit_batch(1, checked)
+    ops = [{node.op for node in graph.nodes if "." in node.op} for graph in mode.graphs]
+    seen = set(ops[mode.graph_number((batch, *checked)) or 0])
+    for path in mode.paths:
+        if path.graph is not None and not ops[path.graph] <= seen:
+            trials = sizes.trials((batch, *model.traced_size), path.guards)
+            trials = trials[guards.hold(path.guards, trials) & (trials[:, 0] == batch)]
+            if len(trials) and sizes.positions(trials[0]) <= sizes.MOST_TO_RUN:
+                seen |= ops[path.graph]
+                yield tuple(trials[0, 1:].tolist())
+
+
+def compare(
+    actual: Arrays, expected: Arrays, original: Original, x: torch.Tensor, devices: int
+) -> Check:
+    """Raise unless `actual` is exact. `expected` is what `original` gave for `x`."""
+    for name, y in expected.items():
+        if actual[name].shape != y.shape:
+            raise _differs(f"in shape: {actual[name].shape[1:]}, not {y.shape[1:]}")
     size = tuple(x.shape[2:])
-    actual = Predictor(model, devices).logits(_channels_last(x))
-    if actual.shape != expected.shape:
-        raise _differs(f"in shape: {actual.shape[1:]}, not {expected.shape[1:]}")
-    check = Check(size, len(devices), _error(actual, expected), TOLERANCE)
+    check = Check(size, devices, _error(actual, expected), TOLERANCE)
     if not check.error <= check.limit:
         if _error(original(x), expected) > TOLERANCE:
             raise JaxsegError(
@@ -57,32 +112,25 @@ def verify(
                 "conversion cannot be checked. Turn off its dropout or noise."
             )
         with suppress(RuntimeError):  # Not every model runs in float64.
-            precise = original(x.double())
+            precise = {name: y for name, y in original(x.double()).items() if name in expected}
             limit = max(TOLERANCE, ROUNDING_FACTOR * _error(expected, precise))
-            check = Check(size, len(devices), _error(actual, precise), limit)
+            check = Check(size, devices, _error(actual, precise), limit)
     if not check.error <= check.limit:
         raise _differs(str(check))
-    if check.limit > 100 * TOLERANCE:
-        notice(
-            f"PyTorch's own float32 output is {check.limit / ROUNDING_FACTOR:.0e} from its float64 "
-            "one, so the check is that loose. Compare a mask of your own too."
-        )
-    if not np.ptp(expected, axis=tuple(range(expected.ndim - 1))).any():
-        notice("The model's output is the same at every position, so the check proves little.")
     return check
 
 
 def _example(
-    model: Any, original: Any, input_shape: Sequence[int]
-) -> tuple[torch.Tensor, np.ndarray]:
+    original: Original, channels: int, candidates: Iterable[tuple[int, ...]]
+) -> tuple[torch.Tensor, Arrays]:
     """An input that both models accept, and PyTorch's output for it."""
-    channels, *traced = input_shape
     failure = ""
-    for size in dict.fromkeys(_sizes(model, tuple(traced))):
+    for size in dict.fromkeys(candidates):
         try:
             # A model that takes a logarithm or a root needs positive values.
             for x in (reference.probe((channels, *size), *span) for span in ((), (0.1, 1.0))):
-                if np.isfinite(expected := original(x)).all():
+                expected = original(x)
+                if all(np.isfinite(y).all() for y in expected.values()):
                     return x, expected
         except Exception as error:  # The model's own check of its input, of any type.
             failure = gist(error)
@@ -107,18 +155,21 @@ def _sizes(model: Any, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     yield traced
 
 
-def _channels_last(tensor: torch.Tensor) -> np.ndarray:
-    return np.moveaxis(tensor.as_subclass(torch.Tensor).numpy(), 1, -1)
+def _as_array(tensor: torch.Tensor, rank: int) -> np.ndarray:
+    """Channels-last, if it has as many axes as the image."""
+    array = tensor.as_subclass(torch.Tensor).numpy()
+    return np.moveaxis(array, 1, -1) if array.ndim == rank else array
 
 
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
-    expected = expected.astype(np.float64)
-    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))
+def _error(actual: Arrays, expected: Arrays) -> float:
+    """That of the worst output."""
+    pairs = [(actual[name], y.astype(np.float64)) for name, y in expected.items() if y.size]
+    return float(np.max([np.abs(a - y).max() / (np.abs(y).max() or 1) for a, y in pairs]))
 
 
 def _differs(how: str) -> JaxsegError:
     return JaxsegError(
-        f"The converted model differs from PyTorch ({how}), so it was not kept. If the model's "
+        f"The converted model differs from PyTorch ({how}), so it is not used. If the model's "
         "code depends on the input's size or values, simplify that part. Otherwise this is a "
         "fault in jaxseg: please report it, with the model's code."
     )

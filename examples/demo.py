@@ -74,10 +74,19 @@ def run(folder: Path, command: str) -> None:
         sys.exit(code)
 
 
-def gib_per_device(model: Path, devices: int) -> float:
-    """From the compiled program, as `jaxseg plan` reports it."""
-    predictor = jaxseg.Predictor(jaxseg.load(model), jax.devices()[:devices])
-    return predictor.plan((HEIGHT, WIDTH, 3)).bytes_per_device / 2**30
+def show_halos(predictor: jaxseg.Predictor) -> None:
+    """Compare the program that jaxseg hands to XLA with the one that XLA makes of it."""
+    shape = (HEIGHT, WIDTH, 3)
+    plan, given = predictor.plan(shape), predictor.lower(shape).as_text()
+    permutes = plan.collectives["collective-permute"]
+    print(
+        f"\njaxseg hands XLA one program for the whole image, with "
+        f"{given.count('sharding_constraint')} annotations and "
+        f"{given.count('collective_permute')} exchanges.\n"
+        f"XLA splits it over {DEVICES} devices, and inserts the halos of {plan.halos['xla']} "
+        f"convolutions: {permutes['count']} collective permutes, "
+        f"{permutes['bytes'] / 2**20:.1f} MiB a device."
+    )
 
 
 def main(folder: Path) -> None:
@@ -93,9 +102,13 @@ def main(folder: Path) -> None:
 
     run(folder, "convert model.pth --scale 1 --overwrite")
     outputs = "-o mask.png --overlay overlay.png --logits logits.npy --overwrite"
-    run(folder, f"predict model.jaxseg photo.png {outputs} --devices {DEVICES}")
+    # This is the route that GPUs take. Left to themselves, CPU devices have a faster one.
+    run(folder, f"predict model.jaxseg photo.png {outputs} --devices {DEVICES} --halos xla")
     jaxseg.use_cpu_devices(DEVICES)
-    one, several = (gib_per_device(folder / "model.jaxseg", count) for count in (1, DEVICES))
+    model = jaxseg.load(folder / "model.jaxseg")
+    alone, split = (jaxseg.Predictor(model, jax.devices()[:n], halos="xla") for n in (1, DEVICES))
+    show_halos(split)
+    one, several = (each.plan(picture.shape).bytes_per_device / 2**30 for each in (alone, split))
 
     print("\nRunning PyTorch on the whole image")
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Fine-tune a fastai U-Net on all devices in mixed precision, and give the weights back.
+"""Fine-tune a fastai U-Net with every image split over all devices. One line does that.
 
     python examples/fine_tune.py images/ masks/ --classes 32 --attention
 
@@ -6,43 +6,18 @@ A mask has its image's name, with `_P` as in CamVid or without, and holds class 
 """
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import optax
 from fastai.vision import all as fastai
 
 import jaxseg
 
-ENCODER = "layers.0"
 
-
-def one_cycle(peak: float, steps: int) -> optax.GradientTransformation:
-    """AdamW on a one-cycle schedule. As in fastai, biases and norms do not decay."""
-    rate = optax.warmup_cosine_decay_schedule(peak / 25, peak, steps // 4, steps, peak / 1e5)
-    return optax.adamw(rate, weight_decay=0.01, mask=lambda p: {k: p[k].ndim > 1 for k in p})
-
-
-def fine_tune(
-    learn: Any, epochs: Sequence[int] = (1, 10), rate: float = 1e-3, **options: Any
-) -> list[dict[str, Any]]:
+def fine_tune(learn: Any, epochs: int) -> None:
     """Train the decoder, then everything. `learn.model` ends with the best weights."""
-    dls = learn.dls
-    model = jaxseg.from_torch(learn.model, input_shape=dls.one_batch()[0].shape[1:])
-    options = {"loss": jaxseg.losses.cross_entropy, "precision": "float16", **options}
-
-    optimizer = one_cycle(rate, epochs[0] * len(dls.train))
-    frozen = {"freeze": ENCODER, "train_norms": True}
-    jaxseg.fit(model, optimizer, dls.train, epochs=epochs[0], **frozen, **options)
-
-    steps = epochs[1] * len(dls.train)
-    optimizers = {ENCODER: one_cycle(rate / 100, steps), "*": one_cycle(rate / 2, steps)}
-    keep_best = {"validation": dls.valid, "monitor": "foreground_accuracy", "patience": 3}
-    history = jaxseg.fit(model, optimizers, dls.train, epochs=epochs[1], **keep_best | options)
-
-    learn.model.load_state_dict(jaxseg.to_torch(model))
-    return history
+    callbacks = [fastai.EarlyStoppingCallback(patience=5), fastai.SaveModelCallback()]
+    learn.fine_tune(epochs, freeze_epochs=1, cbs=callbacks)
 
 
 def learner(images: Path, masks: Path, classes: int, encoder: Any, **options: Any) -> Any:
@@ -54,7 +29,7 @@ def learner(images: Path, masks: Path, classes: int, encoder: Any, **options: An
 
     files = fastai.get_image_files(images)
     dls = fastai.SegmentationDataLoaders.from_label_func(
-        images, files, mask_of, codes=range(classes), bs=2, seed=0, device="cpu", num_workers=0
+        images, files, mask_of, codes=range(classes), bs=2, seed=0
     )
     return fastai.unet_learner(dls, encoder, n_out=classes, **options)
 
@@ -69,7 +44,8 @@ def main() -> None:
     args = parser.parse_args()
     fancy = {"self_attention": True, "act_cls": fastai.Mish} if args.attention else {}
     learn = learner(args.images, args.masks, args.classes, fastai.resnet34, **fancy)
-    fine_tune(learn, (1, args.epochs))
+    learn.model = jaxseg.SpatialParallel(learn.model)
+    fine_tune(learn.to_fp16(), args.epochs)
     print("Wrote", learn.save(Path("fine-tuned").resolve()))
 
 

@@ -5,17 +5,22 @@ quick and starts no JAX backend.
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+from jaxseg import environment
 
 if TYPE_CHECKING:
     from jaxseg import plot as plot
     from jaxseg import recipe as recipe
     from jaxseg.converters import from_torch as from_torch
     from jaxseg.converters import to_torch as to_torch
+    from jaxseg.converters.parallel.module import SpatialParallel as SpatialParallel
     from jaxseg.errors import JaxsegError as JaxsegError
-    from jaxseg.inference.predictor import Predictor as Predictor
     from jaxseg.models import layers as layers
     from jaxseg.models.unet import UNet as UNet
+    from jaxseg.ops.target import halos as halos
+    from jaxseg.predictor import Predictor as Predictor
     from jaxseg.sharding.devices import use_cpu_devices as use_cpu_devices
     from jaxseg.sharding.mesh import make_mesh as make_mesh
     from jaxseg.store import load as load
@@ -26,10 +31,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "JaxsegError": "jaxseg.errors",
-    "Predictor": "jaxseg.inference.predictor",
+    "Predictor": "jaxseg.predictor",
+    "SpatialParallel": "jaxseg.converters.parallel.module",
     "UNet": "jaxseg.models.unet",
     "fit": "jaxseg.training.fit",
     "from_torch": "jaxseg.converters",
+    "halos": "jaxseg.ops.target",
     "load": "jaxseg.store",
     "make_mesh": "jaxseg.sharding.mesh",
     "save": "jaxseg.store",
@@ -44,10 +51,15 @@ _MODULES = {
     "recipe": "jaxseg.recipe",
 }
 
-__all__ = [*_HOMES, *_MODULES]
+# Without `SpatialParallel`, so that `from jaxseg import *` needs no PyTorch.
+__all__ = [name for name in (*_HOMES, *_MODULES) if name != "SpatialParallel"]
+
+environment.skip_check_of_idle_cuda()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "SpatialParallel":
+        import_module("jaxseg.converters").require_torch()
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     if name in _MODULES:
@@ -56,4 +68,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted([*_HOMES, *_MODULES] if find_spec("torch") else __all__)

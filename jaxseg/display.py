@@ -1,7 +1,7 @@
 """Sizes, names and tables of facts as text, for a terminal or a notebook."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 Facts = Sequence[tuple[str, str]]
 
@@ -9,6 +9,13 @@ Facts = Sequence[tuple[str, str]]
 def by(sizes: Sequence[int]) -> str:
     """Sizes as `--shape` takes them."""
     return "x".join(map(str, sizes))
+
+
+def few(names: Iterable[str], limit: int = 4) -> str:
+    """The first names of many, for a message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def printable(text: object) -> str:

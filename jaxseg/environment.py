@@ -1,7 +1,9 @@
 """Settings that JAX reads from the environment as it is imported. This module imports no JAX."""
 
+import gc
 import os
 import sys
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,12 +42,20 @@ def clashing_cuda_packages() -> list[str]:
     ]
 
 
+def default_cache() -> Path:
+    """Where the command line keeps compiled programs."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(home, "jaxseg")
+
+
 def configure_command_line() -> None:
     """Cache compiled programs, find the compiler and use the whole card. Users' settings win."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    if os.access(home if Path(home).exists() else Path(home).parent, os.W_OK):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home, "jaxseg")))
+    home = default_cache().parent
+    if os.access(home if home.exists() else home.parent, os.W_OK):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(default_cache()))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        # On a full disk the cache only stops saving time.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     if compiler := cuda12_compiler():
         os.environ["CUDA_ROOT"] = compiler
     if not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
@@ -53,3 +63,19 @@ def configure_command_line() -> None:
     if not has_nvidia_gpu():
         # With no driver, importing it only prints warnings. `plan --gpu` brings it back.
         sys.modules.setdefault(CUDA_EXTENSION, None)  # type: ignore[arg-type]
+
+
+def skip_check_of_idle_cuda() -> None:
+    """With no driver, JAX's CUDA plugin can only compile, and its check prints a traceback."""
+    if not has_nvidia_gpu():
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+
+
+def share_process_with_pytorch() -> None:
+    """Let JAX take a GPU's memory only as it needs it, and let loaders fork their workers."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if hasattr(os, "register_at_fork"):
+        # A worker never calls JAX, unless it frees an array of its parent's, which could then wait
+        # for a thread that it lacks.
+        os.register_at_fork(after_in_child=gc.freeze)
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")

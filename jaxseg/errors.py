@@ -1,10 +1,15 @@
 """How jaxseg speaks to its user: one error type, and notices."""
 
 import logging
+import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger("jaxseg")
+# Seconds of silence after which a command says what it is doing.
+_PATIENCE = 2
 
 
 class JaxsegError(ValueError):
@@ -17,17 +22,49 @@ def notice(message: str) -> None:
 
 
 @contextmanager
-def each_notice_once() -> Iterator[None]:
-    """A folder of a thousand 16-bit files needs one notice, not a thousand."""
-    seen: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in seen
-        seen.add(record.getMessage())
-        return not known
-
-    logger.addFilter(is_new)
+def working(what: str) -> Iterator[None]:
+    """If this takes long, log what it is. Commands show that, and Python only at level INFO."""
+    if not logger.isEnabledFor(logging.INFO):
+        yield
+        return
+    # Straight to the handlers, since capture switches all logging off while it runs.
+    record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, "%s...", (what,), None)
+    timer = threading.Timer(_PATIENCE, logger.callHandlers, [record])
+    timer.daemon = True
+    timer.start()
     try:
         yield
     finally:
-        logger.removeFilter(is_new)
+        timer.cancel()
+
+
+class _Console(logging.Handler):
+    """Prints each message once: a folder of a thousand 16-bit files needs one notice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+        self._stderr = sys.stderr
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._seen:
+            self._seen.add(message)
+            # Capture hides PyTorch's own chatter by swapping `sys.stderr`.
+            stream = self._stderr if record.levelno == logging.INFO else sys.stderr
+            print(message, file=stream, flush=True)
+
+
+@contextmanager
+def plain_notices() -> Iterator[None]:
+    """Show notices and libraries' warnings as plain lines, whatever a library does to logging."""
+    console, propagated, show = _Console(), logger.propagate, warnings.showwarning
+    logger.addHandler(console)
+    logger.propagate, level = False, logger.level
+    logger.setLevel(logging.INFO)
+    warnings.showwarning = lambda message, *_, **__: notice(str(message))
+    try:
+        yield
+    finally:
+        logger.removeHandler(console)
+        logger.setLevel(level)
+        logger.propagate, warnings.showwarning = propagated, show

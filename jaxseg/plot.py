@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.budget import GIB, show
 from jaxseg.io.overlay import overlay
+from jaxseg.runtime.budget import GIB, show
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import tensorstore
 from flax import nnx
 
 from jaxseg.atomic import atomic
@@ -22,10 +21,11 @@ from jaxseg.models.base import Model, require_model
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.unet import UNet
 from jaxseg.models.weights import named_weights
+from jaxseg.private_orbax import read_arrays, write_arrays
 from jaxseg.recipe import Recipe
 from jaxseg.sharding.transfer import fetch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The model that a training run keeps. Its folder stands for it.
 RUN_MODEL = "model.jaxseg"
 
@@ -43,7 +43,8 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
     first: Any = members[0]
     manifest = {
         "format": "jaxseg",
-        "version": FORMAT_VERSION,
+        # The earliest version that holds the model, so that earlier releases open it too.
+        "version": 1 if isinstance(first, UNet) else first.program.version,
         "unet": asdict(first.config) if isinstance(first, UNet) else None,
         "recipe": model.recipe.to_json(),
         "source": model.source,
@@ -127,37 +128,3 @@ def _on_host(value: Any) -> np.ndarray:
 
 def checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-
-def write_arrays(path: Path, sets: dict[str, dict[str, np.ndarray]]) -> None:
-    """Write sets of named arrays with Orbax, from this process alone."""
-    import orbax.checkpoint as ocp
-
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    options = alone if jax.process_count() > 1 else ocp.options.MultiprocessingOptions()
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, multiprocessing_options=options)
-    # Orbax refuses empty arrays, and there is nothing in them to keep.
-    tree = {key: {k: v for k, v in arrays.items() if v.size} for key, arrays in sets.items()}
-    with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
-        checkpointer.save(path, tree)
-    # Orbax notes the absolute path here, which a folder that is shared should not carry.
-    (path / "commit_success.txt").write_text("")
-
-
-def read_arrays(path: Path, key: str, blanks: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Read Orbax's arrays with the library beneath it, which is a second quicker to import."""
-    base = {"driver": "file", "path": f"{path.resolve()}/"}
-    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
-    opening = {
-        name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"{key}.{name}/", read=True)
-        for name, blank in blanks.items()
-        if blank.size
-    }
-    arrays = {name: future.result() for name, future in opening.items()}
-    for name, array in arrays.items():
-        if array.shape != blanks[name].shape:
-            raise JaxsegError(
-                f"{name} is {array.shape}, where the network has {blanks[name].shape}"
-            )
-    reading = {name: array.read() for name, array in arrays.items()}
-    return {k: reading[k].result() if k in reading else np.array(v) for k, v in blanks.items()}

@@ -1,9 +1,12 @@
+import logging
 import os
 
 # With these two, the CUDA plugin registers as a compiler on a machine with no GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+# PyTorch's idle threads would spin, and take the cores from the other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import jax
 import pytest
@@ -20,3 +23,11 @@ def _quick_tests_compile_quickly(request):
     """On tiny inputs, most of the time would go on optimising machine code. Slow tests keep it."""
     marked = request.node.get_closest_marker
     jax.config.update("jax_disable_most_optimizations", not marked("slow") or bool(marked("tiny")))
+
+
+@pytest.fixture(autouse=True)
+def _torch_keeps_no_trace():
+    """pytest listens to loggers that do not propagate, and export then records every step."""
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate = True
+    trace.handlers.clear()

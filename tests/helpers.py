@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import math
 import sys
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ import numpy as np
 import jaxseg
 from jaxseg.cli import main
 from jaxseg.models.weights import named_weights
+from jaxseg.ops import cpu
+from jaxseg.ops.target import tracing_for
 from jaxseg.sharding.collectives import collectives
 
 
@@ -27,8 +28,6 @@ class Result:
 def run_cli(*args):
     """Run the command line in this process. Notices are in `err`."""
     out, err = io.StringIO(), io.StringIO()
-    handler = logging.StreamHandler(err)
-    logging.getLogger("jaxseg").addHandler(handler)
     code = 0
     try:
         with (
@@ -39,8 +38,6 @@ def run_cli(*args):
             main()
     except SystemExit as stop:
         code = stop.code or 0
-    finally:
-        logging.getLogger("jaxseg").removeHandler(handler)
     return Result(code, out.getvalue(), err.getvalue())
 
 
@@ -85,16 +82,38 @@ def small_unet(in_channels=3, classes=2, spatial_dims=2, *, seed=0, widths=(4, 8
     return randomise(model, seed)
 
 
-def gathered(compiled, channels=1):
-    """The gathers that keep a program from being halo-only.
+def gathered(compiled, channels=1, weight_room=3):
+    """The collectives that keep a program from being halo-only: gathers and sums of activations.
 
     Attention's keys and values may be gathered, and so may a map of 1,024 positions with up to
-    `channels` numbers at each.
+    `channels` numbers at each. The gradients of weights, which every device has whole, are summed.
+    Those may be `weight_room` times as large as a weight: a transposed conv pads its kernel.
+    XLA may also lay many of them end to end, in one vector.
     """
+    small = 1024 * channels
+    arguments = zip(*map(jax.tree.leaves, (compiled.args_info, compiled.input_shardings)))  # noqa: B905
+    weights = [math.prod(a.shape) for a, sharding in arguments if sharding.is_fully_replicated]
+    summed = max(small, weight_room * max(weights, default=0))
+    limits = {
+        "all-gather": small,
+        "all-to-all": small,
+        "all-reduce": summed,
+        "reduce-scatter": summed,
+    }
     return [
         found
         for found in collectives(compiled)
-        if found.kind in ("all-gather", "all-to-all")
-        and math.prod(found.shape) > 1024 * channels
+        if math.prod(found.shape) > limits.get(found.kind, math.inf)
         and "attention" not in found.origin
+        and not (
+            found.kind == "all-reduce" and len(found.shape) == 1 and found.shape[0] <= sum(weights)
+        )
     ]
+
+
+@contextlib.contextmanager
+def on_route(name):
+    """Trace as a GPU would with "xla" or "manual" halos, or with the "cpu" kernels at any size."""
+    platform, halos = ("cpu", "manual") if name == "cpu" else ("gpu", name)
+    with tracing_for(platform, halos), cpu.at_any_size(name == "cpu"):
+        yield

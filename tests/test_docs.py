@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and the notebooks run."""
 
+import doctest
 import json
 import os
 import re
@@ -106,9 +107,21 @@ def test_a_notebook_is_stored_with_pictures_and_is_small(notebook):
 
 
 @pytest.mark.slow
-@each("notebook", NOTEBOOKS)
+@each(
+    "notebook",
+    [
+        pytest.param(n, marks=[] if "how_it_works" in n.name else pytest.mark.exhaustive)
+        for n in NOTEBOOKS
+    ],
+)
 def test_a_notebook_runs(notebook):
     pytest.importorskip("nbclient")
     from notebooks.run import execute
 
     execute(notebook)
+
+
+@pytest.mark.parametrize("name", ["Predictor", "UNet", "fit", "halos", "layers", "make_mesh"])
+def test_the_example_in_a_docstring_runs(name):
+    test = doctest.DocTestParser().get_doctest(getattr(jaxseg, name).__doc__, {}, name, None, 0)
+    assert test.examples and not doctest.DocTestRunner().run(test).failed

@@ -1,3 +1,6 @@
+import os
+
+from jaxseg import environment
 from jaxseg.sharding import devices
 from tests.helpers import run_cli
 
@@ -10,3 +13,11 @@ def test_two_builds_of_cudnn_are_reported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     result = run_cli("info")
     assert result.code == 0 and "builds of nvidia-cudnn" in result.err
+
+
+def test_a_machine_with_no_driver_skips_the_cuda_check(monkeypatch):
+    for has_driver in (True, False):
+        monkeypatch.delenv("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", raising=False)
+        monkeypatch.setattr(environment, "has_nvidia_gpu", lambda found=has_driver: found)
+        environment.skip_check_of_idle_cuda()
+        assert ("JAX_SKIP_CUDA_CONSTRAINTS_CHECK" in os.environ) != has_driver

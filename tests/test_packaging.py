@@ -116,6 +116,7 @@ def test_the_wheel_predicts_and_trains_without_torch_and_converts_with_it(wheel,
     new.assert_converts(folder, expected)
 
 
+@pytest.mark.exhaustive
 def test_an_install_from_git_converts_and_predicts(repository, tmp_path):
     expected = fill(tmp_path / "work")
     new = Environment(tmp_path / "venv", "--no-deps", f"git+{repository.as_uri()}")

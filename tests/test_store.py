@@ -42,8 +42,9 @@ def test_orbax_itself_reads_the_weights():
     np.testing.assert_equal(dict(tree["fold0"]), arrays(jaxseg.load(FIXTURES / "v1-unet.jaxseg")))
 
 
-@pytest.mark.parametrize("kind", ["unet", "graph"])
-@pytest.mark.parametrize("version", range(1, store.FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    ("version", "kind"), [(1, "unet"), *((n + 1, "graph") for n in range(store.FORMAT_VERSION))]
+)
 def test_every_format_version_gives_pytorchs_logits(version, kind):
     """The fixtures were written by their version, and the logits beside them by PyTorch."""
     model = jaxseg.load(FIXTURES / f"v{version}-{kind}.jaxseg")

@@ -52,3 +52,15 @@ def run(module, x):
     """A module's output for a channels-last batch, channels-last."""
     with torch.no_grad():
         return from_torch(module(to_torch(x)))
+
+
+class WithConv(nn.Module):
+    """`function(conv, x)` as a module, for a 3×3 convolution of two channels."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.conv = function, nn.Conv2d(2, 2, 3, padding=1)
+
+    def forward(self, x):
+        return self.function(self.conv, x)

@@ -3,19 +3,20 @@
 A family is a module with two functions:
 
     def recognises(source: Source) -> bool
-    def load(source: Source) -> Network
+    def load(source: Source) -> Rebuilt
 """
 
 from importlib import import_module
 
-from jaxseg.converters.messages import few
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError
 
 # The first to recognise a source takes it.
 FAMILIES = (
     "bundle",
     "nnunet",
+    "transformers",
     "torchscript",
     "pt2",
     "pickled",
@@ -26,16 +27,18 @@ FAMILIES = (
 )
 
 
-def load(source: Source) -> tuple[str, Network]:
+def load(source: Source) -> tuple[str, Rebuilt]:
     """Rebuild a source in PyTorch, and name its family."""
     for name in FAMILIES:
         family = import_module(f"{__name__}.{name}")
         if family.recognises(source):
+            if source.options.postprocessing and name != "nnunet":
+                raise JaxsegError("--postprocessing is only for nnU-Net's results. Leave it out.")
             return name, family.load(source)
     if source.checkpoint is None:
         raise JaxsegError(
-            f"The folder {source.path} is not an smp model, an nnU-Net result or a MONAI bundle. "
-            "Give the checkpoint file inside it."
+            f"The folder {source.path} is not an smp or Hugging Face model, an nnU-Net result or a "
+            "MONAI bundle. Give the checkpoint file inside it."
         )
     raise JaxsegError(
         f"{source.path} holds weights ({few(source.checkpoint.weights(), 3)}) but does not say "

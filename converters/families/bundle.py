@@ -4,20 +4,29 @@ import inspect
 import re
 from contextlib import nullcontext
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+import torch
 
 from jaxseg.converters import checkpoint, definitions, require
 from jaxseg.converters.families import bundle_recipe, torchscript
 from jaxseg.converters.families.bundle_config import Component, Config, plain
+from jaxseg.converters.families.bundle_trusted import own_code
 from jaxseg.converters.families.configs import malformed, network_class
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.converters.state import load_weights
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe, Resize
 
 _CONFIGS = ("inference.json", "inference.yaml", "inference.yml")
-_WEIGHTS = ("model.pt", "model.ts")
+# Arguments that MONAI's networks once took, and what they are called now. None: no longer needed.
+_FORMER = {
+    "dimensions": "spatial_dims",
+    "n_classes": "num_classes",
+    "pos_embed": "proj_type",
+    "img_size": None,
+}
 _PACKAGE = "monai.networks"
 # Arguments with which a few of MONAI's networks fetch or unpickle a file as they are built.
 _LOADS_A_FILE = re.compile(r"(\w+_)?(url|path|ckpt|checkpoint|filename)(_\w+)?")
@@ -29,29 +38,22 @@ def recognises(source: Source) -> bool:
     return _config(source.path) is not None
 
 
-def load(source: Source) -> Network:
-    path = _config(source.path)
+def load(source: Source) -> Rebuilt:
+    path, options = _config(source.path), source.options
     assert path is not None
-    root, trust = path.parent.parent, source.options.trust
-    is_weights = source.path.is_file() and source.path.resolve().parent.name == "models"
-    found = [source.path] if is_weights else [root / "models" / name for name in _WEIGHTS]
-    file = next((one for one in found if one.exists()), None)
-    if file is None:
-        raise JaxsegError(f"The bundle {root} has no models/model.pt. Download its weights.")
     with malformed(path, "the bundle's config"):
-        config = Config(path)
-        recipe = bundle_recipe.recipe(config)
-        if checkpoint.format_of(file) == "torchscript" and source.options.model is None:
-            module = torchscript.load(Source(file, source.options)).modules[0]
-            return Network((module,), recipe=recipe, input_shape=_input_shape(module, recipe))
-        if source.options.model is not None:
-            module = definitions.build(source.options.model, source.options.model_args)
+        config = Config(path, options.trust)
+        procedure = bundle_recipe.read(config)
+        file, entry = _weights_file(config, source.path)
+        stored: tuple[checkpoint.Weights, ...] = ()
+        if checkpoint.format_of(file) == "torchscript" and options.model is None:
+            module = torchscript.load(Source(file, options)).modules[0]
         else:
-            with definitions.importable(root) if trust else nullcontext():
-                module = _build(_definition(config, source), trust)
-        weights = checkpoint.read(file, trust=trust).weights()
-        stored = load_weights(module, weights, f"Check network_def in {path}.")
-        return Network((module,), (stored,), recipe, _input_shape(module, recipe))
+            module = _network(config, source)
+            weights = _weights(checkpoint.read(file, trust=options.trust), entry)
+            stored = (load_weights(module, weights, f"Check network_def in {path}."),)
+        recipe = procedure.recipe(_outputs(config, module))
+        return Rebuilt((module,), stored, recipe, _input_shape(config, module, recipe))
 
 
 def _config(path: Path) -> Path | None:
@@ -66,11 +68,51 @@ def _config(path: Path) -> Path | None:
     return next((file for name in _CONFIGS if (file := path / "configs" / name).is_file()), None)
 
 
-def _definition(config: Config, source: Source) -> Component:
+def _weights_file(config: Config, given: Path) -> tuple[Path, str | None]:
+    """The file that the bundle loads, and the entry of it that holds the network."""
+    name, entry = "model.pt", None
+    for loader in config.ids_of("CheckpointLoader"):
+        entry = next(iter(config.first(f"{loader}::load_dict") or ()), None)
+        if not _is_weights(given):
+            parts = PurePosixPath(plain(config.first(f"{loader}::load_path"))).parts
+            if "models" in parts and ".." not in parts:  # Only ever a file of this bundle.
+                name = "/".join(parts[len(parts) - parts[::-1].index("models") :])
+            elif (config.folder / "models" / parts[-1]).is_file():
+                name = parts[-1]
+        break
+    named = given if _is_weights(given) else config.folder / "models" / name
+    for file in (named, named.with_suffix(".ts")):
+        if file.is_file():
+            return file, entry
+    raise JaxsegError(
+        f"The bundle {config.folder} has no models/{name}. Download its weights, or give the path "
+        "of another file in its models folder."
+    )
+
+
+def _is_weights(path: Path) -> bool:
+    return path.is_file() and path.absolute().parent.name == "models"
+
+
+def _weights(found: checkpoint.Checkpoint, entry: str | None) -> checkpoint.Weights:
+    if f"[{entry!r}]" in found.state_dicts():
+        found = checkpoint.Checkpoint(found.path, found.contents[entry])
+    return found.weights()
+
+
+def _network(config: Config, source: Source) -> torch.nn.Module:
+    options = source.options
+    if options.model is not None:
+        return definitions.build(options.model, options.model_args)
     found = plain(config.first("network_def", "network"))
+    if isinstance(found, torch.nn.Module):  # A trusted expression has built it.
+        source.refuse_model_args()
+        return found
     if not isinstance(found, Component):
         raise JaxsegError(f"{config.path} has no network_def. Name the class with --model.")
-    return Component(found.target, {**found.arguments, **source.options.model_args})
+    found = Component(found.target, {**found.arguments, **options.model_args}, found.where)
+    with own_code(config.folder) if options.trust else nullcontext():
+        return _build(found, options.trust)
 
 
 def _build(value: Any, trust: bool) -> Any:
@@ -80,17 +122,47 @@ def _build(value: Any, trust: bool) -> Any:
         return {key: _build(item, trust) for key, item in value.items()}
     if not isinstance(value, Component):
         return plain(value)
-    factory = network_class(_full_name(value.target), _PACKAGE, trust)
-    arguments = _build(value.arguments, trust)
-    if "pretrained" in inspect.signature(factory).parameters:
-        arguments["pretrained"] = False  # It would download weights that the bundle's replace.
+    factory = network_class(_full_name(value.target), _PACKAGE, trust, value.where)
+    arguments = _build(_for_today(value, factory), trust)
     for name, given in arguments.items():
-        if given and _LOADS_A_FILE.fullmatch(name) and isinstance(given, str) and not trust:
+        if not trust and isinstance(given, str) and given and _LOADS_A_FILE.fullmatch(name):
             raise JaxsegError(
-                f"The bundle has {value.target} load {given!r} as it is built. Set {name} to null, "
-                "or, if you trust where it came from, pass --trust."
+                f"The bundle has {value.target} load {given!r} as it is built. Set "
+                f"{value.where}::{name} to null, or, if you trust where it came from, pass --trust."
             )
     return definitions.construct(factory, value.target, arguments)
+
+
+def _for_today(component: Component, factory: Any) -> dict[str, Any]:
+    """The arguments, for the MONAI that is installed, on a CPU and with no downloads."""
+    known, arguments = inspect.signature(factory).parameters, dict(component.arguments)
+    if "pretrained" in known:
+        arguments["pretrained"] = False  # The bundle's weights replace those.
+    if "device" in arguments:
+        arguments["device"] = "cpu"
+    if any(one.kind is one.VAR_KEYWORD for one in known.values()):
+        return arguments
+    for name in [name for name in arguments if name not in known]:
+        if name not in _FORMER or _FORMER[name] not in (None, *known):
+            raise JaxsegError(
+                f"The installed {component.target} has no argument {name!r}. Remove "
+                f"{component.where}::{name} from the bundle's config or from --model-args, or "
+                "install the version of MONAI that the bundle's metadata.json names."
+            )
+        given = arguments.pop(name)
+        if today := _FORMER[name]:
+            arguments.setdefault(today, given)
+    return arguments
+
+
+def _outputs(config: Config, module: Any) -> int:
+    """How many outputs there are, which a table of labels needs. Converting checks the table."""
+    for name in ("out_channels", "num_classes"):
+        if isinstance(found := getattr(module, name, None), int):
+            return found
+    kernels = [tensor for tensor in module.parameters() if tensor.ndim > 3]
+    stated = config.first("network_def::out_channels", "network_def::num_classes")
+    return stated if isinstance(stated, int) else len(kernels[-1]) if kernels else 0
 
 
 def _full_name(target: str) -> str:
@@ -103,13 +175,13 @@ def _full_name(target: str) -> str:
     return target
 
 
-def _input_shape(module: Any, recipe: Recipe) -> tuple[int, ...] | None:
+def _input_shape(config: Config, module: Any, recipe: Recipe) -> tuple[int, ...] | None:
     """What the bundle gives its network, which for a transformer is the only size that works."""
     resized = [step.size for step in recipe.steps if isinstance(step, Resize)]
     size = recipe.window.size if recipe.window else resized[-1] if resized else None
     kernel = next((tensor for tensor in module.parameters() if tensor.ndim > 3), None)
     if not size or not all(size) or kernel is None:
         return None
-    channels = getattr(module, "in_channels", None)
+    channels = getattr(module, "in_channels", None) or config.first("network_def::in_channels")
     spatial = size * (kernel.ndim - 2) if len(size) == 1 else size
     return (channels if isinstance(channels, int) else kernel.shape[1], *spatial)

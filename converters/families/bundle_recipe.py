@@ -1,13 +1,14 @@
 """A MONAI bundle's transforms and inferer as a recipe. What has no counterpart is refused."""
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jaxseg.converters.families.bundle_after import AFTER, Afterwards
 from jaxseg.converters.families.bundle_config import Component, Config, Expression, plain
+from jaxseg.converters.families.bundle_expressions import NotData, lambda_body
 from jaxseg.converters.families.bundle_transforms import (
     BORDERS,
     STEPS,
@@ -18,7 +19,7 @@ from jaxseg.converters.families.bundle_transforms import (
     sizes,
 )
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.recipe import Recipe, Resize, Respace, Step, Window
+from jaxseg.recipe import Recipe, Resize, Step, Window
 
 # Arguments about bookkeeping, devices and speed, which do not change the mask.
 _IDLE = re.compile(
@@ -29,7 +30,7 @@ _IDLE = re.compile(
 # Arguments that may hold a value for each key.
 _PER_KEY = (
     *("mode", "padding_mode", "align_corners", "anti_aliasing", "dtype", "nearest_interp"),
-    *("sigmoid", "softmax", "argmax", "to_onehot", "threshold", "orig_keys"),
+    *("sigmoid", "softmax", "argmax", "to_onehot", "threshold", "orig_keys", "func"),
 )
 _NO_CHANGE = (
     "EnsureType",
@@ -40,46 +41,82 @@ _NO_CHANGE = (
     "Identity",
     "SelectItems",
     "DeleteItems",
+    "FromMetaTensor",
+    "ToMetaTensor",
 )
+_LOADING = ("LoadImage", "EnsureChannelFirst", "AsChannelFirst", "AddChannel")
+_WINDOWS = ("SlidingWindowInferer", "SlidingWindowInfererAdapt", "SliceInferer")
 _FLOATS = re.compile(r"\$?((torch|np|numpy)\.)?(float(32|64)?|double)")
 _READERS = ("itk", "nibabel", "nrrd", "pydicom", "pil", "numpy")
 
 
-def recipe(config: Config) -> Recipe:
+def read(config: Config) -> "Procedure":
     before = config.first("dataset::transform", "preprocessing", "pre_transforms")
     after = config.first("evaluator::postprocessing", "postprocessing", "post_transforms")
     if before is None:
         raise JaxsegError(f"{config.path} has no `preprocessing`, so the model's input is unknown.")
-    reader = _Reader(before)
     image, prediction = _key(before, "image"), _key(after, "pred")
+    inferer = config.first("evaluator::inferer", "inferer")
+    if not isinstance(inferer, Component | None):
+        raise _not_written_out(inferer)
+    # What has no counterpart at all is the real obstacle, so it is named before any argument.
+    unknown = [
+        *_unknown(before, image, (*STEPS, *_LOADING)),
+        *[inferer] * (inferer is not None and inferer.name not in (*_WINDOWS, "SimpleInferer")),
+        *_unknown(after, prediction, (*AFTER, "SqueezeDim")),
+    ]
+    if unknown:
+        names = ", ".join(f"{one.target!r} at {one.where}" for one in unknown[:8] if one)
+        raise JaxsegError(
+            f"jaxseg cannot reproduce the bundle's {names}. If you can do without that, or will do "
+            'it yourself, add "_disabled_": true to each. Otherwise run the bundle with MONAI.'
+        )
+    procedure = Procedure(before)
     for transform in _flatten(before):
-        reader.before(transform, image)
+        procedure.before(transform, image)
     for transform in _flatten(after):
-        reader.after(transform, prediction)
+        procedure.after(transform, prediction)
     evaluator = config.first("evaluator::_target_")
     if isinstance(evaluator, str) and evaluator.rpartition(".")[2] != "SupervisedEvaluator":
         notice(f"Assuming that the bundle's {evaluator!r} only runs its inferer and transforms.")
-    inferer = plain(config.first("evaluator::inferer", "inferer"))
-    if inferer is not None:
+    if inferer is not None and inferer.name in _WINDOWS:
         defaults = {"spatial_dim": 0} if inferer.name == "SliceInferer" else {}
-        _call(inferer, defaults | inferer.arguments, reader.inferers().get(inferer.name))
-    return reader.finish()
+        _call(inferer, defaults | inferer.arguments, procedure.windows)
+    return procedure
 
 
 def _flatten(transform: Any) -> Iterator[Component]:
-    if isinstance(transform, Expression):
-        raise transform.refusal()
     if isinstance(transform, list):
         for item in transform:
             yield from _flatten(item)
     elif isinstance(transform, Component) and transform.name == "Compose":
-        if transform.arguments.get("lazy") or transform.arguments.get("overrides"):
-            raise _refusal(transform, "lazy resampling")
+        if plain(transform.arguments.get("lazy") or transform.arguments.get("overrides")):
+            raise JaxsegError(
+                f"jaxseg cannot reproduce lazy resampling. Remove `lazy` and `overrides` from "
+                f"{transform.where} in the bundle's config, which changes the mask a little."
+            )
         yield from _flatten(transform.arguments.get("transforms"))
     elif isinstance(transform, Component):
         yield transform
     elif transform is not None:
-        raise TypeError(f"{transform!r} is not a transform")
+        raise _not_written_out(transform)
+
+
+def _not_written_out(value: Any) -> Exception:
+    if not isinstance(value, Expression):
+        return TypeError(f"{value!r} is not a transform or an inferer")
+    return JaxsegError(
+        f"In the bundle's config, {value.where} is built by the Python expression "
+        f"{value.text[:80]!r}. Write out each transform or inferer there, with a `_target_`."
+    )
+
+
+def _unknown(transforms: Any, key: str, known: tuple[str, ...]) -> list[Component]:
+    return [
+        one
+        for one in _flatten(transforms)
+        if _base(one) not in (*known, *_NO_CHANGE) and _for_key(one, key) is not None
+    ]
 
 
 def _key(transforms: Any, usual: str) -> str:
@@ -89,11 +126,10 @@ def _key(transforms: Any, usual: str) -> str:
     return usual if usual in keys or not keys else keys[0]
 
 
-def _refusal(component: Component, detail: str = "") -> JaxsegError:
+def _refusal(component: Component, detail: str) -> JaxsegError:
     return JaxsegError(
-        f"jaxseg cannot reproduce the bundle's {component.target!r}"
-        + (f" with {detail}" if detail else "")
-        + '. If you can do without it, or will do it yourself, add "_disabled_": true to it.'
+        f"jaxseg cannot reproduce the bundle's {component.target!r} with {detail}. Change that at "
+        f'{component.where} in its config, or do without the step by adding "_disabled_": true.'
     )
 
 
@@ -120,34 +156,51 @@ def _for_key(transform: Component, key: str) -> dict[str, Any] | None:
     return arguments
 
 
-def _call(component: Component, arguments: dict[str, Any], function: Callable | None) -> Any:
-    if function is None:
-        raise _refusal(component)
+def _call(component: Component, arguments: dict[str, Any], function: Callable) -> Any:
     given = {name: value for name, value in arguments.items() if not _IDLE.fullmatch(name)}
     dtype = given.pop("dtype", None)
     dtype = dtype.text if isinstance(dtype, Expression) else dtype
     if dtype is not None and not _FLOATS.fullmatch(dtype):
         raise _refusal(component, f"dtype={dtype!r}")
     known = inspect.signature(function).parameters
-    for name in set(given) - set(known):
-        if given.pop(name) not in (None, False):
-            raise _refusal(component, f"the argument {name!r}")
+    for name, value in list(given.items()):
+        if name not in known:
+            if given.pop(name) not in (None, False):
+                raise _refusal(component, f"the argument {name!r}")
+        elif name in ("func", "converter", "reader") and isinstance(value, Expression):
+            given[name] = _as_text(value)
+        elif isinstance(value, str) and value.lower() in ("true", "false"):
+            given[name] = True
+            if value.lower() == "false":
+                notice(
+                    f"{component.where}::{name} is the text {value!r}. MONAI takes any text as "
+                    "true, and so does jaxseg. Write false without quotes to turn it off."
+                )
     try:
         return function(**plain(given))
     except Unsupported as error:
         raise _refusal(component, str(error)) from None
 
 
+def _as_text(code: Expression) -> str:
+    """A function or a class is recognised by how it is written. It is never run."""
+    try:
+        return lambda_body(code.text)
+    except NotData:
+        return code.text[1:].strip().removesuffix("()")
+
+
 @dataclass
-class _Reader:
+class Procedure:
     """Follows the data through the transforms, and notes what happens to it."""
 
     preprocessing: Any
     steps: list[Step] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=lambda: {"picture_axes": "xy"})
     loaded: set[str] = field(default_factory=set)
-    activation: str | None = None
-    is_decided: bool = False
+
+    def __post_init__(self) -> None:
+        self._afterwards = Afterwards(self.steps, self.fields)
 
     def before(self, transform: Component, key: str) -> None:
         arguments, name = _for_key(transform, key), _base(transform)
@@ -166,11 +219,17 @@ class _Reader:
             "AsChannelFirst": _channels_first,
             "LoadImage": self._load,
         }
-        self.steps += _call(transform, arguments, functions.get(name))
+        self.steps += _call(transform, arguments, functions[name])
 
     def _load(
-        self, reader: Any = None, reverse_indexing: Any = None, ensure_channel_first: bool = False
+        self,
+        reader: Any = None,
+        reverse_indexing: Any = None,
+        ensure_channel_first: bool = False,
+        converter: str | None = None,
     ) -> list[Step]:
+        # A model of three channels is given RGB in any case.
+        choose("converter", converter, dict.fromkeys((None, "x.convert('RGB')")))
         if isinstance(reader, Component):
             only(reader=(set(reader.arguments) - {"reverse_indexing"}, set()))
             reader, reverse_indexing = reader.name, reader.arguments.get("reverse_indexing")
@@ -184,68 +243,20 @@ class _Reader:
 
     def after(self, transform: Component, key: str) -> None:
         arguments, name = _for_key(transform, key), _base(transform)
+        if arguments is None or name == "SqueezeDim":
+            return
         # jaxseg writes the mask itself, in whatever type holds its labels.
-        if arguments is None or name in ("SaveImage", "SqueezeDim"):
-            return
-        if name in _NO_CHANGE and self.is_decided:
-            return
+        if self._afterwards.is_decided:
+            arguments.pop("dtype", None)
+        if name == "SaveImage":
+            is_png = arguments.get("output_ext") == ".png"
+            arguments = {"scale": arguments.get("scale") if is_png else None}
         if name == "Invert" and arguments.pop("transform", None) != self.preprocessing:
             raise _refusal(transform, "another transform than the pre-processing")
-        functions: dict[str, Any] = {
-            **dict.fromkeys(_NO_CHANGE, lambda: None),
-            "Activations": self._activate,
-            "AsDiscrete": self._decide,
-            "Invert": self._invert,
-        }
-        _call(transform, arguments, functions.get(name))
+        function = getattr(self._afterwards, AFTER[name]) if name in AFTER else lambda: None
+        _call(transform, arguments, function)
 
-    def _activate(self, sigmoid: bool = False, softmax: bool = False) -> None:
-        if (sigmoid or softmax) and (self.activation or self.is_decided):
-            raise Unsupported("an activation after another, or after AsDiscrete")
-        self.activation = "sigmoid" if sigmoid else "softmax" if softmax else self.activation
-
-    def _decide(self, argmax: bool = False, to_onehot: Any = None, threshold: Any = None) -> None:
-        if to_onehot:
-            notice("The bundle makes its output one-hot. jaxseg writes the same classes as labels.")
-        if not argmax and threshold is None:
-            return
-        if self.is_decided or (argmax and threshold is not None):
-            raise Unsupported("two decisions")
-        self.is_decided = True
-        if argmax:
-            if self.activation == "sigmoid" and self._mixes("probabilities"):
-                raise Unsupported("argmax of interpolated sigmoids")
-            return
-        if self.activation == "softmax":
-            raise Unsupported("a threshold on a softmax")
-        if self.activation is None and 0 < threshold < 1:
-            self.fields["activated"] = True  # The threshold is on the output as it is.
-        elif self.activation is None:
-            threshold = 1 / (1 + math.exp(-threshold))
-        self.fields |= {"decision": "multilabel", "threshold": threshold}
-
-    def _invert(self, nearest_interp: bool = True, orig_keys: Any = None) -> None:
-        restore = "labels" if self.is_decided else "probabilities" if self.activation else "logits"
-        self.fields["restore"] = restore
-        if nearest_interp:
-            self.steps = [
-                replace(step, back="nearest") if isinstance(step, Resize | Respace) else step
-                for step in self.steps
-            ]
-        if self._mixes("labels"):
-            raise Unsupported("nearest_interp=false after AsDiscrete, which averages labels")
-
-    def _mixes(self, what: str) -> bool:
-        """Whether this is what is brought back, and by interpolation."""
-        filters = [step.back for step in self.steps if isinstance(step, Resize | Respace)]
-        return self.fields.get("restore") == what and any("nearest" not in f for f in filters)
-
-    def inferers(self) -> dict[str, Callable]:
-        windows = ("SlidingWindowInferer", "SlidingWindowInfererAdapt", "SliceInferer")
-        known: dict[str, Callable] = dict.fromkeys(windows, self._windows)
-        return known | {"SimpleInferer": lambda: None}
-
-    def _windows(
+    def windows(
         self,
         roi_size: Any,
         overlap: Any = 0.25,
@@ -262,24 +273,21 @@ class _Reader:
             sizes(roi_size), each(overlap), "stride", blend, each(sigma_scale), border, cval
         )
 
-    def finish(self) -> Recipe:
-        if "restore" not in self.fields:
-            self.fields["restore"] = "labels"
-            if any(isinstance(step, Resize | Respace) for step in self.steps):
-                notice("The bundle does not invert its transforms. Masks will be brought back.")
-        if not self.is_decided:
-            notice("The bundle stops short of a mask. Assuming the likeliest class, or above 0.5.")
-            if self.activation == "sigmoid":
-                self.fields["decision"] = "multilabel"
+    def recipe(self, outputs: int) -> Recipe:
+        """The recipe for a network with so many outputs."""
+        self._afterwards.finish()
+        steps = self.steps
         if self.fields.get("slice_axis") is not None:
-            self.steps = [_on_all_three_axes(step) for step in self.steps]
-        return Recipe(tuple(self.steps), **self.fields)
+            steps = [_on_all_three_axes(step) for step in steps]
+        recipe = Recipe(tuple(steps), **self.fields)
+        return replace(recipe, labels=self._afterwards.labels(recipe.label_count(outputs)))
 
 
 def _on_all_three_axes(step: Step) -> Step:
     """For a 2-D model a recipe's short list means the axes of a slice, but MONAI's means all."""
     if isinstance(step, Resize) and step.longest:
-        raise _refusal(Component("Resized", {}), "size_mode='longest' before a SliceInferer")
+        resize = Component("Resized", {}, "preprocessing")
+        raise _refusal(resize, "size_mode='longest' before a SliceInferer")
     lists = {name: getattr(step, name, None) for name in ("spacing", "size", "margin", "multiple")}
     return replace(step, **{name: (*v, v[-1], v[-1])[:3] for name, v in lists.items() if v})
 

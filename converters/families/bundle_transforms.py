@@ -150,8 +150,9 @@ def _crop(
     k_divisible: Any = 1,
     mode: str = "constant",
 ) -> list[Step]:
-    only(mode=(mode, "constant"))
     multiple = tuple(size or 1 for size in sizes(k_divisible))
+    if max(multiple) > 1 or (any(each(margin)) and not allow_smaller):  # Or nothing is padded.
+        only(mode=(mode, "constant"))
     return [Crop("above", 0, each(channel_indices), each(margin), multiple, allow_smaller)]
 
 

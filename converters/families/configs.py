@@ -26,10 +26,11 @@ def malformed(path: Path, what: str) -> Iterator[None]:
         ) from error
 
 
-def network_class(name: str, package: str, trust: bool) -> Any:
+def network_class(name: str, package: str, trust: bool, where: str = "") -> Any:
     """What a config names. Unless trusted, only a module class that `package` itself defines."""
+    asks = f"The config asks for {name!r}" + (f" at {where}" if where else "")
     refusal = JaxsegError(
-        f"The config asks for {name!r}, which is not a network class of {package}. Building it "
+        f"{asks}, which is not a network class of {package}. Building it "
         "could run any code, so nothing was run. If you trust where it came from, pass --trust."
     )
     is_inside = name.startswith(f"{package}.") and "._" not in name
@@ -41,7 +42,7 @@ def network_class(name: str, package: str, trust: bool) -> Any:
         raise JaxsegError(f"Cannot import {name!r}: {error}. Install what it needs.") from error
     if found is None:
         raise JaxsegError(
-            f"The config asks for {name!r}, which is not installed. Install the version of its "
+            f"{asks}, which is not installed. Install the version of its "
             "package that the model was trained with."
         )
     is_module = isinstance(found, type) and issubclass(found, torch.nn.Module)

@@ -2,7 +2,7 @@
 
 from jaxseg.converters import definitions
 from jaxseg.converters.families import milesial, pt2, torchscript
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.converters.state import load_weights
 from jaxseg.errors import JaxsegError
 
@@ -11,7 +11,7 @@ def recognises(source: Source) -> bool:
     return source.options.model is not None
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     path, options = source.path, source.options
     if source.checkpoint is not None:
         weights = source.checkpoint.weights()
@@ -26,4 +26,4 @@ def load(source: Source) -> Network:
     # A network that was changed from milesial's, but trained by its script.
     by_milesial = source.checkpoint and "mask_values" in source.checkpoint.state_dict()
     recipe = milesial.recipe(source) if by_milesial else None
-    return Network((module,), (stored,), recipe)
+    return Rebuilt((module,), (stored,), recipe)

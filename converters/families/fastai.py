@@ -8,9 +8,9 @@ import torch
 
 from jaxseg.converters import definitions, require, resnet
 from jaxseg.converters.checkpoint import Weights
-from jaxseg.converters.messages import few
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.converters.state import load_weights, under
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Normalize, Recipe, Rescale, Resize, Step, UnitRange
 
@@ -25,7 +25,7 @@ def recognises(source: Source) -> bool:
     return "layers.4.bn.weight" in weights and resnet.identify(weights, _STAGES) is not None
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     require("fastai", "A fastai model", "fastai")
     weights = under(source.weights, _ANCHOR)
     source.assume("the fastai U-Net", _ASSUMED)
@@ -33,8 +33,8 @@ def load(source: Source) -> Network:
     module = definitions.construct(factory, "DynamicUnet", source.options.model_args)
     stored = load_weights(module, source.weights, _FIX)
     # `unet_learner` normalises only when the channels are those of its pretrained encoder.
-    recipe = resnet.imagenet_recipe(source) if weights[_ANCHOR].shape[1] == 3 else None
-    return Network((module,), (stored,), recipe)
+    recipe = resnet.assumed_recipe(source) if weights[_ANCHOR].shape[1] == 3 else None
+    return Rebuilt((module,), (stored,), recipe)
 
 
 def is_learner(value: Any) -> bool:
@@ -43,7 +43,7 @@ def is_learner(value: Any) -> bool:
     return ("fastai.learner", "Learner") in kinds
 
 
-def from_learner(learner: Any, source: Source) -> Network:
+def from_learner(learner: Any, source: Source) -> Rebuilt:
     """The learner's model, with the steps that `learn.predict` takes before it."""
     from fastai.vision import all as fastai
 
@@ -63,7 +63,7 @@ def from_learner(learner: Any, source: Source) -> Network:
             f"These steps of {source.path.name} are not applied: {few(left, 8)}. Images run "
             "uncropped at their own size, unless you pass --resize or --scale."
         )
-    return Network((learner.model,), recipe=Recipe(steps=tuple(steps)))
+    return Rebuilt((learner.model,), recipe=Recipe(steps=tuple(steps)))
 
 
 def _in_validation(step: Any) -> bool:

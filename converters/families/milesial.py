@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxseg.converters.checkpoint import Weights
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.converters.state import load_weights, under
 from jaxseg.converters.twin import Twin
 from jaxseg.errors import JaxsegError, notice
@@ -26,7 +26,7 @@ def recognises(source: Source) -> bool:
     return "outc.conv.weight" in weights and "down1.maxpool_conv.1.double_conv.0.weight" in weights
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     source.refuse_model_args()
     weights = _modern(source.weights)
     try:
@@ -40,7 +40,7 @@ def load(source: Source) -> Network:
     was_old = not under(source.weights, _FIRST)
     original = {name: _old(name) if was_old else name for name in stored}
     values = _mask_values(source)
-    return Network(
+    return Rebuilt(
         (twin,),
         stored=({original[name]: tensor for name, tensor in stored.items()},),
         recipe=recipe(source, sizes["classes"]),

@@ -1,6 +1,7 @@
 """nnU-Net v2: a results folder, one of its folds, or a lone checkpoint, which describes itself."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,11 @@ import torch
 
 from jaxseg.config import check_size, read_config
 from jaxseg.converters import checkpoint, definitions, require
-from jaxseg.converters.families import nnunet_plans
+from jaxseg.converters.families import nnunet_plans, nnunet_postprocessing
 from jaxseg.converters.families.configs import malformed, network_class
-from jaxseg.converters.messages import few
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.converters.state import load_weights
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
 _CHECKPOINTS = ("checkpoint_final.pth", "checkpoint_best.pth", "checkpoint_latest.pth")
@@ -27,7 +28,7 @@ def recognises(source: Source) -> bool:
     return _is_checkpoint(source.checkpoint and source.checkpoint.contents)
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     source.refuse_model_args()
     folder, files = _files(source.path) if source.path.is_dir() else (None, [source.path])
     modules: list[torch.nn.Module] = []
@@ -45,7 +46,12 @@ def load(source: Source) -> Network:
             modules.append(definitions.construct(factory, factory.__name__, arguments))
             fix = f"If {trainer} builds a network of its own, name its class with --model."
             stored.append(load_weights(modules[-1], found.contents["network_weights"], fix))
-        return Network(
+        if path := source.options.postprocessing:
+            labels = recipe.labels or tuple(range(plans.outputs))
+            recipe = replace(recipe, largest=nnunet_postprocessing.read(path, labels))
+        elif folder or source.path.absolute().parent.name.startswith("fold_"):
+            nnunet_postprocessing.mention(folder or source.path.absolute().parent.parent)
+        return Rebuilt(
             tuple(modules),
             tuple(stored),
             recipe,

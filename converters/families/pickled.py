@@ -8,8 +8,8 @@ import torch
 from jaxseg.converters import checkpoint
 from jaxseg.converters.checkpoint import needs_trust
 from jaxseg.converters.families import fastai
-from jaxseg.converters.messages import few
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
 
@@ -20,7 +20,7 @@ def recognises(source: Source) -> bool:
     return bool(found.skipped) or found.unpickled
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     found = source.checkpoint
     assert found is not None
     if not source.options.trust:
@@ -31,7 +31,7 @@ def load(source: Source) -> Network:
         contents = checkpoint.unpickle(source.path, source.options.model)
     if fastai.is_learner(contents):
         return fastai.from_learner(contents, source)
-    return Network((_module(contents, source),))
+    return Rebuilt((_module(contents, source),))
 
 
 def _module(contents: Any, source: Source) -> torch.nn.Module:

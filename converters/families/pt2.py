@@ -18,7 +18,7 @@ import torch
 from jaxseg.config import parse_config
 from jaxseg.converters.checkpoint import damaged, needs_trust
 from jaxseg.converters.messages import gist
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.errors import JaxsegError, notice
 
 _RAW = re.compile(
@@ -49,8 +49,8 @@ def recognises(source: Source) -> bool:
     return source.format == "pt2" and source.options.model is None
 
 
-def load(source: Source) -> Network:
-    from jaxseg.converters.importer import import_program
+def load(source: Source) -> Rebuilt:
+    from jaxseg.converters.exported import import_program
 
     source.refuse_model_args()
     program = read(source.path, trust=source.options.trust)
@@ -60,12 +60,12 @@ def load(source: Source) -> Network:
         raise JaxsegError(f"{source.path} takes {len(names)} inputs. Export it with one image.")
     batch, *shape = (n.node.hint if isinstance(n, torch.SymInt) else n for n in inputs[0].shape)
     notice("A .pt2 file has no train mode: in training, it will behave as it did when exported.")
-    return Network(
+    return Rebuilt(
         (_Batched(program.module(), batch),),
         stored=(dict(program.state_dict),),
         input_shape=tuple(shape),
         details={"class": "ExportedProgram"},
-        build=lambda module, shape, output: import_program(program, output),
+        build=lambda module, shape, head: import_program(program, head),
     )
 
 

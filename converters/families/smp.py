@@ -9,9 +9,9 @@ from typing import Any
 from jaxseg.config import read_config
 from jaxseg.converters import checkpoint, definitions, require, resnet
 from jaxseg.converters.checkpoint import Weights, needs_trust
-from jaxseg.converters.messages import few
-from jaxseg.converters.source import Network, Source
+from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.converters.state import load_weights, under
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Normalize, Recipe, Rescale
 
@@ -31,7 +31,7 @@ def recognises(source: Source) -> bool:
     return is_unet and resnet.identify(weights, _STAGES) is not None
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     require("segmentation_models_pytorch", "An smp model", "segmentation-models-pytorch")
     import segmentation_models_pytorch as smp
 
@@ -55,10 +55,24 @@ def load(source: Source) -> Network:
 
     channels = arguments.get("in_channels", 3)
     recipe = _stored_recipe(folder / _PREPROCESSING) if folder else None
-    if recipe is None and channels == 3 and arguments.get("encoder_weights", "imagenet"):
-        recipe = resnet.imagenet_recipe(source)
-    details = {"encoder": arguments.get("encoder_name", "resnet34")}
-    return Network((module,), (stored,), recipe, details=details)
+    defaults = inspect.signature(factory.__init__).parameters
+    encoder = arguments.get("encoder_name") or defaults["encoder_name"].default
+    if recipe is None and channels == 3 and (kind := arguments.get("encoder_weights", "imagenet")):
+        recipe = resnet.assumed_recipe(source, _normalisation(encoder, kind))
+    return Rebuilt((module,), (stored,), recipe, details={"encoder": encoder})
+
+
+def _normalisation(encoder: str, weights: Any) -> Normalize:
+    """What an encoder was pretrained with. smp keeps this for its own on the Hub, not on disk."""
+    import timm
+
+    if encoder.startswith("tu-") and (own := timm.models.get_pretrained_cfg(encoder[3:])):
+        return Normalize(own.mean, own.std)
+    if encoder.startswith("dpn"):
+        return Normalize(timm.data.IMAGENET_DPN_MEAN, timm.data.IMAGENET_DPN_STD)
+    if encoder.startswith(("inception", "xception", "timm-tf_")) or weights == "advprop":
+        return Normalize((0.5,) * 3, (0.5,) * 3)
+    return resnet.IMAGENET
 
 
 def _folder(source: Source) -> Path | None:

@@ -10,9 +10,10 @@ import torch
 
 from jaxseg.converters import script
 from jaxseg.converters.checkpoint import needs_trust
-from jaxseg.converters.messages import few, gist
-from jaxseg.converters.source import Network, Source
-from jaxseg.errors import JaxsegError, notice
+from jaxseg.converters.messages import gist
+from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.display import few
+from jaxseg.errors import JaxsegError
 
 # TorchScript cannot reach Python, but these ops of its own read and write files.
 _FILE_OPS = ("save", "from_file")
@@ -24,24 +25,11 @@ def recognises(source: Source) -> bool:
     return source.format == "torchscript" and source.options.model is None
 
 
-def load(source: Source) -> Network:
+def load(source: Source) -> Rebuilt:
     source.refuse_model_args()
     module = read(source.path, trust=source.options.trust)
-    if not module._c._has_method("forward"):
-        raise JaxsegError(f"{source.path} has no forward method. Save the network itself.")
-    if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
-        raise JaxsegError(
-            f"{source.path} has forward hooks on its outermost module, which are not supported. "
-            "Wrap it in torch.nn.Sequential and save it again."
-        )
-    nodes = list(script.nodes(module.inlined_graph))
-    has_modes = any(n.kind() == "prim::GetAttr" and n.s("name") == "training" for n in nodes)
-    if not has_modes and any(re.search("batch_norm|dropout", n.kind()) for n in nodes):
-        notice(
-            "A traced file has no train mode: in training, its batch norm and dropout will "
-            "behave as they did when it was traced."
-        )
-    return Network((module,))
+    script.check(module, str(source.path))
+    return Rebuilt((module,))
 
 
 def read(path: Path, *, trust: bool) -> Any:

@@ -14,7 +14,8 @@ from jaxseg.cli.plan import plan
 from jaxseg.cli.predict import predict
 from jaxseg.cli.train import train
 from jaxseg.environment import configure_command_line
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, plain_notices
+from jaxseg.stopping import exiting_on_signals
 
 app = typer.Typer(
     help="Run and train PyTorch segmentation models on images too large for one GPU.",
@@ -38,8 +39,11 @@ def main() -> None:
         configure_command_line()
         # Collecting JAX's many objects one last time would add half a second to every run.
         atexit.register(gc.freeze)
+        # By default, a tenth of a short run goes on looking for cycles among them.
+        gc.set_threshold(100_000)
     try:
-        app()
+        with exiting_on_signals(), plain_notices():
+            app()
     except (JaxsegError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -10,7 +10,7 @@ from jaxseg.atomic import check_writable
 from jaxseg.cli.options import Overwrite, Trust, parse_shape
 from jaxseg.cli.recipe_flags import recipe_flags
 from jaxseg.config import parse_config
-from jaxseg.errors import JaxsegError, notice
+from jaxseg.errors import JaxsegError, notice, working
 from jaxseg.recipe.overrides import Overrides
 
 _CPU_DEVICES = 4
@@ -33,11 +33,16 @@ def convert(
     ] = None,
     model_output: Annotated[
         str | None,
-        typer.Option(help="Of several outputs, the index or key to keep. Default: the main one."),
+        typer.Option(
+            help="Of several outputs, the index or key to keep, or all. Default: the main."
+        ),
     ] = None,
     input_shape: Annotated[
         str | None,
         typer.Option(help="Channels and size that work, such as 3x512x512. Default: by trial."),
+    ] = None,
+    postprocessing: Annotated[
+        Path | None, typer.Option(help="nnU-Net: apply this postprocessing.pkl to every mask.")
     ] = None,
     trust: Trust = False,
     overwrite: Overwrite = False,
@@ -54,14 +59,15 @@ def convert(
         raise JaxsegError(f"Writing {out} would replace {source} itself. Choose another -o.")
     check_writable(out, overwrite=overwrite)
     require_torch()
-    devices = _several_devices()
+    with working("Starting JAX and PyTorch"):
+        devices = _several_devices()
 
-    from jaxseg import store
-    from jaxseg.converters import convert, hub
-    from jaxseg.converters.source import Options
-    from jaxseg.inference.plan import gathers
+        from jaxseg import store
+        from jaxseg.converters import convert, hub
+        from jaxseg.converters.source import Options
+        from jaxseg.inference.snapshot import gathers
 
-    options = Options(model, arguments, trust, shape, model_output, overrides)
+    options = Options(model, arguments, trust, shape, model_output, overrides, postprocessing)
     result, check = convert.convert(hub.locate(source), options, devices)
     if found := gathers(result, (1, *check.size, result.in_channels)):
         lines = "".join(f"\n  {line}" for line in found)

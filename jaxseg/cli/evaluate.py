@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxseg.cli import options
+from jaxseg.cli import file_flags, options
 from jaxseg.cli.recipe_flags import Axes, recipe_flags
 from jaxseg.display import as_text
-from jaxseg.errors import each_notice_once
 from jaxseg.recipe.overrides import Overrides
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "foreground_accuracy": "Foreground accuracy"}
@@ -22,41 +21,80 @@ def evaluate(
     masks: options.Masks,
     ignore: options.Ignore = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, image by image.")] = False,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="For surface Dice, in the images' unit of length.")
+    ] = 1.0,
     axes: Axes = None,
+    series: file_flags.Series = None,
+    level: file_flags.Level = None,
+    nodata: file_flags.Nodata = None,
+    input_spacing: file_flags.InputSpacing = None,
+    image_suffix: file_flags.ImageSuffix = None,
+    mask_suffix: file_flags.MaskSuffix = None,
+    skip_unlabelled: file_flags.SkipUnlabelled = False,
     devices: options.Devices = None,
     mesh: options.MeshSizes = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
+    halos: options.Halos = "auto",
     trust: options.Trust = False,
     *,
     overrides: Overrides,
 ) -> None:
-    """Score a model's masks against the true ones."""
+    """Score a model's masks, or its images, against the true ones."""
     layout = options.layout(devices, mesh)
 
-    from jaxseg.inference.pipeline import Intake
-    from jaxseg.inference.predictor import Predictor
+    from jaxseg.pipeline.intake import Intake
+    from jaxseg.predictor import Predictor
     from jaxseg.training.evaluate import evaluate as score
+    from jaxseg.training.evaluate import evaluate_images
     from jaxseg.training.folders import Folders
+    from jaxseg.training.image_pairs import ImagePairs
     from jaxseg.training.labels import parse_label
-    from jaxseg.training.pairs import find_pairs
+    from jaxseg.training.pairs import Pairing, find_pairs
 
+    reading = file_flags.parse_reading(series, level, nodata, input_spacing)
     network = options.open_model(model, trust, overrides, layout)
-    predictor = Predictor(network, layout, memory=memory, precision=precision)
-    with each_notice_once():
-        pairs = find_pairs(images, masks, network.recipe.channel_files)
-        folders = Folders(pairs, Intake.of(network, axes), network.classes, parse_label(ignore))
-        found = score(predictor, folders)
-    print(json.dumps(found, indent=1) if as_json else _table(found))
+    predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
+    pairing = Pairing(image_suffix, mask_suffix, skip_unlabelled)
+    pairs = find_pairs(images, masks, network.recipe.channel_files, pairing)
+    intake = Intake.of(network, axes, reading)
+    if network.recipe.decision == "none":
+        found = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes))
+        facts = [("PSNR", f"{_shown(found['psnr'], 2)} dB")]
+        facts += [(name.upper(), _shown(found[name])) for name in ("l1", "mse")]
+    else:
+        folders = Folders(pairs, intake, network.classes, parse_label(ignore))
+        found = score(predictor, folders, tolerance)
+        facts = _facts(found)
+    count = ("Images", str(len(found["images"])))
+    print(json.dumps(found, indent=1) if as_json else as_text([count, *facts]))
 
 
-def _table(found: dict[str, Any]) -> str:
-    def shown(value: float | None) -> str:
-        return "none" if value is None else f"{value:.4f}"
+def _shown(value: float | None, digits: int = 4) -> str:
+    return "none" if value is None else f"{value:.{digits}f}"
 
-    overall = [(title, shown(found[name])) for name, title in _TITLES.items()]
-    classes = [
-        (f"Class {name}", f"Dice {shown(scores['dice'])}, IoU {shown(scores['iou'])}")
-        for name, scores in found["classes"].items()
-    ]
-    return as_text([("Images", str(len(found["images"]))), *overall, *classes])
+
+def _facts(found: dict[str, Any]) -> list[tuple[str, str]]:
+    def means(scores: dict[str, Any]) -> str:
+        return (
+            f"Dice {_shown(scores['mean_dice'])}, HD95 {_shown(scores['hd95'], 2)}, "
+            f"surface Dice {_shown(scores['surface_dice'])}"
+        )
+
+    facts = [(title, _shown(found[name])) for name, title in _TITLES.items()]
+    facts.append(("Mean over images", means(found)))
+    for number, (name, scores) in enumerate(found["classes"].items()):
+        lines = [
+            f"Dice {_shown(scores['dice'])}, IoU {_shown(scores['iou'])}",
+            f"mean over images: {means(scores)}",
+        ]
+        if scores["unmatched"]:
+            lines.append(
+                f"HD95 leaves out {scores['unmatched']} image(s) where only one mask has it"
+            )
+        if not number:
+            lines[0] += " (the background, which the figures above leave out)"
+        facts.append((f"Class {name}", "\n".join(lines)))
+    within = f"in {found['unit']}, and surface Dice is within {found['tolerance']:g}"
+    return [*facts, ("Distances", within)]

@@ -18,7 +18,7 @@ _PACKAGES = ("jaxseg", "jax", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", 
 def info(
     model: Annotated[Path | None, typer.Argument(help="A model to describe.")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Test sharding, forward and gradient, on the devices.")
+        bool, typer.Option("--check", help="Test every route on the devices against a CPU.")
     ] = False,
     devices: options.Devices = None,
     trust: options.Trust = False,
@@ -26,7 +26,7 @@ def info(
     """Show the devices and versions, or describe a model."""
     from importlib import metadata
 
-    from jaxseg.inference.budget import device_memory, show
+    from jaxseg.runtime.budget import default_budget, show
     from jaxseg.sharding.devices import start
 
     found = start(devices)
@@ -40,20 +40,23 @@ def info(
         kinds = Counter(device.device_kind for device in found)
         facts = [
             ("Devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
-            ("Budget", f"{show(device_memory(found))} a device, unless --memory is given"),
+            ("Budget", f"{show(default_budget(found)[0])} a device, unless --memory is given"),
             ("Versions", ", ".join(versions)),
         ]
         print(as_text(facts))
     if check:
-        from jaxseg.inference.selftest import LIMIT, self_test
+        from jaxseg.inference.selftest import LIMIT, reference_device, self_test
 
         if len(found) == 1:
             print("One device has nothing to shard over. With no GPU, try --devices 4.")
-        errors = self_test(found)
-        print(as_text([(name, f"error {error:.1e} against one device") for name, error in errors]))
-        if not all(error <= LIMIT for _, error in errors):
+        print(f"Errors against one {reference_device(found).platform.upper()} device:")
+        errors = []
+        for name, error in self_test(found):
+            errors.append(error)
+            print(f"  {error:.1e}  {name}", flush=True)
+        if not all(error <= LIMIT for error in errors):
             raise JaxsegError(
                 f"The self-test failed: an error is above {LIMIT:g}. Do not trust results from "
-                "these devices together. Check the driver, and upgrade jax and its CUDA packages."
+                "these devices. Check the driver, and upgrade jax and its CUDA packages."
             )
         print("The self-test passed.")

@@ -20,13 +20,20 @@ Devices = Annotated[
 ]
 MeshSizes = Annotated[
     str | None,
-    typer.Option("--mesh", help="How to split, such as height=2,width=2. Default: least halo."),
+    typer.Option("--mesh", help="How to split, such as height=2,width=2. Default: cheapest halos."),
 ]
 Memory = Annotated[
     str | None,
     typer.Option(help="Memory per device, such as 4GiB. Default: what the devices have."),
 ]
 Precision = Annotated[str, typer.Option(help="float32, tf32, bfloat16 or float16.")]
+Halos = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|xla|manual",
+        help="Who exchanges halos. auto: XLA on GPUs, unless only manual fits; manual on CPUs.",
+    ),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that exist.")]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Allow code from the checkpoint or config to run.")
@@ -105,6 +112,14 @@ def on_hosts(
         yield make_mesh(**sizes, devices=found) if sizes else found
 
 
+def is_model_folder(path: Path) -> bool:
+    """Whether `path` is a model folder or a training run, and not something to convert."""
+    from jaxseg.store import model_folder
+
+    path = model_folder(path)
+    return path.is_dir() and (path.suffix == ".jaxseg" or (path / "manifest.json").exists())
+
+
 def open_model(
     path: Path,
     trust: bool = False,
@@ -121,7 +136,7 @@ def open_model(
     overrides, path = overrides or Overrides(), store.model_folder(path)
     if not path.exists():
         raise JaxsegError(f"{path} does not exist. Give a model folder or a PyTorch checkpoint.")
-    if path.is_dir() and (path.suffix == ".jaxseg" or (path / "manifest.json").exists()):
+    if is_model_folder(path):
         model = store.load(path)
         model.recipe = overrides.apply(model.recipe)
         model.recipe.check_model(model.in_channels, model.classes, model.spatial_dims)

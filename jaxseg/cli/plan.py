@@ -2,14 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxseg.cli import options
 from jaxseg.display import as_text
-from jaxseg.environment import GPU_SHARE
 from jaxseg.errors import JaxsegError
+
+if TYPE_CHECKING:
+    from jaxseg.sharding.mesh import Layout
 
 _GPU_CAVEAT = (
     "Compiled for a described {}, and not run. The figure leaves out cuDNN's workspace, the CUDA "
@@ -35,13 +37,14 @@ def plan(
     mesh: options.MeshSizes = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
+    halos: options.Halos = "auto",
     trust: options.Trust = False,
 ) -> None:
-    """Show the mesh, memory per device and collectives. The model is compiled, and not run."""
+    """Show the mesh, memory per device, halos and collectives. It compiles, and runs nothing."""
     size = options.parse_shape(shape, "--shape")
     if not train and (accumulate > 1 or shard_weights):
         raise JaxsegError("--accumulate and --shard-weights are for training. Add --train.")
-    present = options.layout(*((None, None) if gpu else (devices, mesh)))
+    present = options.layout(None, None) if gpu else options.layout(devices, mesh)
     network = options.open_model(model, trust, on=present)
     if len(size) != network.spatial_dims:
         example = "2160x3840" if network.spatial_dims == 2 else "200x300x300"
@@ -49,18 +52,20 @@ def plan(
             f"This model is {network.spatial_dims}-D, but --shape has {len(size)} sizes. Leave out "
             f"the batch and the channels, as in --shape {example}."
         )
-    layout, budget = _described(gpu, devices, mesh) if gpu else (present, None)
+    layout = _described(gpu, devices, mesh) if gpu else present
     batch = (batch_size, *size, network.in_channels)
     if train:
         from jaxseg.training.plan import plan_step
-        from jaxseg.training.step import Options
+        from jaxseg.training.step import StepOptions
 
-        how = Options(precision, memory or budget, accumulate, shard_weights)
-        found = plan_step(network, batch, layout, how, must_fit=memory is not None)
+        how = StepOptions(precision, memory, accumulate, shard_weights)
+        found = plan_step(network, batch, layout, how, halos, must_fit=memory is not None)
     else:
-        from jaxseg.inference.predictor import Predictor
+        from jaxseg.predictor import Predictor
 
-        found = Predictor(network, layout, memory=memory or budget, precision=precision).plan(batch)
+        found = Predictor(network, layout, memory=memory, precision=precision, halos=halos).plan(
+            batch
+        )
     notes = [_GPU_CAVEAT.format(gpu.upper())] if gpu else []
     if as_json:
         print(json.dumps({**found.to_json(), "gpu": gpu, "notes": notes}, indent=1))
@@ -68,14 +73,12 @@ def plan(
         print(as_text([*found.facts(), *(("Note", note) for note in notes)]))
 
 
-def _described(gpu: str, devices: int | None, mesh: str | None) -> tuple[Any, int]:
-    """Cards that need not exist, and the budget that each would have."""
-    from jaxseg.inference.budget import GIB, less_margin
-    from jaxseg.sharding.gpus import card, described_gpus
+def _described(gpu: str, devices: int | None, mesh: str | None) -> "Layout":
+    """Cards that need not exist."""
+    from jaxseg.sharding.gpus import described_gpus
     from jaxseg.sharding.mesh import count_devices, make_mesh
 
-    budget = less_margin(int(GPU_SHARE * card(gpu).memory_gib * GIB))
     if mesh is None:
-        return described_gpus(gpu, devices or 1), budget
+        return described_gpus(gpu, devices or 1)
     sizes = options.parse_mesh(mesh)
-    return make_mesh(**sizes, devices=described_gpus(gpu, count_devices(sizes, devices))), budget
+    return make_mesh(**sizes, devices=described_gpus(gpu, count_devices(sizes, devices)))

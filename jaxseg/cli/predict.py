@@ -2,22 +2,22 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxseg.cli import options
+from jaxseg.cli import file_flags, options
 from jaxseg.cli.recipe_flags import Axes, recipe_flags
 from jaxseg.display import printable
-from jaxseg.errors import JaxsegError, each_notice_once, notice
+from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe.overrides import Overrides
 
 if TYPE_CHECKING:
-    from jaxseg.inference.folder import Runner
-    from jaxseg.inference.jobs import Job
+    from jaxseg.pipeline.folder import FolderRun
+    from jaxseg.pipeline.tasks import Task
 
 
 @recipe_flags
@@ -43,10 +43,15 @@ def predict(
         bool, typer.Option("--whole", help="Run on the whole image, not in the model's windows.")
     ] = False,
     axes: Axes = None,
+    series: file_flags.Series = None,
+    level: file_flags.Level = None,
+    nodata: file_flags.Nodata = None,
+    input_spacing: file_flags.InputSpacing = None,
     devices: options.Devices = None,
     mesh: options.MeshSizes = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
+    halos: options.Halos = "auto",
     trust: options.Trust = False,
     overwrite: options.Overwrite = False,
     coordinator: options.Coordinator = None,
@@ -60,15 +65,16 @@ def predict(
     if whole and overrides.window:
         raise JaxsegError("--whole and --window contradict each other. Give one.")
     with options.on_hosts(devices, mesh, coordinator, processes, process_id, slurm) as layout:
-        from jaxseg.inference.folder import Runner
-        from jaxseg.inference.jobs import plan_jobs
-        from jaxseg.inference.pipeline import Intake
-        from jaxseg.inference.predictor import Predictor
+        from jaxseg.pipeline.folder import FolderRun
+        from jaxseg.pipeline.intake import Intake
+        from jaxseg.pipeline.tasks import plan_tasks
+        from jaxseg.predictor import Predictor
 
+        reading = file_flags.parse_reading(series, level, nodata, input_spacing)
         network = options.open_model(model, trust, overrides, layout)
         if whole and network.recipe.window:
             notice(
-                "Warning: this model's source runs it in windows. With --whole its mask will "
+                "This model's source runs it in windows. With --whole its mask will "
                 "differ from the source's, and for a model trained on patches it is usually worse."
             )
             network.recipe = replace(network.recipe, window=None)
@@ -78,41 +84,43 @@ def predict(
             "probabilities": probabilities,
             "overlay": overlay,
         }
-        jobs = plan_jobs(inputs, outputs, network.recipe, overwrite)
-        predictor = Predictor(network, layout, memory=memory, precision=precision)
-        with each_notice_once():
-            _run(Runner(predictor, Intake.of(network, axes), overwrite), jobs)
+        tasks = plan_tasks(inputs, outputs, network.recipe, overwrite)
+        predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
+        _run(FolderRun(predictor, Intake.of(network, axes, reading), overwrite), tasks)
 
 
-def _run(runner: "Runner", jobs: list["Job"]) -> None:
+def _run(run: "FolderRun", tasks: list["Task"]) -> None:
     import jax
 
     skipped = failed = 0
-    with _bars(len(jobs)) as (advance, within):
-        for outcome in replace(runner, progress=within).run(jobs):
-            job = outcome.job
-            if outcome.error and not job.in_folder:
+    with (
+        _bars(len(tasks)) as (advance, within),
+        closing(replace(run, progress=within).run(tasks)) as outcomes,
+    ):
+        for outcome in outcomes:
+            task = outcome.task
+            if outcome.error and not task.in_folder:
                 raise JaxsegError(outcome.error)
             if outcome.error:
                 failed += 1
-                print(f"Failed: {printable(job.case.files[0])}: {outcome.error}", file=sys.stderr)
-            elif not job.outputs:
+                print(f"Failed: {printable(task.case.files[0])}: {outcome.error}", file=sys.stderr)
+            elif not task.outputs:
                 skipped += 1
             elif jax.process_index() == 0:
-                print("Wrote", ", ".join(map(printable, job.outputs.values())), flush=True)
+                print("Wrote", ", ".join(map(printable, task.outputs.values())), flush=True)
             advance()
     if skipped:
-        notice(f"Skipped {skipped} of {len(jobs)} images, already done. --overwrite redoes them.")
+        notice(f"Skipped {skipped} of {len(tasks)} images, already done. --overwrite redoes them.")
     if failed:
         raise JaxsegError(
-            f"{failed} of {len(jobs)} images failed. Mend them and run this again: those that "
+            f"{failed} of {len(tasks)} images failed. Mend them and run this again: those that "
             "are done will be skipped."
         )
 
 
 @contextmanager
 def _bars(images: int) -> Iterator[tuple[Callable[[], None], Callable[[int, int], None]]]:
-    """On a terminal, a bar for the images and one for the windows or regions of the present one."""
+    """On a terminal, a bar for the images and one for the windows or tiles of the present one."""
     from rich import progress
     from rich.console import Console
 

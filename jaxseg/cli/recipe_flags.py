@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -12,6 +12,7 @@ from jaxseg.cli.options import parse_shape
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Clip, Rescale
 from jaxseg.recipe.overrides import Overrides
+from jaxseg.recipe.steps import Filter
 
 Axes = Annotated[
     str | None,
@@ -74,29 +75,49 @@ def _choice(*options: str) -> Callable[[str, str], str]:
 _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
     "scale": ("--scale", _number, "0.5", "Resize by this factor for the network."),
     "resize": ("--resize", parse_shape, "512x512", "Resize to this size for the network."),
+    "resize_filter": (
+        "--resize-filter",
+        _choice(*get_args(Filter)),
+        "|".join(get_args(Filter)),
+        "How to resize. Pillow's and torchvision's filters smooth as they shrink.",
+    ),
     "spacing": ("--spacing", _spacing, "1.5,1.5,2", "Resample to this voxel spacing."),
     "orientation": ("--orientation", lambda text, _: text.upper(), "RAS", "Orient volumes so."),
     "volume_axes": (
-        *("--volume-axes", _choice("xyz", "zyx"), "xyz|zyx"),
+        "--volume-axes",
+        _choice("xyz", "zyx"),
+        "xyz|zyx",
         "Read volumes as nibabel does (the default), or as SimpleITK does.",
     ),
     "channel_order": (
-        *("--channel-order", _channel_order, "bgr|2,1,0"),
+        "--channel-order",
+        _channel_order,
+        "bgr|2,1,0",
         "The image's channels that the network takes.",
     ),
     "clip": ("--clip", _range(Clip), "-100,300|1%,99%", "Clip values to a range or percentiles."),
     "input_range": (
-        *("--input-range", _range(Rescale), "0,4095|0%,100%"),
+        "--input-range",
+        _range(Rescale),
+        "0,4095|0%,100%",
         "The pixel values that become 0 and 1. With 0,1 they stay as they are.",
     ),
     "mean": (
-        *("--mean", _statistic, "0.5,0.5,0.5|imagenet|image"),
+        "--mean",
+        _statistic,
+        "0.5,0.5,0.5|imagenet|image",
         "Subtract this, after the input range. `image` measures each image.",
     ),
     "std": ("--std", _statistic, "0.2,0.2,0.2|imagenet|image", "Then divide by this."),
     "window": ("--window", parse_shape, "96x96x96", "Use sliding windows of this size."),
     "overlap": ("--overlap", _number, "0.5", "The fraction that windows share."),
     "flips": ("--flips", _flips, "0,1|none", "Average over mirror images along these axes."),
+    "average": (
+        "--average",
+        _choice("logits", "probabilities"),
+        "logits|probabilities",
+        "What is averaged over flips and windows.",
+    ),
     "activated": (
         "--outputs",
         lambda text, _: bool(("logits", "probabilities").index(text.lower())),
@@ -104,12 +125,16 @@ _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
         "What the network gives: probabilities if it ends in a sigmoid or softmax.",
     ),
     "decision": (
-        *("--decision", _choice("argmax", "regions", "multilabel"), "argmax|regions|multilabel"),
-        "One class a pixel, outputs painted in order, or a mask for each output.",
+        "--decision",
+        _choice("argmax", "regions", "multilabel", "none"),
+        "argmax|regions|multilabel|none",
+        "One class a pixel, outputs painted in order, a mask for each output, or an image.",
     ),
     "threshold": ("--threshold", _number, "0.5", "The probability that foreground must exceed."),
     "labels": (
-        *("--label-values", _labels, "0,255|'#000000,#ff0000'"),
+        "--label-values",
+        _labels,
+        "0,255|'#000000,#ff0000'",
         "What the mask holds for each class, background first.",
     ),
 }

@@ -2,13 +2,13 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from jaxseg.cli import options
+from jaxseg.cli import file_flags, options
 from jaxseg.cli.recipe_flags import Axes, recipe_flags
-from jaxseg.errors import JaxsegError, each_notice_once
+from jaxseg.errors import JaxsegError
 from jaxseg.recipe.overrides import Overrides
 
 Option = typer.Option
@@ -39,17 +39,35 @@ def train(
     train_norms: Annotated[
         bool, Option("--train-norms", help="Train batch norm even where it is frozen.")
     ] = False,
-    loss: Annotated[str, Option(help="dice+ce, dice or ce.")] = "dice+ce",
+    loss: Annotated[
+        str,
+        Option(help="dice, ce, focal or tversky, or several joined by +. For images, l1 or mse."),
+    ] = "dice+ce",
+    weight_maps: Annotated[
+        Path | None, Option(help="A folder with a map of each image's pixels' weights in the loss.")
+    ] = None,
     class_weights: Annotated[str | None, Option(help="One for each class, such as 1,5.")] = None,
     ignore: options.Ignore = None,
     crop: Annotated[str | None, Option(help="Train on random crops, such as 512x512.")] = None,
     flip: Annotated[bool, Option(help="Mirror examples at random, along every axis.")] = True,
-    validation: Annotated[float, Option(min=0, max=0.9, help="The share held out.")] = 0.2,
+    augment: Annotated[
+        Literal["none", "flips", "full"],
+        Option(help="With full, examples are also rotated, scaled and changed in intensity."),
+    ] = "flips",
+    validation: Annotated[
+        float | None, Option(min=0, max=0.9, help="The share held out. Default: 0.2.")
+    ] = None,
+    fold: Annotated[str | None, Option(help="Hold out fold K of N, such as 1/5.")] = None,
+    validation_images: Annotated[Path | None, Option(help="Validate on this folder.")] = None,
+    validation_masks: Annotated[Path | None, Option(help="The masks of that folder.")] = None,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Write events in the run's folder.")
+    ] = False,
     every: Annotated[
         int | None, Option(min=1, help="Steps between validations and checkpoints.")
     ] = None,
     monitor: Annotated[
-        str, Option(help="Keep the best by dice, iou, foreground_accuracy or loss.")
+        str, Option(help="Keep the best by dice, iou, foreground_accuracy, psnr or loss.")
     ] = "dice",
     patience: Annotated[
         int | None, Option(min=1, help="Stop after this many validations with no improvement.")
@@ -59,10 +77,18 @@ def train(
     widths: Annotated[str | None, Option(help="New UNet: such as 32,64,128.")] = None,
     norm: Annotated[str | None, Option(help="New UNet: batch, instance, group or none.")] = None,
     axes: Axes = None,
+    series: file_flags.Series = None,
+    level: file_flags.Level = None,
+    nodata: file_flags.Nodata = None,
+    input_spacing: file_flags.InputSpacing = None,
+    image_suffix: file_flags.ImageSuffix = None,
+    mask_suffix: file_flags.MaskSuffix = None,
+    skip_unlabelled: file_flags.SkipUnlabelled = False,
     devices: options.Devices = None,
     mesh: options.MeshSizes = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
+    halos: options.Halos = "auto",
     accumulate: options.Accumulate = 1,
     shard_weights: options.ShardWeights = False,
     trust: options.Trust = False,
@@ -93,28 +119,53 @@ def train(
         import jax
 
         from jaxseg.store import RUN_MODEL
-        from jaxseg.training.job import Data, Fresh, Job, Learning
+        from jaxseg.training.job import Data, Learning, NewUNet, TrainingJob
         from jaxseg.training.labels import parse_label
         from jaxseg.training.loop import Schedule
+        from jaxseg.training.pairs import Pairing
         from jaxseg.training.run import Run
-        from jaxseg.training.step import Options
+        from jaxseg.training.split import Holdout
+        from jaxseg.training.step import StepOptions
 
         Run.check(out, overwrite)
-        frozen = tuple(freeze or ())
-        job = Job(
-            Data(
-                images, masks, axes, parse_label(ignore), validation, batch_size, size, flip, seed
-            ),
-            Learning(loss, weights, learning_rate, rates, weight_decay, frozen, train_norms),
-            Schedule(steps, None, every, monitor, patience),
-            Options(precision, memory, accumulate, shard_weights),
-            out,
-            overwrite,
+        data = Data(
+            images=images,
+            masks=masks,
+            axes=axes,
+            reading=file_flags.parse_reading(series, level, nodata, input_spacing),
+            pairing=Pairing(image_suffix, mask_suffix, skip_unlabelled),
+            ignore=parse_label(ignore),
+            weight_maps=weight_maps,
+            holdout=Holdout.of(validation, seed, fold, validation_images, validation_masks),
+            batch_size=batch_size,
+            crop=size,
+            flip=flip and augment != "none",
+            augment=augment == "full",
+            seed=seed,
         )
-        fresh = Fresh(classes, spatial_dims, levels, norm, overrides)
-        with each_notice_once():
-            start = options.open_model(model, trust, overrides, layout) if model else fresh
-            progress = job(start, layout).progress
+        learning = Learning(
+            loss=loss,
+            class_weights=weights,
+            learning_rate=learning_rate,
+            rates=rates,
+            weight_decay=weight_decay,
+            freeze=tuple(freeze or ()),
+            train_norms=train_norms,
+        )
+        job = TrainingJob(
+            data,
+            learning,
+            Schedule(steps=steps, every=every, monitor=monitor, patience=patience),
+            StepOptions(precision, memory, accumulate, shard_weights),
+            out=out,
+            overwrite=overwrite,
+            halos=halos,
+            converted_from=model if model and not options.is_model_folder(model) else None,
+            tensorboard=tensorboard,
+        )
+        new = NewUNet(classes, spatial_dims, widths=levels, norm=norm, overrides=overrides)
+        start = options.open_model(model, trust, overrides, layout) if model else new
+        progress = job(start, layout).progress
         if jax.process_index() == 0:
             print(f"Wrote {out / RUN_MODEL}, from step {progress.best_step or progress.step}.")
 

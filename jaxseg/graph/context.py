@@ -6,15 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 @dataclass
 class Context:
-    """One run of a stored graph. Its floats are of type `dtype`, whatever PyTorch's were."""
+    """One run of a stored graph.
+
+    Attributes:
+        dtype: The float type of convolutions and matrix products, whatever PyTorch's was.
+        key: Gives a fresh random key.
+        where: The op that is being lowered, and its source line.
+        is_coordinates: Whether that op depends on neither the image nor a parameter.
+    """
 
     dtype: Any
     key: Callable[[], jax.Array]
     where: str = ""
+    is_coordinates: bool = False
+
+    @property
+    def wide(self) -> Any:
+        """The float type of coordinates, sizes and sums, which never narrows."""
+        return jnp.promote_types(self.dtype, jnp.float32)
 
 
 current: ContextVar[Context] = ContextVar("jaxseg_context")

@@ -1,12 +1,14 @@
-"""A model's ops at one input shape, as a list of steps to inspect, rewrite or run in parts."""
+"""A model's ops at one input shape, as a list of values to inspect, rewrite or run in parts."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxseg.ops.locality import Call, Keywords, Local, Locality, Reduction
 from jaxseg.ops.record import Placeholder
 
 
@@ -23,14 +25,17 @@ def history(outputs: Any) -> list[Placeholder]:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One value. `args` holds other values' numbers. The input and constants have no op."""
+class Value:
+    """One value. It is `op(*args, **options)`, where `args` holds other values' numbers.
+
+    The input and constants have no op.
+    """
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     op: Callable[..., Any] | None = None
     args: Any = ()
-    options: Mapping[str, Any] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[int]:
@@ -40,22 +45,61 @@ class Step:
     def nbytes(self) -> int:
         return math.prod(self.shape) * int(self.dtype.itemsize)
 
-    def option(self, name: str, default: Any = None) -> Any:
-        return (self.options or {}).get(name, default)
+    @property
+    def locality(self) -> Locality | None:
+        """How its op works on tiles."""
+        return getattr(self.op, "locality", None)
 
-    def run(self, values: Mapping[int, Any], **changes: Any) -> Any:
-        """Call the op on the values that it names."""
+    @property
+    def is_reduction(self) -> bool:
+        return isinstance(self.locality, Reduction)
+
+    @property
+    def slides(self) -> bool:
+        return isinstance(self.locality, Local) and self.locality.slides
+
+    @property
+    def maps(self) -> list[int]:
+        """The inputs that an op with a locality reads by rows."""
+        return list(jax.tree.leaves(self.args[:1]))
+
+    @property
+    def others(self) -> list[int]:
+        """The inputs that it reads whole."""
+        return list(jax.tree.leaves(self.args[1:]))
+
+    def run(self, arrays: Mapping[int, jax.Array]) -> jax.Array:
+        """Call the op on the arrays of the values that it names."""
         assert self.op is not None
-        arrays = jax.tree.map(values.__getitem__, self.args)
-        return self.op(*arrays, **{**(self.options or {}), **changes})
+        return self.op(*jax.tree.map(arrays.__getitem__, self.args), **self.options)
+
+    def bound(self, arrays: Mapping[int, jax.Array]) -> Call:
+        """The op as a function of its maps and options. `arrays` has its other inputs."""
+        op, structure = self.op, jax.tree.structure(self.args[0])
+        assert op is not None
+        others = jax.tree.map(arrays.__getitem__, self.args[1:])
+
+        def call(maps: Sequence[jax.Array], options: Keywords) -> jax.Array:
+            return op(jax.tree.unflatten(structure, maps), *others, **options)
+
+        return call
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Value 0 is the input, then come the constants, then the ops in order."""
+    """Value 0 is the input, then come the constants, then the ops in order.
 
-    steps: tuple[Step, ...]
+    `inputs` may name more values without an op, such as labels, that are read as the input is.
+    """
+
+    values: tuple[Value, ...]
     outputs: Any
+    inputs: tuple[int, ...] = (0,)
+
+    @property
+    def results(self) -> list[int]:
+        """The values in `outputs`."""
+        return jax.tree.leaves(self.outputs)
 
     @staticmethod
     def of(x: Placeholder, outputs: Any) -> tuple["Graph", list[Any]]:
@@ -68,13 +112,13 @@ class Graph:
         def numbered(tree: Any) -> Any:
             return jax.tree.map(lambda value: numbers[id(value)], tree)
 
-        steps = [Step(tuple(value.shape), value.dtype) for value in (x, *constants)]
-        steps += [Step(n.shape, n.dtype, n.op, numbered(n.args), n.options) for n in nodes]
-        return Graph(tuple(steps), numbered(outputs)), constants
+        values = [Value(tuple(value.shape), value.dtype) for value in (x, *constants)]
+        values += [Value(n.shape, n.dtype, n.op, numbered(n.args), n.options) for n in nodes]
+        return Graph(tuple(values), numbered(outputs)), constants
 
     def run(self, x: Any, constants: Sequence[Any]) -> Any:
         """Compute the outputs."""
-        values = dict(enumerate([x, *constants]))
-        for number in range(len(values), len(self.steps)):
-            values[number] = self.steps[number].run(values)
-        return jax.tree.map(values.__getitem__, self.outputs)
+        arrays = dict(enumerate([x, *constants]))
+        for number in range(len(arrays), len(self.values)):
+            arrays[number] = self.values[number].run(arrays)
+        return jax.tree.map(arrays.__getitem__, self.outputs)

@@ -1,27 +1,30 @@
-"""The sizes at which a captured graph is valid, as arithmetic that is read but never executed."""
+"""Conditions on an input's sizes, as arithmetic that is read but never executed."""
 
 import ast
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
+
+import numpy as np
 
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.mesh import spatial_axes
 
-Sizes = Mapping[str, int]
+Formula = Callable[[Mapping[str, np.ndarray]], Any]
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: math.pow,  # In floats, so that it overflows at once instead of filling the memory.
+    ast.Div: np.true_divide,
+    ast.FloorDiv: np.floor_divide,
+    ast.Mod: np.mod,
+    ast.Pow: np.float_power,  # In floats, so that it overflows instead of filling the memory.
     ast.USub: operator.neg,
-    ast.Not: operator.not_,
+    ast.Not: np.logical_not,
+    ast.And: np.logical_and,
+    ast.Or: np.logical_or,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -30,13 +33,14 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: operator.ge,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    f.__name__: f
-    for f in (min, max, abs, int, float, round, math.floor, math.ceil, math.trunc, math.sqrt)
+    "min": lambda *values: reduce(np.minimum, values),
+    "max": lambda *values: reduce(np.maximum, values),
+    "int": np.trunc,
+    "float": np.float64,
+    **{name: getattr(np, name) for name in ("abs", "round", "floor", "ceil", "trunc")},
+    **{name: getattr(np, name) for name in ("sqrt", "log2")},
 }
 _LONGEST = 20_000
-# How much padding is worth looking through, and the strides that networks are built on.
-_MOST_PADDING = 1024
-_STRIDES = [2**power for power in range(10)]
 
 
 def names(dims: int) -> tuple[str, ...]:
@@ -45,24 +49,25 @@ def names(dims: int) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def parse(text: str) -> Callable[[Sizes], Any]:
-    """A guard such as `height % 16 == 0`, as a function of the sizes."""
+def parse(text: str) -> Formula:
+    """A formula such as `height % 16 == 0`, as a function of arrays of sizes."""
     try:
         if len(text) > _LONGEST:
             raise ValueError("too long")
         return _build(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, KeyError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, KeyError, RecursionError, MemoryError, OverflowError):
         raise JaxsegError(f"The size condition {text[:80]!r} is not plain arithmetic.") from None
 
 
-def _build(node: ast.expr) -> Callable[[Sizes], Any]:
-    def call(function: Callable[..., Any], operands: Sequence[ast.expr]) -> Callable[[Sizes], Any]:
+def _build(node: ast.expr) -> Formula:
+    def call(function: Callable[..., Any], operands: Sequence[ast.expr]) -> Formula:
         parts = [_build(operand) for operand in operands]
         return lambda sizes: function(*[part(sizes) for part in parts])
 
     match node:
         case ast.Constant(value=int() | float() as value):
-            return lambda sizes: value
+            number = np.float64(value) if abs(value) >= 2**63 else value
+            return lambda sizes: number
         case ast.Name(id=name) if name in names(3):
             return lambda sizes: sizes.get(name, 1)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
@@ -70,48 +75,51 @@ def _build(node: ast.expr) -> Callable[[Sizes], Any]:
         case ast.UnaryOp(unary, operand):
             return call(_OPERATORS[type(unary)], [operand])
         case ast.BoolOp(word, values):
-            return call(lambda *v: all(v) if isinstance(word, ast.And) else any(v), values)
+            join = _OPERATORS[type(word)]
+            return call(lambda *truths: reduce(join, truths), values)
         case ast.IfExp(test, body, orelse):
-            return call(lambda choice, yes, no: yes if choice else no, [test, body, orelse])
+            return call(np.where, [test, body, orelse])
         case ast.Call(ast.Name(id=name), args, []):
             return call(_FUNCTIONS[name], args)
     raise ValueError(type(node).__name__)
 
 
-def failing(guards: Sequence[str], batch: int, spatial: Sequence[int]) -> list[str]:
-    """The guards that do not hold."""
-    sizes = dict(zip(names(len(spatial)), (batch, *spatial), strict=True))
-    return [guard for guard in guards if not _holds(guard, sizes)]
-
-
-def _holds(guard: str, sizes: Sizes) -> bool:
-    check = parse(guard)
+def evaluate(text: str, sizes: Any) -> np.ndarray:
+    """A formula's value for each row of `sizes`. A row is `(batch, *spatial)`."""
+    rows = np.atleast_2d(np.asarray(sizes, np.int64))
+    columns = dict(zip(names(rows.shape[1] - 1), rows.T, strict=True))
     try:
-        return bool(check(sizes))
-    except (ArithmeticError, TypeError, ValueError):
-        return False
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(parse(text)(columns), len(rows))
+    except (ArithmeticError, TypeError):
+        raise JaxsegError(f"The size condition {text[:80]!r} is not plain arithmetic.") from None
 
 
-def fit(
-    guards: Sequence[str], spatial: Sequence[int], traced: Sequence[int]
-) -> tuple[int, ...] | None:
-    """The smallest valid size that is no smaller than `spatial`. `traced` starts with a batch."""
-    batch, *known = traced
-    axes = names(len(known))
+def first_failing(guards: Sequence[str], sizes: Any) -> np.ndarray:
+    """For each row of `sizes`, the position of the first guard that fails, or `len(guards)`."""
+    rows = np.atleast_2d(np.asarray(sizes, np.int64))
+    position = np.full(len(rows), len(guards))
+    holding = np.arange(len(rows))
+    for number, guard in enumerate(guards):
+        holds = evaluate(guard, rows[holding]).astype(bool)
+        position[holding[~holds]] = number
+        holding = holding[holds]
+    return position
 
-    def is_valid(size: Sequence[int]) -> bool:
-        sizes = dict(zip(axes, (batch, *size), strict=True))
-        return all(_holds(guard, sizes) for guard in guards)
 
-    if is_valid(spatial):
-        return tuple(spatial)
-    # Most guards concern one axis, so each is searched with the others at sizes known to work.
-    apart = []
-    for axis, extent in enumerate(spatial):
-        trials = [*range(extent, extent + _MOST_PADDING), max(extent, known[axis])]
-        works = (n for n in trials if is_valid([*known[:axis], n, *known[axis + 1 :]]))
-        apart.append(next(works, extent))
-    rounded = [[n + -n % stride for n in spatial] for stride in _STRIDES]
-    squares = [[max(size)] * len(size) for size in rounded]
-    options = [apart, *rounded, *squares, list(map(max, spatial, known))]
-    return min((tuple(size) for size in options if is_valid(size)), key=math.prod, default=None)
+def hold(guards: Sequence[str], sizes: Any) -> np.ndarray:
+    """For each row of `sizes`, whether every guard holds."""
+    return np.asarray(first_failing(guards, sizes) == len(guards))
+
+
+def sides(guard: str) -> tuple[str, str] | None:
+    """The two formulas of an equation. None for any other guard."""
+    match ast.parse(guard, mode="eval").body:
+        case ast.Compare(left, [ast.Eq()], [right]):
+            return ast.unparse(left), ast.unparse(right)
+    return None
+
+
+def compares_with_one(guard: str, size: Sequence[int]) -> bool:
+    """Whether a guard is an equation with a side that is 1 at this size."""
+    return any(evaluate(side, size)[0] == 1 for side in sides(guard) or ())

@@ -7,11 +7,11 @@ from typing import Any
 from jaxseg.graph.tensor import Factor, Group, Map, Tensor, conform, is_local, local, plain, tidy
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.shuffle import depth_to_space
-from jaxseg.ops.window import per_axis
+from jaxseg.ops.stencil import per_axis
 
 
 @dataclass(frozen=True)
-class Image:
+class Spatial:
     """PyTorch's `(*batch, channels, *spatial)` as a channels-last array.
 
     `axes` has the array's axis for each of PyTorch's spatial axes. They may be in another order,
@@ -23,9 +23,9 @@ class Image:
     batch: tuple[Group, ...]
 
     @staticmethod
-    def of(x: Tensor, dims: int) -> "Image":
+    def of(x: Tensor, dims: int) -> "Spatial":
         """View the last `dims` axes as space. It gathers if they are not the array's."""
-        image = Image.in_place(x, dims)
+        image = Spatial.in_place(x, dims)
         if image is not None:
             return image
         if x.ndim - dims not in (1, 2):
@@ -33,10 +33,10 @@ class Image:
         batch = tuple(tidy([Factor(0, size)]) for size in x.shape[: -dims - 1])
         spatial = [tidy([Factor(i + 1, size)]) for i, size in enumerate(x.shape[-dims:])]
         data = conform(plain(x), [*batch, local(x.shape[-dims - 1]), *spatial], dims + 1).data
-        return Image(data, tuple(range(1, dims + 1)), batch)
+        return Spatial(data, tuple(range(1, dims + 1)), batch)
 
     @staticmethod
-    def in_place(x: Tensor, dims: int) -> "Image | None":
+    def in_place(x: Tensor, dims: int) -> "Spatial | None":
         """The view, if the tensor is a map that has one."""
         if not isinstance(x, Map) or x.ndim <= dims:
             return None
@@ -53,7 +53,7 @@ class Image:
             return None
         free = free[len(free) - spatial.count(()) :]
         axes = tuple(group[0].axis if group else free.pop(0) for group in spatial)
-        return Image(x.data, axes, tuple(batch))  # type: ignore[arg-type]
+        return Spatial(x.data, axes, tuple(batch))  # type: ignore[arg-type]
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -103,10 +103,12 @@ def shuffled(x: Tensor) -> Tensor:
     return Map(data, (*x.groups[:2], *grown))
 
 
-def in_order(x: Tensor, dims: int) -> Image:
+def in_order(x: Tensor, dims: int) -> Spatial:
     """The image whose array is exactly `(batch, *spatial, channels)` in PyTorch's order."""
-    image = Image.of(x, dims)
-    return image if image.axes == tuple(range(1, image.data.ndim - 1)) else Image.of(plain(x), dims)
+    image = Spatial.of(x, dims)
+    return (
+        image if image.axes == tuple(range(1, image.data.ndim - 1)) else Spatial.of(plain(x), dims)
+    )
 
 
 def spatial_axis(x: Tensor, axis: int) -> int | None:
@@ -115,7 +117,7 @@ def spatial_axis(x: Tensor, axis: int) -> int | None:
         return None
     group = x.groups[axis]
     if not group and axis >= 2 and x.ndim == x.data.ndim:
-        image = Image.in_place(x, x.ndim - 2)
+        image = Spatial.in_place(x, x.ndim - 2)
         return image.axes[axis - 2] if image else None
     return group[0].axis if len(group) == 1 and group[0].axis else None
 

@@ -1,52 +1,127 @@
 """Running a stored graph at one shape, by lowering each PyTorch op to `ops`."""
 
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.context import Context, current
-from jaxseg.graph.image import in_order
+from jaxseg.graph.gradients import with_gradient
 from jaxseg.graph.lowerings import find
+from jaxseg.graph.lowerings.by_parts import by_parts
 from jaxseg.graph.lowerings.products import forced
-from jaxseg.graph.program import Mode, Ref
+from jaxseg.graph.program import WITH_GRADIENT, Node, Ref, StoredGraph, references
+from jaxseg.graph.results import Output
+from jaxseg.graph.structure import input_name
 from jaxseg.graph.tensor import Map, plain
 
+# By the input (None), a node's number or a tensor's name.
+Values = MutableMapping[Any, Any]
+# Ops that read only the shape and type of their argument.
+_OF_SHAPES = ("sym_size", "sym_numel", "new_zeros", "new_ones", "new_empty", "new_full")
 
-def interpret(
-    mode: Mode, x: Any, tensors: Mapping[str, Any], key: Callable[[], jax.Array]
-) -> tuple[Any, dict[str, Any]]:
-    """The output for a channels-last input, and the new value of each buffer that was written."""
-    values: dict[Any, Any] = {**tensors, None: Map.of(x)}
-    written = {}
-    context = Context(x.dtype, key)
 
-    def resolve(argument: Any, lazy: bool) -> Any:
-        if isinstance(argument, list):
-            return [resolve(item, lazy) for item in argument]
-        if isinstance(argument, Ref):
-            return values[argument.to] if lazy else forced(values[argument.to])
-        return argument
+@dataclass
+class Interpreter:
+    """Runs a graph once.
 
-    token = current.set(context)
-    try:
-        for number, node in enumerate(mode.nodes):
-            context.where = f"{node.op.partition('.')[0]} at {node.at or 'an unknown line'}"
-            lowering = find(node.op)
-            args = [resolve(argument, lowering.is_lazy) for argument in node.args]
-            kwargs = {name: resolve(value, False) for name, value in node.kwargs.items()}
-            values[number] = lowering.function(*args, **kwargs)
+    Attributes:
+        varying: The input, the parameters, and the nodes so far that depend on their values.
+        differentiable: Whether to follow the gradients that the model's own code defines.
+    """
+
+    graph: StoredGraph
+    context: Context
+    varying: set[Any]
+    differentiable: bool
+
+    def __call__(
+        self, inputs: Sequence[Any], tensors: Mapping[str, Any], wanted: Sequence[Ref]
+    ) -> tuple[list[Output], dict[str, Any]]:
+        """The values that are wanted, and the new value of each tensor written.
+
+        The image comes first. It is channels-last, and so is any input with as many axes.
+        """
+        x = inputs[0]
+        values: Values = {**tensors, None: Map.of(x)}
+        for number, other in enumerate(inputs[1:], start=1):
+            values[input_name(number)] = Map.of(other) if other.ndim == x.ndim else other
+            self.varying.add(input_name(number))
+        token = current.set(self.context)
+        try:
+            self._run(self.graph.forward, values)
+            self.context.where = "the model's output"
+            outputs = [Output.of(_resolved(ref, values), x.ndim - 2) for ref in wanted]
+        except JaxsegError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise JaxsegError(
+                f"The model cannot run on an input of shape {x.shape}: {self.context.where} fails "
+                f"({str(error).splitlines()[0][:200] if str(error) else type(error).__name__}). "
+                "Check that PyTorch takes this size, and convert the model again at it."
+            ) from error
+        finally:
+            current.reset(token)
+        nodes = [self.graph.nodes[number] for number in self.graph.forward]
+        return outputs, {node.writes: values[node.writes] for node in nodes if node.writes}
+
+    def _run(self, numbers: Iterable[int], values: Values) -> None:
+        for number in numbers:
+            node = self.graph.nodes[number]
+            name = node.op.partition(".")[0]
+            if name not in _OF_SHAPES and not self.varying.isdisjoint(node.reads):
+                self.varying |= {number, node.writes or number}
+            self.context.where = f"{name} at {node.at or 'an unknown line'}"
+            self.context.is_coordinates = number not in self.varying
+            if node.op == WITH_GRADIENT:
+                values[number] = self._with_gradient(node, values)
+                continue
+            values[number] = _lowered(node, values)
             if node.writes:
-                values[node.writes] = written[node.writes] = plain(forced(values[number]))
-        return in_order(resolve(mode.output, False), x.ndim - 2).data, written
-    except JaxsegError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise JaxsegError(
-            f"The model cannot run on an input of shape {x.shape}: {context.where} fails "
-            f"({str(error).splitlines()[0][:200] if str(error) else type(error).__name__}). "
-            "Check that PyTorch takes this size, and convert the model again at it."
-        ) from error
-    finally:
-        current.reset(token)
+                values[node.writes] = plain(forced(values[number]))
+
+    def _with_gradient(self, node: Node, values: Values) -> Any:
+        result, cotangent, inputs, gradients = node.args
+        if not self.differentiable:
+            return _resolved(result, values)
+        numbers = self.graph.backward[cotangent.to]
+        read = [to for number in numbers for to in self.graph.nodes[number].reads]
+        needed = {*read, *references(gradients)} - {cotangent.to, *numbers}
+        saved = {to: forced(values[to]) for to in sorted(needed, key=str)}
+        if self.graph.is_random(numbers):
+            saved["random key"] = self.context.key()
+
+        def backward(arriving: Any, saved: Mapping[Any, Any]) -> list[Any]:
+            """Runs later, when JAX builds the backward pass."""
+            keys = (jax.random.fold_in(saved["random key"], n) for n in range(len(numbers)))
+            context = replace(self.context, key=keys.__next__)
+            later = replace(self, context=context, varying={*self.varying, cotangent.to})
+            local: Values = ChainMap({cotangent.to: arriving}, dict(saved))
+            token = current.set(context)
+            try:
+                later._run(numbers, local)
+                return list(_resolved(gradients, local))
+            finally:
+                current.reset(token)
+
+        return with_gradient(_resolved(result, values), _resolved(inputs, values), saved, backward)
+
+
+def _lowered(node: Node, values: Values) -> Any:
+    lowering = find(node.op)
+    kwargs = {key: _resolved(value, values) for key, value in node.kwargs.items()}
+    lower = partial(lowering.function, **kwargs)
+    result = by_parts(node.op, lower, _resolved(node.args, values, lazy=True))
+    return lower(*_resolved(node.args, values, lowering.is_lazy)) if result is None else result
+
+
+def _resolved(argument: Any, values: Values, lazy: bool = False) -> Any:
+    if isinstance(argument, list):
+        return [_resolved(item, values, lazy) for item in argument]
+    if isinstance(argument, Ref):
+        return values[argument.to] if lazy else forced(values[argument.to])
+    return argument

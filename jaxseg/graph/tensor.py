@@ -13,8 +13,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxseg.graph import promotion
 from jaxseg.graph.context import current
 from jaxseg.ops.pointwise import apply, gather, pointwise
+from jaxseg.ops.shuffle import space_to_depth
+from jaxseg.ops.stencil import Stencil
+
+# The longest run of positions that a reshape may move into the channels.
+_LONGEST_PATCH = 32
 
 
 class Factor(NamedTuple):
@@ -126,14 +132,44 @@ def conform(x: Tensor, groups: Sequence[Group], lead: int) -> Map:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Regroup the factors. Only cutting through the batch or a spatial axis takes a gather."""
+    """Regroup the factors. It gathers to cut the batch, or a spatial axis into long runs."""
     known = math.prod(n for n in shape if n != -1)
     shape = [math.prod(x.shape) // known if n == -1 else n for n in shape]
     if math.prod(shape) != math.prod(x.shape):
         raise ValueError(f"cannot reshape {x.shape} to {tuple(shape)}")
     if isinstance(x, Map) and (groups := _regroup(x.groups, shape)) is not None:
         return Map(x.data, groups)
+    if isinstance(x, Map) and (patches := _in_patches(x, shape)):
+        return reshape(patches, shape)
     return x if tuple(shape) == x.shape else apply(plain(x), fn=lambda a: a.reshape(shape))
+
+
+def _in_patches(x: Map, shape: Sequence[int]) -> Tensor | None:
+    """Where `shape` cuts spatial axes into short runs, `x` with those runs in its channels.
+
+    It has one axis for each factor.
+    """
+    # Each axis of `shape` is a step of so many elements.
+    steps = [math.prod(shape[axis:]) for axis in range(len(shape))]
+    factors, _ = x.factors()
+    runs = {}
+    for number, factor in enumerate(factors):
+        step = math.prod(later.size for later in factors[number + 1 :])
+        cuts = [cut // step for cut in steps if step < cut < step * factor.size and not cut % step]
+        if factor.axis and cuts and max(cuts) <= _LONGEST_PATCH and not factor.size % max(cuts):
+            runs[factor.axis] = max(cuts)
+    if not runs:
+        return None
+    window = [runs.get(axis, 1) for axis in range(1, x.lead)]
+    data = space_to_depth(x.data, window=Stencil.of(len(window), window, window))
+    coarse = [Factor(f.axis, f.size // runs[f.axis]) if f.axis in runs else f for f in factors]
+    patches = Map(data, (*((f,) for f in coarse), *(local(runs[axis]) for axis in sorted(runs))))
+    order = []
+    for number, factor in enumerate(factors):
+        order.append(number)
+        if factor.axis in runs:
+            order.append(len(factors) + sorted(runs).index(factor.axis))
+    return permute(patches, order)
 
 
 def _regroup(groups: Sequence[Group], shape: Sequence[int]) -> tuple[Group, ...] | None:
@@ -228,19 +264,21 @@ def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[Group]
     return Map(pointwise([x.data for x in maps], fn=unfolded), tuple(groups))
 
 
-def elementwise(fn: Callable[..., Any], *operands: Any) -> Tensor:
-    """`fn` on broadcast tensors and plain numbers. Weights take the activations' float type."""
+def elementwise(fn: Callable[..., Any], *operands: Any, dtype: Any = None) -> Tensor:
+    """`fn` on broadcast tensors and plain numbers, in the types that `promotion` gives.
+
+    `dtype` is the result's type, where it does not follow from the operands'.
+    """
     places = [i for i, operand in enumerate(operands) if is_tensor(operand)]
     numbers = [None if i in places else operand for i, operand in enumerate(operands)]
-    floats = [x.dtype for x in operands if isinstance(x, Map) and is_float(x)]
-    dtype = jnp.result_type(*floats) if floats else None
-    is_weight = [not isinstance(operands[i], Map) and is_float(operands[i]) for i in places]
+    types = promotion.of([operands[i].dtype for i in places], numbers, dtype)
 
     def call(*arrays: Any) -> Any:
         args = list(numbers)
-        for place, array, weight in zip(places, arrays, is_weight, strict=True):
-            args[place] = array.astype(dtype) if weight and floats else array
-        return jnp.asarray(fn(*args))
+        with types.enabled():
+            for place, array in zip(places, arrays, strict=True):
+                args[place] = types.operand(array)
+            return types.result(fn(*args))
 
     tensors = [operands[i] for i in places]
     maps = align(tensors) if tensors else None
@@ -267,6 +305,23 @@ def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: in
         return Map(pointwise([x.data for x in maps], fn=lambda *a: fn(*a, axis=-1)), groups)
     place = first.lead + axis
     return locally(lambda *arrays: fn(*arrays, axis=place), maps, groups)
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """`x` in another type."""
+    return x if x.dtype == dtype else elementwise(lambda a: a, x, dtype=dtype)
+
+
+def for_sums(x: Tensor) -> Tensor:
+    """`x` in a type that its sums and powers fit: at least float32, or int64."""
+    if not is_float(x):
+        return cast(x, np.dtype(np.int64))
+    return cast(x, current.get().wide) if x.dtype.itemsize == 2 else x
+
+
+def for_products(x: Tensor) -> Tensor:
+    """`x` in the type of convolutions and matrix products, which may have 16 bits."""
+    return cast(x, current.get().dtype) if is_float(x) else x
 
 
 def is_float(x: Tensor) -> bool:

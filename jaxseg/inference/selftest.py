@@ -1,55 +1,98 @@
-"""A quick proof that sharding gives one device's answer on the devices at hand."""
+"""A quick proof that the devices at hand give a CPU's answer, by every route."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
+from jaxseg.inference.runner import NetworkRunner
+from jaxseg.models import layers
 from jaxseg.models.unet import UNet
+from jaxseg.runtime.runtime import Runtime
 from jaxseg.sharding import transfer
-from jaxseg.sharding.gpus import compiler_options
-from jaxseg.sharding.mesh import describe, mesh_for
+from jaxseg.sharding.mesh import describe
 
 LIMIT = 1e-4
 
-# Odd sizes, and smooth activations, whose gradients do not jump when a rounding differs.
-_CASES: list[tuple[tuple[int, ...], dict[str, Any]]] = [
-    ((1, 135, 101, 3), {"norm": "batch", "up": "linear"}),
-    ((1, 27, 21, 19, 3), {"norm": "instance", "up": "transposed"}),
-]
+
+class _Awkward(nnx.Module):
+    """Pools, and convolutions whose halos XLA's partitioner is never left with."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.grouped = layers.Conv(4, 4, 3, padding=1, groups=2, rngs=rngs)
+        self.dilated = layers.Conv(4, 2, 3, padding=12, dilation=12, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = layers.avg_pool(layers.max_pool(x, 3, 1, 1), 3, 1, 1)
+        return self.dilated(self.grouped(x))
 
 
-def self_test(devices: Sequence[jax.Device]) -> list[tuple[str, float]]:
-    """The error of two small U-Nets' outputs and gradients, as a share of the largest value."""
-    found = []
-    for shape, options in _CASES:
-        dims = len(shape) - 2
-        model = UNet(
-            3, 2, dims, widths=(4, 8), activation="silu", down="conv", rngs=nnx.Rngs(0), **options
-        )
+def _unet(dims: int, norm: str, up: str) -> UNet:
+    """With smooth activations, whose gradients do not jump when a rounding differs."""
+    design: dict[str, Any] = {"widths": (4, 8), "activation": "silu", "down": "conv"}
+    return UNet(3, 2, dims, norm=norm, up=up, rngs=nnx.Rngs(0), **design)
+
+
+def reference_device(devices: Sequence[jax.Device]) -> jax.Device:
+    """A CPU device, unless `JAX_PLATFORMS` leaves the CPU out."""
+    with suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return devices[0]
+
+
+def self_test(devices: Sequence[jax.Device]) -> Iterator[tuple[str, float]]:
+    """What was run, and its error against `reference_device`, as a share of the largest value."""
+    reference = [reference_device(devices)]
+    cases: list[tuple[str, nnx.Module, tuple[int, ...], tuple[str, ...]]] = [
+        ("2-D U-Net", _unet(2, "batch", "linear"), (1, 135, 101, 3), ("xla", "manual")),
+        ("3-D U-Net", _unet(3, "instance", "transposed"), (1, 27, 21, 19, 3), ("xla", "manual")),
+        ("Pools, groups and dilation", _Awkward(nnx.Rngs(0)), (1, 135, 101, 4), ("xla", "manual")),
+    ]
+    if len(devices) > 1 and devices[0].platform != "cpu":
+        # Only blocks this large have their edges mended.
+        conv = layers.Conv(16, 2, 3, padding=1, rngs=nnx.Rngs(0))
+        cases.append(("A large conv", conv, (1, 1024 * len(devices), 1024, 16), ("manual",)))
+    for name, model, shape, routes in cases:
         x = np.random.default_rng(0).standard_normal(shape, np.float32)
-        mesh = mesh_for(devices, shape)
-        pairs = zip(_run(model, x, mesh), _run(model, x, mesh_for(devices[:1], shape)), strict=True)
-        for part, (actual, expected) in zip(("forward", "gradient"), pairs, strict=True):
-            error = float(np.abs(actual - expected).max() / np.abs(expected).max())
-            found.append((f"{dims}-D {part} on {describe(mesh.shape)}", error))
-    return found
+        expected = _output_and_gradient(model, x, Runtime(reference, halos="xla"))
+        for halos in routes:
+            runtime = Runtime(devices, halos=halos)
+            where = f"{halos} halos on {describe(runtime.mesh_for(shape).shape)}"
+            found = _output_and_gradient(model, x, runtime)
+            for part, ours, theirs in zip(("forward", "gradient"), found, expected, strict=True):
+                yield f"{name}, {part}, {where}", _error(ours, theirs)
+    yield "2-D U-Net, in tiles", _error_in_tiles(devices, reference)
 
 
-def _run(model: UNet, x: np.ndarray, mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
+def _error_in_tiles(devices: Sequence[jax.Device], reference: Sequence[jax.Device]) -> float:
+    model = _unet(2, "instance", "transposed")
+    x = np.random.default_rng(0).standard_normal((701, 403 * len(devices), 3), np.float32)
+    # The input and the first layer's result are already larger than this.
+    tiled = NetworkRunner(model, devices, memory="6MiB")
+    return _error(tiled.logits(x), NetworkRunner(model, reference, halos="xla").logits(x))
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
+def _output_and_gradient(
+    model: nnx.Module, x: np.ndarray, runtime: Runtime
+) -> tuple[np.ndarray, np.ndarray]:
     structure, *state = nnx.split(model, nnx.Param, ...)
 
-    def loss(params: Any, rest: Any, placed: jax.Array) -> tuple[jax.Array, jax.Array]:
-        y = nnx.merge(structure, params, rest, copy=True)(transfer.trim(placed, x.shape))
+    def loss(params: nnx.State, rest: nnx.State, placed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        merged: Any = nnx.merge(structure, params, rest, copy=True)
+        y = merged(transfer.trim(placed, x.shape))
         return jnp.sin(y).mean(), transfer.pad(y)
 
-    options = compiler_options(mesh.devices.flat[0])
-    with jax.set_mesh(mesh):
-        step = jax.jit(jax.grad(loss, has_aux=True), compiler_options=options)
-        gradients, y = step(*transfer.everywhere(state, mesh), transfer.place(x, mesh))
+    mesh = runtime.mesh_for(x.shape)
+    arguments = (*transfer.replicated(state, mesh), transfer.place(x, mesh))
+    step = runtime.lower(jax.jit(jax.grad(loss, has_aux=True)), arguments, mesh)
+    gradients, y = step.compiled(*arguments)
     flat = [transfer.fetch(gradient).ravel() for gradient in jax.tree.leaves(gradients)]
-    return transfer.fetch(y, (*x.shape[:-1], model.classes)), np.concatenate(flat)
+    return transfer.fetch(y, (*x.shape[:-1], y.shape[-1])), np.concatenate(flat)

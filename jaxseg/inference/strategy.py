@@ -3,212 +3,239 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
-from jax.sharding import Mesh
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.graph import Graph, Step
-from jaxseg.graph.regions import maps_of
-from jaxseg.inference.budget import GIB, MAX_GPU_ELEMENTS, MIB, agreed, host_memory, show
-from jaxseg.inference.network import Network, Rule
-from jaxseg.inference.plan import Plan, gathers_in, tally
-from jaxseg.inference.stages import Limits, plan_stages
-from jaxseg.inference.streamed import Constants, Pass, Streamed
-from jaxseg.inference.whole import Whole
-from jaxseg.models.base import Model
-from jaxseg.sharding.collectives import collectives, largest_tensor
-from jaxseg.sharding.mesh import make_mesh
+from jaxseg.graph.graph import Value
+from jaxseg.inference.mirrors import UNMIRRORED, Mirrors, mean_over_mirrors
+from jaxseg.inference.padded import Outline
+from jaxseg.inference.snapshot import Decision, Snapshot
+from jaxseg.inference.whole import WholeProgram
+from jaxseg.runtime.budget import MAX_GPU_ELEMENTS, as_flag, parse_memory, show
+from jaxseg.runtime.plan import Plan, gathers_in, tally
+from jaxseg.sharding.collectives import collectives
+from jaxseg.tiling.fitting import fit_tiles
+from jaxseg.tiling.program import TiledProgram, Traced
 
-# A CPU's tiles come out of the host's memory, and beyond these sizes they save little overlap.
-_CPU_TILES, _CPU_TILES_FROM_DISK = 4 * GIB, 900 * MIB
-# From disk to disk: the most to hold between passes, and the most positions to read at once.
-_HELD_FROM_DISK, _READ_FROM_DISK = 600 * MIB, 2**24
+_TOO_MANY = "the whole has a tensor of 2^31 elements or more, where cuDNN is reported to fail"
 
 
-@dataclass(frozen=True)
-class Job:
-    """One shape of input. `chunks` is not None when it streams from disk to disk."""
+class Workload:
+    """A network on one shape of input, and the programs that run it whole.
 
-    network: Network
-    x: jax.ShapeDtypeStruct
-    rule: Rule
-    mesh: Mesh
-    chunks: tuple[int, ...] | None = None
+    Those give the mean over `mirrors`, which tiles cannot.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        x: jax.ShapeDtypeStruct,
+        rule: Decision,
+        mirrors: Mirrors = UNMIRRORED,
+    ) -> None:
+        self.snapshot, self.runtime, self.x, self.rule = snapshot, snapshot.runtime, x, rule
+        self.mesh, self.size = self.runtime.mesh_for(x.shape), x.shape[1:-1]
+        self._mirrors = mirrors
+        self._whole: dict[str, WholeProgram] = {}
+
+    @cached_property
+    def traced(self) -> Traced | None:
+        return self.snapshot.trace(self.x, self.rule)
+
+    @cached_property
+    def outline(self) -> Outline:
+        return self.snapshot.outline(self.x, self.rule)
 
     @property
-    def on_cpu(self) -> bool:
-        return bool(self.mesh.devices.flat[0].platform == "cpu")
+    def values(self) -> Sequence[Value]:
+        return self.traced.graph.values if self.traced else ()
 
-    @cached_property
-    def traced(self) -> tuple[Graph, Constants] | None:
-        """None for a user's own module."""
-        if not isinstance(self.network.model, Model):
-            return None
-        return self.network.graph(self.x.shape, self.x.dtype, self.rule)
+    @property
+    def gathers(self) -> tuple[str, ...]:
+        return gathers_in(self.traced.graph) if self.traced else ()
 
-    @cached_property
-    def whole(self) -> Whole:
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it has a program of its own."""
+        return bool(self._whole)
+
+    def whole(self, halos: str | None = None) -> WholeProgram:
+        """Default halos: the runtime's first choice."""
+        halos = halos or self.runtime.halo_choices[0]
+        if halos not in self._whole:
+            # The graph is traced here, because that cannot be done inside the program's jit.
+            forward, weights = partial(self._forward, self.traced), self.snapshot.weights
+            self._whole[halos] = WholeProgram(forward, weights, self.x, self.runtime, halos)
+        return self._whole[halos]
+
+    def _forward(
+        self, traced: Traced | None, weights: Sequence[jax.Array], x: jax.Array
+    ) -> jax.Array:
+        if traced is None:
+            network = partial(self.snapshot.call, weights, rule=self.rule)
+        else:
+            network = partial(traced.graph.run, constants=traced.constants(weights))
+        return mean_over_mirrors(network, x, self._mirrors)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Known without compiling."""
         if self.traced is None:
-            return Whole(
-                self.network, lambda w, x: self.network.call(w, x, self.rule), self.x, self.mesh
-            )
-        graph, constants = self.traced
-        return Whole(self.network, lambda w, x: graph.run(x, constants(w)), self.x, self.mesh)
-
-    @property
-    def _steps(self) -> Sequence[Step]:
-        return self.traced[0].steps if self.traced else ()
+            return self.whole().output.shape
+        return self.values[self.traced.graph.outputs].shape
 
     @property
     def layer_bytes(self) -> int:
         """One device's share of the largest layer. A window holds its input beside its result."""
 
-        def layer(step: Step) -> int:
-            read = maps_of(step) if step.option("window") else ()
-            return step.nbytes + max((self._steps[value].nbytes for value in read), default=0)
+        def layer(value: Value) -> int:
+            read = value.maps if value.slides else ()
+            return value.nbytes + max((self.values[n].nbytes for n in read), default=0)
 
-        return max(map(layer, self._steps), default=0) // self.mesh.size
+        return max(map(layer, self.values), default=0) // self.mesh.size
 
     @property
     def map_elements(self) -> int:
         """One device's share of the largest map."""
-        return max((math.prod(step.shape) for step in self._steps), default=0) // self.mesh.size
+        return max((math.prod(value.shape) for value in self.values), default=0) // self.mesh.size
+
+    def is_roomy(self, budget: int) -> bool:
+        """Whether the budget would hold all values at once."""
+        total = sum(value.nbytes for value in self.values) // self.mesh.size
+        return self.traced is not None and total + 2 * self.snapshot.weights.nbytes <= budget
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A program for a job, and why."""
+    """A program for a workload, and why."""
 
-    job: Job
-    program: Whole | Streamed
-    budget: int
+    workload: Workload
+    program: WholeProgram | TiledProgram
     reason: str
 
     @cached_property
     def plan(self) -> Plan:
-        job, program, strategy, reason = self.job, self.program, "whole", self.reason
-        if isinstance(program, Streamed):
-            cut_axes = {a for stage in program.stages for a, n in enumerate(stage.counts) if n > 1}
+        workload, program, strategy, reason = self.workload, self.program, "whole", self.reason
+        if isinstance(program, TiledProgram):
+            cut_axes = {a for each in program.plans for a, n in enumerate(each.counts) if n > 1}
             strategy = "stripes" if len(cut_axes) <= 1 else "streamed"
-            tilings = [by(stage.counts) for stage in program.stages]
-            shown = ", ".join(tilings[:8]) + ", ..." * (len(tilings) > 8)
-            passes = "1 pass" if len(tilings) == 1 else f"{len(tilings)} passes"
-            reason += f", so it takes {passes} in overlapping tiles ({shown}), one a device"
+            reason += f", so it takes {_describe_tiles(program)}, one a device"
         return Plan(
-            input_shape=job.x.shape,
+            input_shape=workload.x.shape,
             output_shape=program.output.shape,
-            mesh=dict(job.mesh.shape),
+            mesh=dict(workload.mesh.shape),
             strategy=strategy,
             reason=reason,
             bytes_per_device=program.bytes_per_device,
-            budget=self.budget,
+            budget=workload.runtime.budget,
             host_bytes=program.host_bytes,
-            collectives=tally(collectives(program.compiled)),
-            gathers=gathers_in(job.traced[0]) if job.traced else (),
+            collectives=tally(collectives(program.executable.measured)),
+            gathers=workload.gathers,
+            halos=program.executable.halos,
         )
 
 
-def choose(job: Job, budget: int) -> Choice:
-    """The whole input if it fits, since that has no overlap to compute twice. Otherwise tiles."""
-    obstacle = _hopeless(job, budget) or _obstacle(job, budget)
-    if obstacle and job.traced and (streamed := _streamed(job, budget)):
-        return Choice(job, streamed, budget, obstacle)
-    # Without tiles, only the compiler may refuse the whole.
-    obstacle = _obstacle(job, budget)
-    if obstacle is None:
-        return Choice(job, job.whole, budget, "it fits, so nothing is computed twice")
+def _describe_tiles(program: TiledProgram) -> str:
+    counts = [by(each.counts) for each in program.plans]
+    passes = "1 pass" if len(counts) == 1 else f"{len(counts)} passes"
+    shown = counts if len(counts) <= 8 else [*counts[:8], "..."]
+    return f"{passes} in overlapping tiles ({', '.join(shown)})"
+
+
+def choose(workload: Workload, chunks: tuple[int, ...] | None = None) -> Choice:
+    """The program for the runtime's budget. With `chunks`, it streams from disk to disk."""
+    budget = workload.runtime.budget
+    found = _within(workload, budget, chunks)
+    if isinstance(found, Choice):
+        return found
     raise JaxsegError(
-        f"An input of {by(job.x.shape[1:-1])} does not fit in {show(budget)} a device: "
-        f"{obstacle}, and {_why_not_tiles(job)}. {_remedy(job, budget)}"
+        f"An input of {by(workload.x.shape[1:-1])} does not fit in {show(budget)} a device: "
+        f"{found}, and {_why_not_tiles(workload)}. {_remedy(workload, budget, chunks)}"
     )
 
 
-def _hopeless(job: Job, budget: int) -> str | None:
-    """Why the whole is not worth compiling. The margin is for maps that fusion spares."""
-    nbytes = job.layer_bytes
-    return f"one layer alone holds {show(nbytes)} a device" if nbytes > 1.5 * budget else None
+def whole_if_it_fits(workload: Workload) -> WholeProgram | None:
+    """The program for the whole input, with no search for tiles."""
+    budget = workload.runtime.budget
+    found = "" if _is_hopeless(workload, budget) else _whole_within(workload, budget)
+    program = found.program if isinstance(found, Choice) else None
+    return program if isinstance(program, WholeProgram) else None
 
 
-def _obstacle(job: Job, budget: int) -> str | None:
-    """Why the input cannot be run whole."""
-    too_many = "the whole has a tensor of 2^31 elements or more, where cuDNN is reported to fail"
-    if job.chunks is not None:
-        return "it is streamed from disk"
-    if not job.on_cpu and job.map_elements >= MAX_GPU_ELEMENTS:
-        return too_many
-    if job.whole.bytes_per_device > budget:
-        return f"the whole needs {show(job.whole.bytes_per_device)} a device"
-    if not job.on_cpu and largest_tensor(job.whole.compiled) >= MAX_GPU_ELEMENTS:
-        return too_many
-    return None
+def _is_hopeless(workload: Workload, budget: int) -> bool:
+    """Whether the whole is not worth compiling. The margin is for maps that fusion spares."""
+    return workload.layer_bytes > 1.5 * budget
 
 
-def _streamed(job: Job, budget: int) -> Streamed | None:
-    """Passes whose compiled memory is within the budget."""
-    assert job.traced is not None
-    (graph, constants), weights = job.traced, job.network.weight_bytes
-    devices = list(job.mesh.devices.flat)
-    mesh = make_mesh(batch=len(devices), devices=devices)
-    from_disk = job.chunks is not None
-    host = _HELD_FROM_DISK if from_disk else agreed(host_memory() // 2, devices)
-    enough = (
-        (_CPU_TILES_FROM_DISK if from_disk else _CPU_TILES) // len(devices)
-        if job.on_cpu
-        else budget
+def _within(workload: Workload, budget: int, chunks: tuple[int, ...] | None) -> Choice | str:
+    """The whole input if it fits, since that computes nothing twice. Or tiles, or the obstacle."""
+    is_hopeless = _is_hopeless(workload, budget)
+    found: Choice | str
+    if chunks is not None:
+        found = "it is streamed from disk"
+    elif is_hopeless:
+        found = f"one layer alone holds {show(workload.layer_bytes)} a device"
+    else:
+        found = _whole_within(workload, budget)
+    if isinstance(found, Choice) or workload.traced is None:
+        return found
+    if tiled := fit_tiles(workload.traced, workload.runtime, budget, chunks):
+        return Choice(workload, tiled, found)
+    # With no tiles to fall back on, only the compiler may refuse the whole.
+    return _whole_within(workload, budget) if is_hopeless and chunks is None else found
+
+
+def _whole_within(workload: Workload, budget: int) -> Choice | str:
+    """XLA's halos if they fit, or else manual ones, which hold less. Or else the obstacle."""
+    if not workload.runtime.on_cpu and workload.map_elements >= MAX_GPU_ELEMENTS:
+        return _TOO_MANY
+    reason, obstacle = "it fits, so nothing is computed twice", ""
+    for halos in workload.runtime.halo_choices:
+        program = workload.whole(halos)
+        executable = program.executable
+        if executable.fits(budget, is_likely=workload.is_roomy(budget)):
+            is_refused = executable.is_too_large_for_cudnn()
+            return _TOO_MANY if is_refused else Choice(workload, program, reason)
+        needs = show(program.bytes_per_device)
+        reason = f"it fits with manual halos, where XLA's need {needs} a device"
+        obstacle = f"the whole needs {needs} a device"
+        if executable.ran_out:
+            obstacle = "memory ran out while the whole was compiled"
+        if not executable.halos["xla"]:  # Manual halos would change nothing.
+            break
+    return obstacle
+
+
+def _why_not_tiles(workload: Workload) -> str:
+    if workload.traced is None:
+        name = type(workload.snapshot.model).__name__
+        return f"{name} is a module of your own, which has no graph to cut into tiles"
+    if workload.gathers:
+        return f"tiles do not help {workload.gathers[0]}, which needs a whole map"
+    return (
+        f"the smallest tiles do not fit beside {show(workload.snapshot.weights.nbytes)} of weights"
     )
 
-    for room in dict.fromkeys([min(budget - weights, enough), budget - weights]):
-        reads = _READ_FROM_DISK if from_disk else math.inf
-        limits = Limits(room, host, len(devices), job.on_cpu, job.chunks or (), reads)
-        correction = 1.0
-        while stages := plan_stages(graph, limits, correction):
-            passes = []
-            # The planner's estimate chooses a tiling, and the compiler's own figure accepts it.
-            for stage in stages:
-                while stage.cost < math.inf:
-                    attempt = Pass(job.network, constants, stage, mesh)
-                    if attempt.bytes_per_device - weights <= room:
-                        passes.append(attempt)
-                        break
-                    needed = 1.05 * (attempt.bytes_per_device - weights) / stage.estimate
-                    stage = stage.tiled(limits, needed)
-                else:
-                    correction = max(needed, 1.2 * correction)
-                    break
-            else:
-                return Streamed(passes)
-    return None
 
-
-def _why_not_tiles(job: Job) -> str:
-    if job.traced is None:
-        name = type(job.network.model).__name__
-        return f"{name} is a module of your own, which has no graph to cut into stripes"
-    if gathers := gathers_in(job.traced[0]):
-        return f"tiles do not help {gathers[0]}, which needs a whole map"
-    return f"the smallest tiles do not fit beside {show(job.network.weight_bytes)} of weights"
-
-
-def _remedy(job: Job, budget: int) -> str:
-    """A budget that is known to work and, if more devices would help, about how many."""
-    weights = job.network.weight_bytes
+def _remedy(workload: Workload, budget: int, chunks: tuple[int, ...] | None) -> str:
+    """A budget that has been tried and, if more devices would help, about how many."""
+    weights = workload.snapshot.weights.nbytes
     enough = max(budget, weights)
-    while True:
-        enough = math.ceil(enough * 1.5)
-        if _obstacle(job, enough) is None:
-            enough = job.whole.bytes_per_device
-            break
-        if job.traced and _streamed(job, enough):
-            break
+    found: Choice | str = ""
+    while not isinstance(found, Choice):
+        # As the user will give it: tiles that fit one budget need not fit a slightly larger one.
+        flag = as_flag(enough * 1.5)
+        enough = parse_memory(flag)
         if enough > 2**42:
             return "Use a smaller input, windows or more devices."
-    # Rounded up, since `show` rounds to the nearest.
-    remedy = f"It fits with --memory {show(enough * 1.006).replace(' ', '')}"
-    if budget > 2.5 * weights and not (job.traced and gathers_in(job.traced[0])):
-        activations = (job.whole.bytes_per_device - weights) * job.mesh.size
-        count = math.ceil(1.2 * activations / (budget - 2 * weights))
-        return f"{remedy}, or on about {count} devices."
-    return f"{remedy}."
+        found = _within(workload, enough, chunks)
+    if isinstance(found.program, WholeProgram):
+        flag = as_flag(found.program.bytes_per_device)
+    if chunks is not None or workload.gathers or budget <= 2.5 * weights:
+        return f"It fits with --memory {flag}."
+    activations = (workload.whole().bytes_per_device - weights) * workload.mesh.size
+    count = math.ceil(1.2 * activations / (budget - 2 * weights))
+    return f"It fits with --memory {flag}, or on about {count} devices."

@@ -1,47 +1,48 @@
 """The whole input in one program, split over the mesh."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxseg.inference.network import Network
+from jaxseg.runtime.runtime import Runtime
+from jaxseg.runtime.weights import Weights
 from jaxseg.sharding import transfer
-from jaxseg.sharding.collectives import bytes_per_device
 
 Forward = Callable[[Sequence[jax.Array], jax.Array], jax.Array]
 
 
-class Whole:
-    """Compiles `forward(weights, x)` for one shape and mesh, and runs it."""
+class WholeProgram:
+    """`forward(weights, x)`, for one shape."""
 
     host_bytes = 0
 
     def __init__(
-        self, network: Network, forward: Forward, x: jax.ShapeDtypeStruct, mesh: Mesh
+        self,
+        forward: Forward,
+        weights: Weights,
+        x: jax.ShapeDtypeStruct,
+        runtime: Runtime,
+        halos: str,
     ) -> None:
-        self.network, self.mesh = network, mesh
+        self._weights, self._mesh, self.runtime = weights, runtime.mesh_for(x.shape), runtime
 
         def program(weights: Sequence[jax.Array], placed: jax.Array) -> jax.Array:
             y = forward(weights, transfer.trim(placed, x.shape))
             self.output = jax.ShapeDtypeStruct(y.shape, y.dtype)
             return transfer.pad(y)
 
-        with network.tracing(mesh):
-            arguments = network.weight_shapes(mesh), transfer.padded(x.shape, x.dtype, mesh)
-            self.lowered = jax.jit(program, keep_unused=True).lower(*arguments)
+        arguments = weights.shapes(self._mesh), transfer.padded(x.shape, x.dtype, self._mesh)
+        jitted = jax.jit(program, keep_unused=True)
+        self.executable = runtime.lower(jitted, arguments, self._mesh, halos)
 
-    @cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        return self.network.compile(self.lowered, self.mesh)
-
-    @cached_property
+    @property
     def bytes_per_device(self) -> int:
-        return bytes_per_device(self.compiled)
+        return self.executable.bytes_per_device
 
-    def __call__(self, x: np.ndarray) -> Any:
-        y = self.compiled(self.network.weights(self.mesh), transfer.place(x, self.mesh))
-        return transfer.fetch(y, self.output.shape)
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return transfer.fetch(self.on_devices(transfer.place(x, self._mesh)), self.output.shape)
+
+    def on_devices(self, placed: jax.Array) -> jax.Array:
+        """Start it. The input and the result are padded, as `transfer` has them."""
+        return self.executable.compiled(self._weights.on(self._mesh), placed)

@@ -1,10 +1,28 @@
 """Deciding what each axis of a file is, and asking where that cannot be known."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jaxseg.errors import JaxsegError, notice
 
 _COLOURS = 4  # An axis no longer than this could be grey, RGB or RGBA.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's word on what files hold.
+
+    Attributes:
+        series: Which DICOM stack: its number in the listing, its UID or its description.
+        level: Which level of a pyramid is the image. 0 is the finest.
+        nodata: The value of pixels that hold no data, or "none" to ignore what files declare.
+        spacing: The size of a pixel of the finest level, as `(z, y, x)`, `(y, x)` or one for all.
+    """
+
+    series: str | None = None
+    level: int | None = None
+    nodata: float | Literal["none"] | None = None
+    spacing: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -16,19 +34,22 @@ class Wanted:
         channels: How many the file should hold.
         axes: The user's word on the axes, such as "ZYX".
         slices: The model is known to go through volumes slice by slice.
+        stored: The model's source reads stored values, and not what a viewer would show.
     """
 
     spatial_dims: int = 2
     channels: int = 1
     axes: str | None = None
     slices: bool = False
+    stored: bool = False
+    reading: Reading = Reading()
 
 
 def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_array: bool) -> str:
-    """Replace each ? among a file's axes with Z, Y, X, C, or - for an axis that is left out."""
+    """Replace each ? or T among a file's axes with Z, Y, X, C, or - for one that is left out."""
     if wanted.axes:
         return _given(name, shape, wanted.axes.upper())
-    letters = list(axes)
+    letters = list(_without_time(name, shape, axes, wanted))
 
     def kept() -> list[int]:
         return [i for i, letter in enumerate(letters) if letter != "-"]
@@ -53,6 +74,28 @@ def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_arr
     for i in spatial:
         letters[i] = free.pop(0) if letters[i] == "?" else letters[i]
     return "".join(letters)
+
+
+def _without_time(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted) -> str:
+    """A 2-D model goes through the frames of a time-lapse as it would through slices."""
+    if "T" not in axes:
+        return axes
+    count = shape[axes.index("T")]
+    if count == 1:
+        return axes.replace("T", "-")
+    if any(size > 1 and letter in "Z?" for letter, size in zip(axes, shape, strict=True)):
+        raise JaxsegError(
+            f"{name} holds a volume at each of {count} points in time. Save each on its own."
+        )
+    as_depth = axes.replace("Z", "-").replace("?", "-").replace("T", "Z")
+    if wanted.spatial_dims == 3 and not wanted.stored:
+        flag = "".join(letter for letter, size in zip(as_depth, shape, strict=True) if size > 1)
+        raise JaxsegError(
+            f"{name} holds {count} points in time, but the model takes volumes. If its frames are "
+            f"really slices, pass --axes {flag}."
+        )
+    notice("The file's frames are points in time. They go to the model as slices would.")
+    return as_depth
 
 
 def _channel_axis(

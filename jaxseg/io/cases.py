@@ -8,9 +8,9 @@ from pathlib import Path
 from jaxseg.config import read_config
 from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import formats
+from jaxseg.io import dicom, formats, places
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image
+from jaxseg.io.image import Image, is_dicom
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
@@ -41,7 +41,7 @@ class Case:
                     f"{wanted.channels}: files _0000 to _{wanted.channels - 1:04}."
                 )
             return image
-        return replace(image, spacing=self._spacing(image))
+        return image if wanted.reading.spacing else replace(image, spacing=self._spacing(image))
 
     def _spacing(self, image: Image) -> dict[str, float]:
         """nnU-Net takes a TIFF stack's spacing from `case.json`, and never from a picture."""
@@ -75,25 +75,28 @@ def is_folder(path: Path) -> bool:
 
 
 def _is_series(folder: Path) -> bool:
-    entries = _visible(folder)
-    if not any(map(formats.is_dicom, entries)):
-        return False
-    from jaxseg.io.itk import series
-
-    # Pictures that are a series each, such as radiographs, are so many images.
-    return any(len(files) > 1 for files in series(folder))
+    files = [path for path in _visible(folder) if is_dicom(path)]
+    return bool(files) and dicom.is_series(files)
 
 
 def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
+def _is_image(path: Path) -> bool:
+    if path.is_dir():
+        return not is_folder(path)
+    return not dicom.is_beside_scans(path) if is_dicom(path) else bool(formats.suffix(path))
+
+
 def _inside(folder: Path) -> list[Path]:
     found: list[Path] = []
     others: list[Path] = []
     for path in _visible(folder):
-        is_image = formats.suffix(path) or formats.is_dicom(path)
-        (found if (not is_folder(path) if path.is_dir() else is_image) else others).append(path)
+        if _is_image(path):
+            found.append(path)
+        elif not places.is_sidecar(path):
+            others.append(path)
     if not found:
         raise JaxsegError(f"{printable(folder)} holds no images. Subfolders are not searched.")
     if others:

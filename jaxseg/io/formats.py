@@ -1,6 +1,7 @@
 """Choosing a reader or a writer by a file's name.
 
-A format is a module with `read(path, name) -> Image` and `write(path, pixels, like)`.
+A format is a module with `read(path, name, wanted) -> Image` and, if masks are written in it,
+`write(path, pixels, like)`.
 """
 
 import os
@@ -15,17 +16,19 @@ from jaxseg.atomic import atomic
 from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image, Lazy, Pixels, reading
+from jaxseg.io.image import DICOM_SUFFIXES, Image, is_dicom, reading
+from jaxseg.lazy import Box, Lazy, Pixels
 
 # Suffix: the format, and the suffix that its masks get.
 _FORMATS = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp"), ("picture", ".png")),
     **{end: ("tiff", end) for end in (".ome.tif", ".ome.tiff", ".tif", ".tiff")},
-    **dict.fromkeys((".btf", ".tf8", ".svs"), ("tiff", ".tif")),
+    **dict.fromkeys((".btf", ".tf8", ".svs", ".ndpi", ".qptiff"), ("tiff", ".tif")),
+    **dict.fromkeys((".jp2", ".j2k", ".vrt"), ("gdal", ".tif")),
     **{end: ("nifti", end) for end in (".nii.gz", ".nii")},
     **dict.fromkeys((".nrrd", ".nhdr"), ("itk", ".nrrd")),
     **dict.fromkeys((".mha", ".mhd"), ("itk", ".mha")),
-    **dict.fromkeys((".dcm", ".dicom", ".ima"), ("itk", ".nii.gz")),
+    **dict.fromkeys(DICOM_SUFFIXES, ("dicom", ".nii.gz")),
     **{end: ("zarr", end) for end in (".ome.zarr", ".zarr")},
     ".npy": ("npy", ".npy"),
 }
@@ -52,14 +55,6 @@ def is_zarr(path: Path) -> bool:
     return path.is_dir() and any((path / name).exists() for name in _ZARR_FILES)
 
 
-def is_dicom(path: Path) -> bool:
-    """By name or by content, since scanners give their files no suffix."""
-    if suffix(path) or not path.is_file() or path.name.upper() == "DICOMDIR":
-        return suffix(path) in (".dcm", ".dicom", ".ima")
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-
-
 def mask_suffix(path: Path) -> str:
     """The suffix for the mask of `path`: its own, unless that format is lossy or only read."""
     return _FORMATS[suffix(path)][1] if suffix(path) else ".zarr" if is_zarr(path) else ".nii.gz"
@@ -79,14 +74,15 @@ def open_image(path: str | os.PathLike[str], wanted: Wanted) -> Image:
     if not path.exists():
         raise JaxsegError(f"{name} does not exist.")
     with reading(name):
-        is_series = (path.is_dir() and not suffix(path)) or is_dicom(path)
-        kind = "zarr" if is_zarr(path) else "itk" if is_series else format_of(path)
+        kind = "zarr" if is_zarr(path) else format_of(path)
+        if kind is None and (path.is_dir() or is_dicom(path)):
+            kind = "dicom"
         if kind is None:
             raise JaxsegError(
                 f"{name} is not an image that jaxseg reads. The names of those end in "
                 f"{', '.join(_FORMATS)}."
             )
-        image = _module(kind).read(path, name)
+        image = _module(kind).read(path, name, wanted)
     return image.settled(wanted)
 
 
@@ -118,7 +114,23 @@ def stack_channels(images: list[Image]) -> Image:
     shape = [first.stored.shape[first.axes.index(axis)] for axis in own]
     stored = Lazy((*shape, sum(image.channels for image in images)), read)
     chunked = all(image.chunked for image in images)
-    return replace(first, stored=stored, axes=own + "C", colours=None, alpha=False, chunked=chunked)
+    holed = [image for image in images if image.has_nodata]
+
+    def valid(box: Box) -> np.ndarray:
+        return ~np.any([image.read_with_gaps(box)[1] for image in holed], 0)  # type: ignore[arg-type]
+
+    return replace(
+        first,
+        stored=stored,
+        axes=own + "C",
+        colours=None,
+        alpha=False,
+        chunked=chunked,
+        nodata=None,
+        valid=valid if holed else None,
+        is_cut_out=False,
+        levels=(),
+    )
 
 
 def read_mask(path: str | os.PathLike[str], spatial_dims: int, axes: str | None = None) -> Any:
@@ -126,14 +138,23 @@ def read_mask(path: str | os.PathLike[str], spatial_dims: int, axes: str | None 
     return open_image(path, Wanted(spatial_dims, 1, axes, slices=True)).read(raw=True)
 
 
-def write_image(path: Path, pixels: Pixels, like: Image, *, overwrite: bool = False) -> None:
+def write_image(
+    path: Path, pixels: Pixels, like: Image, *, overwrite: bool = False, nodata: float | None = None
+) -> None:
     """Write `((z,) y, x, channels)` atomically, with the geometry of the image that it is of."""
     check_output_name(path)
+    like = replace(like, nodata=nodata)
+    is_map = format_of(path) in ("tiff", "picture")
+    sidecars = like.place.sidecars(path) if like.place and is_map else {}
     with atomic(path, overwrite=overwrite) as temporary:
         # Libraries tell formats by lower-case suffixes, and some stumble on other letters.
         plain = temporary.with_name("output" + suffix(path))
         _module(_FORMATS[suffix(path)][0]).write(plain, pixels, like)
         plain.rename(temporary)
+        for beside, data in sidecars.items():
+            if not (beside.is_file() and beside.read_bytes() == data):
+                with atomic(beside, overwrite=overwrite) as other:
+                    other.write_bytes(data)
 
 
 def _module(kind: str) -> Any:

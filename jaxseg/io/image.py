@@ -1,43 +1,24 @@
 """An image whose header has been read, and whose pixels are read when asked for."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.axes import Wanted, resolve
-from jaxseg.recipe.canvas import MAX_PIXELS
+from jaxseg.io.places import Place
+from jaxseg.lazy import Box, Lazy, Pixels
+from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
 
-Box = tuple[slice, ...]
-
-MAX_STREAMED_PIXELS = 2**40
 MAX_CHANNELS = 4096
-
-
-class Pixels(Protocol):
-    """An array, or something that computes or reads a box of one. Boxes have explicit bounds."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, box: Box, /) -> Any: ...
-
-
-@dataclass(frozen=True)
-class Lazy:
-    """`Pixels` from a function."""
-
-    shape: tuple[int, ...]
-    read: Callable[[Box], np.ndarray]
-
-    def __getitem__(self, box: Box) -> np.ndarray:
-        return self.read(box)
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -47,8 +28,8 @@ class Image:
     Attributes:
         name: What messages call it.
         stored: The array as the file lays it out.
-        axes: A letter for each stored axis: Z, Y, X or C, ? if the file does not say, and - for an
-            axis of length 1 that is left out.
+        axes: A letter for each stored axis: Z, Y, X or C, and - for an axis of length 1 that is
+            left out. Until it is `settled`, also T for time, and ? if the file does not say.
         kind: Medical values are never scaled by their type, and arrays have no colour model.
         affine: From an (x, y, z) index to RAS millimetres, as in NIfTI.
         spacing: The size of a pixel along X, Y and Z, where the file gives it, in `unit`.
@@ -56,6 +37,13 @@ class Image:
         colours: Turns stored values, such as palette indices or ink, into grey or RGB.
         chunked: A box costs only its own size to read.
         header: What the format's writer needs to give a mask the same geometry.
+        place: Where a map lies on the ground.
+        nodata: The value of pixels that hold no data. It may be NaN.
+        valid: Gives, for a spatial box, what is not zero where pixels hold data.
+        is_cut_out: Pixels that are wholly transparent hold no data.
+        levels: The coarser levels of a pyramid, finest first.
+        is_time_lapse: Its Z is time.
+        is_lossy: Its values were changed by compression.
     """
 
     name: str
@@ -70,6 +58,13 @@ class Image:
     colours: Callable[[np.ndarray], np.ndarray] | None = None
     chunked: bool = False
     header: dict[str, Any] = field(default_factory=dict)
+    place: Place | None = None
+    nodata: float | None = None
+    valid: Callable[[Box], np.ndarray] | None = None
+    is_cut_out: bool = False
+    levels: tuple["Image", ...] = ()
+    is_time_lapse: bool = False
+    is_lossy: bool = False
 
     @property
     def spatial_axes(self) -> str:
@@ -85,19 +80,129 @@ class Image:
         """How many channels are stored."""
         return self.stored.shape[self.axes.index("C")] if "C" in self.axes else 1
 
+    @property
+    def has_nodata(self) -> bool:
+        """Whether it may have pixels that hold no data."""
+        return self.nodata is not None or self.valid is not None or self.is_cut_out
+
     def settled(self, wanted: Wanted) -> "Image":
-        """The image with every axis named, checked against the limits."""
+        """The image as the user wants it read, with every axis named, within the limits."""
         if self.dtype.kind not in "buif":
             raise JaxsegError(f"{self.name} holds {self.dtype} values, not real numbers.")
         if 0 in self.stored.shape:
             raise JaxsegError(f"{self.name} is empty: its shape is {self.stored.shape}.")
         axes = resolve(self.name, self.stored.shape, self.axes, wanted, self.kind == "array")
-        image = replace(self, axes=axes, alpha=self.alpha and "C" in axes)
-        image._check_size(image.shape, MAX_STREAMED_PIXELS if self.chunked else MAX_PIXELS)
+        alpha, nodata = self.alpha and "C" in axes, wanted.reading.nodata
+        changes: dict[str, Any] = {
+            "axes": axes,
+            "alpha": alpha,
+            "is_cut_out": alpha and self.place is not None,  # As GDAL has it.
+            "is_time_lapse": not wanted.axes and ("T", "Z") in zip(self.axes, axes, strict=True),
+        }
+        if nodata == "none":
+            changes |= {"nodata": None, "valid": None, "is_cut_out": False}
+        elif nodata is not None:
+            changes["nodata"] = nodata
+        levels = [replace(level, **changes) for level in (self, *self.levels)]
+        if given := wanted.reading.spacing:
+            levels = [level._with_spacing(given, levels[0].shape) for level in levels]
+        number = wanted.reading.level or 0
+        if number >= len(levels):
+            sizes = ", ".join(f"{i} is {by(level.shape)}" for i, level in enumerate(levels))
+            raise JaxsegError(f"{self.name} has no level {number}: {sizes}. Check --level.")
+        # A level that the user names is read as it is, whatever spacing the recipe asks for.
+        others = levels[1:] if wanted.reading.level is None else ()
+        image = replace(levels[number], levels=tuple(others))
+        image._check_size(image.shape, MAX_STREAMED_PIXELS if image.chunked else MAX_PIXELS)
         return image
+
+    def _with_spacing(self, given: tuple[float, ...], finest: tuple[int, ...]) -> "Image":
+        """`given` is for the `finest` level. Two sizes leave a volume's z as it is."""
+        if len(given) > len(self.shape):
+            raise JaxsegError(f"--input-spacing has {len(given)} sizes, but {self.name} is 2-D.")
+        sizes = given * len(self.shape) if len(given) == 1 else given
+        rows = zip("XYZ", sizes[::-1], finest[::-1], self.shape[::-1], strict=False)
+        spacing = self.spacing | {axis: size * fine / own for axis, size, fine, own in rows}
+        if self.affine is None:
+            return replace(self, spacing=spacing, unit=self.unit or "µm")
+        lengths = np.linalg.norm(self.affine[:3, :3], axis=0)
+        factors = [spacing.get(axis, old) / old for axis, old in zip("XYZ", lengths, strict=True)]
+        return replace(self, spacing=spacing, affine=self.affine * [*factors, 1])
+
+    def reduced(self, stored: Pixels, valid: Callable[[Box], np.ndarray] | None) -> "Image":
+        """A coarser level, which covers the same extent. `valid` is its own mask, if it has one."""
+        sizes = zip(self.axes, self.stored.shape, stored.shape, strict=True)
+        factors = {axis: fine / coarse for axis, fine, coarse in sizes}
+        down, across = factors.get("Y", 1), factors.get("X", 1)
+        if self.valid and valid is None:
+            valid = _thinned(self.valid, (down, across))
+        return replace(
+            self,
+            stored=stored,
+            spacing={axis: size * factors.get(axis, 1) for axis, size in self.spacing.items()},
+            place=self.place and self.place.coarser(down, across),
+            header={**self.header, "resolution": {}},
+            valid=self.valid and valid,
+        )
+
+    def enlarged(self, shape: Sequence[int]) -> "Image":
+        """The geometry of the same extent in so many pixels, to write an output with."""
+        if tuple(shape) == self.shape:
+            return self
+        steps = dict(zip(self.spatial_axes, np.divide(self.shape, shape).tolist(), strict=True))
+        # From a new (x, y, z) index to an old one. Both count from the centre of the first pixel.
+        to_old = np.diag([*(steps.get(axis, 1) for axis in "XYZ"), 1])
+        to_old[:3, 3] = (to_old.diagonal()[:3] - 1) / 2
+        header = {**self.header, "to_old": to_old}
+        if dots := header.get("resolution"):
+            pairs = zip(dots["resolution"], "XY", strict=True)
+            header["resolution"] = dots | {"resolution": [n / d / steps[a] for (n, d), a in pairs]}
+        header["ome"] = {
+            axis: (meaning, shift + self.spacing.get(axis, 1) * (steps.get(axis, 1) - 1) / 2)
+            for axis, (meaning, shift) in header.get("ome", {}).items()
+        }
+        return replace(
+            self,
+            affine=None if self.affine is None else self.affine @ to_old,
+            spacing={axis: size * steps.get(axis, 1) for axis, size in self.spacing.items()},
+            place=self.place and self.place.coarser(steps["Y"], steps["X"]),
+            header=header,
+        )
 
     def read(self, box: Box | None = None, *, raw: bool = False) -> np.ndarray:
         """The pixels of a spatial box (default: all). `raw` keeps palette indices as they are."""
+        return self.read_with_gaps(box, raw=raw)[0]
+
+    def read_with_gaps(
+        self, box: Box | None = None, *, raw: bool = False
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The same, and where they hold no data, if the image `has_nodata`. Those pixels are 0."""
+        pixels = self._samples(box)
+        gaps = self._gaps(pixels, box) if self.has_nodata else None
+        if gaps is not None and gaps.any():
+            pixels = np.where(gaps[..., None], pixels.dtype.type(0), pixels)
+        if pixels.dtype.kind == "f" and not np.isfinite([pixels.min(), pixels.max()]).all():
+            raise JaxsegError(
+                f"{self.name} has NaN or infinite pixels, which would spread through the mask. "
+                "If they mark missing data, pass --nodata nan. Otherwise replace them first."
+            )
+        if pixels.dtype == bool:
+            pixels = pixels.astype(np.uint8) * np.uint8(1 if raw or self.colours else 255)
+        return self.colours(pixels) if self.colours and not raw else pixels, gaps
+
+    def _gaps(self, pixels: np.ndarray, box: Box | None) -> np.ndarray:
+        gaps = np.zeros(pixels.shape[:-1], bool)
+        if self.nodata is not None:
+            bands = pixels[..., :-1] if self.alpha else pixels
+            found = _equal(bands, self.nodata)
+            # In one band, 0 or a byte's value is only a colour. Any other spoils the pixel.
+            gaps |= found.all(-1) if self.nodata == 0 or bands.itemsize == 1 else found.any(-1)
+        if self.valid is not None:
+            with reading(self.name):
+                gaps |= self.valid(box or tuple(slice(0, size) for size in self.shape)) == 0
+        return gaps | (pixels[..., -1] == 0) if self.is_cut_out else gaps
+
+    def _samples(self, box: Box | None) -> np.ndarray:
         if box is None:
             self._check_size(self.shape, MAX_PIXELS)
             self._check_memory()
@@ -113,15 +218,7 @@ class Image:
         if "C" not in kept:
             pixels, kept = pixels[..., None], kept + "C"
         pixels = pixels.transpose([kept.index(axis) for axis in self.spatial_axes + "C"])
-        pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
-        if pixels.dtype == bool:
-            return pixels.astype(np.uint8) * np.uint8(1 if raw else 255)
-        if pixels.dtype.kind == "f" and not np.isfinite([pixels.min(), pixels.max()]).all():
-            raise JaxsegError(
-                f"{self.name} has NaN or infinite pixels, which would spread through the mask. "
-                "Replace them first, for example with numpy.nan_to_num."
-            )
-        return self.colours(pixels) if self.colours and not raw else pixels
+        return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
     def as_stored(self, array: np.ndarray) -> np.ndarray:
         """`(*spatial, channels)` with its spatial axes in this image's own order."""
@@ -145,6 +242,30 @@ class Image:
                 f"{self.name} has {by(self.shape)} pixels, which need {needed / 2**30:.0f} GiB, "
                 "more memory than this machine has. Store it as a tiled TIFF or Zarr, to stream it."
             )
+
+
+def _equal(pixels: np.ndarray, nodata: float) -> np.ndarray:
+    if math.isnan(nodata):
+        return ~np.isfinite(pixels)
+    if pixels.dtype.kind != "f":
+        return pixels == (int(nodata) if float(nodata).is_integer() else nodata)
+    # The value is kept as text, often with too few digits for the type's largest number.
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_huge = 1e30 < abs(nodata) < math.inf
+        near = abs(pixels / np.float64(nodata) - 1) < 1e-5 if is_huge else False
+        return near | (pixels == pixels.dtype.type(nodata)) | np.isnan(pixels)
+
+
+def _thinned(read: Callable[[Box], Any], factors: Sequence[float]) -> Callable[[Box], Any]:
+    """Read on a grid that is coarser by `factors`, from the pixel at the centre of each."""
+
+    def thinned(box: Box) -> np.ndarray:
+        pairs = zip(box, factors, strict=True)
+        at = [((np.arange(cut.start, cut.stop) + 0.5) * step).astype(int) for cut, step in pairs]
+        block = read(tuple(slice(int(one[0]), int(one[-1]) + 1) for one in at))
+        return block[np.ix_(*(one - one[0] for one in at))]
+
+    return thinned
 
 
 def from_array(array: Any, wanted: Wanted, name: str = "The image") -> Image:
@@ -203,12 +324,16 @@ def damaged(name: str, why: str) -> JaxsegError:
     )
 
 
-def boxes(shape: Sequence[int], tile: Sequence[int]) -> Iterator[Box]:
-    """The tiles that cover a shape, in C order."""
-    pairs = zip(shape, tile, strict=True)
-    return itertools.product(
-        *[[slice(at, min(at + step, n)) for at in range(0, n, step)] for n, step in pairs]
-    )
+def is_dicom(path: Path) -> bool:
+    """By name or by content, since scanners give their files no suffix."""
+    if path.name.lower().endswith(DICOM_SUFFIXES):
+        return True
+    if not path.is_file() or path.name.upper() == "DICOMDIR":
+        return False
+    with path.open("rb") as file:
+        head = file.read(132)
+    # A slide may be a TIFF and a DICOM file at once.
+    return head[128:] == b"DICM" and path.suffix.lower() not in (".tif", ".tiff")
 
 
 def upright(pixels: np.ndarray, orientation: int, y: int = 0) -> np.ndarray:
@@ -228,4 +353,6 @@ def turned(image: Image, orientation: Any) -> Image:
     whole = tuple(slice(0, size) for size in stored.shape)
     shape = upright(np.broadcast_to(0, stored.shape), orientation, y).shape
     pixels = Lazy(shape, lambda box: upright(stored[whole], orientation, y)[box])
-    return replace(image, stored=pixels, chunked=False, spacing={}, header={})
+    swap = {"X": "Y", "Y": "X"} if orientation > 4 else {}
+    spacing = {swap.get(axis, axis): size for axis, size in image.spacing.items()}
+    return replace(image, stored=pixels, chunked=False, spacing=spacing, header={}, levels=())

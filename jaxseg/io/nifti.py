@@ -6,7 +6,10 @@ from typing import Any
 import nibabel
 import numpy as np
 
-from jaxseg.io.image import Box, Image, Lazy
+from jaxseg.errors import JaxsegError
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import Image
+from jaxseg.lazy import Box, Lazy
 
 _UNITS = {"meter": "m", "mm": "mm", "micron": "µm"}
 _GEOMETRY = (
@@ -15,8 +18,10 @@ _GEOMETRY = (
 )
 
 
-def read(path: Path, name: str) -> Image:
+def read(path: Path, name: str, wanted: Wanted) -> Image:
     volume: Any = nibabel.load(path, mmap=False)
+    if not isinstance(volume, nibabel.Nifti1Image):
+        raise JaxsegError(f"{name} holds values on a surface (CIFTI), and not a volume.")
     header, shape, dtype = volume.header, volume.shape, volume.get_data_dtype()
     # Channels lie along the fourth axis, or along the fifth as the standard has it.
     axes = "XYZ"[: len(shape)] + "".join("-" if size == 1 else "C" for size in shape[3:])
@@ -38,8 +43,17 @@ def read(path: Path, name: str) -> Image:
         affine=volume.affine,
         spacing=dict(zip("XYZ", map(float, header.get_zooms()), strict=False)),
         unit=_UNITS.get(header.get_xyzt_units()[0]),
-        header={"nifti": header},
+        header={"nifti": header, "quantum": abs(getattr(volume.dataobj, "slope", 1))},
     )
+
+
+def _without_shear(affine: np.ndarray) -> np.ndarray | None:
+    """The grid on which ITK puts tilted slices. It opens a sheared NIfTI only if given this too."""
+    normal = np.cross(affine[:3, 0], affine[:3, 1])
+    normal *= np.linalg.norm(affine[:3, 2]) / np.linalg.norm(normal)
+    square = affine.copy()
+    square[:3, 2] = normal if normal @ affine[:3, 2] > 0 else -normal
+    return None if np.allclose(square, affine, rtol=0, atol=1e-6) else square
 
 
 def write(path: Path, pixels: np.ndarray, like: Image) -> None:
@@ -55,10 +69,15 @@ def write(path: Path, pixels: np.ndarray, like: Image) -> None:
         scaling = np.diag([*(like.spacing.get(axis, 1.0) for axis in "XYZ"), 1])
         volume = kind(array, scaling if like.affine is None else like.affine)
         volume.header.set_xyzt_units({v: k for k, v in _UNITS.items()}.get(like.unit or ""))
+        if (square := _without_shear(volume.affine)) is not None:
+            volume.set_qform(square, "scanner", update_affine=False)
     else:
         # Field by field, so that both forms stay as they were, and the scaling does not come along.
         volume = kind(array, None)
         for key in _GEOMETRY:
             volume.header[key] = source[key]
         volume.header["pixdim"][:4] = source["pixdim"][:4]
+        if (to_old := like.header.get("to_old")) is not None:
+            volume.header.set_sform(source.get_sform() @ to_old, int(source["sform_code"]))
+            volume.header.set_qform(source.get_qform() @ to_old, int(source["qform_code"]))
     nibabel.save(volume, path)

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxseg.io.image import Image, Lazy
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import Image
+from jaxseg.lazy import Lazy
 
 
-def read(path: Path, name: str) -> Image:
+def read(path: Path, name: str, wanted: Wanted) -> Image:
     # Mapping reads only the header, and refuses a short file and pickled objects.
     array = np.lib.format.open_memmap(path, "r")
     stored = Lazy(array.shape, lambda box: np.array(array[box]))

@@ -1,6 +1,7 @@
 """PNG, JPEG and the other everyday pictures, through Pillow."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ from PIL import Image as Pillow
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError
-from jaxseg.io.image import MAX_PIXELS, Image, Lazy, damaged, turned
+from jaxseg.io import places
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import MAX_PIXELS, Image, damaged, turned
+from jaxseg.lazy import Lazy
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
 _ORIENTATION = 274
+_NOT_RGB = ("CMYK", "YCbCr", "LAB")
 _TYPES = {"1": bool, "I": np.int32, "F": np.float32, "I;16": np.uint16, "I;16B": np.uint16}
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By the colour type in the header.
 
 
-def read(path: Path, name: str) -> Image:
+def read(path: Path, name: str, wanted: Wanted) -> Image:
     with path.open("rb") as file:
         head = file.read(26)
     with _open(path, head, name) as picture:
@@ -32,7 +37,8 @@ def read(path: Path, name: str) -> Image:
         late = picture.format == "PNG" and width * height <= MAX_PIXELS and _has_exif(path)
         exif = picture.getexif() if late else Pillow.Image.getexif(picture)
         orientation = None if picture.format == "TIFF" else exif.get(_ORIENTATION)
-    shape = (height, width, 3 if mode in ("CMYK", "YCbCr") else channels)
+        is_lossy = picture.format in ("JPEG", "MPO") or head[8:16] == b"WEBPVP8 "
+    shape = (height, width, 3 if mode in _NOT_RGB else channels)
 
     def decode() -> np.ndarray:
         if is_deep:
@@ -40,7 +46,7 @@ def read(path: Path, name: str) -> Image:
 
             return imagecodecs.png_decode(path.read_bytes())[..., :channels]
         with _open(path, head, name) as picture:
-            converted = picture.convert("RGB") if mode in ("CMYK", "YCbCr") else picture
+            converted = picture.convert("RGB") if mode in _NOT_RGB else picture
             pixels = np.asarray(converted)
             return (pixels.view(np.uint8) > 0 if mode == "1" else pixels).reshape(shape)
 
@@ -51,8 +57,13 @@ def read(path: Path, name: str) -> Image:
         "YXC",
         alpha=mode in ("LA", "RGBA"),
         colours=None if palette is None else lambda indices: palette[indices[..., 0]],
+        place=places.find(path),
+        nodata=places.noted_nodata(path),
+        is_lossy=is_lossy,
     )
-    return turned(image, orientation)
+    if wanted.stored:  # As scikit-image reads it: unturned, and a bit is 0 or 1.
+        return replace(image, colours=image.colours or np.asarray)
+    return image if image.place else turned(image, orientation)
 
 
 def _open(path: Path, head: bytes, name: str) -> Any:

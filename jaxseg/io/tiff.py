@@ -1,4 +1,4 @@
-"""TIFF, BigTIFF, OME-TIFF and GeoTIFF, through tifffile, a few tiles at a time if need be."""
+"""TIFF, OME-TIFF, GeoTIFF and slides, through tifffile, a few tiles at a time if need be."""
 
 import itertools
 import logging
@@ -6,23 +6,25 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
-from jaxseg.errors import JaxsegError, notice
-from jaxseg.io.image import Box, Image, Lazy, Pixels, boxes, damaged, turned
+from jaxseg.errors import notice
+from jaxseg.io import picture, places, tiff_meaning
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import Image, damaged, turned
+from jaxseg.io.tiff_writer import write
+from jaxseg.lazy import Box, Lazy
 
-_TILE = 512
+__all__ = ["read", "write"]
+
 _LARGEST_CHUNK = 2**24  # Values in one tile or strip, beyond which a box is not cheap to read.
-_LETTERS = {"X": "X", "Y": "Y", "Z": "Z", "C": "C", "S": "C"}
-# Pixel scale, tie points, transformation, the three GeoKey tags, and rational polynomials.
-_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
-_ORIENTATION = 274
-_KIND = tifffile.PHOTOMETRIC
+_LETTERS = {"X": "X", "Y": "Y", "Z": "Z", "T": "T", "C": "C", "S": "C"}
+_SLIDE_EXTRAS = ("thumbnail", "label", "macro", "map", "overview")
 
 
 @contextmanager
@@ -48,70 +50,164 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
         raise damaged(name, problems[0])
 
 
-def read(path: Path, name: str) -> Image:
+def read(path: Path, name: str, wanted: Wanted) -> Image:
     with _opened(path, name) as file:
-        series = _main_series(file, name)
-        page, shape = series.keyframe, tuple(series.shape)
+        series, locate = _main_series(file, name)
+        page = series.keyframe
+        tags = {code: page.tags[code].value for code in places.TAGS if code in page.tags}
+        spacing, unit = tiff_meaning.spacing(file, page)
+        is_slide = file.is_svs or file.is_ndpi or len(series.levels) > 1
+        facts: dict[str, Any] = {
+            "spacing": spacing,
+            "unit": unit,
+            "place": places.find(path, tags),
+            "header": {"resolution": _resolution(page), "pyramid": is_slide},
+            "is_lossy": page.compression in (6, 7),  # Old and new JPEG.
+        }
+        if tiff_meaning.needs_pillow(page) and not wanted.stored and len(series) == 1:
+            return replace(picture.read(path, name, wanted), **facts)
         axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
-        if series.kind == "shaped" and "Q" in series.axes and page.photometric != _KIND.RGB:
+        if (
+            series.kind == "shaped"
+            and "Q" in series.axes
+            and page.photometric != tifffile.PHOTOMETRIC.RGB
+        ):
             axes = "?" * len(axes)  # A bare array, whose last two axes were taken for Y and X.
-        pages = list(series)
-        if any(one is None for one in pages):
-            raise damaged(name, "some of its pages are missing")
-        for one in pages:
-            ends = np.add(one.dataoffsets, one.databytecounts)
-            if ends.max() > one.parent.filehandle.size:
-                raise damaged(name, "it ends before its pixels do")
-        leading = len(shape) - len(page.shape)
-        is_plain = shape[leading:] == page.shape and math.prod(shape[:leading]) == len(pages)
-        is_plain = is_plain and all(one.parent is file for one in pages)
-        chunked = is_plain and math.prod(page.chunks) <= _LARGEST_CHUNK
-        part = _box_reader(path, shape, pages) if chunked else None
-        spacing, unit = _spacing(file, page)
-        header = {"tiff": _geometry_tags(page)}
-        orientation = page.tags.valueof(_ORIENTATION)
-        colours = _colours(page, name)
-        whole = tuple(slice(0, size) for size in shape)
+        stored, chunked = _pixels(path, name, series, locate)
+        if not wanted.stored and _pages_differ(series):
+            shown = np.stack([_shown(file, one.aspage(), name) for one in series])
+            return Image(name, shown, shown.dtype, "?YXC", **facts)
+        masks = _masks(path, name, file)
+        image = Image(
+            name,
+            stored,
+            series.dtype,
+            axes,
+            alpha=tiff_meaning.has_alpha(page),
+            colours=np.asarray if wanted.stored else tiff_meaning.colours(file, page, name),
+            chunked=chunked,
+            nodata=_nodata(path, page),
+            valid=masks.get((page.imagelength, page.imagewidth)),
+            **facts,
+        )
+        levels = []
+        for number, level in enumerate(series.levels[1:], 1):
+            stored, chunked = _pixels(path, name, level, lambda f, n=number: locate(f).levels[n])
+            valid = masks.get((level.keyframe.imagelength, level.keyframe.imagewidth))
+            if level.axes == series.axes:
+                levels.append(replace(image.reduced(stored, valid), chunked=chunked))
+        orientation = page.tags.valueof("Orientation")
+    image = replace(image, levels=tuple(levels))
+    # GDAL and nnU-Net do not turn a picture.
+    is_as_stored = "Y" not in axes or image.place or image.valid or wanted.stored
+    return image if is_as_stored else turned(image, orientation)
+
+
+def _main_series(file: Any, name: str) -> tuple[Any, Callable[[Any], Any]]:
+    """The image, and how to find it again when the file is next opened."""
+    if not file.series:
+        raise damaged(name, "it holds no picture")
+    first, *others = found = _images(file)
+    kinds = {(one.shape, one.dtype, len(one)) for one in found}
+    if others and kinds == {(first.shape, first.dtype, 1)}:
+        return _joined(file), _joined
+    if others:
+        notice(f"{name} holds {len(found)} images. Using the first, of shape {first.shape}.")
+    return first, lambda again: again.series[0]
+
+
+def _images(file: Any) -> list[Any]:
+    """The series, without masks, thumbnails, and a slide's label."""
+    first, *others = file.series
+    return [first] + [
+        one
+        for one in others
+        if not (one.keyframe.is_mask or one.keyframe.is_reduced or one.keyframe.is_subifd)
+        and one.name.lower() not in _SLIDE_EXTRAS
+    ]
+
+
+def _joined(file: Any) -> Any:
+    """A stack that was written one page at a time."""
+    first, *_ = found = _images(file)
+    pages, shape = [one[0] for one in found], (len(found), *first.shape)
+    return tifffile.TiffPageSeries(pages, shape, first.dtype, "I" + first.axes)
+
+
+def _pages_differ(series: Any) -> bool:
+    """Whether each page of a plain stack needs colours of its own, as palettes may."""
+    first, kinds = series.keyframe, tifffile.PHOTOMETRIC
+    if first.parent.is_imagej or first.parent.is_ome or len(series) == 1:
+        return False
+    if any(one.keyframe.photometric != first.photometric for one in series):
+        return True
+    tables = (one.aspage().colormap for one in series if first.photometric == kinds.PALETTE)
+    return not all(np.array_equal(table, first.colormap) for table in tables)
+
+
+def _shown(file: Any, page: Any, name: str) -> np.ndarray:
+    axes, colours = page.axes.replace("S", "C"), tiff_meaning.colours(file, page, name)
+    return Image(name, page.asarray(), page.dtype, axes, colours=colours).read()
+
+
+def _pixels(path: Path, name: str, series: Any, locate: Callable[..., Any]) -> tuple[Lazy, bool]:
+    """A series' samples, and whether a box of them is cheap to read."""
+    page, shape, pages = series.keyframe, tuple(series.shape), list(series)
+    if any(one is None for one in pages):
+        raise damaged(name, "some of its pages are missing")
+    for one in pages:
+        # Some writers overstate the length of a strip that is not compressed.
+        lengths = np.minimum(one.databytecounts, page.nbytes if page.compression == 1 else 2**62)
+        if np.add(one.dataoffsets, lengths).max() > one.parent.filehandle.size:
+            raise damaged(name, "it ends before its pixels do")
+    leading = len(shape) - len(page.shape)
+    is_plain = shape[leading:] == page.shape and math.prod(shape[:leading]) == len(pages)
+    is_plain = is_plain and all(one.parent is page.parent for one in pages)
+    is_plain = is_plain and all(one.keyframe.hash == page.hash for one in pages)
+    chunked = is_plain and math.prod(page.chunks) <= _LARGEST_CHUNK
+    part = _box_reader(path, shape, pages) if chunked else None
+    whole = tuple(slice(0, size) for size in shape)
 
     def decode(box: Box) -> np.ndarray:
         if part and box != whole:
             return part(box)
         with _opened(path, name) as file:
-            if file.series[0].shape == shape:
-                return file.series[0].asarray()[box]
-            return np.stack([one.asarray() for one in file.series])[box]
+            if locate is _joined:  # Its pages may each be stored in their own way.
+                return np.stack([one.asarray() for one in _images(file)])[box]
+            return locate(file).asarray()[box]
 
-    image = Image(
-        name,
-        Lazy(shape, decode),
-        series.dtype,
-        axes,
-        spacing=spacing,
-        unit=unit,
-        alpha=bool(page.extrasamples) and page.extrasamples[-1] > 0 and not colours,
-        colours=colours,
-        chunked=chunked,
-        header=header,
-    )
-    return turned(image, orientation if "Y" in axes else None)
+    return Lazy(shape, decode), chunked
 
 
-def _main_series(file: Any, name: str) -> Any:
-    first, *others = file.series
-    if others and all(one.shape == first.shape and len(one) == 1 for one in file.series):
-        # A stack that was written one page at a time.
-        pages, shape = [one[0] for one in file.series], (len(file.series), *first.shape)
-        return tifffile.TiffPageSeries(pages, shape, first.dtype, "I" + first.axes)
-    if others:
-        notice(f"{name} holds {len(file.series)} images. Using the first, of shape {first.shape}.")
-    return first
+def _masks(path: Path, name: str, file: Any) -> dict[tuple[int, ...], Callable[[Box], Any]]:
+    """For each size that has one, GDAL's mask of valid pixels: in the file, or else beside it."""
+    found = [level for one in file.series[1:] if one.keyframe.is_mask for level in one.levels]
+    readers = {one.shape: _box_reader(path, one.shape, list(one)) for one in found}
+    if not found and (beside := path.with_name(path.name + ".msk")).is_file():
+        with _opened(beside, name) as other:
+            levels = other.series[0].levels
+            readers = {one.shape: _box_reader(beside, one.shape, list(one)) for one in levels}
+    return readers
+
+
+def _nodata(path: Path, page: Any) -> float | None:
+    text = str(page.tags.valueof("GDAL_NODATA", "")).strip()
+    return float(text.replace(",", ".")) if text else places.noted_nodata(path)
+
+
+def _resolution(page: Any) -> dict[str, Any]:
+    resolution = tuple(page.tags.valueof(name, (1, 1)) for name in ("XResolution", "YResolution"))
+    if not all(isinstance(pair, tuple) and len(pair) == 2 and all(pair) for pair in resolution):
+        return {}
+    return {"resolution": resolution, "resolutionunit": page.resolutionunit}
 
 
 def _box_reader(path: Path, shape: tuple[int, ...], pages: list[Any]) -> Callable[[Box], Any]:
     """Decode only the tiles or strips that a box touches."""
     page = pages[0].keyframe
-    decode, tables, leading = page.decode, page.jpegtables, len(shape) - len(page.shape)
-    places = [(one.dataoffsets, one.databytecounts) for one in pages]
+    decode, leading = page.decode, len(shape) - len(page.shape)
+    tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
+    extents = [(one.dataoffsets, one.databytecounts) for one in pages]
     # A page is held as (planes of samples, depth, rows, columns, samples of a pixel).
     full = page.shaped
     used = [i for i, size in enumerate(full) if size > 1 or i in (2, 3)]
@@ -123,17 +219,17 @@ def _box_reader(path: Path, shape: tuple[int, ...], pages: list[Any]) -> Callabl
         inner = dict(zip(used, box[leading:], strict=True))
         cuts = [inner.get(i, slice(0, 1)) for i in range(len(full))]
         spans = [range(c.start // n, -(-c.stop // n)) for c, n in zip(cuts, chunk, strict=True)]
-        numbers = np.arange(len(places)).reshape(shape[:leading])[box[:leading]].ravel()
-        result = np.zeros((len(numbers), *(cut.stop - cut.start for cut in cuts)), page.dtype)
+        numbers = np.arange(len(extents)).reshape(shape[:leading])[box[:leading]].ravel()
+        result = np.full((len(numbers), *(c.stop - c.start for c in cuts)), page.nodata, page.dtype)
         with path.open("rb") as file:
             for (plane, number), at in itertools.product(
                 zip(result, numbers, strict=True), itertools.product(*spans)
             ):
                 index = int(np.ravel_multi_index(at, grid))
-                offset, length = (column[index] for column in places[number])
-                if offset and length:  # Otherwise the tile was never written, and is zeros.
+                offset, length = (column[index] for column in extents[number])
+                if offset and length:  # Otherwise the tile was never written, and is nodata or 0.
                     file.seek(offset)
-                    block = decode(file.read(length), index, jpegtables=tables)[0][None]
+                    block = decode(file.read(length), index, **tables)[0][None]
                     _paste(plane, [cut.start for cut in cuts], block, np.multiply(at, chunk))
         return result.reshape([cut.stop - cut.start for cut in box])
 
@@ -145,87 +241,3 @@ def _paste(target: np.ndarray, target_at: Any, block: np.ndarray, block_at: Any)
     high = np.minimum(np.add(target_at, target.shape), np.add(block_at, block.shape))
     into, out_of = (tuple(map(slice, low - at, high - at)) for at in (target_at, block_at))
     target[into] = block[out_of]
-
-
-def _colours(page: Any, name: str) -> Callable[[np.ndarray], np.ndarray] | None:
-    if page.photometric == _KIND.PALETTE and page.colormap is not None:
-        table = page.colormap.T
-        table = (table >> 8 if table.max() > 255 else table).astype(np.uint8)
-        return lambda indices: table[indices[..., 0]]
-    if page.photometric == _KIND.MINISWHITE and page.dtype.kind == "u":
-        top = 2**page.bitspersample - 1
-        return lambda pixels: top - pixels
-    if page.photometric == _KIND.SEPARATED and page.dtype.kind == "u":
-        return _ink_to_rgb
-    is_jpeg = "JPEG" in getattr(page.compression, "name", "")
-    if page.photometric in (_KIND.CIELAB, _KIND.CFA) or (
-        page.photometric == _KIND.YCBCR and not is_jpeg
-    ):
-        raise JaxsegError(f"{name} stores {page.photometric.name} colours. Save it as RGB.")
-    return None
-
-
-def _ink_to_rgb(cmyk: np.ndarray) -> np.ndarray:
-    top = np.iinfo(cmyk.dtype).max
-    light = (top - cmyk).astype(np.float32)
-    return np.rint(light[..., :3] * light[..., 3:4] / top).astype(cmyk.dtype)
-
-
-def _spacing(file: Any, page: Any) -> tuple[dict[str, float], str | None]:
-    """Only microscopes' spacings count. A plain resolution tag is usually 72 dots per inch."""
-    if file.is_ome:
-        pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
-        given = {} if pixels is None else pixels.attrib
-        sizes = {a: float(given[key]) for a in "XYZ" if (key := f"PhysicalSize{a}") in given}
-        return sizes, given.get("PhysicalSizeXUnit", "µm") if sizes else None
-    imagej = file.imagej_metadata or {}
-    if "unit" not in imagej:
-        return {}, None
-    sizes = {axis: 1 / dots for axis, dots in zip("XY", page.resolution, strict=True) if dots}
-    unit = "µm" if imagej["unit"] in ("um", "micron", r"\u00B5m") else imagej["unit"]
-    return {**sizes, "Z": float(imagej.get("spacing", 1))}, unit
-
-
-def _geometry_tags(page: Any) -> dict[str, Any]:
-    tags = [page.tags[code] for code in _GEO_TAGS if code in page.tags]
-    extra = [
-        (tag.code, tag.dtype, tag.count, tag.value.encode() if tag.dtype == 2 else tag.value, True)
-        for tag in tags
-    ]
-    resolution = tuple(page.tags.valueof(name, (1, 1)) for name in ("XResolution", "YResolution"))
-    if not all(isinstance(pair, tuple) and all(pair) for pair in resolution):
-        return {"extratags": extra}
-    return {"extratags": extra, "resolution": resolution, "resolutionunit": page.resolutionunit}
-
-
-def write(path: Path, pixels: Pixels, like: Image) -> None:
-    *spatial, channels = pixels.shape
-    dtype = pixels[(slice(0, 1),) * len(spatial)].dtype
-    is_rgb = channels == 3 and dtype == np.uint8
-    metadata: dict[str, Any] = {"axes": like.spatial_axes + "S" * (channels > 1)}
-    for axis in like.spatial_axes:
-        if axis in like.spacing:
-            metadata[f"PhysicalSize{axis}"] = like.spacing[axis]
-            metadata[f"PhysicalSize{axis}Unit"] = like.unit or "µm"
-    is_tiled = min(spatial[-2:]) > _TILE or not isinstance(pixels, np.ndarray)
-    shape = tuple(spatial) if channels == 1 else pixels.shape
-    tiles = (
-        pixels[box].reshape(*(cut.stop - cut.start for cut in box[-2:]), -1)
-        for box in boxes(spatial, (1, _TILE, _TILE)[-len(spatial) :])
-    )
-    tifffile.imwrite(
-        path,
-        tiles if is_tiled else np.reshape(pixels, shape),  # type: ignore[call-overload]
-        shape=shape,
-        dtype=dtype,
-        tile=(_TILE, _TILE) if is_tiled else None,
-        bigtiff=math.prod(shape) * dtype.itemsize > 2**31,
-        ome=len(metadata) > 1 or ".ome." in path.name,
-        photometric="rgb" if is_rgb else "minisblack",
-        planarconfig="contig" if channels > 1 else None,
-        compression="zlib",
-        compressionargs={"level": 3},
-        buffersize=2**25,
-        metadata=metadata,
-        **like.header.get("tiff", {}),
-    )

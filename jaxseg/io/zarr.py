@@ -1,6 +1,8 @@
 """Zarr 2 and 3 and OME-Zarr, through TensorStore."""
 
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,11 @@ import tensorstore
 
 from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError
-from jaxseg.io.image import Image, Lazy, Pixels, boxes
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import Image
+from jaxseg.lazy import Lazy, Pixels, boxes
 
-_LETTERS = {"x": "X", "y": "Y", "z": "Z", "c": "C", "channel": "C"}
+_LETTERS = {"x": "X", "y": "Y", "z": "Z", "t": "T", "time": "T", "c": "C", "channel": "C"}
 _UNITS = {"nanometer": "nm", "micrometer": "µm", "millimeter": "mm", "meter": "m"}
 
 
@@ -19,10 +23,19 @@ def chunk_shape(spatial_dims: int) -> tuple[int, ...]:
     return (256, 256) if spatial_dims == 2 else (32, 32, 32)
 
 
-def read(path: Path, name: str) -> Image:
-    pyramid = None
-    if not _is_array(path):
-        path, pyramid = _finest_level(path, name)
+def read(path: Path, name: str, wanted: Wanted) -> Image:
+    if _is_array(path):
+        return _level(path, name, None, {})
+    group, pyramid = _find_pyramid(path, name)
+    finest, *coarser = (
+        _level(group / one["path"], name, pyramid, one)
+        for number, one in enumerate(pyramid["datasets"])
+        if number == 0 or _is_array(group / one["path"])
+    )
+    return replace(finest, levels=tuple(coarser))
+
+
+def _level(path: Path, name: str, pyramid: Any, dataset: dict[str, Any]) -> Image:
     version = 3 if (path / "zarr.json").exists() else 2
     array = tensorstore.open(_spec(path, version), read=True).result()
     names = _attributes(path).get("_ARRAY_DIMENSIONS", array.domain.labels)
@@ -31,7 +44,7 @@ def read(path: Path, name: str) -> Image:
         described = pyramid.get("axes", "tczyx"[-array.ndim :])
         described = [one if isinstance(one, dict) else {"name": one} for one in described]
         names = ["c" if one.get("type") == "channel" else one["name"] for one in described]
-        scale, shift = _placement(pyramid, array.ndim)
+        scale, shift = _placement((dataset, pyramid), array.ndim)
         for one, size, start in zip(described, scale, shift, strict=True):
             if (axis := one["name"].upper()) in tuple("ZYX"):
                 spacing[axis], geometry[axis] = size, (one, start)
@@ -48,7 +61,11 @@ def read(path: Path, name: str) -> Image:
         spacing=spacing,
         unit=unit,
         chunked=True,
-        header={"zarr": version, "ome": geometry},
+        header={
+            "zarr": version,
+            "ome": geometry,
+            "pyramid": bool(pyramid and pyramid["datasets"][1:]),
+        },
     )
 
 
@@ -64,23 +81,23 @@ def _attributes(path: Path) -> dict[str, Any]:
     return read_config(path / ".zattrs") if (path / ".zattrs").exists() else {}
 
 
-def _finest_level(path: Path, name: str) -> tuple[Path, dict[str, Any]]:
+def _find_pyramid(path: Path, name: str) -> tuple[Path, dict[str, Any]]:
     for group in (path, path / "0"):  # bioformats2raw puts the image one level down.
         attributes = _attributes(group)
         for pyramid in attributes.get("ome", attributes).get("multiscales", ()):
-            level = Path(pyramid["datasets"][0]["path"])
-            if level.is_absolute() or ".." in level.parts:
+            levels = [Path(one["path"]) for one in pyramid["datasets"]]
+            if any(level.is_absolute() or ".." in level.parts for level in levels):
                 raise JaxsegError(f"{name} names pixels outside itself, which are not read.")
-            return group / level, pyramid
+            return group, pyramid
     raise JaxsegError(
         f"{name} is neither a Zarr array nor an OME-Zarr image. If it is a group, give the path of "
         "an array inside it."
     )
 
 
-def _placement(pyramid: dict[str, Any], rank: int) -> tuple[list[float], list[float]]:
+def _placement(owners: tuple[Any, ...], rank: int) -> tuple[list[float], list[float]]:
     scale, shift = np.ones(rank), np.zeros(rank)
-    for owner in (pyramid["datasets"][0], pyramid):
+    for owner in owners:
         for one in owner.get("coordinateTransformations", ()):
             scale = scale * one.get("scale", 1)
             shift = shift * one.get("scale", 1) + one.get("translation", 0)
@@ -119,6 +136,8 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     *spatial, channels = pixels.shape
     version, chunks = like.header.get("zarr", 3), chunk_shape(len(spatial))
     is_ome = bool(like.spacing) or ".ome." in path.name
+    count = max(math.ceil(math.log2(max(spatial[-2:]) / 256)), 0) + 1
+    levels = count if is_ome and like.header.get("pyramid") else 1
     # OME-Zarr fixes the order. A plain array keeps its input's, with channels last.
     own = "".join(axis for axis in like.axes if axis in "ZYX")
     axes = "C" + like.spatial_axes if is_ome else own + "C"
@@ -134,22 +153,45 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     array = open_array(where, arranged(pixels.shape), arranged((*chunks, 1)), dtype, version, names)
     for box in boxes(spatial, [4 * size for size in chunks]):
         block = pixels[box] if channels > 1 else pixels[box][..., 0]
-        array[arranged((*box, slice(None)))] = block.transpose(order)
+        _fill(array[arranged((*box, slice(None)))], block.transpose(order), arranged((*chunks, 1)))
+    for level in range(1, levels):  # Every second pixel, so that labels stay labels.
+        finer = array[tuple(slice(None, None, 2 if axis in "YX" else 1) for axis in axes)]
+        array = open_array(
+            path / str(level), finer.shape, arranged((*chunks, 1)), dtype, version, names
+        )
+        for box in boxes(finer.shape, arranged([4 * size for size in (*chunks, 1)])):
+            _fill(array[box], finer[box].read().result(), arranged((*chunks, 1)))
     if is_ome:
-        _write_group(path, _pyramid(axes, like), version)
+        _write_group(path, _pyramid(axes, like, levels), version)
 
 
-def _pyramid(axes: str, like: Image) -> dict[str, Any]:
+def _fill(target: Any, block: np.ndarray, chunk: tuple[int, ...]) -> None:
+    """Every chunk's write ends before a failure is raised, or one could outlive the clean-up."""
+    target = target.translate_to[0]
+    writes = [target[box].write(block[box]) for box in boxes(block.shape, chunk)]
+    for error in [write.exception() for write in writes]:
+        if error is not None:
+            raise error
+
+
+def _pyramid(axes: str, like: Image, levels: int) -> dict[str, Any]:
     unit = {short: {"unit": long} for long, short in _UNITS.items()}.get(like.unit or "", {})
     plain = {axis: ({"name": axis.lower(), "type": "space", **unit}, 0.0) for axis in "ZYX"}
     known = {**plain, **like.header.get("ome", {}), "C": ({"name": "c", "type": "channel"}, 0.0)}
-    placement = [
-        {"type": "scale", "scale": [like.spacing.get(axis, 1.0) for axis in axes]},
-        {"type": "translation", "translation": [known[axis][1] for axis in axes]},
-    ]
+
+    def placement(step: int) -> list[dict[str, Any]]:
+        scale = [like.spacing.get(axis, 1.0) * (step if axis in "YX" else 1) for axis in axes]
+        return [
+            {"type": "scale", "scale": scale},
+            {"type": "translation", "translation": [known[axis][1] for axis in axes]},
+        ]
+
     return {
         "axes": [{"type": "space", **known[axis][0]} for axis in axes],
-        "datasets": [{"path": "0", "coordinateTransformations": placement}],
+        "datasets": [
+            {"path": str(level), "coordinateTransformations": placement(2**level)}
+            for level in range(levels)
+        ],
     }
 
 

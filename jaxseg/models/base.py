@@ -1,17 +1,50 @@
 """What every model that jaxseg can store has in common."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxseg.display import as_html, as_text
+from jaxseg.display import as_html, as_text, by
 from jaxseg.errors import JaxsegError
+from jaxseg.graph.structure import assembled
+from jaxseg.ops.pointwise import cast
 from jaxseg.ops.rows import pad
 from jaxseg.recipe import Recipe
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outputs:
+    """All that a model gives.
+
+    Attributes:
+        heads: The map that makes the mask, and then those of deep supervision.
+        named: Each output. A lone one's name is empty.
+        structure: How they are nested, as JSON.
+    """
+
+    heads: list[Any]
+    named: dict[str, Any]
+    structure: str = field(default='""', metadata={"static": True})
+
+    @staticmethod
+    def of(y: Any) -> "Outputs":
+        return Outputs([y], {"": y})
+
+    def nested(self) -> Any:
+        """As the source returns them."""
+        return assembled(json.loads(self.structure), self.named)
+
+    def each(self, function: Callable[[Any], Any]) -> "Outputs":
+        """With `function` applied once to each distinct array."""
+        done = {id(y): y for y in jax.tree.leaves(self)}
+        done = {key: function(y) for key, y in done.items()}
+        return jax.tree.map(lambda y: done[id(y)], self)
 
 
 class Model(nnx.Module):
@@ -70,9 +103,32 @@ class Model(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    def in_precision(self, x: jax.Array, dtype: Any) -> jax.Array:
+        """The output, with the activations in `dtype`."""
+        return self(cast(x, dtype))
+
+    def outputs(self, inputs: Sequence[jax.Array], dtype: Any) -> Outputs:
+        """Every output, from every input."""
+        if len(inputs) > 1:
+            raise JaxsegError(f"This model takes one input, not {len(inputs)}.")
+        return Outputs.of(self.in_precision(inputs[0], dtype))
+
+    @property
+    def input_count(self) -> int:
+        return 1
+
+    @property
+    def has_several(self) -> bool:
+        """Whether it takes more than one input, or gives more than one output."""
+        return False
+
     def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
         """The smallest size, no smaller than `spatial`, that the network takes."""
         return tuple(spatial)
+
+    def why_padded(self, spatial: Sequence[int]) -> str:
+        """A sentence on a size that `fit_size` changes."""
+        return f"This model does not take {by(spatial)}."
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
         """`batch` if the network takes that many examples at once, or else a number it takes."""
@@ -91,16 +147,36 @@ class Model(nnx.Module):
             raise JaxsegError(f"The network takes floats, not {dtype}. Scale and convert them.")
 
 
-def at_any_size(model: Any, x: jax.Array) -> jax.Array:
-    """`model(x)`, with zeros added at the end of `x` and cropped again if its size needs them."""
+def at_any_size(model: Any, x: jax.Array, dtype: Any = None) -> jax.Array:
+    """Of `outputs_at_any_size`, the map that makes the mask."""
+    return outputs_at_any_size(model, [x], dtype).heads[0]
+
+
+def outputs_at_any_size(model: Any, inputs: Sequence[jax.Array], dtype: Any = None) -> Outputs:
+    """The outputs, with zeros added at the end of the images and cropped again if a size needs it.
+
+    `dtype` is the type of the activations. Default: that of the first input.
+    """
+    x = inputs[0]
+    dtype = x.dtype if dtype is None else dtype
+    if not isinstance(model, Model):
+        y = model(cast(x, dtype), *inputs[1:])
+        if getattr(y, "ndim", None) != x.ndim:
+            name = type(model).__name__
+            raise JaxsegError(f"{name} must return one array, (batch, *spatial, classes).")
+        return Outputs.of(y)
     given = x.shape[1:-1]
-    fitted = model.fit_size(given) if isinstance(model, Model) else given
-    y = model(pad(x, [(0, want - have) for want, have in zip(fitted, given, strict=True)]))
-    if getattr(y, "ndim", None) != x.ndim:
-        name = type(model).__name__
-        raise JaxsegError(f"{name} must return one array, (batch, *spatial, classes).")
-    added = zip(y.shape[1:-1], given, fitted, strict=True)
-    return pad(y, [(0, -(out * (want - have) // want)) for out, have, want in added])
+    fitted = model.fit_size(given)
+    added = [(0, want - have) for want, have in zip(fitted, given, strict=True)]
+
+    def cropped(y: jax.Array) -> jax.Array:
+        if y.ndim != x.ndim:
+            return y
+        sizes = zip(y.shape[1:-1], given, fitted, strict=True)
+        return pad(y, [(0, -(out * (want - have) // want)) for out, have, want in sizes])
+
+    padded = [pad(each, added) if each.shape[1:-1] == given else each for each in inputs]
+    return model.outputs(padded, dtype).each(cropped)
 
 
 def require_model(model: nnx.Module, action: str) -> Model:

@@ -20,9 +20,12 @@ class Ensemble(Model):
         self.members = nnx.List(members)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        total = self.members[0](x)
+        return self.in_precision(x, x.dtype)
+
+    def in_precision(self, x: jax.Array, dtype: Any) -> jax.Array:
+        total = self.members[0].in_precision(x, dtype)
         for member in self.members[1:]:
-            total = pointwise([total, member(x)], fn=jax.numpy.add)
+            total = pointwise([total, member.in_precision(x, dtype)], fn=jax.numpy.add)
         return pointwise([total], fn=lambda y: y / len(self.members))
 
     def architecture(self) -> str:
@@ -30,6 +33,9 @@ class Ensemble(Model):
 
     def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
         return self.members[0].fit_size(spatial)
+
+    def why_padded(self, spatial: Sequence[int]) -> str:
+        return self.members[0].why_padded(spatial)
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
         return self.members[0].fit_batch(batch, spatial)

@@ -1,5 +1,6 @@
 """The model that runs a graph captured from PyTorch."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 from flax import nnx
 
 from jaxseg.display import by
-from jaxseg.errors import JaxsegError
-from jaxseg.graph import guards
-from jaxseg.graph.interpret import interpret
-from jaxseg.graph.passes import optimised
-from jaxseg.graph.program import Mode, Program
-from jaxseg.models.base import Model
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.graph import guards, paths
+from jaxseg.graph.context import Context
+from jaxseg.graph.interpret import Interpreter
+from jaxseg.graph.program import Mode, Program, Ref, StoredGraph, TrainingRecord
+from jaxseg.graph.rewrites import optimised
+from jaxseg.models.base import Model, Outputs
+from jaxseg.ops.pointwise import cast
+from jaxseg.ops.record import Placeholder, recording_gradients
 
 
 class Constant(nnx.Variable):
@@ -26,7 +30,8 @@ _VARIABLES = {"parameter": nnx.Param, "buffer": nnx.BatchStat, "constant": Const
 class Imported(Model):
     """A PyTorch model, with its parameters and buffers under their own names and layouts.
 
-    It starts with zeros for weights. `model.train()` and `model.eval()` choose between its graphs.
+    It starts with zeros for weights. `model.train()` and `model.eval()` choose between its modes,
+    and the input's size between a mode's graphs.
     """
 
     def __init__(self, program: Program) -> None:
@@ -39,8 +44,8 @@ class Imported(Model):
                 for name, held in program.tensors.items()
             }
         )
-        is_random = program.eval.is_random or (program.train and program.train.is_random)
-        self.rngs = nnx.Rngs(dropout=0) if is_random else None
+        graphs = (*program.eval.graphs, *program.train.graphs)
+        self.rngs = nnx.Rngs(dropout=0) if any(graph.is_random() for graph in graphs) else None
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -51,31 +56,101 @@ class Imported(Model):
         return self.program.traced[2:]
 
     @property
+    def training_record(self) -> TrainingRecord | None:
+        return self.program.training
+
+    @property
     def _mode(self) -> Mode:
-        return (
-            self.program.eval
-            if self.use_running_average
-            else self.program.train or self.program.eval
-        )
+        return self.program.eval if self.use_running_average else self.program.train
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    @property
+    def input_count(self) -> int:
+        return 1 + len(self.program.others)
+
+    @property
+    def has_several(self) -> bool:
+        return bool(self.program.others or self.program.eval.graphs[0].structure)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "recipe" and getattr(value, "output", None) is not None:
+            if value.output not in self.program.maps:
+                raise JaxsegError(
+                    f"The recipe names the output {value.output!r}, and this model's maps are "
+                    f"{list(self.program.maps) or 'not named'}."
+                )
+            self.classes = self.program.maps[value.output]
+        elif name == "recipe" and hasattr(self, "program"):
+            self.classes = self.program.classes
+        super().__setattr__(name, value)
+
+    def __call__(self, x: jax.Array, *others: jax.Array) -> Any:
+        return self.outputs([x, *others], x.dtype).nested()
+
+    def in_precision(self, x: jax.Array, dtype: Any) -> jax.Array:
+        return self.outputs([x], dtype).heads[0]
+
+    def outputs(self, inputs: Sequence[jax.Array], dtype: Any) -> Outputs:
+        """As under PyTorch's autocast, an input keeps its type until a convolution reads it."""
+        x, *others = inputs
         self.check_input(x.shape, x.dtype)
-        if failed := guards.failing(self._mode.guards, x.shape[0], x.shape[1:-1]):
-            raise self._refusal(x.shape, failed[0])
+        self._check_others(x.shape, others)
+        number = self._mode.graph_number(x.shape[:-1])
+        if number is None:
+            raise self._refusal(x.shape[:-1])
+        is_training, record = not self.use_running_average, self.training_record
+        if is_training and record and record.refusal:
+            notice(f"In train mode this model differs from PyTorch. {record.refusal}")
+        # A gradient's operands would only burden the tiles of a prediction.
+        differentiable = recording_gradients.value or not isinstance(x, Placeholder)
+        graph = self._mode.graphs[number]
+        run, heads = self._interpreter(graph, dtype, differentiable), self._heads(graph)
+        wanted = list(dict.fromkeys([*heads, *graph.outputs.values()]))
         tensors = {name: variable.get_value() for name, variable in self.tensors_by_name.items()}
+        found, written = optimised(lambda x: run([x, *others], tensors, wanted), x)
+        if is_training:
+            for name, value in written.items():
+                self.tensors_by_name[name].set_value(cast(value, tensors[name].dtype, is_map=False))
+        arrays = {ref: output.array for ref, output in zip(wanted, found, strict=True)}
+        named = {name: arrays[ref] for name, ref in graph.outputs.items()}
+        return Outputs([arrays[ref] for ref in heads], named, json.dumps(graph.structure))
 
+    def _heads(self, graph: StoredGraph) -> list[Ref]:
+        """Deep supervision belongs to the output that was the main one at conversion."""
+        name, first = self.recipe.output, self.program.eval.graphs[0]
+        if name is None or first.outputs[name] == first.output:
+            return [graph.output, *graph.auxiliary]
+        if name not in graph.outputs:
+            raise JaxsegError(f"In train mode the model has no output {name!r}.")
+        return [graph.outputs[name]]
+
+    def _check_others(self, shape: Sequence[int], others: Sequence[jax.Array]) -> None:
+        wanted = self._other_shapes(shape[:-1])
+        if [tuple(other.shape) for other in others] != wanted:
+            raise JaxsegError(
+                f"Beside an image of shape {tuple(shape)}, this model takes "
+                f"{', '.join(map(str, wanted)) or 'no other input'}, but it was given "
+                f"{', '.join(str(other.shape) for other in others) or 'none'}. Several inputs "
+                "can be given in Python: model(a, b), or Predictor.logits(a, b)."
+            )
+
+    def _other_shapes(self, size: Sequence[int]) -> list[tuple[int, ...]]:
+        shapes = [other.shape_for(size) for other in self.program.others]
+        return [(s[0], *s[2:], s[1]) if len(s) == len(size) + 1 else s for s in shapes]
+
+    def _interpreter(self, graph: StoredGraph, dtype: Any, differentiable: bool) -> Interpreter:
         def key() -> jax.Array:
             assert self.rngs is not None
             return jax.random.key(0) if self.use_running_average else self.rngs.dropout()
 
-        y, written = optimised(lambda x: interpret(self._mode, x, tensors, key), x)
-        if not self.use_running_average:
-            for name, value in written.items():
-                self.tensors_by_name[name].set_value(value.astype(tensors[name].dtype))
-        return y
+        held = self.program.tensors
+        parameters = {name for name in held if held[name].kind == "parameter"}
+        context = Context(jax.dtypes.canonicalize_dtype(dtype), key)
+        return Interpreter(graph, context, {None, *parameters}, differentiable)
 
     def architecture(self) -> str:
-        return f"a graph of {len(self.program.eval.nodes)} ops, captured at {by(self.traced_size)}"
+        first, *others = self.program.eval.graphs
+        branches = f", and {len(others)} more for other sizes" if others else ""
+        return f"a graph of {len(first.nodes)} ops, captured at {by(self.traced_size)}{branches}"
 
     def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
         """Follow `nnx.view`."""
@@ -83,38 +158,117 @@ class Imported(Model):
             self.use_running_average = use_running_average
         return others
 
+    def written_in_training(self) -> set[str]:
+        """The tensors that a forward pass in train mode may change."""
+        graphs = self.program.train.graphs
+        return {node.writes for graph in graphs for node in graph.nodes if node.writes}
+
+    def unreached_in_training(self, size: Sequence[int]) -> tuple[str, ...]:
+        """The parameters that get no gradient from `(batch, *spatial)`, padded if it must be."""
+        record = self.training_record
+        if record is None or not record.unreached:
+            return ()
+        padded = paths.nearest_size(self.program.train.paths, size, (size[0], *self.traced_size))
+        number = self.program.train.graph_number((size[0], *(padded or size[1:])))
+        return () if number is None else record.unreached[number]
+
     def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
-        traced = (self.program.traced[0], *self.traced_size)
-        fitted = guards.fit(self._mode.guards, spatial, traced)
-        if fitted == tuple(spatial) or (fitted and self.program.complete):
+        size = (self.program.traced[0], *spatial)
+        if self._mode.graph_number(size) is not None:
+            return tuple(spatial)
+        # Padding a size that PyTorch takes as it is would not give PyTorch's answer.
+        if not self._fails_in_pytorch(size):
+            raise self._not_captured(size)
+        if fitted := self._nearest(size, larger=True):
             return fitted
-        if self.program.complete:
-            raise JaxsegError(
-                f"This model takes {by(self.traced_size)}, and nothing as large as {by(spatial)}. "
-                f"Run it in windows, with --window {by(self.traced_size)}."
-            )
-        # Padding would not give PyTorch's answer, since PyTorch may take this size as it is.
+        window = by(self._nearest(size, larger=False) or self.traced_size)
         raise JaxsegError(
-            f"This model's code depends on the input's size, and the path captured at "
-            f"{by(self.traced_size)} does not hold at {by(spatial)}. Convert it again with "
-            f"--input-shape {by((self.in_channels, *spatial))} (in Python, input_shape)"
-            + (f", pad the input to {by(fitted)}," if fitted else "")
-            + f" or run it in windows, with --window {by(self.traced_size)}."
+            f"This model does not take {by(spatial)} or anything larger{self._evidence(size)}. "
+            f"It takes {window}: run it in windows, with --window {window}."
         )
+
+    def why_padded(self, spatial: Sequence[int]) -> str:
+        size = (self.program.traced[0], *spatial)
+        return f"This model does not take {by(spatial)}{self._evidence(size)}."
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
-        return (
-            self.program.traced[0] if guards.failing(self._mode.guards, batch, spatial) else batch
+        size = (batch, *spatial)
+        if self._mode.graph_number(size) is not None:
+            return batch
+        if not (self.program.separable or self._fails_in_pytorch(size)):
+            raise self._not_captured(size)
+        return self.program.traced[0]
+
+    def _nearest(self, size: Sequence[int], larger: bool) -> tuple[int, ...] | None:
+        known = (self.program.traced[0], *self.traced_size)
+        return paths.nearest_size(self._mode.paths, size, known, larger)
+
+    def _fails_in_pytorch(self, size: Sequence[int]) -> bool:
+        """Whether there is evidence that PyTorch rejects a size that has no graph."""
+        path, position = paths.stopping_guard(self._mode.paths, size)
+        if not paths.is_error(path, position):
+            return False
+        # Two sizes that must be equal may also differ if one is 1, for then it is broadcast.
+        if path.graph is None or self.program.version == 1:
+            return True
+        if not guards.compares_with_one(path.guards[position], size):
+            return True
+        return not self._traces(self._mode.graphs[path.graph], size)
+
+    def _traces(self, graph: StoredGraph, size: Sequence[int]) -> bool:
+        """Whether every op of a graph accepts what it is given at a size."""
+        run = self._interpreter(graph, np.float32, differentiable=False)
+        run.context.key = lambda: jax.random.key(0)
+        tensors = {n: Placeholder(t.shape, t.dtype) for n, t in self.program.tensors.items()}
+        x = Placeholder((*size, self.in_channels), np.dtype(np.float32))
+        others = map(Placeholder, self._other_shapes(size), (o.dtype for o in self.program.others))
+        try:
+            run([x, *others], tensors, [graph.output])
+        except JaxsegError:
+            return False
+        return True
+
+    def _evidence(self, size: Sequence[int]) -> str:
+        """Version 1 did not record which guards PyTorch needs, so nothing is claimed of it."""
+        if self.program.version == 1:
+            return ""
+        path, position = paths.stopping_guard(self._mode.paths, size)
+        line = path.lines[min(position, len(path.lines) - 1)] if path.lines else ""
+        return f", in PyTorch either ({line})" if line else ", in PyTorch either"
+
+    def _not_captured(self, size: Sequence[int]) -> JaxsegError:
+        path, position = paths.stopping_guard(self._mode.paths, size)
+        position = min(position, len(path.guards) - 1)
+        where = f" at {path.lines[position]}" if path.lines[position] else ""
+        cause = f"This model's code depends on the input's size (`{path.guards[position]}`{where})"
+        if self._mode.graph_number((self.program.traced[0], *size[1:])) is not None:
+            batches = [
+                n for n in range(1, 65) if self._mode.graph_number((n, *size[1:])) is not None
+            ]
+            return JaxsegError(
+                f"{cause}, and what it does with a batch of {size[0]} was not captured. Use a "
+                f"batch of {', '.join(map(str, batches[:8]))}."
+            )
+        near = [self._nearest(size, larger) for larger in (False, True)]
+        working = [by(each) for each in dict.fromkeys([*near, self.traced_size]) if each]
+        return JaxsegError(
+            f"{cause}, and what it does at {by(size[1:])} was not captured. Sizes that work "
+            f"include {', '.join(working)}. Convert it again with --input-shape "
+            f"{by((self.in_channels, *size[1:]))} (in Python, input_shape), or run it in windows, "
+            f"with --window {working[0]}."
         )
 
-    def _refusal(self, shape: Sequence[int], guard: str) -> JaxsegError:
-        fitted = self.fit_size(shape[1:-1])
-        if fitted == tuple(shape[1:-1]):
+    def _refusal(self, size: Sequence[int]) -> JaxsegError:
+        """Why a size that has no graph cannot run."""
+        fitted = self.fit_size(size[1:])
+        if fitted != tuple(size[1:]):
             return JaxsegError(
-                f"This model does not take a batch of {shape[0]} at {by(fitted)}: it needs "
-                f"{guard}. Use a batch of {self.program.traced[0]}."
+                f"{self.why_padded(size[1:])} Pad the input to {by(fitted)}, or use "
+                "jaxseg.Predictor, which pads and crops."
             )
+        if not self._fails_in_pytorch(size):
+            return self._not_captured(size)
         return JaxsegError(
-            f"This model does not take {by(shape[1:-1])}, in PyTorch either. Pad the input to "
-            f"{by(fitted)}, or use jaxseg.Predictor, which pads and crops."
+            f"This model does not take a batch of {size[0]} at {by(fitted)}"
+            f"{self._evidence(size)}. Use a batch of {self.program.traced[0]}."
         )

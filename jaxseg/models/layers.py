@@ -4,13 +4,18 @@ They take `(batch, *spatial, channels)` arrays, in 2-D or 3-D, and compute in th
 Arguments, defaults, parameter names and parameter layouts are PyTorch's. Elementwise functions
 such as `jax.nn.relu`, and `nnx.Dropout`, need nothing special.
 
-    class Small(nnx.Module):
-        def __init__(self, rngs):
-            self.conv = layers.Conv(3, 8, 3, padding="same", rngs=rngs)
-            self.norm = layers.BatchNorm(8)
-
-        def __call__(self, x):
-            return jax.nn.relu(self.norm(self.conv(x)))
+>>> import jax, numpy as np
+>>> from flax import nnx
+>>> from jaxseg import layers
+>>> class Small(nnx.Module):
+...     def __init__(self, rngs):
+...         self.conv = layers.Conv(3, 8, 3, padding="same", rngs=rngs)
+...         self.norm = layers.BatchNorm(8)
+...
+...     def __call__(self, x):
+...         return jax.nn.relu(self.norm(self.conv(x)))
+>>> Small(nnx.Rngs(0))(np.ones((2, 5, 7, 3), np.float32)).shape
+(2, 5, 7, 8)
 """
 
 import math
@@ -26,11 +31,12 @@ from jaxseg.errors import JaxsegError
 from jaxseg.ops import norm
 from jaxseg.ops.conv import conv, conv_transpose
 from jaxseg.ops.pool import adaptive_avg_pool, avg_pool, max_pool
+from jaxseg.ops.record import Placeholder
 from jaxseg.ops.resize import resize
 from jaxseg.ops.rows import centre, pad
 from jaxseg.ops.shuffle import pixel_shuffle
-from jaxseg.ops.window import Sizes, Window
-from jaxseg.sharding.annotate import constrain
+from jaxseg.ops.stencil import Sizes, Stencil
+from jaxseg.sharding import annotate
 
 __all__ = [
     "BatchNorm",
@@ -47,6 +53,15 @@ __all__ = [
     "pixel_shuffle",
     "resize",
 ]
+
+
+def constrain(x: jax.Array) -> jax.Array:
+    """Tell XLA that `(batch, *spatial, channels)` is split over the mesh's axes, at any size.
+
+    It is `jax.lax.with_sharding_constraint`, with `P("batch", "height", "width", None)` for images.
+    """
+    # In a graph, which is run later, each op does this itself.
+    return x if isinstance(x, Placeholder) else annotate.constrain(x)
 
 
 def _filled(shape: Sequence[int], value: float, dtype: Any = np.float32) -> Any:
@@ -104,7 +119,7 @@ class Conv(nnx.Module):
         rngs: nnx.Rngs | None,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
-        self.window = Window.of(spatial_dims, kernel_size, stride, padding, dilation)
+        self.window = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
         self.groups, self.padding_mode = groups, padding_mode
         shape = (out_channels, in_channels // groups, *self.window.size)
         self.weight = _uniform(shape, math.prod(shape[1:]), rngs)
@@ -139,7 +154,7 @@ class ConvTranspose(nnx.Module):
         rngs: nnx.Rngs | None,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
-        self.window = Window.of(spatial_dims, kernel_size, stride, padding, dilation)
+        self.window = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
         self.groups, self.output_padding = groups, output_padding
         shape = (in_channels, out_channels // groups, *self.window.size)
         self.weight = _uniform(shape, math.prod(shape[1:]), rngs)
@@ -171,9 +186,8 @@ class BatchNorm(nnx.Module):
         mean, variance = _value(self.running_mean), _value(self.running_var)
         if self.use_running_average:
             return norm.frozen_norm(x, mean, variance, weight, bias, self.eps)
-        stats = norm.batch_moments(x)
-        count = math.prod(x.shape[:-1])
-        mean, variance = norm.running_average(mean, variance, stats, count, self.momentum)
+        stats, count = norm.batch_moments(x), norm.batch_count(x)
+        mean, variance = norm.running_averages(mean, variance, stats, count, self.momentum)
         self.running_mean.set_value(mean)
         self.running_var.set_value(variance)
         self.num_batches_tracked.set_value(_value(self.num_batches_tracked) + 1)

@@ -1,7 +1,12 @@
-"""The U-Net of Ronneberger, Fischer and Brox (2015), in 2-D and 3-D."""
+"""The U-Net of Ronneberger, Fischer and Brox (2015), in 2-D and 3-D.
+
+It is written for the whole image, and says nothing of devices but `constrain`, which annotates an
+activation with the mesh's axes. From those annotations XLA's partitioner (GSPMD) gives each device
+its part of every convolution, and inserts the exchange of halos between neighbours.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +20,7 @@ from jaxseg.models import layers
 from jaxseg.models.base import Model
 from jaxseg.ops.pointwise import activate
 
-_ACTIVATIONS: dict[str, Any] = {
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "leaky_relu": lambda x: jax.numpy.where(x > 0, x, 0.01 * x),
     "elu": jax.nn.elu,
@@ -29,7 +34,7 @@ _NORMS: dict[str | None, Any] = {
     "group": lambda channels: layers.GroupNorm(math.gcd(8, channels), channels),
     None: lambda channels: None,
 }
-_CHOICES: dict[str, Any] = {
+_CHOICES: dict[str, tuple[object, ...]] = {
     "spatial_dims": (2, 3),
     "norm": tuple(_NORMS),
     "activation": tuple(_ACTIVATIONS),
@@ -41,7 +46,7 @@ _CHOICES: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Config:
+class UNetConfig:
     """A `UNet`'s arguments, with every width spelled out."""
 
     in_channels: int
@@ -76,7 +81,12 @@ class Block(nnx.Module):
     """Conv, norm and activation, twice."""
 
     def __init__(
-        self, inputs: int, widths: Sequence[int], stride: int, config: Config, rngs: nnx.Rngs | None
+        self,
+        inputs: int,
+        widths: Sequence[int],
+        stride: int,
+        config: UNetConfig,
+        rngs: nnx.Rngs | None,
     ) -> None:
         middle, outputs = widths
         conv = partial(
@@ -96,14 +106,19 @@ class Block(nnx.Module):
         x = self._finish(self.conv1(*inputs), self.norm1)
         return self._finish(self.conv2(x), self.norm2)
 
-    def _finish(self, x: jax.Array, norm: Any) -> jax.Array:
-        return activate(x if norm is None else norm(x), fn=_ACTIVATIONS[self.activation])
+    def _finish(self, x: jax.Array, norm: Callable[[jax.Array], jax.Array] | None) -> jax.Array:
+        x = activate(x if norm is None else norm(x), fn=_ACTIVATIONS[self.activation])
+        return layers.constrain(x)
 
 
 class UNet(Model):
     """A U-Net that takes `(batch, *spatial, in_channels)` at any size, and gives logits.
 
-        model = jaxseg.UNet(3, 2, widths=(16, 32, 64), rngs=nnx.Rngs(0))
+    >>> import numpy as np, jaxseg
+    >>> from flax import nnx
+    >>> model = jaxseg.UNet(3, 2, widths=(4, 8), rngs=nnx.Rngs(0))
+    >>> model(np.ones((1, 9, 13, 3), np.float32)).shape
+    (1, 9, 13, 2)
 
     Args:
         widths: The channels of each level, finest first.
@@ -138,8 +153,16 @@ class UNet(Model):
         blocks = tuple(map(tuple, block_widths or [(w, w) for w in (*widths, *widths[-2::-1])]))
         levels = len(blocks) // 2 + 1
         skips = [pair[-1] for pair in blocks[: levels - 1]][::-1]
-        self.config = config = Config(
-            *(in_channels, classes, spatial_dims, norm, activation, down, up, padding, bias),
+        self.config = config = UNetConfig(
+            in_channels=in_channels,
+            classes=classes,
+            spatial_dims=spatial_dims,
+            norm=norm,
+            activation=activation,
+            down=down,
+            up=up,
+            padding=padding,
+            bias=bias,
             block_widths=blocks,
             up_widths=tuple(up_widths or skips),
         )
@@ -160,9 +183,9 @@ class UNet(Model):
         self.head = layers.Conv(channels, classes, 1, **shared)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Each layer annotates its output with the mesh's axes, and XLA exchanges the halos."""
         self.check_input(x.shape, x.dtype)
         config = self.config
+        x = layers.constrain(x)  # Split over the mesh. Every layer keeps it so.
         skips = []
         for level, block in enumerate(self.encoder):
             if level and config.down == "pool":
@@ -176,7 +199,7 @@ class UNet(Model):
                 x = layers.resize(x, scale=2, align_corners=True)
             size = (skip if config.padding == "same" else x).shape[1:-1]
             x = block(layers.centre(skip, size), layers.centre(x, size))
-        return self.head(x)
+        return layers.constrain(self.head(x))
 
     def architecture(self) -> str:
         c = self.config

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,32 @@ from jax import lax
 from jaxseg.errors import JaxsegError
 from jaxseg.ops import cpu
 from jaxseg.ops.direct import direct
-from jaxseg.ops.record import op
+from jaxseg.ops.fingerprint import Alike
+from jaxseg.ops.locality import Sliding, Span
+from jaxseg.ops.record import jitted, op
+from jaxseg.ops.route import Layer, Route, choose_route, count_halo, is_widely_dilated
 from jaxseg.ops.rows import pad, pick
 from jaxseg.ops.shuffle import depth_to_space
-from jaxseg.ops.slide import mends_edges, slide
-from jaxseg.ops.window import Sizes, Window, per_axis
-from jaxseg.sharding.annotate import constrain, shard_counts
+from jaxseg.ops.slide import slide
+from jaxseg.ops.stencil import Sizes, Stencil, per_axis, splits
+from jaxseg.ops.target import Target, for_each_platform, likely_target
+from jaxseg.sharding.annotate import constrain, mesh_sizes, shard_counts
 
 Activation = Callable[[jax.Array], jax.Array]
 
-# Shards thinner than this have halos that cost little, whatever the dilation.
-_THIN = 16
+
+class _Convolving(Sliding):
+    def flops(self, others: Sequence[tuple[int, ...]]) -> int:
+        return 2 * math.prod(others[0][1:])
 
 
-@op
+@op(locality=_Convolving(), jit=False)
 def conv(
     parts: Sequence[jax.Array],
     weight: jax.Array,
     bias: jax.Array | None,
     *,
-    window: Window,
+    window: Stencil,
     groups: int = 1,
     after: Activation | None = None,
 ) -> jax.Array:
@@ -41,69 +47,74 @@ def conv(
     if channels != weight.shape[1] * groups:
         raise JaxsegError(f"A conv for {weight.shape[1] * groups} channels was given {channels}.")
     window.output(parts[0].shape[1:-1])
+    shape = (*parts[0].shape[:-1], channels)
+    layer = Layer("conv", shape, window, groups=groups, outputs=len(weight))
+    count_halo(layer, mesh_sizes(), likely_target())
+    # Each layer brings an activation of its own making, and yet alike ones are traced only once.
+    return _conv(parts, weight, bias, layer=layer, after=Alike(after))
+
+
+@jitted
+def _conv(
+    parts: Sequence[jax.Array],
+    weight: jax.Array,
+    bias: jax.Array | None,
+    *,
+    layer: Layer,
+    after: Alike,
+) -> jax.Array:
     dtype = jnp.result_type(*parts)
     parts = [constrain(x.astype(dtype)) for x in parts]
-    if groups > 1:
+    if layer.groups > 1:
         parts = [jnp.concatenate(parts, axis=-1)]
     kernel = jnp.moveaxis(weight, (0, 1), (-1, -2)).astype(dtype)
 
     def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-        y = y if bias is None else y + bias.astype(dtype)
-        return y if after is None else after(y)
+        # Narrowed after it is spread, so that its gradient is not summed in 16 bits.
+        y = y if bias is None else y + jnp.broadcast_to(bias, y.shape).astype(dtype)
+        return y if after.value is None else after.value(y)
 
-    def on_block(
-        blocks: Sequence[jax.Array], local: Window, kernel: jax.Array, bias: jax.Array | None
-    ) -> jax.Array:
-        if cpu.in_use():
-            return cpu.convolve(blocks, kernel, bias, local, groups, finish)
-        return finish(direct(blocks, kernel, local, groups), bias)
-
-    if groups == 1 and (axis := _wide_axis(parts[0], window)) is not None:
-        return constrain(finish(_tap_by_tap(parts, weight, window, axis), bias))
-    by_hand = cpu.in_use() or mends_edges(parts, window)
-    if _annotations_suffice(parts[0], window, groups) and not by_hand:
-        return constrain(finish(direct(parts, kernel, window, groups), bias))
-    return slide(on_block, parts, window, (kernel, bias))
+    return for_each_platform(partial(_routed, parts, kernel, bias, layer, finish))
 
 
-def _annotations_suffice(x: jax.Array, window: Window, groups: int) -> bool:
-    """Whether XLA's partitioner can be left to insert the halos.
-
-    It gathers for grouped convs, and for dilated or tiny ones whose halos cover the axis. On jax
-    0.10 it also gives wrong values when an extent is smaller than the kernel.
-    """
-    if groups > 1 or max(window.dilation) > 1 or min(map(min, window.padding)) < 0:
-        return False
-    axes = zip(x.shape[1:-1], shard_counts(x.ndim)[1:-1], window.reach, window.stride, strict=True)
-    return all(
-        stride <= reach and (reach == 1 or extent >= 2 * reach * count)
-        for extent, count, reach, stride in axes
-    )
-
-
-def _wide_axis(x: jax.Array, window: Window) -> int | None:
-    """A split axis along which dilation makes the halo a large part of the shard."""
-    for axis, count in enumerate(shard_counts(x.ndim)[1:-1]):
-        rows = x.shape[axis + 1] // count
-        spread = window.dilation[axis] > 1 and window.stride[axis] == 1
-        if count > 1 and spread and rows >= _THIN and 4 * (window.reach[axis] - 1) > rows:
-            return axis
-    return None
-
-
-def _tap_by_tap(
-    parts: Sequence[jax.Array], weight: jax.Array, window: Window, axis: int
+def _routed(
+    parts: Sequence[jax.Array],
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    layer: Layer,
+    finish: cpu.Finish,
+    target: Target,
 ) -> jax.Array:
-    """Convolve with one slice of the kernel at a time and shift the results, so no halo is held."""
-    extent = parts[0].shape[axis + 1]
-    rows = np.arange(window.output(parts[0].shape[1:-1])[axis]) - window.padding[axis][0]
+    """`finish(convolution, bias)`. `kernel` is `(*window, inputs, outputs)`."""
+
+    def on_device(
+        maps: Sequence[jax.Array], window: Stencil, kernel: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
+        if target.cpu_kernels:
+            return cpu.convolve(maps, kernel, bias, window, layer.groups, finish)
+        return finish(direct(maps, kernel, window, layer.groups), bias)
+
+    route = choose_route(layer, mesh_sizes(), target)
+    if route is Route.SHIFTED:
+        return constrain(finish(_shifted(parts, kernel, layer, target), bias))
+    return slide(on_device, parts, layer, (kernel, bias), route)
+
+
+def _shifted(
+    parts: Sequence[jax.Array], kernel: jax.Array, layer: Layer, target: Target
+) -> jax.Array:
+    """Convolve with one slice of the kernel at a time, and move each result to where it belongs."""
+    window, counts = layer.window, shard_counts(len(layer.shape))
+    axis = next(filter(is_widely_dilated, splits(layer.shape, window, counts))).axis
+    extent, outputs = layer.shape[axis + 1], window.output(layer.shape[1:-1])[axis]
+    sources = window.reads(Span(np.arange(outputs), 1), axis).rows[:, :: window.dilation[axis]]
+    sources = np.where((sources >= 0) & (sources < extent), sources, -1)
     size = tuple(1 if i == axis else taps for i, taps in enumerate(window.size))
-    flat = replace(window.padded(axis, 0, 0), size=size)
+    flat = replace(layer, window=replace(window.padded(axis, 0, 0), size=size))
     terms = []
-    for tap, piece in enumerate(jnp.split(weight, window.size[axis], axis + 2)):
-        source = rows + tap * window.dilation[axis]
-        y = conv(parts, piece, None, window=flat)
-        terms.append(pick(y, axis + 1, np.where((source >= 0) & (source < extent), source, -1)))
+    for piece, rows in zip(jnp.split(kernel, window.size[axis], axis), sources.T, strict=True):
+        y = _routed(parts, piece, None, flat, lambda y, bias: y, target)
+        terms.append(pick(y, axis + 1, rows))
     return reduce(jnp.add, terms)
 
 
@@ -111,7 +122,7 @@ def conv_transpose(
     x: jax.Array,
     weight: jax.Array,
     bias: jax.Array | None,
-    window: Window,
+    window: Stencil,
     output_padding: Sizes = 0,
     groups: int = 1,
 ) -> jax.Array:
@@ -138,6 +149,6 @@ def conv_transpose(
         stop = (extent - 1) * step + window.reach[axis] - cut + extra
         sides.append((taps[axis] - 1 - first // step, -(-stop // step) - extent))
         crops.append((-(first % step), -(-stop % step)))
-    plain = Window.of(dims, taps, padding=sides)
+    plain = Stencil.of(dims, taps, padding=sides)
     y = conv([x], kernel.reshape(-1, inputs, *taps), bias, window=plain, groups=groups)
     return pad(depth_to_space(y, factors=stride, groups=groups), crops) if max(stride) > 1 else y

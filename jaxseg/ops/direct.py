@@ -1,17 +1,15 @@
 """XLA's own convolution, which on a GPU is cuDNN's."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxseg.ops.numerics import precision
-from jaxseg.ops.window import Window
-from jaxseg.sharding.annotate import constrain
-from jaxseg.sharding.devices import platform
+from jaxseg.ops.numerics import precision, zero_after
+from jaxseg.ops.stencil import Stencil
+from jaxseg.sharding.annotate import constrain, shard_counts
 
 
 def pieces(parts: Sequence[jax.Array], kernel: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
@@ -21,22 +19,27 @@ def pieces(parts: Sequence[jax.Array], kernel: jax.Array) -> list[tuple[jax.Arra
 
 
 def direct(
-    parts: Sequence[jax.Array], kernel: jax.Array, window: Window, groups: int = 1
+    parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil, groups: int = 1
 ) -> jax.Array:
     """`kernel` is `(*window, inputs, outputs)`."""
     axes = "DHW"[-len(window.size) :]
-    terms = []
+    # XLA copies a block to join its halo, and would hold the copies of all the parts at once.
+    is_split = max(shard_counts(parts[0].ndim)[1:-1]) > 1
+    in_turn = len(parts) > 2 and is_split and max(window.size) > 1
+    total = None
     for x, piece in pieces(parts, kernel):
-        # On a GPU, a matrix product would cost a change of layout on either side.
-        if groups == 1 and window == Window.of(len(axes), 1) and platform() == "cpu":
-            y = jnp.tensordot(x, piece.reshape(piece.shape[-2:]), 1, precision=precision())
-        else:
-            y = lax.conv_general_dilated(
-                *(x, piece, window.stride, window.padding),
-                rhs_dilation=window.dilation,
-                dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
-                feature_group_count=groups,
-                precision=precision(),
-            )
-        terms.append(constrain(y))
-    return reduce(jnp.add, terms)
+        if in_turn and total is not None:
+            x = x + zero_after(total)
+        y = lax.conv_general_dilated(
+            x,
+            piece,
+            window_strides=window.stride,
+            padding=window.padding,
+            rhs_dilation=window.dilation,
+            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            feature_group_count=groups,
+            precision=precision(),
+        )
+        total = constrain(y) if total is None else total + constrain(y)
+    assert total is not None
+    return total

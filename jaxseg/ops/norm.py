@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import affine, apply, pointwise
-from jaxseg.ops.reduce import moments
+from jaxseg.ops.reduce import moments, reduce_space
+from jaxseg.ops.rows import keeps_row_maps
 
 Vector = jax.Array | None
 
@@ -27,20 +28,29 @@ def _normaliser(eps: float) -> Any:
     def fn(x: jax.Array, stats: jax.Array, weight: Vector, bias: Vector) -> jax.Array:
         mean, variance = jnp.split(stats, 2, axis=-1)
         scale = jax.lax.rsqrt(variance + eps) * (1 if weight is None else weight)
-        return ((x - mean) * scale + (0 if bias is None else bias)).astype(x.dtype)
+        # The mean's gradient goes by way of the shift, so that it needs no sum of its own over the
+        # map. With a third sum, XLA would store the cotangent rather than compute it again.
+        centre = jax.lax.stop_gradient(mean)
+        shift = (centre - mean) * scale + (0 if bias is None else bias)
+        return ((x - centre) * scale + shift).astype(x.dtype)
 
     return fn
 
 
-def _pooled(mean: jax.Array, variance: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """The moments of equal parts, taken together."""
-    overall = mean.mean(axis, keepdims=True)
-    return overall, (variance + jnp.square(mean - overall)).mean(axis, keepdims=True)
+def _pooled(
+    mean: jax.Array, variance: jax.Array, axis: int, weights: Any = 1
+) -> tuple[jax.Array, jax.Array]:
+    """The moments of some parts, taken together. `weights` are their sizes over the mean size."""
+    overall = (weights * mean).mean(axis, keepdims=True)
+    return overall, (weights * (variance + jnp.square(mean - overall))).mean(axis, keepdims=True)
 
 
-def _over_batch(stats: jax.Array) -> jax.Array:
+def _over_batch(stats: jax.Array, positions: jax.Array | None = None) -> jax.Array:
     mean, variance = jnp.split(stats, 2, axis=-1)
-    return jnp.concatenate(_pooled(mean, variance, axis=0), axis=-1)
+    if positions is None:
+        return jnp.concatenate(_pooled(mean, variance, axis=0), axis=-1)
+    sizes = positions.astype(stats.dtype)
+    return jnp.concatenate(_pooled(mean, variance, 0, sizes / sizes.mean()), axis=-1)
 
 
 def _over_groups(stats: jax.Array, groups: int) -> jax.Array:
@@ -56,25 +66,54 @@ def batch_moments(x: jax.Array) -> jax.Array:
             f"Batch norm in training needs more than one value a channel, but a map is {x.shape}. "
             "Use a larger batch or input, or put the model in eval mode."
         )
+    if keeps_row_maps(x):
+        return apply(moments(x), _positions(x), fn=_over_batch)
     return apply(moments(x), fn=_over_batch)
 
 
-def running_average(
-    mean: jax.Array, variance: jax.Array, stats: jax.Array, count: int, momentum: Any
+def batch_count(x: jax.Array) -> Any:
+    """How many values those are taken from."""
+    return apply(_positions(x), fn=jnp.sum) if keeps_row_maps(x) else math.prod(x.shape[:-1])
+
+
+def _positions(x: jax.Array) -> jax.Array:
+    """Each example's, counted in the graph, for a program that serves many sizes."""
+    ones = pointwise([x], fn=lambda x: jnp.ones((*x.shape[:-1], 1), jnp.int32))
+    return reduce_space(ones, axes=tuple(range(1, x.ndim - 1)), how="sum")
+
+
+def running_averages(
+    mean: jax.Array, variance: jax.Array, stats: jax.Array, count: Any, momentum: Any
 ) -> tuple[jax.Array, jax.Array]:
     """Update running statistics from moments of `count` values. As in PyTorch, it is unbiased."""
-    seen = jax.lax.stop_gradient(stats).reshape(-1, 2, len(mean)).mean(axis=0)
-    new_mean = (1 - momentum) * mean + momentum * seen[0]
-    new_variance = (1 - momentum) * variance + momentum * seen[1] * (count / (count - 1))
-    return new_mean.astype(mean.dtype), new_variance.astype(variance.dtype)
+
+    def updated(old: jax.Array, stats: jax.Array, count: Any, half: int) -> jax.Array:
+        count = count if isinstance(count, int) else count.astype(stats.dtype)
+        gain = count / (count - 1) if half else 1
+        seen = jax.lax.stop_gradient(stats).reshape(-1, 2, len(old)).mean(axis=0)[half]
+        return ((1 - momentum) * old + momentum * seen * gain).astype(old.dtype)
+
+    def new(old: jax.Array, half: int) -> jax.Array:
+        if isinstance(count, int):
+            return apply(old, stats, fn=partial(updated, count=count, half=half))
+        return apply(old, stats, count, fn=partial(updated, half=half))
+
+    return new(mean, half=0), new(variance, half=1)
 
 
 def frozen_norm(
     x: jax.Array, mean: jax.Array, variance: jax.Array, weight: Vector, bias: Vector, eps: float
 ) -> jax.Array:
     """Batch norm in eval mode: an `affine`, which can be folded into the conv before it."""
+    return affine(x, *_scale_and_shift(mean, variance, weight, bias, eps))
+
+
+@partial(jax.jit, static_argnames="eps")  # So that layers of one width are traced once.
+def _scale_and_shift(
+    mean: jax.Array, variance: jax.Array, weight: Vector, bias: Vector, eps: float
+) -> tuple[jax.Array, jax.Array]:
     scale = jax.lax.rsqrt(widened(variance) + eps) * (1 if weight is None else weight)
-    return affine(x, scale, (0 if bias is None else bias) - mean * scale)
+    return scale, (0 if bias is None else bias) - mean * scale
 
 
 def group_norm(x: jax.Array, groups: int, weight: Vector, bias: Vector, eps: float) -> jax.Array:

@@ -1,9 +1,12 @@
 """The number formats that ops compute in."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxseg.errors import JaxsegError
 
@@ -14,6 +17,7 @@ _PRECISIONS = {
     "bfloat16": ("bfloat16", "highest"),
     "float16": ("float16", "highest"),
 }
+_WIDE_TYPES = {np.dtype(np.int64), np.dtype(np.float64)}
 
 
 def resolve_precision(name: str) -> tuple[Any, str]:
@@ -32,6 +36,12 @@ def precision() -> jax.lax.Precision | None:
 def widened(x: jax.Array) -> jax.Array:
     """`x` in at least float32, for sums."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def keeping_64_bits(arrays: Iterable[Any]) -> AbstractContextManager[Any]:
+    """A context in which JAX leaves these arrays their types. By default it narrows to 32 bits."""
+    is_wide = any(getattr(array, "dtype", None) in _WIDE_TYPES for array in arrays)
+    return jax.enable_x64(True) if is_wide else nullcontext()
 
 
 def zero_after(x: jax.Array) -> jax.Array:

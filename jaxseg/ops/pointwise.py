@@ -1,43 +1,54 @@
 """Ops that treat each position on its own, and the way out for work that is not spatial."""
 
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxseg.ops.record import higher_order_op, op
+from jaxseg.ops.locality import Local
+from jaxseg.ops.record import op
 from jaxseg.sharding.annotate import constrain, replicate
 
 
-@higher_order_op
+@op(locality=Local(), jit=False)
 def pointwise(maps: Sequence[jax.Array], *shared: Any, fn: Callable[..., jax.Array]) -> jax.Array:
     """`fn(*maps, *shared)`, where `fn` may mix channels but not positions. Maps may broadcast."""
     return constrain(fn(*maps, *shared))
 
 
-@higher_order_op
+@op(locality=Local(), jit=False)
 def activate(x: jax.Array, *, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """`fn(x)`, where `fn` treats each number on its own and keeps its type."""
     return constrain(fn(x))
 
 
-@op
+@op(locality=Local())
 def affine(x: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
     """Scale and shift each channel by constants."""
     return constrain((x * scale + shift).astype(x.dtype))
 
 
-@op
+@op(locality=Local())
 def concat(maps: Sequence[jax.Array]) -> jax.Array:
     """Join along the channels."""
     return constrain(jnp.concatenate(maps, axis=-1))
 
 
-@higher_order_op
+@op(jit=False)
 def apply(*arrays: Any, fn: Callable[..., jax.Array]) -> jax.Array:
     """`fn(*arrays)`, on arrays that are not split in space."""
     return fn(*arrays)
+
+
+def cast(x: jax.Array, dtype: Any, is_map: bool | None = None) -> jax.Array:
+    """`x` in another type. By default it is taken for a map if it has 4 or 5 axes."""
+    if x.dtype == dtype:
+        return x
+    is_map = x.ndim in (4, 5) if is_map is None else is_map
+    fn = methodcaller("astype", dtype)
+    return pointwise([x], fn=fn) if is_map else apply(x, fn=fn)
 
 
 @op

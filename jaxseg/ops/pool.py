@@ -10,16 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxseg.ops.locality import Sliding
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import activate, pointwise
 from jaxseg.ops.record import op
 from jaxseg.ops.reduce import project, reduce_space
-from jaxseg.ops.rows import RowMap, pick, remap
+from jaxseg.ops.route import Layer
+from jaxseg.ops.rows import RowMap, pick, remap, unchanged
 from jaxseg.ops.slide import slide
-from jaxseg.ops.window import Sizes, Window, checked, per_axis, taps
+from jaxseg.ops.stencil import Sizes, Stencil, checked, per_axis, taps
+from jaxseg.resize_tables import area
 
-# Up to this many rows a bin, an adaptive pool reads its rows one by one.
+# Up to this many rows a bin, a pool reads its rows one by one.
 _FEW_TAPS = 8
+# With more rows a bin and no more bins than this, it is a product with a matrix for each axis.
+_FEW_BINS = 1024
 
 
 def max_pool(
@@ -31,13 +36,13 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> jax.Array:
     """The maximum of each window, with PyTorch's arguments."""
-    window = Window.of(x.ndim - 2, size, stride or size, padding, dilation)
+    window = Stencil.of(x.ndim - 2, size, stride or size, padding, dilation)
     return max_over(x, rounded_up(window, x) if ceil_mode else window)
 
 
-def max_over(x: jax.Array, window: Window) -> jax.Array:
+def max_over(x: jax.Array, window: Stencil) -> jax.Array:
     """`max_pool`, given its window."""
-    if window == Window.of(x.ndim - 2, x.shape[1:-1], window.stride):
+    if window == Stencil.of(x.ndim - 2, x.shape[1:-1], window.stride):
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="max")
     return window_max(x, window=window, fill=-math.inf)
 
@@ -51,28 +56,46 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> jax.Array:
     """The mean of each window, with PyTorch's arguments."""
-    window = Window.of(x.ndim - 2, size, stride or size, padding)
+    window = Stencil.of(x.ndim - 2, size, stride or size, padding)
     return mean_over(x, rounded_up(window, x) if ceil_mode else window, count_include_pad)
 
 
-def mean_over(x: jax.Array, window: Window, count_include_pad: bool) -> jax.Array:
+def mean_over(x: jax.Array, window: Stencil, count_include_pad: bool) -> jax.Array:
     """`avg_pool`, given its window."""
     spatial = x.shape[1:-1]
-    if window == Window.of(len(spatial), spatial, window.stride):
+    if window == Stencil.of(len(spatial), spatial, window.stride):
         return adaptive_avg_pool(x, 1)
+    size = window.output(spatial)
+    bins = [_bins(window, axis, spatial, count_include_pad) for axis in range(len(spatial))]
+    # The gradient of a sliding sum costs a whole window at every position, whatever the stride.
+    if max(window.size) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
+        tables = [
+            RowMap(rows.clip(0, extent - 1), ((rows >= 0) & (rows < extent)) / counted)
+            for (rows, counted), extent in zip(bins, spatial, strict=True)
+        ]
+        return project(x, tables=tuple(tables))
     y = window_mean(x, window=window)
-    for axis, (extent, width) in enumerate(zip(spatial, window.size, strict=True)):
-        margin = window.padding[axis][0]
-        rows = np.arange(y.shape[axis + 1])[:, None]
-        starts = rows * window.stride[axis] - margin
-        low = -margin if count_include_pad else 0
-        counted = np.minimum(starts + width, extent - low) - np.maximum(starts, low)
+    for axis, ((_, counted), width) in enumerate(zip(bins, window.size, strict=True)):
         if (counted != width).any():
+            rows = np.arange(size[axis])[:, None]
             y = remap(y, axis=axis + 1, rows=RowMap(rows, width / counted))
+        else:
+            y = unchanged(y, axis + 1)
     return y
 
 
-def rounded_up(window: Window, x: jax.Array) -> Window:
+def _bins(
+    window: Stencil, axis: int, spatial: Sequence[int], count_include_pad: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each window along an axis, padding included, and how many of them count."""
+    margin, width = window.padding[axis][0], window.size[axis]
+    starts = np.arange(window.output(spatial)[axis])[:, None] * window.stride[axis] - margin
+    low = -margin if count_include_pad else 0
+    counted = np.minimum(starts + width, spatial[axis] - low) - np.maximum(starts, low)
+    return starts + np.arange(width), counted
+
+
+def rounded_up(window: Stencil, x: jax.Array) -> Stencil:
     """PyTorch's `ceil_mode`, as more padding at the end."""
     for axis, extent in enumerate(x.shape[1:-1]):
         (before, after), step = window.padding[axis], window.stride[axis]
@@ -91,24 +114,24 @@ def _larger(best: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.where(_wins(new, best), new, best)
 
 
-@op
-def window_max(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
+@op(locality=Sliding())
+def window_max(x: jax.Array, *, window: Stencil, fill: float) -> jax.Array:
     """The maximum of each window. `reduce_window` would gather tiny maps."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
         (y,) = blocks
         for axis in reversed(range(y.ndim - 2)):
             y = reduce(_larger, taps(y, local, axis, fill))
         return y
 
-    return slide(kernel, [x], window, fill=fill)
+    return slide(kernel, [x], Layer("pool", x.shape, window, fill))
 
 
-@op
-def window_argmax(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
+@op(locality=Sliding())
+def window_argmax(x: jax.Array, *, window: Stencil, fill: float) -> jax.Array:
     """The position of each window's maximum, counted row by row within the window."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
         y, where, unit = blocks[0], jnp.zeros(blocks[0].shape, jnp.int32), 1
         for axis in reversed(range(y.ndim - 2)):
             pairs = zip(taps(y, local, axis, fill), taps(where, local, axis, 0), strict=True)
@@ -118,28 +141,20 @@ def window_argmax(x: jax.Array, *, window: Window, fill: float) -> jax.Array:
             unit *= local.size[axis]
         return where
 
-    return slide(kernel, [x], window, fill=fill)
+    return slide(kernel, [x], Layer("pool", x.shape, window, fill))
 
 
-@op
-def window_mean(x: jax.Array, *, window: Window) -> jax.Array:
+@op(locality=Sliding())
+def window_mean(x: jax.Array, *, window: Stencil) -> jax.Array:
     """The mean of each window, padding included."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
         size, stride = (1, *local.size, 1), (1, *local.stride, 1)
         sides = ((0, 0), *local.padding, (0, 0))
         total = lax.reduce_window(widened(blocks[0]), 0.0, lax.add, size, stride, sides)
         return (total / math.prod(local.size)).astype(x.dtype)
 
-    return slide(kernel, [x], window)
-
-
-def _bins(have: int, want: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each adaptive bin, the last repeated to fill the table, and which are real."""
-    edges = np.arange(checked(want) + 1)[:, None] * have
-    starts, stops = edges[:-1] // want, -(-edges[1:] // want)
-    rows = starts + np.arange((stops - starts).max())
-    return np.minimum(rows, stops - 1), rows < stops
+    return slide(kernel, [x], Layer("pool", x.shape, window))
 
 
 def adaptive_avg_pool(x: jax.Array, size: Sizes) -> jax.Array:
@@ -147,15 +162,14 @@ def adaptive_avg_pool(x: jax.Array, size: Sizes) -> jax.Array:
     spatial, size = x.shape[1:-1], per_axis(size, x.ndim - 2)
     if max(size) == 1:
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="mean")
-    tables = []
-    for have, want in zip(spatial, size, strict=True):
-        rows, real = _bins(have, want)
-        tables.append(RowMap(rows, real / real.sum(axis=1, keepdims=True)))
-    if max(table.index.shape[1] for table in tables) > _FEW_TAPS and math.prod(size) <= 1024:
+    tables = [RowMap(*area(have, checked(want))) for have, want in zip(spatial, size, strict=True)]
+    if max(table.index.shape[1] for table in tables) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
         return project(x, tables=tuple(tables))
     for axis, table in enumerate(tables):
         if spatial[axis] != size[axis]:
             x = remap(x, axis=axis + 1, rows=table)
+        else:
+            x = unchanged(x, axis + 1)
     return x
 
 
@@ -166,7 +180,7 @@ def adaptive_max_pool(x: jax.Array, size: Sizes) -> jax.Array:
     if max(size) == 1:
         return reduce_space(x, axes=tuple(range(1, dims + 1)), how="max")
     for axis in reversed(range(dims)):
-        rows, _ = _bins(x.shape[axis + 1], size[axis])
+        rows, _ = area(x.shape[axis + 1], checked(size[axis]))
         widths = [rows.shape[1] if i == axis else 1 for i in range(dims)]
         x = max_pool(pick(x, axis + 1, rows.ravel()), widths)
     return x
@@ -185,7 +199,7 @@ def _row_strides(size: Sequence[int]) -> list[int]:
     return [math.prod(size[axis + 1 :]) for axis in range(len(size))]
 
 
-def max_pool_indices(x: jax.Array, window: Window) -> jax.Array:
+def max_pool_indices(x: jax.Array, window: Stencil) -> jax.Array:
     """PyTorch's `return_indices`: where each maximum is in the flattened input."""
     within = window_argmax(x, window=window, fill=-math.inf)
     strides = np.array(_row_strides(x.shape[1:-1]))
@@ -201,7 +215,7 @@ def _locate(within: jax.Array, *rest: Any) -> jax.Array:
     return jnp.asarray(sum(origins) + sum(moves))
 
 
-def max_unpool(x: jax.Array, indices: jax.Array, window: Window, size: Sequence[int]) -> jax.Array:
+def max_unpool(x: jax.Array, indices: jax.Array, window: Stencil, size: Sequence[int]) -> jax.Array:
     """Put each value back where `max_pool_indices` says that `window` found it.
 
     Each output position asks the few windows that cover it, so nothing is scattered.

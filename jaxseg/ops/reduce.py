@@ -7,57 +7,217 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxseg.ops.locality import Call, Keywords, Padded, Reduction, Size, Tile
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.record import op
 from jaxseg.ops.rows import RowMap
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts
-from jaxseg.sharding.halo import deal, on_blocks, own
+from jaxseg.sharding.halo import for_this_device, on_blocks, split_by_device
+
+_SAMPLE_STRIDE = 16
 
 
-@op
+class _OverAxes(Reduction):
+    def axes(self, ndim: int, options: Keywords) -> Sequence[int]:
+        return options["axes"]
+
+    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+        how, axes = options["how"], options["axes"]
+        if how not in ("max", "min"):
+            return tile.masked(_for_sums(x), 0).sum(axes, keepdims=True)
+        extreme = getattr(jnp, how)(tile.masked(x, _loser(x.dtype, how)), axes, keepdims=True)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return extreme
+        # Positions that tie share the gradient, so their number comes after the extremes.
+        ties = tile.masked(x == extreme, False).sum(axes, keepdims=True)
+        return jnp.concatenate([widened(extreme), ties.astype(widened(extreme).dtype)], axis=-1)
+
+    def on_padded(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+    ) -> jax.Array:
+        (x,), how = maps, options["how"]
+        if how != "mean":
+            return call([padded.masked(x, 0 if how == "sum" else _loser(x.dtype, how))], options)
+        total = call([padded.masked(widened(x), 0)], {**options, "how": "sum"})
+        mean = total / padded.count(options["axes"], total.dtype)
+        return mean.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else mean
+
+    def combiner(self, options: Keywords) -> tuple[np.ufunc, float]:
+        extremes = {"max": (np.maximum, -np.inf), "min": (np.minimum, np.inf)}
+        return extremes.get(options["how"]) or super().combiner(options)
+
+    def result(self, total: np.ndarray, count: int, options: Keywords) -> np.ndarray:
+        return total / count if options["how"] == "mean" else total
+
+    def stake(self, share: np.ndarray, result: np.ndarray, count: int, options: Keywords) -> Any:
+        if options["how"] not in ("max", "min"):
+            return count
+        extreme, ties = np.split(share, 2, axis=-1)
+        return ties * (extreme == result)
+
+    def share_cotangent(
+        self,
+        cotangent: np.ndarray,
+        *,
+        share: np.ndarray,
+        result: np.ndarray,
+        part: np.ndarray,
+        count: int,
+        options: Keywords,
+    ) -> np.ndarray:
+        if options["how"] in ("max", "min"):
+            return np.concatenate([cotangent * part, np.zeros_like(part)], axis=-1)
+        return cotangent / count if options["how"] == "mean" else cotangent
+
+
+@op(locality=_OverAxes())
 def reduce_space(x: jax.Array, *, axes: tuple[int, ...], how: str) -> jax.Array:
     """The "sum", "mean", "max" or "min" over some spatial axes, which stay with extent 1."""
     if how in ("max", "min"):
         return constrain(getattr(jnp, how)(x, axes, keepdims=True))
-    total = getattr(jnp, how)(widened(x), axes, keepdims=True)
-    return constrain(total.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32))
+    total = getattr(jnp, how)(_for_sums(x), axes, keepdims=True)
+    return constrain(total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total)
 
 
-@op
+def _loser(dtype: np.dtype, how: str) -> Any:
+    """The value that changes no "max", or no "min"."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -np.inf if how == "max" else np.inf
+    if dtype == np.bool_:
+        return how == "min"
+    return jnp.iinfo(dtype).min if how == "max" else jnp.iinfo(dtype).max
+
+
+def _for_sums(x: jax.Array) -> jax.Array:
+    """Integers stay exact."""
+    return widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+class _Moments(Reduction):
+    """A tile gives its mean and its squared distances from it. Plain sums are safe in float64."""
+
+    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+        axes, count = tuple(range(1, x.ndim - 1)), jnp.ones((), jnp.int32)
+        for axis, rows in enumerate(x.shape[1:-1]):
+            count *= tile.entry(tile.counted[axis].sum(1), axis) if axis in tile.counted else rows
+        x = tile.masked(widened(x), 0)
+        mean = x.sum(axes, keepdims=True) / jnp.maximum(count, 1).astype(x.dtype)
+        squares = tile.masked(jnp.square(x - jax.lax.stop_gradient(mean)), 0)
+        squares = squares.sum(axes, keepdims=True)
+        return jnp.concatenate([mean, squares], axis=-1)
+
+    def on_padded(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+    ) -> jax.Array:
+        x, axes = widened(maps[0]), tuple(range(1, maps[0].ndim - 1))
+        count = padded.count(axes, x.dtype)
+        mean = padded.masked(x, 0).sum(axes, keepdims=True) / count
+        variance = padded.masked(jnp.square(x - mean), 0).sum(axes, keepdims=True) / count
+        return constrain(jnp.concatenate([mean, variance], axis=-1))
+
+    def term(self, share: np.ndarray, count: int) -> np.ndarray:
+        mean, squares = np.split(share, 2, axis=-1)
+        return np.concatenate([count * mean, squares + count * mean**2], axis=-1)
+
+    def result(self, total: np.ndarray, count: int, options: Keywords) -> np.ndarray:
+        mean, power = np.split(total / count, 2, axis=-1)
+        return np.concatenate([mean, np.maximum(power - mean**2, 0)], axis=-1)
+
+    def share_cotangent(
+        self,
+        cotangent: np.ndarray,
+        *,
+        share: np.ndarray,
+        result: np.ndarray,
+        part: np.ndarray,
+        count: int,
+        options: Keywords,
+    ) -> np.ndarray:
+        (of_mean, of_variance), (own, _), (mean, _), (part, _) = (
+            np.split(array, 2, axis=-1) for array in (cotangent, share, result, part)
+        )
+        of_own = part * (of_mean + 2 * (own - mean) * of_variance)
+        return np.concatenate([of_own, of_variance / count], axis=-1)
+
+
+@op(locality=_Moments())
 def moments(x: jax.Array) -> jax.Array:
     """Each example's mean and variance over space, side by side along the channels.
 
-    It takes two passes: E[x²] - E[x]² is tens of percent off when the mean is large.
+    E[x²] - E[x]² takes one pass, but is tens of percent off when the mean is large. So it is taken
+    of the distances from a rough mean, that of every 16th row. No input can put that more than four
+    standard deviations from the true one.
     """
-    axes = tuple(range(1, x.ndim - 1))
-    mean = jnp.mean(widened(x), axes, keepdims=True)
-    # The variance is flat in the mean, so its gradient need not pass through it.
-    variance = jnp.mean(jnp.square(x - jax.lax.stop_gradient(mean)), axes, keepdims=True)
-    return constrain(jnp.concatenate([mean, variance], axis=-1))
+    axes, counts = tuple(range(1, x.ndim - 1)), shard_counts(x.ndim)
+    # Along an axis that is split, taking some rows would move them between devices.
+    whole = [axis for axis in axes if counts[axis] == 1]
+    sample = x
+    if whole:
+        axis = max(whole, key=lambda axis: x.shape[axis])
+        sample = jax.lax.slice_in_dim(x, 0, None, _SAMPLE_STRIDE, axis)
+    rough = jax.lax.stop_gradient(jnp.mean(widened(sample), axes, keepdims=True))
+    distances = x - rough
+    offset, power = (jnp.mean(d, axes, keepdims=True) for d in (distances, jnp.square(distances)))
+    variance = power - jnp.square(offset)
+    # Rounding can leave that of a constant map below zero.
+    variance -= jax.lax.stop_gradient(jnp.minimum(variance, 0))
+    return constrain(jnp.concatenate([rough + offset, variance], axis=-1))
 
 
-@op
+class _Projecting(Reduction):
+    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+        matrices: list[Any] = list(map(_dense, options["tables"], tile.extents))
+        for axis, span in tile.given.items():
+            by_tile = np.moveaxis(matrices[axis].take(span.rows, 1, mode="clip"), 1, 0)
+            matrices[axis] = tile.entry(by_tile, axis)
+        return _contract(tile.masked(widened(x), 0), matrices)
+
+    def size(self, extents: Sequence[Size], options: Keywords) -> Size:
+        return tuple(len(table.index) for table in options["tables"])
+
+    def form(self, options: Keywords) -> Keywords:
+        return {"size": self.size([], options)}
+
+    def table_layout(self, samples: Sequence[Keywords], shape: Size, counts: Size) -> Size:
+        return shape[1:-1]
+
+    def tables(self, options: Keywords, extents: Size, layout: Size) -> list[np.ndarray]:
+        return list(map(_dense, options["tables"], layout))
+
+    def on_padded(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+    ) -> jax.Array:
+        return _projected(padded.masked(maps[0], 0), padded.tables)
+
+
+@op(locality=_Projecting())
 def project(x: jax.Array, *, tables: tuple[RowMap, ...]) -> jax.Array:
     """Apply to each spatial axis a row map with few rows and many taps, as a matrix."""
+    return _projected(x, list(map(_dense, tables, x.shape[1:-1])))
+
+
+def _projected(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
     counts = shard_counts(x.ndim)
     # Left to itself, XLA gathers the map when its size does not divide the mesh.
     axes = [name for name, count in zip(axis_names(x.ndim), counts, strict=True) if count > 1]
 
-    def work(blocks: Sequence[jax.Array]) -> jax.Array:
-        mine = [
-            own(deal(dense(table, x.shape[axis]).T, counts[axis], 0), axis, x.ndim).T
-            for axis, table in enumerate(tables, start=1)
-        ]
-        y = jax.lax.psum(contract(blocks[0], mine), tuple(a for a in axes if a != "batch"))
-        for axis, table in enumerate(tables, start=1):
-            rows = own(deal(np.arange(len(table.index)), counts[axis]), axis, x.ndim)
-            y = jnp.take(y, rows, axis, mode="clip")
+    def own(rows: int, axis: int) -> Any:
+        """This device's share of so many rows. The last may run on, with -1."""
+        return for_this_device(split_by_device(np.arange(rows), counts[axis]), axis, x.ndim)
+
+    def work(blocks: Sequence[jax.Array], *whole: Any) -> jax.Array:
+        # The rows that even out the last block are zeros, so their columns do not matter.
+        mine = [m[:, own(m.shape[1], axis)] for axis, m in enumerate(whole, start=1)]
+        y = jax.lax.psum(_contract(blocks[0], mine), tuple(a for a in axes if a != "batch"))
+        for axis, matrix in enumerate(whole, start=1):
+            y = jnp.take(y, own(len(matrix), axis), axis, mode="clip")
         return y.astype(x.dtype)
 
-    return on_blocks(work, [len(table.index) for table in tables], [x])
+    shared = [jnp.asarray(matrix, jnp.promote_types(x.dtype, jnp.float32)) for matrix in matrices]
+    return on_blocks(work, [len(matrix) for matrix in matrices], [x], shared)
 
 
-def dense(rows: RowMap, extent: int) -> np.ndarray:
+def _dense(rows: RowMap, extent: int) -> np.ndarray:
     """A row map as a matrix of shape `(rows, extent)`."""
     assert rows.weight is not None
     matrix = np.zeros((len(rows.index), extent))
@@ -65,7 +225,7 @@ def dense(rows: RowMap, extent: int) -> np.ndarray:
     return matrix
 
 
-def contract(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
+def _contract(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
     """Multiply each spatial axis by its matrix, in at least float32."""
     x = widened(x)
     # Last axis first, so that a split along the first is summed when least is left.

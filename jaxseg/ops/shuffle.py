@@ -8,31 +8,57 @@ import numpy as np
 from jax import lax
 
 from jaxseg.errors import JaxsegError
+from jaxseg.ops.locality import Call, Keywords, Local, Size, Sliding, Span, Tile, narrowed
 from jaxseg.ops.record import op
+from jaxseg.ops.route import Layer, Route, choose_route
 from jaxseg.ops.slide import slide
-from jaxseg.ops.window import Sizes, Window, per_axis
-from jaxseg.sharding.annotate import shard_counts
-from jaxseg.sharding.halo import deal, on_blocks, take_rows
+from jaxseg.ops.stencil import Sizes, Stencil, per_axis
+from jaxseg.ops.target import likely_target
+from jaxseg.sharding.annotate import constrain, mesh_sizes, shard_counts
+from jaxseg.sharding.halo import on_blocks, split_by_device, take_rows
 
 
-@op
+class _Spreading(Local):
+    broadcasts = False
+
+    def size(self, extents: Sequence[Size], options: Keywords) -> Size:
+        return tuple(n * factor for n, factor in zip(extents[0], options["factors"], strict=True))
+
+    def reads(self, wanted: Span, axis: int, options: Keywords) -> Span:
+        factor = options["factors"][axis]
+        return Span.between(wanted.start // factor, -(-(wanted.start + wanted.length) // factor))
+
+    def on_tile(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+    ) -> jax.Array:
+        factors = options["factors"]
+        made = {a: Span(s.start * factors[a], s.length * factors[a]) for a, s in tile.given.items()}
+        return narrowed(call(maps, options), made, tile.wanted, tile.index)
+
+
+@op(locality=_Spreading())
 def depth_to_space(x: jax.Array, *, factors: tuple[int, ...], groups: int) -> jax.Array:
     """Spread channels, laid out as `(groups, *factors, rest)`, over a finer grid."""
     size = [extent * factor for extent, factor in zip(x.shape[1:-1], factors, strict=True)]
-    counts = shard_counts(x.ndim)
-    dims = len(factors)
+    counts, dims = shard_counts(x.ndim), len(factors)
 
-    def work(blocks: Sequence[jax.Array]) -> jax.Array:
-        batch, *spatial, _ = blocks[0].shape
-        y = blocks[0].reshape(batch, *spatial, groups, *factors, -1)
+    def spread(block: jax.Array) -> jax.Array:
+        batch, *spatial, _ = block.shape
+        y = block.reshape(batch, *spatial, groups, *factors, -1)
         pairs = [i for axis in range(1, dims + 1) for i in (axis, axis + dims + 1)]
         y = y.transpose(0, *pairs, dims + 1, y.ndim - 1)
-        y = y.reshape(batch, *np.multiply(spatial, factors), -1)
+        return y.reshape(batch, *np.multiply(spatial, factors), -1)
+
+    def on_device(blocks: Sequence[jax.Array]) -> jax.Array:
+        y = spread(blocks[0])
         for axis, extent in enumerate(size, start=1):
-            y = take_rows(y, axis, deal(np.arange(extent), counts[axis]))
+            y = take_rows(y, axis, split_by_device(np.arange(extent), counts[axis]))
         return y
 
-    return on_blocks(work, size, [x])
+    layer = Layer("shuffle", x.shape, Stencil.of(dims, 1))
+    if choose_route(layer, mesh_sizes(), likely_target()) is Route.ANNOTATED:
+        return constrain(spread(constrain(x)))
+    return on_blocks(on_device, size, [x])
 
 
 def pixel_shuffle(x: jax.Array, factor: Sizes) -> jax.Array:
@@ -43,11 +69,11 @@ def pixel_shuffle(x: jax.Array, factor: Sizes) -> jax.Array:
     return depth_to_space(x, factors=factors, groups=x.shape[-1] // math.prod(factors))
 
 
-@op
-def space_to_depth(x: jax.Array, *, window: Window) -> jax.Array:
+@op(locality=Sliding())
+def space_to_depth(x: jax.Array, *, window: Stencil) -> jax.Array:
     """Move each window, as large as its stride, into channels laid out `(channels, *window)`."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Window) -> jax.Array:
+    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
         batch, *spatial, channels = blocks[0].shape
         pairs = list(zip(local.output(spatial), local.size, strict=True))
         y = lax.slice(blocks[0], (0,) * x.ndim, (batch, *(n * k for n, k in pairs), channels))
@@ -55,4 +81,4 @@ def space_to_depth(x: jax.Array, *, window: Window) -> jax.Array:
         y = y.transpose(0, *range(1, y.ndim, 2), *range(2, y.ndim, 2))
         return y.reshape(*y.shape[: x.ndim - 1], -1)
 
-    return slide(kernel, [x], window)
+    return slide(kernel, [x], Layer("shuffle", x.shape, window))

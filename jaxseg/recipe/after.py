@@ -14,6 +14,7 @@ import numpy as np
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe.canvas import Move
 from jaxseg.recipe.recipe import Recipe
+from jaxseg.recipe.units import Units
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,18 @@ class Rule:
     decision: str
     threshold: float | None
     activated: bool
+    region_classes: tuple[int, ...] = ()  # What each output paints, if that is not 1, 2, 3...
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Rule":
-        return cls(recipe.decision, recipe.threshold, recipe.activated)
+        painted = tuple(recipe.region_classes(len(recipe.regions)))
+        return cls(recipe.decision, recipe.threshold, recipe.activated, painted)
 
     def __call__(self, output: Any) -> Any:
         xp, count = output.__array_namespace__(), output.shape[-1]
         dtype = class_type(count)
         if self.decision == "regions":
-            painted = self.above(output) * xp.arange(1, count + 1, dtype=dtype)
+            painted = self.above(output) * xp.asarray(self.painted(count), dtype=dtype)
             classes = xp.max(painted, axis=-1, keepdims=True)
         elif self.decision == "multilabel" or count == 1:
             classes = self.above(output)
@@ -46,6 +49,9 @@ class Rule:
         finite = xp.all(xp.isfinite(output), axis=-1, keepdims=True)
         return xp.where(finite, classes.astype(dtype), dtype(np.iinfo(dtype).max))
 
+    def painted(self, outputs: int) -> tuple[int, ...]:
+        return self.region_classes or tuple(range(1, outputs + 1))
+
     def above(self, output: Any) -> Any:
         threshold = self.threshold or 0.5
         return output > (threshold if self.activated else math.log(threshold / (1 - threshold)))
@@ -55,11 +61,19 @@ def class_type(outputs: int) -> Any:
     return np.uint8 if outputs < 255 else np.uint16 if outputs < 65535 else np.uint32
 
 
-def checked(classes: np.ndarray) -> np.ndarray:
-    """Refuse what a `Rule` gave if any output was not finite."""
-    if classes.max() == np.iinfo(classes.dtype).max:
-        raise _not_finite()
-    return classes
+def checked(output: np.ndarray) -> np.ndarray:
+    """Refuse logits that are not all finite, and the classes that a `Rule` made of such."""
+    if output.dtype.kind == "u":
+        is_sound = output.max() < np.iinfo(output.dtype).max
+    else:
+        is_sound = np.isfinite(output.min()) and np.isfinite(output.max())
+    if not is_sound:
+        raise JaxsegError(
+            "The network gave NaN or infinite outputs, so there is no mask. Check the image's "
+            "range of values and the model's weights; with --precision float16, try bfloat16 or "
+            "float32."
+        )
+    return output
 
 
 def interpolates(recipe: Recipe, moves: Sequence[Move]) -> bool:
@@ -74,10 +88,18 @@ def restore_classes(classes: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     return classes
 
 
+def finished(recipe: Recipe, classes: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """Bring decided classes back, and drop the components that the recipe does not keep."""
+    for step in recipe.largest:
+        classes = step(classes) if step.grid == "network" else classes
+    classes = restore_classes(classes, moves)
+    for step in recipe.largest:
+        classes = step(classes) if step.grid == "image" else classes
+    return classes
+
+
 def decide(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     """The classes on the image's grid. Outputs are resampled one at a time, never all at once."""
-    if not (np.isfinite(output.min()) and np.isfinite(output.max())):
-        raise _not_finite()
     rule, count = Rule.of(recipe), output.shape[-1]
     # Crops and turns that came before any interpolation are undone last, on the classes.
     first = len(moves)
@@ -91,8 +113,8 @@ def decide(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndar
     elif rule.decision == "argmax" and (count == 1 or rule.threshold is not None):
         classes = rule(np.concatenate(list(planes), -1))
     else:
-        classes = _painted(rule, planes, class_type(count))
-    return restore_classes(classes, moves[:first])
+        classes = _painted(rule, planes, count)
+    return finished(recipe, classes, moves[:first])
 
 
 def logits(output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
@@ -100,6 +122,11 @@ def logits(output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     if not any(move.back_labels for move in moves):
         return restore_classes(output, moves)
     return _stacked(_restored(_planes(output), moves), output.shape[-1])
+
+
+def values(units: Units, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """The network's output as an image like its input. It is 0 where that was cropped away."""
+    return units.typed(logits(units.to_image(output), moves))
 
 
 def probabilities(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
@@ -112,6 +139,28 @@ def probabilities(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> 
     seen = restore_classes(np.ones((*output.shape[:-1], 1), np.uint8), moves)[..., 0]
     result[seen == 0] = np.arange(count) == 0 if _is_softmax(recipe, count) else 0
     return result
+
+
+@dataclass(frozen=True)
+class Activation:
+    """From logits to probabilities and back, for a recipe that averages probabilities."""
+
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Activation | None":
+        has_logits = not recipe.activated and recipe.decision != "none"
+        return cls(recipe) if has_logits and recipe.average == "probabilities" else None
+
+    def __call__(self, output: np.ndarray) -> np.ndarray:
+        return _stacked(_activated(self.recipe, checked(output)), output.shape[-1])
+
+    def inverse(self, shares: np.ndarray) -> np.ndarray:
+        limits = np.finfo(np.float32)
+        logs = np.log(shares.clip(limits.tiny))
+        if _is_softmax(self.recipe, shares.shape[-1]):
+            return logs
+        return logs - np.log((1 - shares).clip(limits.epsneg))
 
 
 def label_values(recipe: Recipe, classes: np.ndarray) -> np.ndarray:
@@ -158,22 +207,15 @@ def _stacked(planes: Iterator[np.ndarray], count: int) -> np.ndarray:
     return result
 
 
-def _painted(rule: Rule, planes: Iterator[np.ndarray], dtype: Any) -> np.ndarray:
+def _painted(rule: Rule, planes: Iterator[np.ndarray], count: int) -> np.ndarray:
     """Regions, or a running argmax."""
-    best = next(planes).copy()
+    best, dtype, painted = next(planes).copy(), class_type(count), rule.painted(count)
     is_regions = rule.decision == "regions"
-    classes = rule.above(best).astype(dtype) if is_regions else np.zeros(best.shape, dtype)
+    classes = rule.above(best) * dtype(painted[0]) if is_regions else np.zeros(best.shape, dtype)
     for i, plane in enumerate(planes, 1):
         if is_regions:
-            np.copyto(classes, i + 1, where=rule.above(plane))
+            np.maximum(classes, dtype(painted[i]), out=classes, where=rule.above(plane))
         else:
             np.copyto(classes, i, where=plane > best)
             np.maximum(best, plane, out=best)
     return classes
-
-
-def _not_finite() -> JaxsegError:
-    return JaxsegError(
-        "The network gave NaN or infinite outputs, so there is no mask. Check the image's range "
-        "of values and the model's weights; with --precision float16, try bfloat16 or float32."
-    )

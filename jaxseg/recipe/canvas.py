@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.lazy import Box, Pixels
+from jaxseg.recipe.gaps import cleared, interpolated
+from jaxseg.recipe.regrid import Mapper, Regrid, regridded
+from jaxseg.recipe.units import Units
 
 T = TypeVar("T")
-Mapper = Callable[[np.ndarray], np.ndarray]
 
 MAX_PIXELS = 2**32  # Of an image that is held in memory: 65,536 x 65,536, or 1,625 cubed.
+MAX_STREAMED_PIXELS = 2**40
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,30 @@ class Move:
         onto: Takes labels to the new grid.
         back: Takes the network's values to the old one.
         back_labels: The same for labels. None if `back` does not interpolate, and so serves.
+        for_pixels: What took the pixels to the new grid.
+        for_output: Gives the move for an output of another size, if that is to go back at once.
     """
 
     onto: Mapper
     back: Mapper
     back_labels: Mapper | None = None
+    for_pixels: Mapper | None = None
+    for_output: "Callable[[Sequence[int]], Move] | None" = None
+
+    @property
+    def works_by_box(self) -> bool:
+        return all(isinstance(way, Regrid) for way in (self.back, self.back_labels or self.back))
+
+    def part(self, box: Box) -> tuple[Box, "Move"]:
+        """The box of the new grid that a box of the old one is made from, and the way back."""
+        values, labels = self.back, self.back_labels or self.back
+        assert isinstance(values, Regrid) and isinstance(labels, Regrid)
+        given = tuple(
+            slice(min(one.start, other.start), max(one.stop, other.stop))
+            for one, other in zip(values.reads(box), labels.reads(box), strict=True)
+        )
+        back_labels = labels.part(box, given) if self.back_labels else None
+        return given, replace(self, back=values.part(box, given), back_labels=back_labels)
 
 
 @dataclass
@@ -36,35 +59,51 @@ class Canvas:
     """Pixels, with what the steps need to know about them.
 
     Attributes:
-        pixels: `(*spatial, channels)`.
+        pixels: `(*spatial, channels)`. If they are lazy, each step leaves them so if it can.
         directions: Column i is one step along axis i, in RAS millimetres.
         spacing: As the header gives it, which can differ from `directions` in the last digits.
         slice_axis: The axis along which a 2-D model will go through this volume.
         medical: Values have a meaning of their own, so their type says nothing of their range.
         alpha: The last channel is opacity.
         filled: The foreground that the last crop found.
+        gaps: `(*spatial, 1)`, and not zero where the image holds no data.
         moves: The changes of grid so far.
+        units: What the steps have done to the values, once they are all done.
     """
 
-    pixels: np.ndarray
+    pixels: Pixels
     directions: np.ndarray | None = None
     spacing: np.ndarray | None = None
     slice_axis: int | None = None
     medical: bool = False
     alpha: bool = False
     filled: np.ndarray | None = None
+    gaps: Pixels | None = None
     moves: list[Move] = field(default_factory=list)
+    units: Units | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.pixels.shape[:-1]
 
-    def move(self, move: Move, pixels: np.ndarray | None = None) -> None:
-        """Change grid. Pixels move as labels do, unless they are given."""
-        self.pixels = move.onto(self.pixels) if pixels is None else pixels
+    def move(self, move: Move, values: Mapper | None = None) -> None:
+        """Change grid. Pixels move by `values`, or else as labels do."""
+        values = values or move.onto
+        if self.gaps is None:
+            self.pixels = regridded(values, self.pixels)
+        elif move.back_labels:
+            mixed = interpolated(values, self.pixels, self.gaps)
+            self.gaps = regridded(move.onto, self.gaps)
+            self.pixels = cleared(mixed, self.gaps)
+        else:
+            self.pixels, self.gaps = regridded(values, self.pixels), regridded(move.onto, self.gaps)
         if self.filled is not None:
             self.filled = move.onto(self.filled[..., None])[..., 0]
-        self.moves.append(move)
+        self.moves.append(replace(move, for_pixels=values))
+
+    def checked_size(self, sizes: Sequence[float] | np.ndarray) -> tuple[int, ...]:
+        is_lazy = not isinstance(self.pixels, np.ndarray)
+        return checked_size(sizes, self.shape, MAX_STREAMED_PIXELS if is_lazy else MAX_PIXELS)
 
     def stretch(self, factors: np.ndarray) -> None:
         """Note that pixels have become so much larger along each axis."""
@@ -76,7 +115,10 @@ class Canvas:
     def known_spacing(self, wanted: Sequence[float]) -> np.ndarray:
         if self.spacing is None:
             if set(wanted) != {1}:
-                notice("The image gives no spacing, so it is taken to be 1 on every axis.")
+                notice(
+                    "The image gives no spacing, so it is taken to be 1 on every axis. Give the "
+                    "real one with --input-spacing."
+                )
             self.spacing = np.ones(len(self.shape))
         return self.spacing
 
@@ -85,6 +127,12 @@ class Canvas:
         for move in self.moves:
             labels = move.onto(labels)
         return labels
+
+    def onto_values(self, values: np.ndarray) -> np.ndarray:
+        """The same for floats, which are resampled as the pixels were. Padding is 0."""
+        for move in self.moves:
+            values = ((move.back_labels and move.for_pixels) or move.onto)(values)
+        return values.astype(np.float32)
 
 
 def per_axis(values: Sequence[T], keep: Sequence[T], slice_axis: int | None = None) -> list[T]:
@@ -101,12 +149,14 @@ def per_axis(values: Sequence[T], keep: Sequence[T], slice_axis: int | None = No
     return [given.get(axis, kept) for axis, kept in enumerate(keep)]
 
 
-def checked_size(sizes: Sequence[float] | np.ndarray, old: Sequence[int]) -> tuple[int, ...]:
+def checked_size(
+    sizes: Sequence[float] | np.ndarray, old: Sequence[int], limit: int
+) -> tuple[int, ...]:
     """Refuse a new grid that is empty or absurd, before it is allocated."""
-    if not (min(sizes) >= 1 and math.prod(map(float, sizes)) <= MAX_PIXELS):
+    if not (min(sizes) >= 1 and math.prod(map(float, sizes)) <= limit):
         raise JaxsegError(
             f"The recipe would turn {by(old)} pixels into "
-            f"{'x'.join(f'{size:.0f}' for size in sizes)}, and the limits are 1 to {MAX_PIXELS:,}. "
+            f"{'x'.join(f'{size:.0f}' for size in sizes)}, and the limits are 1 to {limit:,}. "
             "Check the scale, or the spacing and its units."
         )
     return tuple(int(size) for size in sizes)

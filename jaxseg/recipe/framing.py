@@ -1,25 +1,25 @@
 """The steps that move whole pixels: turning, cropping and padding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.recipe.canvas import Canvas, Move, checked_size, per_axis
+from jaxseg.lazy import in_memory
+from jaxseg.recipe.canvas import Canvas, Move, per_axis
 from jaxseg.recipe.intensity import existing
+from jaxseg.recipe.regrid import Mapper, Reframe, Turn, frame
 from jaxseg.recipe.steps import Crop, Orient, Pad, Transpose
+from jaxseg.recipe.taps import Resizing, pick
 
 
 def turn(canvas: Canvas, order: Sequence[int], flipped: Sequence[int] = ()) -> None:
     """Flip some axes, and then put the axes in this order."""
-    order, flipped, last = list(order), tuple(flipped), len(order)
-    canvas.move(
-        Move(
-            onto=lambda array: np.flip(array, flipped).transpose(*order, last),
-            back=lambda array: np.flip(array.transpose(*np.argsort(order), last), flipped),
-        )
-    )
+    order, last = list(order), len(order)
+    onto = Turn(canvas.shape, tuple(order), tuple(flipped))
+    canvas.move(Move(onto, onto.inverse()))
     if canvas.directions is not None:
         signs = [-1 if axis in flipped else 1 for axis in range(last)]
         canvas.directions = (canvas.directions * signs)[:, order]
@@ -58,7 +58,7 @@ def orient(step: Orient, canvas: Canvas) -> None:
 
 
 def crop(step: Crop, canvas: Canvas) -> None:
-    pixels, shape, rank = canvas.pixels, np.array(canvas.shape), len(canvas.shape)
+    pixels, shape, rank = in_memory(canvas.pixels), np.array(canvas.shape), len(canvas.shape)
     if step.channels:
         pixels = pixels[..., existing(step.channels, pixels.shape[-1])]
     found: Any = (pixels != 0 if step.foreground == "nonzero" else pixels > step.threshold).any(-1)
@@ -71,9 +71,10 @@ def crop(step: Crop, canvas: Canvas) -> None:
     if step.inside:
         start, stop = start.clip(0), np.minimum(stop, shape)
     extra = (start - stop) % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
-    _reframe(canvas, start - extra // 2, stop - start + extra)
+    onto = Reframe(canvas.shape, start - extra // 2, canvas.checked_size(stop - start + extra))
+    canvas.move(Move(onto, onto.inverse()))
     if step.foreground == "nonzero":
-        canvas.filled = canvas.moves[-1].onto(found[..., None])[..., 0]
+        canvas.filled = onto(found[..., None])[..., 0]
 
 
 def pad(step: Pad, canvas: Canvas) -> None:
@@ -81,32 +82,11 @@ def pad(step: Pad, canvas: Canvas) -> None:
     size = np.maximum(canvas.shape, per_axis(step.size, [0] * rank, canvas.slice_axis))
     size += -size % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
     start = -((size - canvas.shape) // 2) * step.centred
-    checked_size(size, canvas.shape)
-    _reframe(canvas, start, size, frame(canvas.pixels, start, size, step.border, step.value))
-
-
-def frame(
-    array: np.ndarray,
-    start: Sequence[int] | np.ndarray,
-    size: Sequence[int] | np.ndarray,
-    border: Any = "constant",
-    value: float = 0,
-) -> np.ndarray:
-    """The box of `size` at `start`, padded where it leaves the array."""
-    box = tuple(slice(max(a, 0), a + n) for a, n in zip(start, size, strict=True))
-    inside = array[box]
-    before = np.maximum(np.negative(start), 0)
-    after = size - before - inside.shape[:-1]
-    if not (before.any() or after.any()):
-        return inside
-    widths = [*zip(before, after, strict=True), (0, 0)]
-    if border != "constant":
-        return np.pad(inside, widths, border)
-    return np.pad(inside.astype(np.float32) if value else inside, widths, constant_values=value)
-
-
-def _reframe(
-    canvas: Canvas, start: np.ndarray, size: np.ndarray, pixels: np.ndarray | None = None
-) -> None:
-    old, new = canvas.shape, checked_size(size, canvas.shape)
-    canvas.move(Move(lambda a: frame(a, start, new), lambda a: frame(a, -start, old)), pixels)
+    onto = Reframe(canvas.shape, start, canvas.checked_size(size))
+    values: Mapper = replace(onto, value=step.value)
+    if step.border != "constant":
+        # The border repeats rows of the image: those that padding their numbers gives.
+        axes = zip(canvas.shape, start, onto.size, strict=True)
+        rows = [frame(np.arange(n)[:, None], [at], [new], step.border)[:, 0] for n, at, new in axes]
+        values = Resizing({a: pick(rows[a], n) for a, n in enumerate(canvas.shape)})
+    canvas.move(Move(onto, onto.inverse()), values)

@@ -6,6 +6,7 @@ large for memory is measured in a first pass, and gets the values that it would 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe.steps import Channels, Clip, Intensity, Normalize, Rescale, Step, UnitRange
 
 Blocks = Callable[[], Iterable[np.ndarray]]
-Change = Callable[[np.ndarray], np.ndarray]
 
 _CHUNK = 2**22  # Values measured at a time, to bound float64 temporaries.
 
@@ -29,18 +29,27 @@ class Values:
     filled: np.ndarray | None = None  # Only for an image that is one block.
 
 
+@dataclass(frozen=True)
+class Change:
+    """What a step does to a block. Clipping aside, it multiplies by `gain` and adds `offset`."""
+
+    apply: Callable[[np.ndarray], np.ndarray]
+    gain: Any = 1.0
+    offset: Any = 0.0
+
+
 def changes_values(step: Step) -> bool:
     return isinstance(step, Channels | UnitRange | Intensity)
 
 
 def bind(step: Step, image: Values) -> Change:
-    """Measure what the step needs, and give the function that carries it out on a block."""
+    """Measure what the step needs, and give what carries it out on a block."""
     if isinstance(step, Channels):
         order = existing(step.order, image.channels)
-        return lambda block: block[..., order]
+        return Change(lambda block: block[..., order])
     if isinstance(step, UnitRange):
         top = _top(step, image)
-        return lambda block: block if top == 1 else np.divide(block, top, dtype=np.float32)
+        return Change(lambda b: b if top == 1 else np.divide(b, top, dtype=np.float32), 1 / top)
     assert isinstance(step, Intensity)
     chosen = existing(step.channels or range(image.channels), image.channels)
     groups = [[channel] for channel in chosen] if step.per_channel else [chosen]
@@ -55,10 +64,11 @@ def bind(step: Step, image: Values) -> Change:
     def change(block: np.ndarray) -> np.ndarray:
         result = block.astype(np.float32, order="C")
         for channel, one in changes.items():
-            result[..., channel] = one(result[..., channel])
+            result[..., channel] = one.apply(result[..., channel])
         return result
 
-    return change
+    each = [changes.get(channel, Change(np.asarray)) for channel in range(image.channels)]
+    return Change(change, np.array([c.gain for c in each]), np.array([c.offset for c in each]))
 
 
 def existing(wanted: Iterable[int], count: int) -> list[int]:
@@ -134,7 +144,7 @@ def _normalize(
             where, result = _where(plane, step.over, image), (plane - means[i]) / stds[i]
             return result if where is None else np.where(where, result, plane)
 
-        return change
+        return Change(change, 1 / float(stds[i]), -float(means[i]) / float(stds[i]))
 
     return {channel: shift(chosen.index(channel)) for channel in group}
 
@@ -145,10 +155,15 @@ def _map_range(step: Clip | Rescale, values: Blocks) -> Change:
         found = iter(percentiles(values, [end for end in ends if end is not None]))
         ends = [None if end is None else next(found) for end in ends]
     if isinstance(step, Clip):
-        return lambda plane: np.clip(plane, ends[0], ends[1])
+        return Change(lambda plane: np.clip(plane, ends[0], ends[1]))
     low, high = np.asarray(ends, float).tolist()
     start, stop = step.to
-    return lambda plane: (plane - low) / (high - low or 1) * (stop - start) + start
+    gain = (stop - start) / (high - low or 1)
+    return Change(
+        lambda plane: (plane - low) / (high - low or 1) * (stop - start) + start,
+        gain,
+        start - low * gain,
+    )
 
 
 def moments(values: Blocks) -> tuple[float, float]:

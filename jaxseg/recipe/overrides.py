@@ -8,8 +8,8 @@ from jaxseg.recipe import steps
 from jaxseg.recipe.recipe import Recipe, Window
 from jaxseg.recipe.steps import Step
 
-# Where a new step goes: before the first step of a later stage.
-_STAGES: tuple[tuple[type[Step], ...], ...] = (
+# Where a new step goes: before the first step of a later kind.
+_KINDS: tuple[tuple[type[Step], ...], ...] = (
     (steps.Channels,),
     (steps.Orient,),
     (steps.Resample, steps.Respace),
@@ -19,7 +19,7 @@ _STAGES: tuple[tuple[type[Step], ...], ...] = (
     (steps.Normalize,),
     (steps.Pad,),
 )
-_PLAIN = ("volume_axes", "flips", "activated", "decision", "threshold", "labels")
+_PLAIN = ("volume_axes", "flips", "average", "activated", "decision", "threshold", "labels")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Overrides:
 
     scale: float | None = None
     resize: tuple[int, ...] | None = None
+    resize_filter: steps.Filter | None = None
     spacing: tuple[float, ...] | None = None
     orientation: str | None = None
     volume_axes: str | None = None
@@ -39,6 +40,7 @@ class Overrides:
     window: tuple[int, ...] | None = None
     overlap: float | None = None
     flips: tuple[int, ...] | None = None
+    average: str | None = None
     activated: bool | None = None
     decision: str | None = None
     threshold: float | None = None
@@ -68,7 +70,7 @@ class Overrides:
 
     def _steps(self, recipe: Recipe) -> list[Step]:
         def existing(default: Step) -> Any:
-            return next((s for s in recipe.steps if isinstance(s, _stage(default))), default)
+            return next((s for s in recipe.steps if isinstance(s, _kind(default))), default)
 
         new: list[Step] = [step for step in (self.clip, self.input_range) if step]
         if self.channel_order is not None:
@@ -77,11 +79,8 @@ class Overrides:
             new.append(steps.Orient(self.orientation))
         if self.spacing is not None:
             new.append(replace(existing(steps.Respace(self.spacing)), spacing=self.spacing))
-        if self.scale is not None or self.resize is not None:
-            scale = 1.0 if self.scale is None else self.scale
-            new.append(
-                replace(existing(steps.Resize()), scale=scale, size=self.resize, longest=None)
-            )
+        if self.given & {"scale", "resize", "resize_filter"}:
+            new.append(self._resize(existing(steps.Resize())))
         if self.mean is not None or self.std is not None:
             old = existing(steps.Normalize((0.0,), (1.0,)))
             if old.channels and None in (self.mean, self.std):
@@ -93,16 +92,25 @@ class Overrides:
             new.append(replace(old, mean=mean, std=std, channels=None))
         return new
 
+    def _resize(self, step: steps.Resize) -> steps.Resize:
+        if self.scale is not None or self.resize is not None:
+            unset: dict[str, Any] = {"longest": None, "shortest": None, "keep_aspect": False}
+            scale = 1.0 if self.scale is None else self.scale
+            step = replace(step, scale=scale, size=self.resize, multiple=1, **unset)
+        elif step == steps.Resize():
+            raise JaxsegError("This model resizes nothing to filter. Add --scale or --resize.")
+        return replace(step, filter=self.resize_filter or step.filter)
 
-def _stage(step: Step) -> tuple[type[Step], ...]:
-    return next((stage for stage in _STAGES if isinstance(step, stage)), ())
+
+def _kind(step: Step) -> tuple[type[Step], ...]:
+    return next((kind for kind in _KINDS if isinstance(step, kind)), ())
 
 
 def _put(chain: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
-    """Replace the steps of the same stage with this one, or insert it where it belongs."""
-    stage = _stage(step)
-    later = sum(_STAGES[_STAGES.index(stage) + 1 :], ())
-    places = [i for i, old in enumerate(chain) if isinstance(old, stage)]
+    """Replace the steps of the same kind with this one, or insert it where it belongs."""
+    kind = _kind(step)
+    later = sum(_KINDS[_KINDS.index(kind) + 1 :], ())
+    places = [i for i, old in enumerate(chain) if isinstance(old, kind)]
     places = places or [i for i, old in enumerate(chain) if isinstance(old, later)] or [len(chain)]
-    rest = [old for old in chain[places[0] :] if not isinstance(old, stage)]
+    rest = [old for old in chain[places[0] :] if not isinstance(old, kind)]
     return (*chain[: places[0]], step, *rest)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from jaxseg.errors import JaxsegError
+from jaxseg.recipe.largest import Largest
 from jaxseg.recipe.record import Record
 from jaxseg.recipe.steps import Border, Channels, Step, UnitRange, listed
 
@@ -63,11 +64,16 @@ class Recipe(Record):
         restore: What is brought back to the image's grid.
         decision: "argmax" picks one class, or applies the threshold if there is one output.
             "regions" paints each output above the threshold over those before it. "multilabel"
-            gives a mask for each output.
+            gives a mask for each output. "none" gives no mask, but the network's values, in the
+            image's units and type.
         threshold: The probability that a class must exceed. Default: 0.5.
         labels: The value or RGB colour that the mask holds for each class, background first.
             Default: 0, 1, 2...
         names: A name for each class, background first.
+        regions: The order in which "regions" paints the outputs. Default: their own.
+        largest: Which connected components of the mask are kept, in order.
+        output: The name of the output that makes the mask, if the model keeps several.
+        average: What is averaged over flips and windows.
     """
 
     steps: tuple[Step, ...] = (UnitRange(),)
@@ -80,10 +86,16 @@ class Recipe(Record):
     flips: tuple[Literal[0, 1, 2], ...] = ()
     activated: bool = False
     restore: Literal["logits", "probabilities", "labels"] = "logits"
-    decision: Literal["argmax", "regions", "multilabel"] = "argmax"
+    decision: Literal["argmax", "regions", "multilabel", "none"] = "argmax"
     threshold: float | None = None
     labels: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
     names: tuple[str, ...] | None = None
+    regions: tuple[int, ...] = ()
+    largest: tuple[Largest, ...] = ()
+    output: str | None = None
+    average: Literal["logits", "probabilities"] = "logits"
+
+    OPTIONAL = ("regions", "largest", "output", "average")
 
     def check(self) -> None:
         self.require(len(self.steps) <= _MAX_STEPS, f"the limit is {_MAX_STEPS} steps")
@@ -91,6 +103,10 @@ class Recipe(Record):
         self.require(
             self.threshold is None or 0 < self.threshold < 1,
             "threshold is a probability, between 0 and 1",
+        )
+        self.require(
+            sorted(self.regions) == list(range(len(self.regions))),
+            "regions must name each output once",
         )
         self.require(self.labels != (), "labels must not be empty")
         colours = [label for label in self.labels or () if isinstance(label, tuple)]
@@ -114,6 +130,15 @@ class Recipe(Record):
             data = {key: value for key, value in data.items() if key != "version"}
         return super().from_json(data)
 
+    @property
+    def reads_stored_values(self) -> bool:
+        """Whether files are read in nnU-Net's way, which ignores how a viewer would show them."""
+        return self.channel_files and self.volume_axes == "zyx"
+
+    def region_classes(self, outputs: int) -> list[int]:
+        """The class that each output paints. A higher one is painted over a lower one."""
+        return [(self.regions or range(outputs)).index(output) + 1 for output in range(outputs)]
+
     def label_count(self, outputs: int) -> int:
         """How many values the mask of a network with so many outputs can hold."""
         if self.decision == "multilabel":
@@ -123,7 +148,12 @@ class Recipe(Record):
     def check_model(self, in_channels: int, outputs: int, spatial_dims: int) -> None:
         """Refuse a network that this recipe cannot serve."""
         count = self.label_count(outputs)
-        if self.labels and len(self.labels) != count:
+        if self.regions and len(self.regions) != outputs:
+            raise JaxsegError(
+                f"The recipe paints {len(self.regions)} regions, but the model has {outputs} "
+                "outputs. Give each output a place."
+            )
+        if self.labels and self.decision != "none" and len(self.labels) != count:
             raise JaxsegError(
                 f"There are {len(self.labels)} label values, but the model's mask has {count} "
                 f"classes, background included. Give {count} with --label-values."
@@ -152,23 +182,26 @@ class Recipe(Record):
         above = f"probability above {self.threshold or 0.5:g}"
         decision = {
             "argmax": above if self.threshold else f"the likeliest class (one output: {above})",
-            "regions": f"paint each region with {above}, in order",
+            "regions": f"paint each region with {above}, in order {listed(self.regions)}".strip(),
             "multilabel": f"one mask for each output, where its {above}",
+            "none": "nothing: the output is an image, in the input's units and type",
         }
-        reading = [
-            f"volumes as {self.volume_axes}",
-            *["pictures as xy"] * (self.picture_axes == "xy"),
-            *["one file a channel (_0000, _0001...)"] * self.channel_files,
-        ]
+        reading = [f"volumes as {self.volume_axes}"]
+        if self.picture_axes == "xy":
+            reading.append("pictures as xy")
+        if self.channel_files:
+            reading.append("one file a channel (_0000, _0001...)")
         lines = [
             ("read", ", ".join(reading)),
             *[("before", step.describe()) for step in self.steps],
             ("slices", self.slice_axis is not None and f"along axis {self.slice_axis}"),
             ("windows", self.window.describe() if self.window else "none, the whole image at once"),
             ("flips", self.flips and f"axes {listed(self.flips)}"),
+            ("average", self.average == "probabilities" and "probabilities"),
             ("outputs", self.activated and "probabilities already"),
             ("after", f"bring {self.restore} back to the image's grid"),
             ("decide", decision[self.decision]),
+            *[("clean", step.describe()) for step in self.largest],
             ("labels", self.labels and ", ".join(map(str, self.labels))),
             ("names", self.names and ", ".join(map(repr, self.names))),
         ]

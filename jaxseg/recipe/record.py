@@ -4,7 +4,7 @@ import numbers
 import reprlib
 from dataclasses import MISSING, dataclass, fields
 from types import NoneType, UnionType
-from typing import Any, Literal, Self, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from jaxseg.errors import JaxsegError
 
@@ -15,6 +15,9 @@ _MAX_FLOAT = 1e38  # Still finite as float32.
 @dataclass(frozen=True)
 class Record:
     """Lists become tuples and NumPy scalars become numbers, so every record can be hashed."""
+
+    # Fields that are stored only when set, so that a record without them opens in every release.
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -41,8 +44,12 @@ class Record:
         return cls.__name__
 
     def to_json(self) -> dict[str, Any]:
-        """Every field, defaults too, so that stored data never depends on a default."""
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        """Defaults are stored too, unless optional, so that stored data does not depend on them."""
+        return {
+            field.name: _plain(getattr(self, field.name))
+            for field in fields(self)
+            if field.name not in self.OPTIONAL or getattr(self, field.name) != field.default
+        }
 
     @classmethod
     def from_json(cls, data: Any) -> Self:

@@ -2,62 +2,90 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from jaxseg.errors import JaxsegError
+from jaxseg.lazy import dtype_of, mapped
 from jaxseg.recipe import taps
-from jaxseg.recipe.canvas import Canvas, Mapper, Move, checked_size, per_axis
+from jaxseg.recipe.canvas import Canvas, Move, per_axis
+from jaxseg.recipe.regrid import Mapper
 from jaxseg.recipe.sampling import Sampler
 from jaxseg.recipe.steps import Resample, Resize, Respace
+from jaxseg.recipe.taps import Resizing
 
 _SAME_SPACING = 1e-3  # MONAI leaves an image alone within this.
 
 
 def resizer(name: str, new: Sequence[int], align_corners: bool = False) -> Mapper:
     """The function that brings any array to a size, with one of the recipe's filters."""
-    return lambda array: taps.Resizing.of(name, array.shape, new, align_corners)(array)
+    return lambda array: Resizing.of(name, array.shape, new, align_corners)(array)
 
 
 def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
     if step.size:
         sizes = per_axis(step.size, old, slice_axis)
+        given = {
+            axis: size / old[axis] for axis, size in enumerate(sizes) if size and axis != slice_axis
+        }
+        least = min(given.values(), key=lambda scale: abs(1 - scale), default=1)
+        for axis in given:
+            extent = old[axis] * least if step.keep_aspect else sizes[axis]
+            sizes[axis] = max(round(extent / step.multiple), 1) * step.multiple
         return [size or kept for size, kept in zip(sizes, old, strict=True)]
     within = [size for axis, size in enumerate(old) if axis != slice_axis]
     if step.longest:
         return per_axis([round(n * (step.longest / max(within))) for n in within], old, slice_axis)
+    if step.shortest:
+        return per_axis([n * step.shortest // min(within) for n in within], old, slice_axis)
     return per_axis([int(size * step.scale) for size in within], old, slice_axis)
 
 
 def resize(step: Resize, canvas: Canvas) -> None:
-    old, pixels = canvas.shape, canvas.pixels
-    new = checked_size(resized_shape(step, old, canvas.slice_axis), old)
+    old = canvas.shape
+    new = canvas.checked_size(resized_shape(step, old, canvas.slice_axis))
     if new == old:
         return
-    is_picture = len(old) == 2 and pixels.shape[-1] in (1, 3, 4 if canvas.alpha else 3)
-    if step.filter.startswith("pillow") and is_picture and pixels.dtype == np.uint8:
-        from PIL import Image  # Several times quicker than taps, and it weights colour by alpha.
-
-        kernel = Image.Resampling[step.filter.removeprefix("pillow-").upper()]
-        picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-        pixels = np.asarray(picture.resize((new[1], new[0]), kernel)).reshape(*new, -1)
-    else:
-        pixels = resizer(step.filter, new, step.align_corners)(pixels)
-    back = resizer(step.back, old, step.align_corners)
-    canvas.move(Move(resizer("nearest-exact", new), back, resizer(label_filter(step), old)), pixels)
+    values: Mapper = Resizing.of(step.filter, old, new, step.align_corners)
+    if step.filter.startswith("pillow") and _suits_pillow(canvas):
+        values = partial(_with_pillow, step.filter, new)
+    canvas.move(_resize_move(step, old, new), values)
     ends = int(step.align_corners and min(*old, *new) > 1)
     canvas.stretch(np.subtract(old, ends) / np.subtract(new, ends))
 
 
-def label_filter(step: Resize) -> str:
-    """The filter that brings labels back, which must not mix them."""
-    return "nearest" if step.back == "nearest" else "nearest-exact"
+def _resize_move(step: Resize, old: Sequence[int], new: Sequence[int]) -> Move:
+    # Labels must not be mixed on their way back.
+    nearest = "nearest" if step.back == "nearest" else "nearest-exact"
+    return Move(
+        onto=Resizing.of("nearest-exact", old, new),
+        back=Resizing.of(step.back, new, old, step.align_corners),
+        back_labels=Resizing.of(nearest, new, old),
+        for_output=partial(_resize_move, step, old) if step.at_once else None,
+    )
+
+
+def _suits_pillow(canvas: Canvas) -> bool:
+    pixels = canvas.pixels
+    is_picture = len(canvas.shape) == 2 and pixels.shape[-1] in (1, 3, 4 if canvas.alpha else 3)
+    is_whole = isinstance(pixels, np.ndarray) and canvas.gaps is None
+    return is_picture and is_whole and dtype_of(pixels) == np.uint8
+
+
+def _with_pillow(name: str, new: tuple[int, ...], pixels: np.ndarray) -> np.ndarray:
+    """Pillow is several times quicker than its tables are here, and weights colour by alpha."""
+    from PIL import Image
+
+    kernel = Image.Resampling[name.removeprefix("pillow-").upper()]
+    picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    return np.asarray(picture.resize((new[1], new[0]), kernel)).reshape(*new, -1)
 
 
 def resample(step: Resample, canvas: Canvas) -> None:
     old, spacing = canvas.shape, canvas.known_spacing(step.spacing)
     target = np.array(per_axis(step.spacing, spacing.tolist(), canvas.slice_axis))
-    new = checked_size(np.round(spacing / target * old), old)
+    new = canvas.checked_size(np.round(spacing / target * old))
     if new == old:
         return
     axis = _coarse_axis(spacing, target, step.anisotropy)
@@ -67,8 +95,7 @@ def resample(step: Resample, canvas: Canvas) -> None:
         back=lambda array: _zoom(array, old, step.back_order, back_axis, step.back_coarse_order),
         back_labels=resizer("nearest-exact", old),
     )
-    pixels = _zoom(canvas.pixels, new, step.order, axis, step.coarse_order)
-    canvas.move(move, pixels)
+    canvas.move(move, lambda array: _zoom(array, new, step.order, axis, step.coarse_order))
     canvas.stretch(target / spacing)
 
 
@@ -96,6 +123,8 @@ def respace(step: Respace, canvas: Canvas) -> None:
     old, directions = canvas.shape, canvas.directions
     if directions is None:
         directions = np.diag(canvas.known_spacing(step.spacing))
+    elif canvas.medical:  # DICOM has directions even if it has no spacing, which needs its notice.
+        canvas.known_spacing(step.spacing)
     target = _target_spacing(step, np.linalg.norm(directions, axis=0), canvas.slice_axis)
     try:
         # The new grid is the old one's rotation with any shear taken out.
@@ -105,7 +134,7 @@ def respace(step: Respace, canvas: Canvas) -> None:
     turned = np.diag(target) if step.diagonal else rotation @ np.diag(target)
     forth, back = np.linalg.solve(turned, directions), np.linalg.solve(directions, turned)
     corners = forth @ (np.indices((2,) * len(old)).reshape(len(old), -1).T * np.subtract(old, 1)).T
-    new = checked_size(np.round(np.ptp(corners, axis=1) + 1), old)
+    new = canvas.checked_size(np.round(np.ptp(corners, axis=1) + 1))
     # It starts at a corner of the old grid if one is lowest on every axis, or else is centred.
     lowest = [c for c in corners.T if np.allclose(c, corners.min(1), rtol=0, atol=1e-8)]
     start = lowest[0] if lowest else forth @ np.divide(old, 2) - np.divide(new, 2)
@@ -115,8 +144,13 @@ def respace(step: Respace, canvas: Canvas) -> None:
     there = Sampler(back, back @ start, old, new, step.filter, zeros, aligned, shear=0)
     forth = np.linalg.solve(directions @ back, directions)
     home = Sampler(forth, -start, new, old, step.back, zeros, aligned and step.back != "nearest")
-    move = Move(replace(there, filter="nearest"), home, replace(home, filter="nearest"))
-    canvas.move(move, there(canvas.pixels.astype(np.float32, copy=False)))
+    move = Move(
+        onto=replace(there, filter="nearest").mapper(),
+        back=home.mapper(),
+        back_labels=replace(home, filter="nearest").mapper(),
+    )
+    canvas.pixels = mapped(lambda block: block.astype(np.float32, copy=False), canvas.pixels)
+    canvas.move(move, there.mapper())
     canvas.directions, canvas.spacing = directions @ back, target
 
 

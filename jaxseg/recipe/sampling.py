@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxseg.recipe import taps
+from jaxseg.recipe.regrid import Mapper
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,19 @@ class Sampler:
     align_corners: bool
     shear: float = 1e-4
 
-    def __call__(self, array: np.ndarray) -> np.ndarray:
+    def mapper(self) -> Mapper:
+        """The function that samples an array. Unless the grids are oblique, it is a `Regrid`."""
         drift = abs(self.matrix - np.diag(np.diag(self.matrix))) @ self.new
-        return self._separable(array) if drift.max() <= self.shear else self._oblique(array)
+        if drift.max() > self.shear:
+            return self._oblique
+        return taps.Resizing({axis: self._taps(axis) for axis in range(len(self.old))})
 
-    def _separable(self, array: np.ndarray) -> np.ndarray:
-        for axis, (old, line) in enumerate(zip(self.old, self._lines, strict=True)):
-            at = self._pixels(line * self._theta[axis, axis] + self._theta[axis, -1], old)
-            if self.filter == "linear":
-                array = taps.linear(at, old, self.zeros).along(array, axis)
-            else:
-                picked = taps.pick(np.rint(at), old, self.zeros).along(array, axis)
-                array = picked.astype(array.dtype, copy=False)
-        return array
+    def _taps(self, axis: int) -> taps.Taps:
+        old = self.old[axis]
+        at = self._pixels(self._lines[axis] * self._theta[axis, axis] + self._theta[axis, -1], old)
+        if self.filter == "linear":
+            return taps.linear(at, old, self.zeros)
+        return taps.pick(np.rint(at), old, self.zeros)
 
     def _oblique(self, array: np.ndarray) -> np.ndarray:
         from scipy.ndimage import map_coordinates

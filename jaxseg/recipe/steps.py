@@ -12,9 +12,18 @@ from typing import Any, Literal
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe.record import Record
 
-# Pillow's filters smooth as they shrink. The rest are `torch.nn.functional.interpolate`'s.
+# Pillow's and torchvision's filters smooth as they shrink, and differ in how they round bytes. The
+# rest are `torch.nn.functional.interpolate`'s.
 Filter = Literal[
-    "pillow-bicubic", "pillow-bilinear", "nearest", "nearest-exact", "linear", "cubic", "area"
+    "pillow-bicubic",
+    "pillow-bilinear",
+    "torchvision-bicubic",
+    "torchvision-bilinear",
+    "nearest",
+    "nearest-exact",
+    "linear",
+    "cubic",
+    "area",
 ]
 Border = Literal["constant", "edge", "reflect", "wrap"]
 AXIS_CODES = ("LR", "PA", "IS")
@@ -236,9 +245,14 @@ class Pad(Step):
 
 @dataclass(frozen=True)
 class Resize(Step):
-    """Resize to `size` (0 keeps an axis), or so that the `longest` side is so long, or by `scale`.
+    """Resize to `size` (0 keeps an axis), or to a `longest` or `shortest` side, or by `scale`.
 
     Scaled sizes are rounded down. `back` is the filter that brings the network's output back.
+
+    Attributes:
+        keep_aspect: Every axis is scaled alike, by the least change that gives one its `size`.
+        multiple: What the sizes that come of `size` are rounded to.
+        at_once: A coarser output goes back in one step, and not by way of the network's input size.
     """
 
     scale: float = 1.0
@@ -247,17 +261,28 @@ class Resize(Step):
     filter: Filter = "pillow-bicubic"
     back: Filter = "linear"
     align_corners: bool = False
+    shortest: int | None = None
+    keep_aspect: bool = False
+    multiple: int = 1
+    at_once: bool = False
+
+    OPTIONAL = ("shortest", "keep_aspect", "multiple", "at_once")
 
     def check(self) -> None:
         self.require(self.scale > 0, "scale must be above 0")
         self.require(self.size is None or min(self.size, default=-1) >= 0, "size is negative")
-        self.require(self.longest is None or self.longest > 0, "longest must be at least 1")
-        given = [self.scale != 1, self.size is not None, self.longest is not None]
-        self.require(sum(given) < 2, "give only one of scale, size and longest")
+        sides = [side for side in (self.longest, self.shortest) if side is not None]
+        self.require(min([*sides, self.multiple]) > 0, "sides and multiple must be at least 1")
+        given = [self.scale != 1, self.size is not None, *sides]
+        self.require(
+            sum(map(bool, given)) < 2, "give only one of scale, size, longest and shortest"
+        )
 
     def describe(self) -> str:
         target = f"to {listed(self.size, 'x')}" if self.size else f"by {self.scale:g}"
         target = f"the longest side to {self.longest}" if self.longest else target
+        target = f"the shortest side to {self.shortest}" if self.shortest else target
+        target += " on one side, keeping the aspect" if self.keep_aspect else ""
         return f"resize {target} ({self.filter}; back with {self.back})"
 
 
@@ -315,6 +340,16 @@ class Respace(Step):
 
 
 STEPS: tuple[type[Step], ...] = (
-    *(Channels, UnitRange, Clip, Rescale, Normalize),
-    *(Transpose, Orient, Crop, Pad, Resize, Resample, Respace),
+    Channels,
+    UnitRange,
+    Clip,
+    Rescale,
+    Normalize,
+    Transpose,
+    Orient,
+    Crop,
+    Pad,
+    Resize,
+    Resample,
+    Respace,
 )

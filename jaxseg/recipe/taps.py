@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxseg import resize_tables as tables
+from jaxseg.lazy import Box
+
 _PILLOW_BITS = 22  # Pillow resizes bytes in fixed point.
 SPLINE_MARGIN = 12  # SciPy repeats the edge this far before it fits a spline.
 
@@ -15,23 +18,27 @@ class Taps:
 
     index: np.ndarray  # (outputs, taps)
     weight: np.ndarray
+    # For an image library's filter: the bits of the fixed point in which it resizes bytes.
+    bits: int = 0
 
     def along(self, array: np.ndarray, axis: int) -> np.ndarray:
-        """Interpolate. Unless it only picks values, the result is floating point."""
+        """Interpolate. Unless it only picks values or has `bits`, the result is floating point."""
+        if self.bits and array.dtype.kind == "u":
+            return self._rounded(array, axis)
         if self.index.shape[1] == 1 and (self.weight == 1).all():
             return array.take(self.index[:, 0], axis)
+        if self.index.shape[1] == 1:  # The weights are 1, or 0 beyond the edge.
+            return self._sum(array, axis, self.weight.astype(array.dtype))
         return self._sum(array, axis, self.weight.astype(np.result_type(array, np.float32)))
 
-    def along_as_pillow(self, array: np.ndarray, axis: int) -> np.ndarray:
-        """Interpolate, and round unsigned pixels back to their type as Pillow does."""
+    def _rounded(self, array: np.ndarray, axis: int) -> np.ndarray:
+        """Unsigned pixels, back in their own type."""
         if array.dtype == np.uint8:
-            fixed = np.trunc(self.weight * 2**_PILLOW_BITS + np.copysign(0.5, self.weight))
-            total = self._sum(array, axis, fixed.astype(np.int32)) + 2 ** (_PILLOW_BITS - 1)
-            return (total >> _PILLOW_BITS).clip(0, 255).astype(np.uint8)
-        if array.dtype.kind == "u":
-            total = self._sum(array, axis, self.weight) + 0.5
-            return total.clip(0, np.iinfo(array.dtype).max).astype(array.dtype)
-        return self.along(array, axis)
+            fixed = np.trunc(self.weight * 2**self.bits + np.copysign(0.5, self.weight))
+            total = self._sum(array, axis, fixed.astype(np.int32)) + 2 ** (self.bits - 1)
+            return (total >> self.bits).clip(0, 255).astype(np.uint8)
+        total = self._sum(array, axis, self.weight) + 0.5
+        return total.clip(0, np.iinfo(array.dtype).max).astype(array.dtype)
 
     def _sum(self, array: np.ndarray, axis: int, weight: np.ndarray) -> np.ndarray:
         shape = [-1 if other == axis else 1 for other in range(array.ndim)]
@@ -43,42 +50,44 @@ class Taps:
 
 @dataclass(frozen=True)
 class Resizing:
-    """One of the recipe's filters from one size to another, for a whole array or a box of one."""
+    """A `Regrid` that interpolates along one axis after another."""
 
     taps: dict[int, Taps]  # For each axis that changes, in the order in which they are done.
-    is_pillow: bool
 
     @classmethod
     def of(
         cls, name: str, old: Sequence[int], new: Sequence[int], align_corners: bool = False
     ) -> "Resizing":
+        """One of the recipe's filters, from one size to another."""
         axes = [axis for axis in reversed(range(len(new))) if old[axis] != new[axis]]
         # Pillow rounds after each axis, and does the columns first unless rows go much faster.
-        if axes == [1, 0] and old[0] - new[0] > 2 * max(old[1] - new[1], 0):
+        is_tall = axes == [1, 0] and old[0] - new[0] > 2 * max(old[1] - new[1], 0)
+        if is_tall and not name.startswith("torchvision"):
             axes = [0, 1]
         taps = {axis: _filter(name, old[axis], new[axis], align_corners) for axis in axes}
-        return cls(taps, name.startswith("pillow"))
+        return cls(taps)
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         for axis, taps in self.taps.items():
-            array = taps.along_as_pillow(array, axis) if self.is_pillow else taps.along(array, axis)
+            array = taps.along(array, axis)
         return array
 
-    def reads(self, box: Sequence[slice]) -> tuple[slice, ...]:
-        """The box of the input that a box of the output comes from."""
+    def new_shape(self, old: Sequence[int]) -> tuple[int, ...]:
+        return tuple(len(self.taps[a].index) if a in self.taps else n for a, n in enumerate(old))
+
+    def reads(self, box: Box) -> Box:
         spans = list(box)
         for axis, taps in self.taps.items():
             index = taps.index[box[axis]]
             spans[axis] = slice(int(index.min()), int(index.max()) + 1)
         return tuple(spans)
 
-    def part(self, box: Sequence[slice], given: Sequence[slice]) -> "Resizing":
-        """What makes a box of the output from a `given` box of the input."""
+    def part(self, box: Box, given: Box) -> "Resizing":
         taps = {
-            axis: Taps(one.index[box[axis]] - given[axis].start, one.weight[box[axis]])
+            axis: Taps(one.index[box[axis]] - given[axis].start, one.weight[box[axis]], one.bits)
             for axis, one in self.taps.items()
         }
-        return Resizing(taps, self.is_pillow)
+        return Resizing(taps)
 
 
 def centres(old: int, new: int) -> np.ndarray:
@@ -118,36 +127,24 @@ def spline(array: np.ndarray, axis: int, new: int, order: int) -> np.ndarray:
 
 
 def _filter(name: str, old: int, new: int, align_corners: bool) -> Taps:
-    steps = np.arange(new)
     if name.startswith("nearest"):
         # PyTorch finds the position in float32, which decides the pixel where it is a tie.
-        offset = np.float32(0.5 if name == "nearest-exact" else 0)
-        at = (steps.astype(np.float32) + offset) * (np.float32(old) / np.float32(new))
-        return pick(np.floor(at), old)
+        step = tables.row_step(old, new, np.float32)
+        return pick(tables.nearest(old, new, step, exact=name == "nearest-exact"), old)
     if name == "area":
-        start, stop = steps * old // new, -(-(steps + 1) * old // new)
-        index = start[:, None] + np.arange((stop - start).max())
-        return _bounded(index, (index < stop[:, None]) / (stop - start)[:, None], old)
-    at = steps * (old - 1) / max(new - 1, 1) if align_corners else centres(old, new)
-    if name == "linear":
-        return linear(at, old)
-    if name == "cubic":
-        index = np.floor(at)[:, None] + np.arange(-1, 3)
-        return _bounded(index, _cubic(abs(index - at[:, None]), -0.75), old)
-    # Pillow widens its kernel to shrink, and renormalises it where it leaves the picture.
-    at, width = centres(old, new), max(old / new, 1)
-    reach = width * (2 if name == "pillow-bicubic" else 1)
-    index = np.floor(at - reach + 1)[:, None] + np.arange(int(np.ceil(2 * reach)))
-    distance = abs(index - at[:, None]) / width
-    weight = _cubic(distance, -0.5) if name == "pillow-bicubic" else (1 - distance).clip(0)
-    taps = _bounded(index, weight, old, zeros=True)
-    return Taps(taps.index, taps.weight / taps.weight.sum(1, keepdims=True))
+        return Taps(*tables.area(old, new))
+    if name.startswith(("pillow", "torchvision")):
+        library, _, kernel = name.partition("-bi")
+        step = tables.row_step(old, new, np.float64)
+        index, weight = tables.antialiased(old, new, step, kernel)
+        return Taps(index, weight, _PILLOW_BITS if library == "pillow" else _bits_in_int16(weight))
+    step = tables.row_step(old, new, np.float64, align_corners=align_corners)
+    return Taps(*tables.interpolated(old, new, step, name, align_corners))
 
 
-def _cubic(x: np.ndarray, a: float) -> np.ndarray:
-    """Keys's cubic convolution kernel."""
-    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
-    return np.where(x < 1, near, np.where(x < 2, far, 0))
+def _bits_in_int16(weight: np.ndarray) -> int:
+    """torchvision keeps as many bits as leave the largest weight in an int16."""
+    return max(bits for bits in range(_PILLOW_BITS + 1) if weight.max() * 2**bits + 0.5 < 2**15)
 
 
 def _bounded(index: np.ndarray, weight: np.ndarray, size: int, zeros: bool = False) -> Taps:

@@ -1,6 +1,6 @@
 """Telling XLA how a channels-last array is split over the mesh that is set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -22,8 +22,18 @@ def axis_names(ndim: int) -> tuple[str | None, ...]:
 
 def shard_counts(ndim: int) -> tuple[int, ...]:
     """Into how many shards each axis is split. All ones with no mesh, or inside `shard_map`."""
+    return counts_on(mesh_sizes(), ndim)
+
+
+def counts_on(mesh: Mapping[str, int], ndim: int) -> tuple[int, ...]:
+    """`shard_counts`, on a mesh of these sizes."""
+    return tuple(mesh.get(name, 1) if name else 1 for name in axis_names(ndim))
+
+
+def mesh_sizes() -> dict[str, int]:
+    """The axes of the mesh that is set over which XLA may split arrays."""
     mesh = jax.sharding.get_abstract_mesh()
-    sizes: dict[str | None, int] = {}
+    sizes = {}
     for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):
         if name in AXES and kind == AxisType.Explicit:
             raise JaxsegError(
@@ -32,7 +42,7 @@ def shard_counts(ndim: int) -> tuple[int, ...]:
             )
         if kind == AxisType.Auto:
             sizes[name] = size
-    return tuple(sizes.get(name, 1) for name in axis_names(ndim))
+    return sizes
 
 
 def spec_for(counts: Sequence[int]) -> PartitionSpec:

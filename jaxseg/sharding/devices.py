@@ -1,16 +1,16 @@
 """Finding the devices, and making several out of a CPU."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 
 import jax
 
+from jaxseg import private_jax
 from jaxseg.environment import CUDA_EXTENSION, clashing_cuda_packages, has_nvidia_gpu
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.private_jax import CUDA_PLUGINS
 
 # A CPU collective aborts the process when a device is about a minute late, which is normal when
 # several devices share a few cores on a large image.
@@ -19,7 +19,6 @@ _PATIENT_COLLECTIVES = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds",
 )
 _ONE_DAY = 24 * 60 * 60
-_CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
 _put_off: list[str] = []
 
 
@@ -72,7 +71,7 @@ def start(count: int | None = None) -> list[jax.Device]:
     if kind == "CPU" and has_nvidia_gpu() and jax.config.values["jax_platforms"] != "cpu":
         notice(
             "An NVIDIA GPU is present, but JAX fell back to the CPU. Install jaxseg's `cuda` "
-            "extra, or `pascal` for a P40, P100 or GTX 10 series card."
+            "extra, or `pascal` for a P40, P100, V100 or GTX 10 series card."
         )
     elif kind == "CPU" and count is not None and count > 1:
         notice(f"No accelerator in use: running on {count} CPU devices.")
@@ -88,19 +87,10 @@ def present() -> list[jax.Device]:
 @contextmanager
 def _without_idle_plugins() -> Iterator[None]:
     """With no driver, the CUDA plugin takes seconds to load and logs a traceback. Put it off."""
-    hidden = [] if has_nvidia_gpu() else [n for n in _CUDA_PLUGINS if n not in sys.modules]
-    log = logging.getLogger("jax._src.xla_bridge")
-    level = log.level
-    if hidden:
-        log.setLevel(logging.ERROR)
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
+    hidden = [] if has_nvidia_gpu() else [n for n in CUDA_PLUGINS if n not in sys.modules]
+    _put_off.extend(name for name in hidden if name not in _put_off)
+    with private_jax.hiding_plugins(hidden):
         yield
-    finally:
-        log.setLevel(level)
-        for name in hidden:
-            del sys.modules[name]
-        _put_off.extend(name for name in hidden if name not in _put_off)
 
 
 @contextmanager
@@ -123,10 +113,10 @@ def load_cuda_compiler() -> None:
     present()
     if sys.modules.get(CUDA_EXTENSION, True) is None:
         del sys.modules[CUDA_EXTENSION]
-    while _put_off and not any(name in sys.modules for name in _CUDA_PLUGINS):
+    while _put_off and not any(name in sys.modules for name in CUDA_PLUGINS):
         with suppress(ModuleNotFoundError), _native_stderr_muted():
-            import_module(_put_off.pop(0)).initialize()
-    if not any(name in sys.modules for name in _CUDA_PLUGINS):
+            private_jax.load_plugin(_put_off.pop(0))
+    if not any(name in sys.modules for name in CUDA_PLUGINS):
         raise JaxsegError(
             "Compiling for a GPU takes XLA's CUDA plugin, which runs on Linux. Install jaxseg's "
             "`plan` extra: it needs no GPU."
@@ -135,5 +125,4 @@ def load_cuda_compiler() -> None:
 
 def platform() -> str:
     """What the code being traced is for: "cpu", "gpu" or "tpu"."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return jax.default_backend() if device is None else device.platform
+    return private_jax.traced_platform() or jax.default_backend()

@@ -1,12 +1,12 @@
-"""Described GPUs, which XLA compiles for on a machine that has none. Nothing can run on them."""
+"""Real GPUs, and described ones, which XLA compiles for on a machine that has none."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 
-from jaxseg.environment import cuda12_compiler
+from jaxseg import private_jax
+from jaxseg.environment import GPU_SHARE, cuda12_compiler
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.devices import load_cuda_compiler
 
@@ -30,14 +30,67 @@ CARDS = {
 }
 
 
-def compiler_options(device: jax.Device) -> dict[str, Any]:
-    """What to compile with. Autotuning runs kernels, so it is off for a described GPU."""
+def can_autotune(device: jax.Device) -> bool:
+    """Autotuning runs kernels, so it takes a real GPU."""
+    return device.platform == "gpu" and not private_jax.is_described(device)
+
+
+def compiler_options(
+    device: jax.Device, autotune: bool = True, is_16_bits: bool = False
+) -> dict[str, Any]:
+    """What to compile with."""
     options: dict[str, Any] = {}
-    if device.client.runtime_type == "compile_only_runtime":
+    if device.platform == "gpu" and is_16_bits and _capability(device) >= (8, 0):
+        # Tensor cores read channels-last. XLA chooses that in 2-D, but in 3-D leaves cuDNN to
+        # transpose every operand.
+        options["xla_gpu_force_conv_nhwc"] = True
+    if device.platform == "gpu" and not (autotune and can_autotune(device)):
         options["xla_gpu_autotune_level"] = 0
+        # Untuned, Triton finds no tiling for some tall and narrow products. cuBLAS takes them all.
+        options["xla_gpu_enable_triton_gemm"] = False
     if device.platform == "gpu" and (compiler := cuda12_compiler()):
         options["xla_gpu_cuda_data_dir"] = compiler
     return options
+
+
+def memory_of(device: jax.Device) -> int:
+    """The bytes that JAX may use on an accelerator."""
+    if private_jax.is_described(device):
+        return int(GPU_SHARE * card(device.device_kind).memory_gib * 2**30)
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    # Some allocators keep no statistics.
+    if total := private_jax.total_memory(device):
+        return int(GPU_SHARE * total)
+    raise JaxsegError(
+        f"JAX does not say how much memory the {device.device_kind} has. Give it, as in "
+        '--memory 20GiB (in Python, memory="20GiB").'
+    )
+
+
+def _capability(device: jax.Device) -> tuple[int, ...]:
+    """Empty if the GPU does not tell it."""
+    if private_jax.is_described(device):
+        return card(device.device_kind).capability
+    return private_jax.capability(device) or ()
+
+
+def precision_advice(device: jax.Device, precision: str) -> str | None:
+    """What a user should know of a precision on this card."""
+    if device.platform != "gpu":
+        return None
+    found = _capability(device)
+    if found and found < (8, 0) and precision == "bfloat16":
+        return (
+            "This GPU has no bfloat16 arithmetic, so bfloat16 runs as float32 and moves more "
+            'bytes. Use --precision float16 (in Python, precision="float16").'
+        )
+    if found and found >= (8, 0) and precision == "float32":
+        return (
+            "Computing in full float32. On this GPU, PyTorch's convolutions default to the faster "
+            'tf32: for that, use --precision tf32 (in Python, precision="tf32").'
+        )
+    return None
 
 
 def card(name: str) -> Card:
@@ -69,8 +122,8 @@ def described_gpus(name: str, count: int) -> list[jax.Device]:
         "memory_bandwidth": 10**12,
         "l2_cache_size": 6 * 2**20,
         "clock_rate_ghz": 1.4,
-        # Roomy, so that a program too large for the card still compiles and shows by how much.
-        "device_memory_size": 2**40,
+        # As on the real card, XLA recomputes values to bring a program within this if it can.
+        "device_memory_size": found.memory_gib * 2**30,
     }
     major, minor = found.capability
     config = (
@@ -79,7 +132,4 @@ def described_gpus(name: str, count: int) -> list[jax.Device]:
         f'platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} '
         f'device_description_str: "{name.lower()}"'
     )
-    topology = f"1x1x{count}"
-    return list(
-        topologies.get_topology_desc(name, "cuda", target_config=config, topology=topology).devices
-    )
+    return private_jax.compile_only_gpus(name.lower(), config, count)

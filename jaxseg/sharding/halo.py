@@ -1,6 +1,6 @@
 """Work on each device's own block, with the rows it lacks sent by its neighbours.
 
-This is the path for every op that XLA's partitioner would gather or get wrong. Along an axis of
+This is for the ops that `ops.route` does not leave to XLA's partitioner. Along an axis of
 `n` rows split `k` ways, device `j` owns rows `j * s` to `(j + 1) * s`, where `s = ceil(n / k)`.
 XLA uses the same layout, so entering and leaving a block moves no data.
 """
@@ -31,12 +31,14 @@ def on_blocks(
     Each device gets all of `shared`, and its own examples of `per_example`.
     """
     counts = shard_counts(maps[0].ndim)
+    if len(maps[0]) == 1:  # As `constrain` does, leave a lone example on every device.
+        counts = (1, *counts[1:])
     if all(count == 1 for count in counts):
         return work(maps, *shared, *per_example)
-    spec = spec_for(counts)
+    spec = _naming_idle_axes(spec_for(counts))
     joined = jax.shard_map(
         lambda blocks, whole, examples: work(blocks, *whole, *examples),
-        in_specs=(spec, PartitionSpec(), spec_for(counts[:1])),
+        in_specs=(spec, PartitionSpec(), _naming_idle_axes(spec_for(counts[:1]))),
         out_specs=spec,
         check_vma=False,
     )(
@@ -48,6 +50,18 @@ def on_blocks(
     return constrain(lax.slice(joined, (0,) * joined.ndim, limits))
 
 
+def _naming_idle_axes(spec: PartitionSpec) -> PartitionSpec:
+    """The same split, with the mesh's axes of size 1 added to the batch's.
+
+    The gradient of `shard_map` sums over each mesh axis that a spec leaves out. Over an axis of
+    size 1 that changes nothing, but on CPU devices it still is an all-reduce of the whole block.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    idle = [name for name in mesh.auto_axes if mesh.shape[name] == 1]
+    batch, *others = spec
+    return PartitionSpec(tuple(filter(None, [batch, *idle])), *others)
+
+
 def pad_to_shards(x: jax.Array, counts: Sequence[int]) -> jax.Array:
     """Pad the leading axes with zeros until they divide by `counts`."""
     extra = [(0, -extent % count) for extent, count in zip(x.shape, counts, strict=False)]
@@ -56,13 +70,13 @@ def pad_to_shards(x: jax.Array, counts: Sequence[int]) -> jax.Array:
     return jnp.pad(x, extra + [(0, 0)] * (x.ndim - len(extra)))
 
 
-def deal(rows: np.ndarray, count: int, spare: float = -1) -> np.ndarray:
+def split_by_device(rows: np.ndarray, count: int, spare: float = -1) -> np.ndarray:
     """Share a table with one entry a row among `count` devices: `(count, rows a device, ...)`."""
     extra = [(0, -len(rows) % count)] + [(0, 0)] * (rows.ndim - 1)
     return np.pad(rows, extra, constant_values=spare).reshape(count, -1, *rows.shape[1:])
 
 
-def own(table: np.ndarray, axis: int, ndim: int) -> Any:
+def for_this_device(table: np.ndarray, axis: int, ndim: int) -> Any:
     """This device's entry in a table with one for each shard of `axis`. Static if all agree."""
     if (table == table[0]).all():
         return table[0]
@@ -93,7 +107,7 @@ def take_rows(block: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) 
         else:
             starts, length, routes = message.starts(owned), message.length, list(message.spans)
             table = np.array([starts.get(j, max(starts.values())) for j in range(len(wanted))])
-            piece = _rows(block, axis, own(table, axis, block.ndim), length)
+            piece = _rows(block, axis, for_this_device(table, axis, block.ndim), length)
             pieces.append(lax.ppermute(piece, axis_names(block.ndim)[axis], routes))
         for sender, receiver in routes:
             sent = valid[receiver] & (wanted[receiver] // owned == sender)
@@ -102,7 +116,7 @@ def take_rows(block: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) 
     rows = _select(jnp.concatenate(pieces, axis), axis, places, valid)
     if valid.all():
         return rows
-    inside = along(own(valid, axis, block.ndim), axis, block.ndim)
+    inside = along(for_this_device(valid, axis, block.ndim), axis, block.ndim)
     return jnp.where(inside, rows, jnp.asarray(fill, block.dtype))
 
 
@@ -154,14 +168,14 @@ def _select(pool: jax.Array, axis: int, places: np.ndarray, valid: np.ndarray) -
     length = places.shape[1]
     shifts = [np.unique((p - np.arange(length))[v]) for p, v in zip(places, valid, strict=True)]
     if any(len(shift) > 1 for shift in shifts):
-        return jnp.take(pool, own(places, axis, pool.ndim), axis, mode="clip")
+        return jnp.take(pool, for_this_device(places, axis, pool.ndim), axis, mode="clip")
     usual = next((shift[0] for shift in shifts if len(shift)), 0)
     starts = np.array([shift[0] if len(shift) else usual for shift in shifts])
     before = max(0, -int(starts.min()))
     after = max(0, int(starts.max()) + length - pool.shape[axis])
     if before or after:
         pool = jnp.pad(pool, [(before, after) if i == axis else (0, 0) for i in range(pool.ndim)])
-    return _rows(pool, axis, own(starts + before, axis, pool.ndim), length)
+    return _rows(pool, axis, for_this_device(starts + before, axis, pool.ndim), length)
 
 
 def _rows(x: jax.Array, axis: int, start: Any, length: int) -> jax.Array:
@@ -170,7 +184,7 @@ def _rows(x: jax.Array, axis: int, start: Any, length: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
 
 
-def one_each(work: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def on_each_device(work: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """`work(shared, mine)` on each device alone, with its part of the first axis of `mine`."""
     by_device = PartitionSpec("batch")
     specs = (PartitionSpec(), by_device)

@@ -12,6 +12,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxseg import atomic, private_jax
+from jaxseg.environment import default_cache, has_nvidia_gpu
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding import devices
 
@@ -39,9 +41,7 @@ class Cluster:
             processes = processes or _slurm_number("SLURM_NTASKS")
             process_id = _slurm_number("SLURM_PROCID") if process_id is None else process_id
             coordinator = coordinator or _slurm_coordinator()
-            is_bound = len(os.environ.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1
-            if processes > _slurm_number("SLURM_STEP_NUM_NODES") and not is_bound:
-                gpu = _slurm_number("SLURM_LOCALID")
+            gpu = _slurm_gpu(processes)
         if coordinator is None or processes is None or process_id is None:
             raise JaxsegError(
                 "Many hosts need --coordinator, --processes and --process-id together, or --slurm."
@@ -70,6 +70,16 @@ def _slurm_number(name: str) -> int:
     return int(_slurm(name, r"\d+")[0])
 
 
+def _slurm_gpu(processes: int) -> int | None:
+    """The one card to take, if the tasks on a node all see the same cards."""
+    tasks = -(-processes // _slurm_number("SLURM_STEP_NUM_NODES"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    sees_too_few = visible is not None and len(visible.split(",")) < tasks
+    if tasks == 1 or sees_too_few or "SLURM_GPUS_PER_TASK" in os.environ:
+        return None
+    return _slurm_number("SLURM_LOCALID")
+
+
 def _slurm_coordinator() -> str:
     """The first of a list such as `gpu[07-09,12],big3`, on a port that follows from the job."""
     first = _slurm("SLURM_STEP_NODELIST", r"(?:[^,\[]|\[[^\]]*\])+")[0]
@@ -93,6 +103,10 @@ def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
     devices.prepare(each)
     # This service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
+    # Only process 0 writes the cache. On a rerun it would skip its share of the autotuning, for
+    # which hosts with homes of their own would wait. A cache that the user names may be shared.
+    if has_nvidia_gpu() and os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(default_cache()):
+        jax.config.update("jax_enable_compilation_cache", False)
     is_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]:"))
     jax.distributed.initialize(
         cluster.coordinator,
@@ -112,10 +126,13 @@ def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
     except (Exception, KeyboardInterrupt) as error:
         sys.stdout.flush()
         print(_explained(error), file=sys.stderr, flush=True)
+        atomic.abandon()
         os._exit(1)
 
 
 def _explained(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped, because a process was asked to."
     if isinstance(error, JaxsegError | OSError):
         return f"Error: {error}"
     if isinstance(error, RuntimeError | ValueError) and any(w in str(error).lower() for w in _LOST):
@@ -126,10 +143,8 @@ def _explained(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
-def everyones(value: Any) -> np.ndarray:
+def from_each_process(value: Any) -> np.ndarray:
     """Each process's value, stacked, so that all of them can take the same branch."""
     if jax.process_count() == 1:
         return np.asarray(value)[None]
-    from jax.experimental.multihost_utils import process_allgather
-
-    return np.asarray(process_allgather(np.asarray(value)))
+    return private_jax.all_gather_on_hosts(np.asarray(value))

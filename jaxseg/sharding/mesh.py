@@ -1,4 +1,4 @@
-"""The device mesh: building one, checking one, and choosing the split with the least halo."""
+"""The device mesh: building one, checking one, and choosing the split whose halos cost least."""
 
 import itertools
 import math
@@ -11,6 +11,9 @@ from jax.sharding import AxisType, Mesh
 from jaxseg.errors import JaxsegError
 
 AXES = ("batch", "depth", "height", "width")
+
+# How many times slower than its own memory a card reaches a neighbour: 5 by NVLink, 100 by PCIe.
+_SLOWER_LINK = 50
 
 # A mesh, or the devices to choose one over once the input's shape is known.
 Layout = Mesh | Sequence[jax.Device]
@@ -42,7 +45,9 @@ def make_mesh(*, devices: Sequence[jax.Device] | None = None, **sizes: int) -> M
 
     With no sizes, all devices split `height`.
 
-        mesh = jaxseg.make_mesh(height=2, width=2)
+    >>> import jaxseg  # With no GPUs, call jaxseg.use_cpu_devices(4) first.
+    >>> dict(jaxseg.make_mesh(height=2, width=2).shape)
+    {'batch': 1, 'depth': 1, 'height': 2, 'width': 2}
     """
     devices = jax.devices() if devices is None else devices
     sizes = sizes or {"height": len(devices)}
@@ -86,7 +91,8 @@ def mesh_for(layout: Layout | None, shape: Sequence[int]) -> Mesh:
     """The mesh for inputs of shape `(batch, *spatial, channels)`.
 
     A given mesh is checked. Otherwise the devices split the batch as far as it divides, and then
-    space, where the cuts are shortest.
+    space, where halos cost least. CPUs get the shortest cuts. On accelerators XLA copies a block
+    once for each split axis, to join its halos, so a large input is split along one.
     """
     layout = default_layout() if layout is None else layout
     batch, *spatial, _ = shape
@@ -106,9 +112,13 @@ def mesh_for(layout: Layout | None, shape: Sequence[int]) -> Mesh:
     rest = len(layout) // over_batch
     factors = [n for n in range(rest, 0, -1) if rest % n == 0]
     splits = (s for s in itertools.product(factors, repeat=len(spatial)) if math.prod(s) == rest)
-    best = min(
-        splits, key=lambda s: sum((n - 1) / size for n, size in zip(s, spatial, strict=True))
-    )
+    copy = 0 if layout[0].platform == "cpu" else 1 / _SLOWER_LINK
+
+    def cost(split: Sequence[int]) -> float:
+        """The cuts' share of a map, and a copy of all of it for each axis that is split."""
+        return sum((n - 1) / size + copy for n, size in zip(split, spatial, strict=True) if n > 1)
+
+    best = min(splits, key=cost)
     return make_mesh(batch=over_batch, **dict(zip(names, best, strict=True)), devices=layout)
 
 

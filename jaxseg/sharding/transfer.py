@@ -6,14 +6,32 @@ the padding off inside the jit before the network sees it, and `pad` adds it bac
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxseg import private_jax
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts, spec_for
 from jaxseg.sharding.halo import pad_to_shards
+
+
+@dataclass(frozen=True)
+class OnMesh:
+    """A map on the devices, with its real shape. `np.asarray` fetches it."""
+
+    data: jax.Array
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(fetch(self.data, self.shape), dtype)
 
 
 def padded(shape: Sequence[int], dtype: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
@@ -23,15 +41,16 @@ def padded(shape: Sequence[int], dtype: Any, mesh: Mesh) -> jax.ShapeDtypeStruct
     return jax.ShapeDtypeStruct(grown, dtype, sharding=NamedSharding(mesh, spec_for(counts)))
 
 
-def place(x: np.ndarray, mesh: Mesh) -> jax.Array:
+def place(x: np.ndarray | jax.Array, mesh: Mesh) -> jax.Array:
     """Put a channels-last array on the mesh. Each host places only its own devices' shards."""
     target = padded(x.shape, x.dtype, mesh)
     shard_shape = target.sharding.shard_shape(target.shape)
 
-    def shard(index: Any) -> np.ndarray:
+    def shard(index: Any) -> Any:
         part = x[index]
         extra = [(0, want - have) for want, have in zip(shard_shape, part.shape, strict=True)]
-        return part if part.shape == shard_shape else np.pad(part, extra)
+        library = jnp if isinstance(part, jax.Array) else np
+        return part if part.shape == shard_shape else library.pad(part, extra)
 
     return jax.make_array_from_callback(target.shape, target.sharding, shard)
 
@@ -49,13 +68,18 @@ def pad(x: jax.Array) -> jax.Array:
 def fetch(x: jax.Array, shape: Sequence[int] | None = None) -> np.ndarray:
     """Bring an array to the host, on every host, without the padding beyond `shape`."""
     result = np.empty(x.shape if shape is None else shape, x.dtype)
-    for index, data in shards(x):
-        target = result[index]
-        target[...] = data[tuple(slice(extent) for extent in target.shape)]
+    fetch_into(result, x)
     return result
 
 
-def everywhere(tree: Any, mesh: Mesh) -> Any:
+def fetch_into(result: np.ndarray, x: jax.Array) -> None:
+    """`fetch`, into an array that is there already."""
+    for index, data in shards(x):
+        target = result[index]
+        target[...] = data[tuple(slice(extent) for extent in target.shape)]
+
+
+def replicated(tree: Any, mesh: Mesh) -> Any:
     """Put a whole copy of each array on every device of the mesh."""
     sharding = NamedSharding(mesh, PartitionSpec())
 
@@ -69,22 +93,25 @@ def everywhere(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(put, tree)
 
 
+def distinct_shards(x: jax.Array) -> list[jax.Shard]:
+    """One of each among this host's."""
+    return list({str(shard.index): shard for shard in x.addressable_shards}.values())
+
+
 def shards(x: jax.Array) -> Iterator[tuple[Any, np.ndarray]]:
     """Each distinct shard and where it belongs. Other hosts' shards arrive one at a time."""
     if x.is_fully_addressable or x.is_fully_replicated:
-        distinct = list({str(shard.index): shard for shard in x.addressable_shards}.values())
+        distinct = distinct_shards(x)
         for shard in distinct:
             shard.data.copy_to_host_async()
         yield from (((*shard.index, ...), np.asarray(shard.data)) for shard in distinct)
         return
-    from jax.experimental.multihost_utils import broadcast_one_to_all
-
     local = {shard.device: shard.data for shard in x.addressable_shards}
     blank = np.zeros(x.sharding.shard_shape(x.shape), x.dtype)
     holders = {str(i): (d, i) for d, i in x.sharding.devices_indices_map(x.shape).items()}
     for device, index in holders.values():
         data = np.asarray(local.get(device, blank))
-        yield index, np.asarray(broadcast_one_to_all(data, is_source=device in local))
+        yield index, private_jax.broadcast_on_hosts(data, is_source=device in local)
 
 
 def aligned_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:

@@ -10,9 +10,11 @@ import jax
 import numpy as np
 
 from jaxseg.errors import JaxsegError
+from jaxseg.training import parts
 from jaxseg.training.targets import UNCOUNTED
 
-Batch = tuple[np.ndarray, np.ndarray]
+# As `parts` describes it.
+Batch = tuple[Any, ...]
 # Passes finished, and batches taken from the present one.
 Position = tuple[int, int]
 
@@ -22,11 +24,12 @@ _READ_AHEAD = 3
 
 
 @dataclass(frozen=True)
-class Source:
+class BatchSource:
     """An iterable of batches. Labels equal to `ignore` become ones that never count."""
 
     batches: Iterable[Any]
     ignore: int | None = None
+    inputs: int = 1
 
     def one_pass(self, skip: int = 0) -> Iterator[Batch]:
         grain = sys.modules.get("grain")
@@ -35,7 +38,11 @@ class Source:
             found = iter(rest.to_iter_dataset(grain.ReadOptions(2, _READ_AHEAD)))
         else:
             found = itertools.islice(self.batches, skip, None)
-        return (_converted(batch, self.ignore) for batch in found)
+        return map(self._checked, found)
+
+    def _checked(self, batch: Any) -> Batch:
+        arrays, sizes = _converted(batch, self.ignore, self.inputs), parts.true_sizes(batch)
+        return arrays if sizes is None else parts.Ragged.of(arrays, sizes)
 
     def endless(self, start: Position) -> Iterator[tuple[Position, Batch]]:
         """Pass after pass, each batch with its position. An iterator has only one pass."""
@@ -54,31 +61,71 @@ class Source:
             return None
 
 
-def _converted(batch: Any, ignore: int | None) -> Batch:
+def _converted(batch: Any, ignore: int | None, inputs: int) -> Batch:
     if isinstance(batch, Mapping):
-        batch = next(([batch[k] for k in keys] for keys in _KEYS if {*keys} <= {*batch}), None)
-    if not isinstance(batch, Sequence) or len(batch) != 2:
+        keys = next((keys for keys in _KEYS if {*keys} <= {*batch}), ())
+        batch = [batch[key] for key in (*keys, "weight_map") if key in batch]
+    if not isinstance(batch, Sequence) or len(batch) not in (2, 3):
         raise JaxsegError(
             'A batch must be a pair (images, labels), or a dict with "image" and "label". To '
             "train on one batch, put it in a list: [(images, labels)]."
         )
-    x, labels = (_array(part) for part in batch)
-    if hasattr(batch[0], "detach") and x.ndim > 1:
-        x = np.moveaxis(x, 1, -1)
-    if labels.ndim == x.ndim - 1:
-        labels = labels[..., None]
-    elif hasattr(batch[1], "detach") and labels.ndim > 1:
-        labels = np.moveaxis(labels, 1, -1)
-    if x.ndim not in (4, 5) or labels.ndim != x.ndim or len(labels) != len(x) or not x.size:
+    x: Any = tuple(batch[0]) if inputs > 1 and isinstance(batch[0], list | tuple) else (batch[0],)
+    x = tuple(map(_shaped, x))
+    first = x[0]
+    given = x, _labels(batch[1], first)
+    is_double = "float64" in str(first.dtype) and jax.enable_x64.value
+    floats, rank = np.dtype(np.float64 if is_double else np.float32), first.ndim
+    x, labels = jax.tree.map(lambda a: _channels_last(a, rank, floats), given)
+    image, *others = jax.tree.leaves(x)
+    masks, lengths = parts.masks((x, labels)), {a.shape[:1] for a in jax.tree.leaves((x, labels))}
+    if rank not in (4, 5) or not image.size or not masks or len(lengths) > 1:
+        shapes = jax.tree.map(lambda a: tuple(a.shape), given)
         raise JaxsegError(
-            f"A batch has images of shape {np.shape(batch[0])} and labels of shape "
-            f"{np.shape(batch[1])}. Give (batch, *spatial, channels) and (batch, *spatial); "
-            "PyTorch's tensors have their channels first."
+            f"A batch has images of shape {shapes[0][0]} and labels of shape {shapes[1]}. Give "
+            "(batch, *spatial, channels) and (batch, *spatial); PyTorch's tensors have their "
+            "channels first."
         )
-    is_double = x.dtype == np.float64 and jax.enable_x64.value
-    x = np.asarray(x, np.float64 if is_double else np.float32)
-    labels = np.asarray(labels, x.dtype if labels.dtype.kind in "fV" else np.int32)
-    return x, labels if ignore is None else np.where(labels == ignore, UNCOUNTED, labels)
+    image = np.asarray(image, floats)
+    x = (image, *others) if others else image
+    if ignore is not None:
+        labels = jax.tree.map(lambda a: np.where(a == ignore, UNCOUNTED, a), labels)
+    return (x, labels) if len(batch) == 2 else (x, labels, _weight_map(batch[2], image, masks[0]))
+
+
+def _shaped(given: Any) -> Any:
+    return given if hasattr(given, "shape") else np.asarray(given)
+
+
+def _labels(given: Any, image: Any) -> Any:
+    """One array, or a dict or a tuple of them. A list of each example's labels is one array."""
+    if isinstance(given, Mapping):
+        return {key: _shaped(item) for key, item in given.items()}
+    if isinstance(given, list | tuple) and any(
+        getattr(item, "ndim", 0) >= image.ndim - 1 and len(item) == len(image) for item in given
+    ):
+        return tuple(map(_shaped, given))
+    return _shaped(given)
+
+
+def _channels_last(given: Any, rank: int, floats: np.dtype) -> np.ndarray:
+    array = _array(given)
+    if hasattr(given, "detach") and array.ndim == rank > 1:
+        array = np.moveaxis(array, 1, -1)
+    return np.asarray(array, floats if array.dtype.kind in "fV" else np.int32)
+
+
+def _weight_map(given: Any, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    weights, size = _array(given), labels.shape[: x.ndim - 1]
+    if hasattr(given, "detach") and weights.ndim == x.ndim:
+        weights = np.moveaxis(weights, 1, -1)
+    is_map = weights.shape in (size, (*size, 1)) and weights.dtype.kind in "biufV"
+    if not (is_map and (weights >= 0).all()):
+        raise JaxsegError(
+            f"A batch's third part is its weight map: numbers of 0 or more, of shape {size}. It is "
+            f"{weights.dtype}, of shape {weights.shape}."
+        )
+    return np.asarray(weights, x.dtype)
 
 
 def _array(part: Any) -> np.ndarray:

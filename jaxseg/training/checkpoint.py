@@ -14,15 +14,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg import store
+from jaxseg import private_orbax, store
 from jaxseg.atomic import atomic
 from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.recipe import Recipe
 from jaxseg.training.network import Tensors
 from jaxseg.training.step import State
 
 FORMAT, VERSION = "jaxseg-checkpoint", 1
 _KEPT = 2
+# Settings that are not simply compared.
+RECIPE, BATCHES = "the recipe", "the batches"
+# These change the result a little, but are how a run that ran out of memory or range is saved.
+_MAY_CHANGE = ("--precision", "--accumulate")
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Progress:
     Attributes:
         positions: For each source of batches, the position of the next one.
         losses: The training loss of each step.
+        rates: The learning rate of each, where it is known.
         validations: A row for each, with its "step".
         best: The tensors at the best validation so far, which was at `best_step`.
     """
@@ -41,6 +47,7 @@ class Progress:
     validations: list[dict[str, Any]] = field(default_factory=list)
     best_step: int | None = None
     best: Tensors | None = None
+    rates: list[float | None] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -63,7 +70,8 @@ class Checkpoints:
         found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
         return sorted(found, key=lambda path: -int(path.name[5:]))
 
-    def save(self, state: State, progress: Progress) -> None:
+    def save(self, state: State, progress: Progress, alone: bool = False) -> None:
+        """`alone`, every other checkpoint is removed once this one is whole."""
         sets = _sets(state, progress.best, np.array(progress.losses, np.float64))
         record = {
             "format": FORMAT,
@@ -76,11 +84,13 @@ class Checkpoints:
                 for key, arrays in sets.items()
             },
         }
-        with atomic(self.folder / f"step-{progress.step:08}") as path:
+        target = self.folder / f"step-{progress.step:08}"
+        with atomic(target, overwrite=True) as path:
             path.mkdir()
-            store.write_arrays(path / "arrays", sets)
+            private_orbax.write_arrays(path / "arrays", sets)
             (path / "progress.json").write_text(json.dumps(record), encoding="utf-8")
-        for old in self.paths()[_KEPT:]:
+        others = [path for path in self.paths() if path != target]
+        for old in others[0 if alone else _KEPT - 1 :]:
             shutil.rmtree(old)
 
     def restore(self, shapes: State) -> tuple[State, Progress] | None:
@@ -113,6 +123,7 @@ class Checkpoints:
             sets = {key: _arrays(path, key, blanks[key], record["arrays"][key]) for key in blanks}
             losses = sets["history"]["losses"].tolist()
             kept = {name: record[name] for name in ("validations", "best_step")}
+            kept["rates"] = record.get("rates", [None] * len(losses))
             progress = Progress(record["positions"], losses, **kept, best=sets.get("best"))
         except JaxsegError:
             raise
@@ -123,10 +134,16 @@ class Checkpoints:
     def _check(self, record: dict[str, Any], blanks: dict[str, Tensors]) -> None:
         """Refuse to carry on another run."""
         before, now = record["settings"], json.loads(json.dumps(self.settings))
-        if changed := [name for name in before if name in now and before[name] != now[name]]:
+        # A setting that an earlier release did not record cannot be compared.
+        shared = [name for name in before if name in now]
+        changed = [n for n in shared if not _is_same(n, before[n], now[n], record["step"])]
+        if set(changed) - set(_MAY_CHANGE):
+            changed = [name for name in changed if name not in _MAY_CHANGE]
             raise JaxsegError(
                 f"{self.folder.parent} holds a run that differs in {', '.join(changed)}. {_AGAIN}"
             )
+        for name in changed:
+            notice(f"The run goes on with {name} {now[name]}, where it had {before[name]}.")
         stored = {name: tuple(shape) for name, (shape, _) in record["arrays"]["state"].items()}
         wanted = {name: blank.shape for name, blank in blanks["state"].items()}
         if odd := sorted(stored.items() ^ wanted.items()):
@@ -139,6 +156,16 @@ class Checkpoints:
 _AGAIN = "Choose another folder, or start again with --overwrite (in Python, overwrite=True)."
 
 
+def _is_same(name: str, before: Any, now: Any, step: int) -> bool:
+    if name == RECIPE:  # Later releases add fields, which are at their defaults in an old recipe.
+        return Recipe.from_json(before) == Recipe.from_json(now)
+    if name == BATCHES:  # Only the ones that have been used: a bad one further on may be mended.
+        return all(
+            old[:step] == new[: min(step, len(old))] for old, new in zip(before, now, strict=False)
+        )
+    return bool(before == now)
+
+
 def _sets(state: State, best: Tensors | None, losses: Any) -> dict[str, Tensors]:
     named = {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
@@ -149,7 +176,7 @@ def _sets(state: State, best: Tensors | None, losses: Any) -> dict[str, Tensors]
 
 def _arrays(path: Path, key: str, shapes: Tensors, listed: dict[str, Any]) -> Tensors:
     blanks = {n: np.broadcast_to(np.zeros((), s.dtype), s.shape) for n, s in shapes.items()}
-    arrays = store.read_arrays(path / "arrays", key, blanks)
+    arrays = private_orbax.read_arrays(path / "arrays", key, blanks)
     for name, array in arrays.items():
         if store.checksum(array) != listed[name][1]:
             raise _Damaged(f"{name} does not match its checksum")

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import grain
+import jax
 import numpy as np
 
-from jaxseg.training.batches import Batch
-from jaxseg.training.folders import Example, Folders
+from jaxseg.training import augment
+from jaxseg.training.examples import Arrays, Example, PairedFiles
+from jaxseg.training.parts import Ragged
 from jaxseg.training.targets import UNCOUNTED
 
 Size = tuple[int, ...]
@@ -20,12 +21,16 @@ _ON_FOREGROUND = 1 / 3
 
 @dataclass(frozen=True)
 class Sampling:
-    """How examples become batches. `flips` are the axes that are mirrored at random."""
+    """How examples become batches.
+
+    `flips` are the axes that are mirrored at random. `augment` adds rotation, scale and intensity.
+    """
 
     batch_size: int
     seed: int
     flips: tuple[int, ...] = ()
     crop: Size | None = None
+    augment: bool = False
 
 
 def canvases(sizes: Sequence[Size], fit: Callable[[Size], Size]) -> list[Size]:
@@ -44,13 +49,14 @@ class Batches:
 
     def __init__(
         self,
-        folders: Folders,
+        folders: PairedFiles,
         examples: Sequence[Example],
         sampling: Sampling,
         fit: Callable[[Size], Size],
     ) -> None:
         self._folders, self._examples, self._sampling = folders, examples, sampling
-        self.sizes = canvases([self._cropped(example.shape) for example in examples], fit)
+        own = [self._cropped(example.shape) for example in examples]
+        self.sizes, self.is_ragged = canvases(own, fit), len(set(own)) > 1
 
     def training(self, steps: int) -> grain.MapDataset:
         """Shuffled anew for each pass. A batch may span two, so all have the same size."""
@@ -70,36 +76,83 @@ class Batches:
         ]
         return grain.MapDataset.source(tiles).map(lambda tile: self._stacked([self._cut(*tile)]))
 
+    def shapes(self) -> list[list[jax.ShapeDtypeStruct]]:
+        """Those of a training batch's arrays, at each of the sizes."""
+        example, count = self._examples[0], self._sampling.batch_size
+
+        def batched(array: np.ndarray, size: Size) -> jax.ShapeDtypeStruct:
+            spatial = np.multiply(size, _zoom(array, example.shape)).tolist()
+            dtype = np.float32 if array.dtype.kind == "f" else np.int32
+            return jax.ShapeDtypeStruct((count, *spatial, array.shape[-1]), dtype)
+
+        return [[batched(a, size) for a in self._folders.arrays(example)] for size in self.sizes]
+
     def _cropped(self, shape: Size) -> Size:
         return tuple(map(min, shape, self._sampling.crop or shape))
 
-    def _cut(self, example: Example, corner: Sequence[int]) -> Batch:
-        box = tuple(map(slice, corner, np.add(corner, self._cropped(example.shape))))
-        x, labels = self._folders.arrays(example)
-        return x[box], labels[box]
+    def _cut(self, example: Example, corner: Sequence[int] | np.ndarray) -> Arrays:
+        def part(array: np.ndarray) -> np.ndarray:
+            zoom = _zoom(array, example.shape)
+            stop = np.add(corner, self._cropped(example.shape))
+            return array[tuple(map(slice, corner * zoom, stop * zoom))]
 
-    def _augmented(self, example: Example, rng: np.random.Generator) -> Batch:
-        x, labels = self._folders.arrays(example)
+        return tuple(map(part, self._folders.arrays(example)))
+
+    def _augmented(self, example: Example, rng: np.random.Generator) -> Arrays:
+        labels = self._folders.arrays(example)[1]
+        has_classes = labels.dtype.kind != "f"
         size = np.array(self._cropped(example.shape))
         slack = example.shape - size
         corner = rng.integers(slack + 1)
-        if slack.any() and rng.random() < _ON_FOREGROUND:
+        if has_classes and slack.any() and rng.random() < _ON_FOREGROUND:
             inside = np.flatnonzero((labels > 0).any(-1))
             if len(inside):
                 centre = np.unravel_index(rng.choice(inside), example.shape)
                 corner = (centre - size // 2).clip(0, slack)
-        box = tuple(map(slice, corner, corner + size))
         axes = tuple(axis for axis in self._sampling.flips if rng.random() < 0.5)
-        return np.flip(x[box], axes), np.flip(labels[box], axes)
+        warp = augment.random_warp(rng, example.spacing) if self._sampling.augment else None
+        x, *rest = (
+            self._cut(example, corner) if warp is None else self._warped(example, corner, warp)
+        )
+        if self._sampling.augment and has_classes:  # A target image would not follow the change.
+            x = augment.relit(x, rng)
+        return tuple(np.flip(array, axes) for array in (x, *rest))
 
-    def _stacked(self, examples: Sequence[Batch]) -> Batch:
-        """Padded with mirrored pixels, which keep a norm's statistics like the image's own."""
-        largest = np.max([x.shape[:-1] for x, _ in examples], 0)
-        size = next(size for size in self.sizes if (largest <= size).all())
+    def _warped(self, example: Example, corner: np.ndarray, warp: np.ndarray) -> Arrays:
+        """What comes from beyond the example does not count."""
+        arrays, size = self._folders.arrays(example), np.array(self._cropped(example.shape))
+        found = []
+        for array, outside in zip(arrays, _outside(arrays), strict=True):
+            zoom = _zoom(array, example.shape)
+            finer = warp * zoom[:, None] / zoom
+            found.append(augment.warped(array, finer, corner * zoom, size * zoom, outside))
+        return tuple(found)
 
-        def padded(array: np.ndarray, **how: Any) -> np.ndarray:
-            gaps = [(0, want - have) for want, have in zip(size, array.shape, strict=False)]
-            return np.pad(array, [*gaps, (0, 0)], **how)
+    def _stacked(self, examples: Sequence[Arrays]) -> Arrays:
+        """Padded with mirrored pixels, which are the least harmful where they cannot be masked."""
+        largest = np.max([x.shape[:-1] for x, *_ in examples], 0)
+        size = np.array(next(size for size in self.sizes if (largest <= size).all()))
 
-        x = np.stack([padded(x, mode="symmetric") for x, _ in examples])
-        return x, np.stack([padded(labels, constant_values=UNCOUNTED) for _, labels in examples])
+        def padded(arrays: Arrays) -> Iterator[np.ndarray]:
+            own = arrays[0].shape[:-1]
+            for array, outside in zip(arrays, _outside(arrays), strict=True):
+                gaps = [*((0, gap) for gap in (size - own) * _zoom(array, own)), (0, 0)]
+                if outside is None:
+                    yield np.pad(array, gaps, "symmetric")
+                else:
+                    yield np.pad(array, gaps, constant_values=outside)
+
+        batch = tuple(map(np.stack, zip(*map(padded, examples), strict=True)))
+        sizes = [x.shape[:-1] for x, *_ in examples]
+        is_ragged = self.is_ragged or sizes[0] != self._cropped(self._examples[0].shape)
+        return Ragged.of(batch, sizes) if is_ragged else batch
+
+
+def _zoom(array: np.ndarray, size: Size) -> np.ndarray:
+    """How many times finer than the input it is. Only a target image and its weights ever are."""
+    return np.floor_divide(array.shape[:-1], size)
+
+
+def _outside(arrays: Arrays) -> list[int | None]:
+    """What lies beyond the edge of each. None is its mirror image."""
+    return [None, None if arrays[1].dtype.kind == "f" else UNCOUNTED, 0][: len(arrays)]

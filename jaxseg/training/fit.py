@@ -1,20 +1,26 @@
 """`jaxseg.fit`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 from flax import nnx
 
 from jaxseg.errors import JaxsegError
+from jaxseg.identity import array_digest, digest
+from jaxseg.models.identity import network_digest
 from jaxseg.sharding.mesh import Layout
 from jaxseg.training import losses
-from jaxseg.training.batches import Source
+from jaxseg.training.batches import BatchSource
+from jaxseg.training.checkpoint import BATCHES
 from jaxseg.training.groups import Optimizers, grouped
 from jaxseg.training.loop import Feed, Loop, Schedule
-from jaxseg.training.network import Network, Patterns
+from jaxseg.training.network import Patterns, PureModel
+from jaxseg.training.reports import Callback
 from jaxseg.training.run import Run
-from jaxseg.training.step import Loss, Options
+from jaxseg.training.step import Loss, StepOptions
 from jaxseg.training.trainer import Trainer
 
 
@@ -40,53 +46,76 @@ def fit(
     precision: str = "float32",
     accumulate: int = 1,
     shard_weights: bool = False,
+    halos: str = "auto",
+    callbacks: Callback | Sequence[Callback] = (),
 ) -> list[dict[str, Any]]:
     """Train a model in place, across devices. It ends with its best weights, or else its last.
 
-        history = jaxseg.fit(model, optax.adamw(1e-3), loader, epochs=10, validation=held_out)
+    Ctrl-C and SIGTERM stop it after the step that is under way, and write a checkpoint to `run`.
+
+    >>> import numpy as np, optax, jaxseg
+    >>> from flax import nnx
+    >>> model = jaxseg.UNet(1, 2, widths=(4,), rngs=nnx.Rngs(0))
+    >>> x = np.random.default_rng(0).random((2, 16, 16, 1), np.float32)
+    >>> history = jaxseg.fit(model, optax.adamw(1e-2), [(x, x[..., 0] > 0.5)], epochs=3)
+    >>> [row["step"] for row in history]
+    [1, 2, 3]
 
     Args:
         model: A `UNet`, a converted model, or any NNX module on channels-last arrays.
         optimizer: One of Optax's, or a dict of them by parameter name, such as
             `{"encoder": slow, "*": fast}`. A name covers all under it, and the first match wins.
-        batches: Pairs of network input and labels. NumPy and JAX arrays are channels-last, and
-            PyTorch's tensors channels-first. A dict with `optimizer`'s keys gives each optimiser
-            batches of its own, and they take turns within a step.
+        batches: Pairs of network input and labels. A third part is a weight map, which the loss
+            gets as `weight_map`. NumPy and JAX arrays are channels-last, and PyTorch's tensors
+            channels-first. A dict with `optimizer`'s keys gives each optimiser batches of its own,
+            and they take turns within a step. Several inputs come as a tuple, and several labels as
+            a tuple or a dict, whose largest map is the one that is scored.
         steps: Stop after this many steps, going through the batches as often as that takes.
         epochs: Stop after this many passes. With neither, there is one.
         loss: A function of channels-last logits and labels, such as those in `jaxseg.losses`.
+            If the model keeps all its outputs, a loss of your own gets them all, and those built in
+            weight deep supervision as nnU-Net does.
         ignore: A label that does not count. The loss sees it as -1.
         freeze: Names of parameters to leave as they are.
         train_norms: Train batch norm's parameters even where they are frozen.
         validation: Batches to score in eval mode.
         every: Steps between validations and checkpoints. Default: a pass over the batches.
         monitor: What makes a model the best: "dice", "iou", "foreground_accuracy" or "loss".
+            Where the labels are images, "psnr" takes the place of the first three.
         patience: Stop after this many validations with no improvement.
         run: A folder for checkpoints, the model, metrics and a plot. The same call resumes it.
         overwrite: Start `run` again, and do not resume it.
         mesh: A mesh, or a list of devices to split by batch and then by space. Default: the mesh
             that is set, or else all devices.
         memory: The most that each device may hold, such as "4GiB". Activations are recomputed as
-            far as that takes. Default: what the devices have, less a margin for cuDNN.
+            far as that takes, and then the step runs in tiles, with the same gradient. Default:
+            what the devices have, less a margin for cuDNN.
         precision: "float32", "tf32", "bfloat16" or "float16". Weights keep their own type.
         accumulate: Cut each batch into this many parts, and add up their gradients.
         shard_weights: Split the weights and the optimiser's state over the devices.
+        halos: Who exchanges them: "xla" for XLA's partitioner, or "manual". With "auto",
+            accelerators use "xla" unless only "manual" fits, and CPU devices use "manual".
+        callbacks: Functions that are given each step's row as it comes. One that returns True ends
+            the run there, with a last validation and checkpoint.
 
     Returns:
-        A row for each step, with "step" and "loss". A step that ended in a validation also has
-        "validation_loss", "dice", "iou" and "foreground_accuracy".
+        A row for each step, with "step", "loss" and, from an optimiser that is made with
+        `optax.inject_hyperparams`, "learning_rate". A step that ended in a validation also has
+        "validation_loss", and "dice", "iou", "foreground_accuracy" and each class's "dice_0",
+        "dice_1"..., or else "psnr". It has "only_class" if the model predicts no other.
     """
-    network = Network(model)
+    network = PureModel(model)
     groups = grouped(network, optimizer, freeze, train_norms)
+    source = partial(BatchSource, ignore=ignore, inputs=getattr(model, "input_count", 1))
     feeds: list[Feed]
     if not isinstance(batches, Mapping):
-        feeds = [(Source(batches, ignore), None)]
+        feeds = [(source(batches), None)]
     elif isinstance(optimizer, Mapping) and set(batches) == set(optimizer):
         numbers = {group.key: number for number, group in enumerate(groups)}
-        feeds = [(Source(own, ignore), (numbers[key],)) for key, own in batches.items()]
+        feeds = [(source(own), (numbers[key],)) for key, own in batches.items()]
     else:
         raise JaxsegError("A dict of batches needs a dict of optimisers with the same keys.")
-    repeated = [validation, *(source.batches for source, _ in feeds if (epochs or 1) > 1)]
+    repeated = [validation, *(each.batches for each, _ in feeds if (epochs or 1) > 1)]
     if any(isinstance(iterable, Iterator) for iterable in repeated):
         raise JaxsegError(
             "An iterator can be read only once. For validation, or for several epochs, give a "
@@ -94,7 +123,40 @@ def fit(
         )
     epochs = 1 if steps is None and epochs is None else epochs
     schedule = Schedule(steps, epochs, every, monitor, patience)
-    options = Options(precision, memory, accumulate, shard_weights, loss)
-    held_out = None if validation is None else Source(validation, ignore)
-    folder = None if run is None else Run(run, {"monitor": monitor}, overwrite)
-    return Loop(Trainer(network, groups, mesh, options), feeds, held_out, schedule, folder)()
+    options = StepOptions(precision, memory, accumulate, shard_weights, loss)
+    held_out = None if validation is None else source(validation)
+    trainer = Trainer(network, groups, mesh, options, halos)
+    folder = None
+    if run is not None:
+        settings = {
+            "the network": network_digest(model),
+            "monitor": monitor,
+            "ignore": ignore,
+            "--precision": precision,
+            "--accumulate": accumulate,
+        }
+        folder = Run(run, settings | _data_settings(feeds, held_out), overwrite)
+    loop = Loop(trainer, feeds, held_out, schedule, folder)
+    loop.callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, loop.callbacks)):
+        raise JaxsegError(
+            "A callback is a function of one step's row. To keep a framework's own callbacks, keep "
+            "its training loop, and wrap the model in jaxseg.SpatialParallel."
+        )
+    return loop()
+
+
+def _data_settings(feeds: list[Feed], held_out: BatchSource | None) -> dict[str, Any]:
+    """Digests of batches that are in lists. A loader may give others each time, by design."""
+
+    def digests(source: BatchSource) -> list[str]:
+        return [
+            digest(list(map(array_digest, jax.tree.leaves(batch)))) for batch in source.one_pass()
+        ]
+
+    settings: dict[str, Any] = {}
+    if all(isinstance(source.batches, list | tuple) for source, _ in feeds):
+        settings[BATCHES] = [digests(source) for source, _ in feeds]
+    if held_out and isinstance(held_out.batches, list | tuple):
+        settings["the validation batches"] = digests(held_out)
+    return settings

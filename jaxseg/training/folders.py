@@ -1,91 +1,74 @@
-"""Images with their masks: checked in full before any training, then read as the recipe says."""
+"""Images with their masks."""
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from jaxseg.errors import JaxsegError
-from jaxseg.inference.budget import host_memory
-from jaxseg.inference.pipeline import Intake, prepare
 from jaxseg.io import Image
+from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.training.labels import Labels, read_codes
-from jaxseg.training.pairs import Pair, refuse
+from jaxseg.training.examples import Arrays, PairedFiles
+from jaxseg.training.labels import Labels, code
+from jaxseg.training.masks import read_codes, read_weights
+from jaxseg.training.pairs import Pair
 
 
-@dataclass(frozen=True)
-class Example:
-    """An image, or one slice of a volume for a 2-D model, and its size at the network."""
-
-    pair: Pair
-    shape: tuple[int, ...]
-    index: int | None = None
-
-
-class Folders:
-    """Reads every pair once, and reports all that is wrong by file name.
-
-    `outputs` is the model's, or None if the masks are to say how many classes there are.
-    """
+class Folders(PairedFiles):
+    """`outputs` is the model's, or None if the masks are to say how many classes there are."""
 
     def __init__(
         self, pairs: Sequence[Pair], intake: Intake, outputs: int | None, ignore: int | None
     ) -> None:
-        self.intake, self._outputs = intake, outputs
-        self._cache: dict[Pair, tuple[np.ndarray, np.ndarray]] = {}
-        self._room, self._lock = host_memory() // 4, threading.Lock()
-        with ThreadPoolExecutor(2) as pool:
-            found = dict(zip(pairs, pool.map(self._survey, pairs), strict=True))
-        refuse([str(result) for result in found.values() if isinstance(result, JaxsegError)])
-        self.examples: dict[Pair, list[Example]] = {pair: f[0] for pair, f in found.items()}
+        self._outputs = outputs
         count = outputs and intake.recipe.label_count(outputs)
-        values = {pair.mask: result[1] for pair, result in found.items()}
+        self._known = {*map(code, intake.recipe.labels or range(count or 0)), ignore or 0}
+        # For each channel of a pair's mask: its values, and how many pixels have each.
+        self._found: dict[Pair, list[tuple[np.ndarray, np.ndarray]]] = {}
+        super().__init__(pairs, intake)
+        values = {
+            pair.mask: {value for held, _ in self._found[pair] for value in held.tolist()}
+            for pair in pairs
+        }
         self.labels = Labels.of(values, intake.recipe, count, ignore)
 
-    def read(self, pair: Pair) -> tuple[Canvas, np.ndarray]:
-        """The network's input, and the classes on the image's own grid."""
-        image = pair.image.open(self.intake.wanted)
-        return prepare(self.intake, image), self.labels.classes(self._codes(pair, image))
+    def truth(self, pair: Pair, image: Image) -> np.ndarray:
+        """The classes on the image's own grid."""
+        return self.labels.classes(self._codes(pair, image))
 
-    def arrays(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
-        """The network's input and its labels. A quarter of the host's memory keeps them."""
-        found = self._cache.get(example.pair) or self._prepared(example.pair)
-        index = ... if example.index is None else example.index
-        return found[0][index], found[1][index]
+    def pixel_counts(self, pairs: Sequence[Pair]) -> np.ndarray:
+        """How many pixels of these masks have each class: `(channels, classes)`."""
+        counts = np.zeros((len(self._found[pairs[0]]), len(self.labels.values)))
+        for pair in pairs:
+            for row, (held, numbers) in zip(counts, self._found[pair], strict=True):
+                classes = self.labels.classes(held)
+                np.add.at(row, classes[classes >= 0], numbers[classes >= 0])
+        return counts
 
-    def _prepared(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        canvas, classes = self.read(pair)
+    def class_names(self) -> list[str]:
+        """Background first. Each output of a multilabel model is a class."""
+        recipe, names = self.intake.recipe, self.labels.names()
+        if recipe.decision == "multilabel":
+            names = ["background", *map(str, range(self._outputs or 1))]
+        return list(recipe.names) if recipe.names and len({*recipe.names}) == len(names) else names
+
+    def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
+        channels = np.moveaxis(self._codes(pair, image), -1, 0)
+        self._found[pair] = [np.unique(channel, return_counts=True) for channel in channels]
+
+    def _targets(self, pair: Pair, image: Image, canvas: Canvas) -> Arrays:
         # The recipe pads with zeros, which this shift turns into labels that do not count.
-        x, labels = canvas.pixels, canvas.onto(classes + 1).astype(np.int16) - 1
+        labels = canvas.onto(self.truth(pair, image) + 1).astype(np.int16) - 1
         if self.intake.recipe.decision == "regions":
             # Each region is painted over those before it, so it lies within them.
-            labels = np.where(labels < 0, labels, labels > np.arange(self._outputs or 1))
-        if canvas.slice_axis is not None:
-            x, labels = (np.moveaxis(array, canvas.slice_axis, 0) for array in (x, labels))
-        with self._lock:
-            if pair not in self._cache and x.nbytes + labels.nbytes <= self._room:
-                self._room -= x.nbytes + labels.nbytes
-                self._cache[pair] = x, labels
-        return x, labels
+            painted = self.intake.recipe.region_classes(self._outputs or 1)
+            labels = np.where(labels < 0, labels, labels >= painted)
+        if pair.weights is None:
+            return (labels,)
+        return labels, canvas.onto_values(
+            read_weights(pair.weights, image, self.intake.wanted)
+        ).clip(0)
 
     def _codes(self, pair: Pair, image: Image) -> np.ndarray:
-        recipe, axes = self.intake.recipe, self.intake.axes
-        return read_codes(pair.mask, image, recipe, self._outputs or 1, axes)
-
-    def _survey(self, pair: Pair) -> Any:
-        """A pair's examples and its mask's values, or what is wrong with it."""
-        try:
-            image = pair.image.open(self.intake.wanted)
-            values = set(np.unique(self._codes(pair, image)).tolist())
-            canvas = prepare(self.intake, image)
-        except JaxsegError as error:
-            is_named = any(path.name in str(error) for path in (*pair.image.files, pair.mask))
-            return error if is_named else JaxsegError(f"{pair.image.files[0]}: {error}")
-        if (axis := canvas.slice_axis) is None:
-            return [Example(pair, canvas.shape)], values
-        shape = canvas.shape[:axis] + canvas.shape[axis + 1 :]
-        return [Example(pair, shape, index) for index in range(canvas.shape[axis])], values
+        recipe = self.intake.recipe
+        channels = (self._outputs or 1) if recipe.decision == "multilabel" else 1
+        return read_codes(pair.mask, image, recipe, self.intake.wanted, channels, self._known)

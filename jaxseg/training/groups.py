@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import optax
 
-from jaxseg.errors import JaxsegError
-from jaxseg.training.network import Network, Patterns
+from jaxseg.display import few
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.training.network import Patterns, PureModel
 
 Optimizers: TypeAlias = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
 
@@ -22,12 +23,24 @@ class Group:
 
 
 def grouped(
-    network: Network, optimizers: Optimizers, freeze: Patterns = (), train_norms: bool = False
+    network: PureModel, optimizers: Optimizers, freeze: Patterns = (), train_norms: bool = False
 ) -> list[Group]:
-    """Each parameter that is not frozen goes to the first key that matches it, if any does."""
-    taken = {n for n in network.select(freeze) if not (train_norms and network.in_batch_norm(n))}
-    groups, matched = [], set[str]()
+    """Each parameter that is not frozen goes to the first key that matches it, if any does.
+
+    One that was frozen in PyTorch stays so, unless a key other than "*" names it.
+    """
     table = optimizers if isinstance(optimizers, Mapping) else {"*": optimizers}
+    named = {name for key in table if key != "*" for name in network.select(key)}
+    frozen = [*network.select(freeze), *(name for name in network.frozen if name not in named)]
+    taken = {name for name in frozen if not (train_norms and network.in_batch_norm(name))}
+    still = [name for name in network.frozen if name in taken and name not in named]
+    if still:
+        notice(
+            f"{len(still)} parameter(s) had requires_grad=False in PyTorch, and stay frozen: "
+            f"{few(still)}. To train them, name them in --rate (in Python, as keys of a dict "
+            "of optimisers)."
+        )
+    groups, matched = [], set[str]()
     for key, optimizer in table.items():
         if not isinstance(optimizer, optax.GradientTransformation):
             raise JaxsegError(

@@ -3,40 +3,53 @@
 import math
 import zlib
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from flax import nnx
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference.pipeline import Intake
-from jaxseg.io.axes import Wanted
+from jaxseg.identity import content_digest
+from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.formats import stem
 from jaxseg.models.base import Model
+from jaxseg.models.identity import network_digest
 from jaxseg.models.unet import UNet
+from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.overrides import Overrides
-from jaxseg.sharding.hosts import everyones
+from jaxseg.sharding.hosts import from_each_process
 from jaxseg.sharding.mesh import Layout
 from jaxseg.store import checksum
-from jaxseg.training import losses
-from jaxseg.training.batches import Source
+from jaxseg.training import losses, reports
+from jaxseg.training.batches import BatchSource
+from jaxseg.training.checkpoint import RECIPE
 from jaxseg.training.dataset import Batches, Sampling
+from jaxseg.training.examples import PairedFiles
 from jaxseg.training.folders import Folders
 from jaxseg.training.groups import grouped
-from jaxseg.training.loop import Loop, Schedule
-from jaxseg.training.network import Network
-from jaxseg.training.pairs import Pair, find_pairs
+from jaxseg.training.image_pairs import ImagePairs
+from jaxseg.training.loop import NOTHING_COUNTS, Loop, Schedule
+from jaxseg.training.network import PureModel
+from jaxseg.training.pairs import Pair, Pairing, find_pairs, with_weight_maps
 from jaxseg.training.run import Run
-from jaxseg.training.step import Loss, Options
+from jaxseg.training.split import Holdout
+from jaxseg.training.step import Loss, StepOptions
 from jaxseg.training.trainer import Trainer
 
 _WIDTHS = {2: (32, 64, 128, 256, 512), 3: (32, 64, 128, 256)}
 _WARM_UP = 0.1
+_LOSSES = ("dice", "ce", "focal", "tversky")
+_IMAGE_LOSSES = ("l1", "mse")
+Split = tuple[list[Pair], list[Pair]]  # For training, and for validation.
+_SIDECARS = (".raw", ".zraw", ".raw.gz", ".json")
 
 
 @dataclass(frozen=True)
@@ -46,16 +59,20 @@ class Data:
     images: Path
     masks: Path
     axes: str | None
+    reading: Reading
+    pairing: Pairing
     ignore: int | None
-    validation: float
+    weight_maps: Path | None
+    holdout: Holdout
     batch_size: int | None
     crop: tuple[int, ...] | None
     flip: bool
+    augment: bool
     seed: int
 
 
 @dataclass(frozen=True)
-class Fresh:
+class NewUNet:
     """A new `UNet`. None means a default that suits the data."""
 
     classes: int | None
@@ -77,23 +94,43 @@ class Learning:
     freeze: tuple[str, ...]
     train_norms: bool
 
+    def __post_init__(self) -> None:
+        parts = set(self.loss.split("+"))
+        if not (parts <= set(_LOSSES) or parts <= set(_IMAGE_LOSSES)):
+            raise JaxsegError(
+                f"There is no loss {self.loss!r}. Use dice+ce, or any of {', '.join(_LOSSES)} "
+                "joined by +. To make images, use l1 or mse."
+            )
+        if self.compares_images and self.class_weights:
+            raise JaxsegError(f"--loss {self.loss} has no classes. Leave out --class-weights.")
+
+    @property
+    def compares_images(self) -> bool:
+        return self.loss.startswith(_IMAGE_LOSSES)
+
     def optimizers(self, steps: int) -> dict[str, optax.GradientTransformation]:
-        """AdamW in one cycle: a short rise, then a cosine fall. Only kernels decay."""
-
-        def adamw(peak: float) -> optax.GradientTransformation:
-            rise = int(_WARM_UP * steps)
-            rate = optax.warmup_cosine_decay_schedule(peak / 25, peak, rise, steps, peak / 100)
-            return optax.adamw(rate, weight_decay=self.weight_decay, mask=_kernels)
-
-        return {key: adamw(peak) for key, peak in (self.rates | {"*": self.learning_rate}).items()}
+        """AdamW, in which only kernels decay."""
+        return {
+            key: optax.adamw(one_cycle(peak, steps), weight_decay=self.weight_decay, mask=_kernels)
+            for key, peak in (self.rates | {"*": self.learning_rate}).items()
+        }
 
     def criterion(self, model: Model) -> Loss:
         is_softmax = model.classes > 1 and model.recipe.decision == "argmax"
         entropy = losses.cross_entropy if is_softmax else losses.binary_cross_entropy
-        known = {"dice+ce": losses.dice_cross_entropy, "dice": losses.dice, "ce": entropy}
-        if self.loss not in known:
-            raise JaxsegError(f"There is no loss {self.loss!r}. Use {', '.join(known)}.")
-        return partial(known[self.loss], weights=self.class_weights)
+        parts = [
+            entropy if name == "ce" else getattr(losses, name) for name in self.loss.split("+")
+        ]
+        if self.compares_images:
+            return partial(losses.added, parts=parts)
+        return partial(losses.added, parts=parts, weights=self.class_weights)
+
+
+def one_cycle(peak: float, steps: int) -> optax.Schedule:
+    """A short rise, and then a cosine fall."""
+    return optax.warmup_cosine_decay_schedule(
+        peak / 25, peak, int(_WARM_UP * steps), steps, peak / 100
+    )
 
 
 def _kernels(parameters: dict[str, Any]) -> dict[str, bool]:
@@ -101,119 +138,199 @@ def _kernels(parameters: dict[str, Any]) -> dict[str, bool]:
 
 
 @dataclass(frozen=True)
-class Job:
-    """A run of `jaxseg train`."""
+class TrainingJob:
+    """A run of `jaxseg train`. `converted_from` is its model's source, if no model folder."""
 
     data: Data
     learning: Learning
     schedule: Schedule
-    options: Options
+    options: StepOptions
     out: Path
     overwrite: bool
+    halos: str = "auto"
+    converted_from: Path | None = None
+    tensorboard: bool = False
 
-    def __call__(self, start: Model | Fresh, layout: Layout) -> Loop:
+    def __call__(self, start: Model | NewUNet, layout: Layout) -> Loop:
         """Check the data, train, and give the finished loop."""
-        data, learning, steps = self.data, self.learning, self.schedule.steps or 1
-        model, folders = _fresh(start, data) if isinstance(start, Fresh) else _given(start, data)
-        model.recipe = folders.labels.recorded(model.recipe)
-        sampling = _sampling(data, model)
+        with ExitStack() as stack:
+            board = reports.tensorboard(self.out / "tensorboard")
+            callbacks = [stack.enter_context(board)] if self.tensorboard else []
+            loop = self._loop(*self._prepared(start), layout)
+            loop.callbacks = callbacks
+            loop()
+        return loop
+
+    def _prepared(self, start: Model | NewUNet) -> tuple[Model, Folders | ImagePairs, Split]:
+        """Read and check every file, and make the model if it is new."""
+        data = self.data
+        if isinstance(start, NewUNet):
+            (intake, pairs), outputs = _intake(start, data), start.classes
+        else:
+            intake, outputs = Intake.of(start, data.axes, data.reading), start.classes
+            pairs = find_pairs(data.images, data.masks, start.recipe.channel_files, data.pairing)
+        recipe = intake.recipe
+        if self.learning.compares_images:
+            intake = replace(intake, recipe=replace(recipe, decision="none", labels=None))
+        elif recipe.decision == "none":
+            raise JaxsegError("With --decision none the model gives images. Add --loss l1 or mse.")
+        pairs = with_weight_maps(pairs, data.weight_maps) if data.weight_maps else pairs
+        training, held_out = data.holdout.split(pairs, recipe.channel_files, data.pairing)
+        pairs = pairs + held_out if data.holdout.folders else pairs
+        files: Folders | ImagePairs
+        if self.learning.compares_images:
+            files, recipe = ImagePairs(pairs, intake, outputs), intake.recipe
+        else:
+            files = Folders(pairs, intake, outputs, data.ignore)
+            recipe = files.labels.recorded(recipe)
+            for name, some in (("training", training), ("validation", held_out)):
+                if some and not files.pixel_counts(some).any():
+                    raise JaxsegError(NOTHING_COUNTS.format(name))
+            reports.tell_shares(files, training)
+        model = _new_unet(start, data, files) if isinstance(start, NewUNet) else start
+        model.recipe = recipe
+        return model, files, (training, held_out)
+
+    def _loop(
+        self, model: Model, files: Folders | ImagePairs, split: Split, layout: Layout
+    ) -> Loop:
+        learning, steps = self.learning, self.schedule.steps or 1
+        sampling = _sampling(self.data, model)
         training, held_out = (
-            [example for pair in pairs for example in folders.examples[pair]]
-            for pairs in _split(list(folders.examples), data)
+            [e for pair in pairs for e in files.examples[pair]] for pairs in split
         )
-        batches = Batches(folders, training, sampling, model.fit_size)
-        validation = None
+        batches, validation = Batches(files, training, sampling, model.fit_size), None
         if held_out:
-            validation = Source(Batches(folders, held_out, sampling, model.fit_size).validation())
+            validation = BatchSource(
+                Batches(files, held_out, sampling, model.fit_size).validation()
+            )
         notice(
             f"Training on {len(training)} examples, {sampling.batch_size} a step, at "
             f"{' or '.join(map(by, batches.sizes))}. Validating on {len(held_out)}."
         )
-        network = Network(model)
+        network = PureModel(model)
         groups = grouped(network, learning.optimizers(steps), learning.freeze, learning.train_norms)
         options = replace(self.options, loss=learning.criterion(model))
         epoch = math.ceil(len(training) / sampling.batch_size)
         every = self.schedule.every or min(max(epoch, steps // 20), 1000)
+        names = {
+            side: [str(pair.image.files[0]) for pair in pairs]
+            for side, pairs in zip(("training", "validation"), split, strict=True)
+        }
+        settings = self._settings(network, files, sampling, split[1])
         loop = Loop(
-            Trainer(network, groups, layout, options),
-            [(Source(batches.training(steps)), None)],
-            validation,
-            replace(self.schedule, every=every),
-            Run(self.out, self._settings(network, folders, sampling), self.overwrite),
+            Trainer(network, groups, layout, options, self.halos),
+            feeds=[(BatchSource(batches.training(steps)), None)],
+            validation=validation,
+            schedule=replace(self.schedule, every=every),
+            run=Run(self.out, settings, self.overwrite, split=names),
         )
-        loop()
+        loop.rate = jax.jit(one_cycle(learning.learning_rate, steps))
+        loop.class_names = files.class_names() if isinstance(files, Folders) else ()
+        # A budget that is refused is refused now, and for the largest size, not hours from now.
+        loop.upcoming = batches.shapes()[-1:]
         return loop
 
-    def _settings(self, network: Network, folders: Folders, sampling: Sampling) -> dict[str, Any]:
+    def _settings(
+        self, network: PureModel, folders: PairedFiles, sampling: Sampling, held_out: Sequence[Pair]
+    ) -> dict[str, Any]:
         """What must stay the same for a run to resume, and be the same on every host."""
+        pairs = list(folders.examples)
         files = [
             (p.image.name, found[0].shape, len(found)) for p, found in folders.examples.items()
         ]
         settings = {
             "the model that it began from": _digest(list(map(checksum, network.read().values()))),
-            "the recipe": network.model.recipe.to_json(),
+            "the network": self._network_digest(network.model),
+            RECIPE: network.model.recipe.to_json(),
             "the images": _digest(files),
+            "the images' contents": _contents([f for p in pairs for f in p.image.files]),
+            "the masks' contents": _contents([pair.mask for pair in pairs]),
+            "--axes": self.data.axes,
+            "--series": self.data.reading.series,
+            "--level": self.data.reading.level,
+            "--nodata": str(self.data.reading.nodata),  # As a number, NaN would differ from itself.
+            "--input-spacing": self.data.reading.spacing,
+            "--precision": self.options.precision,
+            "--accumulate": self.options.accumulate,
             **{f"--{k.replace('_', '-')}": v for k, v in asdict(self.learning).items()},
             **{f"--{k.replace('_', '-')}": v for k, v in asdict(sampling).items()},
-            "--validation": self.data.validation,
+            "the weight maps": _contents([pair.weights for pair in pairs if pair.weights]),
+            "--validation": self.data.holdout.share,
+            "--fold": self.data.holdout.fold,
+            "--validation-images": _digest([pair.image.name for pair in held_out])
+            if self.data.holdout.folders
+            else None,
             "--ignore": self.data.ignore,
             "--monitor": self.schedule.monitor,
         }
-        if len(set(everyones(_digest([settings, self.schedule, self.options.precision])))) > 1:
+        if len(set(from_each_process(_digest([settings, self.schedule, self.halos])))) > 1:
             raise JaxsegError(
                 "The hosts differ in their files or flags. Give all of them the same."
             )
         return settings
+
+    def _network_digest(self, model: Model) -> str:
+        """A later release may convert a checkpoint to another graph, so that goes by its bytes."""
+        source = self.converted_from
+        return network_digest(model) if source is None else content_digest([source])
+
+
+def _contents(paths: Sequence[Path]) -> str:
+    """A digest of files, with the pixels and the spacings that some formats keep beside them."""
+    beside = [path.with_name(stem(path) + end) for path in paths for end in _SIDECARS]
+    return content_digest([*paths, *beside])
 
 
 def _digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode()) >> 1
 
 
-def _given(model: Model, data: Data) -> tuple[Model, Folders]:
-    pairs = find_pairs(data.images, data.masks, model.recipe.channel_files)
-    return model, Folders(pairs, Intake.of(model, data.axes), model.classes, data.ignore)
-
-
-def _fresh(fresh: Fresh, data: Data) -> tuple[Model, Folders]:
-    if fresh.overrides.decision == "multilabel" and not fresh.classes:
-        raise JaxsegError("A multilabel model needs --classes, the number of masks in each file.")
-    intake, pairs = _intake(fresh, data)
-    folders = Folders(pairs, intake, fresh.classes, data.ignore)
-    outputs = fresh.classes or len(folders.labels.values) - (intake.recipe.decision == "regions")
+def _new_unet(new: NewUNet, data: Data, folders: Folders | ImagePairs) -> Model:
+    intake = folders.intake
+    if isinstance(folders, Folders):
+        outputs = new.classes or len(folders.labels.values) - (intake.recipe.decision == "regions")
+    elif max(folders.zoom) > 1:
+        raise JaxsegError(
+            f"The targets are {by(folders.zoom)} times the images' size, and a new UNet keeps its "
+            "input's. Give a converted model that enlarges, or enlarge the images beforehand."
+        )
+    else:
+        outputs = folders.outputs
     dims = intake.spatial_dims
     shapes = [examples[0].shape for examples in folders.examples.values()]
     window = intake.recipe.window.size if intake.recipe.window else ()
     least = min([int(np.median(np.min(shapes, 1))), *filter(None, data.crop or window)])
     # The deepest level keeps at least two rows.
-    widths = fresh.widths or _WIDTHS[dims][: max(least.bit_length() - 1, 1)]
-    norm = fresh.norm or ("batch" if dims == 2 else "instance")
+    widths = new.widths or _WIDTHS[dims][: max(least.bit_length() - 1, 1)]
+    norm = new.norm or ("batch" if dims == 2 else "instance")
     design: dict[str, Any] = {"widths": widths, "norm": None if norm == "none" else norm}
     model = UNet(intake.in_channels, outputs, dims, rngs=nnx.Rngs(data.seed), **design)
-    model.recipe = intake.recipe
-    model.recipe.check_model(model.in_channels, outputs, dims)
+    intake.recipe.check_model(model.in_channels, outputs, dims)
     notice(f"A new {dims}-D {model.architecture()}.")
-    return model, folders
+    return model
 
 
-def _intake(fresh: Fresh, data: Data) -> tuple[Intake, list[Pair]]:
+def _intake(new: NewUNet, data: Data) -> tuple[Intake, list[Pair]]:
     """Read a new model's axes, channels and recipe from the files."""
+    if new.overrides.decision == "multilabel" and not new.classes:
+        raise JaxsegError("A multilabel model needs --classes, the number of masks in each file.")
     names = [path.name for path in data.images.glob("*") if not path.name.startswith(".")]
     ends = {name.partition(".")[0][-5:] for name in names}
     # nnU-Net's layout, unless these are frames that have a mask each.
     is_split = {"_0000", "_0001"} <= ends and len(names) > len(list(data.masks.glob("[!.]*")))
-    pairs = find_pairs(data.images, data.masks, is_split)
-    wanted = Wanted(fresh.spatial_dims or 2, len(pairs[0].image.files), data.axes, slices=True)
+    pairs = find_pairs(data.images, data.masks, is_split, data.pairing)
+    wanted = Wanted(new.spatial_dims or 2, len(pairs[0].image.files), data.axes, slices=True)
+    wanted = replace(wanted, reading=data.reading)
     images = [pair.image.open(wanted) for pair in pairs[:16]]
     channels = max(image.read().shape[-1] - image.alpha for image in images)
     recipe = Recipe(channel_files=is_split)
     if images[0].kind == "medical":
         recipe = replace(recipe, steps=(*recipe.steps, Normalize()))
-    order = fresh.overrides.channel_order
-    dims = fresh.spatial_dims or (3 if len(images[0].shape) == 3 and images[0].shape[0] > 1 else 2)
-    return Intake(
-        fresh.overrides.apply(recipe), dims, len(order or ()) or channels, data.axes
-    ), pairs
+    order = new.overrides.channel_order
+    dims = new.spatial_dims or (3 if len(images[0].shape) == 3 and images[0].shape[0] > 1 else 2)
+    recipe, channels = new.overrides.apply(recipe), len(order or ()) or channels
+    return Intake(recipe, dims, channels, data.axes, data.reading), pairs
 
 
 def _sampling(data: Data, model: Model) -> Sampling:
@@ -224,11 +341,6 @@ def _sampling(data: Data, model: Model) -> Sampling:
         raise JaxsegError(f"The model is {dims}-D, but --crop has {len(crop)} sizes.")
     crop = crop * (dims // len(crop)) if crop else None
     flips = tuple(range(dims)) if data.flip else ()
-    return Sampling(data.batch_size or (2 if dims == 2 else 1), data.seed, flips, crop)
-
-
-def _split(pairs: Sequence[Pair], data: Data) -> tuple[list[Pair], list[Pair]]:
-    """By file, so that a volume's slices stay on one side."""
-    count = min(math.ceil(round(data.validation * len(pairs), 6)), len(pairs) - 1)
-    held = set(np.random.default_rng(data.seed).permutation(len(pairs))[:count].tolist())
-    return [p for i, p in enumerate(pairs) if i not in held], [pairs[i] for i in sorted(held)]
+    return Sampling(
+        data.batch_size or (2 if dims == 2 else 1), data.seed, flips, crop, data.augment
+    )

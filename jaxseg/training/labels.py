@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxseg.display import by, printable
+from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import Image, open_image
-from jaxseg.io.axes import Wanted
 from jaxseg.recipe import Recipe
+from jaxseg.training.masks import COLOUR, NO_DATA
 from jaxseg.training.pairs import refuse
 from jaxseg.training.targets import UNCOUNTED
 
-# A colour is held as one number above every grey value, so that the two kinds are treated alike.
-_COLOUR = 2**32
 # More values than this in a picture are most likely the blurred edges of a few.
 _MOST_GUESSED = 128
 _FIX = (
@@ -31,7 +28,7 @@ def code(label: Any) -> int:
     if isinstance(label, int):
         return label
     red, green, blue = label[:3]
-    return red if red == green == blue else _COLOUR + (red << 16 | green << 8 | blue)
+    return red if red == green == blue else COLOUR + (red << 16 | green << 8 | blue)
 
 
 def parse_label(text: str | None) -> int | None:
@@ -45,49 +42,11 @@ def parse_label(text: str | None) -> int | None:
 
 
 def _colour(value: int) -> tuple[int, ...]:
-    return tuple((value - _COLOUR).to_bytes(3)) if value >= _COLOUR else (value,) * 3
+    return tuple((value - COLOUR).to_bytes(3)) if value >= COLOUR else (value,) * 3
 
 
 def _shown(value: int) -> str:
-    return "#" + bytes(_colour(value)).hex() if value >= _COLOUR else str(value)
-
-
-def read_codes(path: Path, image: Image, recipe: Recipe, outputs: int, axes: str | None) -> Any:
-    """A mask as `(*spatial, 1)` numbers, or one for each output if the model is multilabel."""
-    channels = outputs if recipe.decision == "multilabel" else 1
-    axes = axes if axes is None or channels > 1 else axes.upper().replace("C", "")
-    axes = axes if len(image.shape) == 3 or channels > 1 else None
-    mask = open_image(path, Wanted(len(image.shape), channels, axes, slices=True))
-    if mask.shape != image.shape:
-        raise JaxsegError(
-            f"{mask.name} is {by(mask.shape)}, but {image.name} is {by(image.shape)}."
-        )
-    _check_orientation(mask, image)
-    # A palette's indices are the classes, unless the recipe knows classes by their colours.
-    values = mask.read(raw=not (recipe.labels and isinstance(recipe.labels[0], tuple)))
-    if values.dtype.kind == "f" and (values != values.round()).any():
-        raise JaxsegError(f"{mask.name} holds fractions, so it is not a mask of classes.")
-    if values.shape[-1] == channels:
-        return values.astype(np.int64) if values.dtype.kind == "f" else values
-    if channels == 1 and mask.alpha and values.shape[-1] == 2:
-        return values[..., :1]
-    if channels > 1 or values.shape[-1] not in (3, 4) or values.dtype != np.uint8:
-        raise JaxsegError(f"{mask.name} has {values.shape[-1]} channels, and not {channels}.")
-    red, green, blue = (values[..., i : i + 1].astype(np.int64) for i in range(3))
-    return np.where((red == green) & (red == blue), red, _COLOUR + (red << 16 | green << 8 | blue))
-
-
-def _check_orientation(mask: Image, image: Image) -> None:
-    if mask.affine is None or image.affine is None:
-        return
-    ours, theirs = (
-        a[:3, :3] / np.linalg.norm(a[:3, :3], axis=0) for a in (mask.affine, image.affine)
-    )
-    if abs(ours - theirs).max() > 0.1:
-        raise JaxsegError(
-            f"{mask.name} is oriented differently from {image.name}. Resample it to the image's "
-            "grid, or give it the image's header if the voxels do match."
-        )
+    return "#" + bytes(_colour(value)).hex() if value >= COLOUR else str(value)
 
 
 @dataclass(frozen=True)
@@ -102,6 +61,7 @@ class Labels:
         cls, found: Mapping[Path, set[int]], recipe: Recipe, count: int | None, ignore: int | None
     ) -> "Labels":
         """Check the values `found` in each mask against `count` classes, or else count them."""
+        found = {path: held - {NO_DATA} for path, held in found.items()}
         files = Counter(value for values in found.values() for value in values - {ignore})
         if recipe.labels:
             values = tuple(map(code, recipe.labels))
@@ -131,7 +91,7 @@ class Labels:
         """The recipe of a model that writes masks like those it has learnt from."""
         if recipe.labels or self.values == tuple(range(len(self.values))):
             return recipe
-        is_colour = max(self.values) >= _COLOUR
+        is_colour = max(self.values) >= COLOUR
         return replace(
             recipe, labels=tuple(map(_colour, self.values)) if is_colour else self.values
         )
@@ -140,7 +100,7 @@ class Labels:
         return [_shown(value) for value in self.values]
 
     def _table(self, held: set[int]) -> dict[int, int]:
-        table = {value: number for number, value in enumerate(self.values)}
+        table = {value: number for number, value in enumerate(self.values)} | {NO_DATA: UNCOUNTED}
         # Two classes are written as 0 and 1, or as 0 and 255, whichever a tool prefers.
         if self.values in ((0, 1), (0, 255)) and not held - {self.ignore} >= {1, 255}:
             table |= {1: 1, 255: 1}

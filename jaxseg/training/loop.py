@@ -3,23 +3,33 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
+from jaxseg import stopping
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference.budget import explaining_exhaustion
-from jaxseg.training import metrics
-from jaxseg.training.batches import Batch, Source
+from jaxseg.runtime.budget import explaining_exhaustion
+from jaxseg.sharding.hosts import from_each_process
+from jaxseg.training import losses, parts, reports
+from jaxseg.training.batches import Batch, BatchSource
 from jaxseg.training.checkpoint import Progress
+from jaxseg.training.reports import Callback
 from jaxseg.training.run import METRICS, Run, history
-from jaxseg.training.trainer import ADVICE, Trainer
+from jaxseg.training.tally import Tally
+from jaxseg.training.trainer import ADVICE, Active, Shaped, Trainer
 
-# A source of batches, and the groups that it updates. None is all of them.
-Feed = tuple[Source, tuple[int, ...] | None]
+# A source of batches, and the groups that it updates.
+Feed = tuple[BatchSource, Active]
+
+NOTHING_COUNTS = (
+    "No pixel counts in {}: every label is ignored or negative. Check the masks, and --ignore "
+    "(in Python, ignore)."
+)
 
 
 @dataclass(frozen=True)
@@ -33,16 +43,30 @@ class Schedule:
     patience: int | None = None
 
     def __post_init__(self) -> None:
-        if self.monitor not in (*METRICS, "loss"):
-            raise JaxsegError(f"Cannot monitor {self.monitor!r}. Use {', '.join(METRICS)} or loss.")
+        if self.monitor not in (*METRICS, "psnr", "loss"):
+            names = ", ".join(METRICS)
+            raise JaxsegError(f"Cannot monitor {self.monitor!r}. Use {names}, psnr or loss.")
         for name in ("steps", "epochs", "every", "patience"):
             if (value := getattr(self, name)) is not None and not value >= 1:
                 raise JaxsegError(f"{name} must be at least 1, not {value}.")
 
     def score(self, row: dict[str, Any]) -> float:
-        """Higher is better."""
+        """Higher is better. A model that predicts only one class is worse than any other."""
         value = row["validation_loss" if self.monitor == "loss" else self.monitor]
-        return -math.inf if value is None else -value if self.monitor == "loss" else value
+        if value is None:
+            return -math.inf
+        return -value if self.monitor == "loss" else value - ("only_class" in row)
+
+    def suited(self, compares_images: bool) -> "Schedule":
+        """Images are scored by PSNR, which takes the place of the default."""
+        if compares_images and self.monitor == "dice":
+            return replace(self, monitor="psnr")
+        if self.monitor != "loss" and compares_images != (self.monitor == "psnr"):
+            kind = "images: use psnr" if compares_images else "classes: use dice"
+            raise JaxsegError(
+                f"Cannot monitor {self.monitor}, since the model gives {kind} or loss."
+            )
+        return self
 
 
 class Loop:
@@ -52,42 +76,77 @@ class Loop:
         self,
         trainer: Trainer,
         feeds: Sequence[Feed],
-        validation: Source | None,
+        validation: BatchSource | None,
         schedule: Schedule,
         run: Run | None,
     ) -> None:
         if schedule.patience and validation is None:
             raise JaxsegError("Early stopping needs validation data. Give some, or no patience.")
         self.trainer, self.feeds, self.validation = trainer, feeds, validation
-        self.schedule, self.run = schedule, run
+        self.schedule, self.run = schedule.suited(trainer.functions.compares_images), run
+        self.callbacks: Sequence[Callback] = ()
+        self.class_names: Sequence[str] = ()
+        # The learning rate at each step from 0, if that is not in the optimiser's state.
+        self.rate: Callable[[int], Any] | None = None
         self.progress = Progress([(0, 0)] * len(feeds))
+        # Shapes of batches that are known to come, to compile before the first step.
+        self.upcoming: Sequence[Sequence[Shaped]] = ()
+        self._saved_step = 0
+        self._has_labels = False  # Whether any pixel has counted so far.
 
     def __call__(self) -> list[dict[str, Any]]:
-        network, state = self.trainer.network, None
-        if self.run and (found := self.run.open(self.trainer.spread.shapes)):
-            state, self.progress = found
-            notice(f"Resuming {self.run.folder} after step {self.progress.step}.")
-        with explaining_exhaustion(f"Give a smaller --memory, which recomputes more. {ADVICE}"):
-            self.trainer.start(state)
-            try:
-                with _bar(self._total(), self.progress.step) as advance:
-                    self._steps(advance)
-            except KeyboardInterrupt:
-                # A step that was cut short has given its buffers away.
-                held = jax.tree.leaves(self.trainer.state)
-                if jax.process_count() == 1 and not any(array.is_deleted() for array in held):
-                    network.write(self.trainer.tensors(), network.model)
-                raise
-        tensors = self.progress.best or self.trainer.tensors()
+        with self.run.locked() if self.run else nullcontext():
+            state = None
+            if self.run and (found := self.run.open(self.trainer.spread.shapes)):
+                state, self.progress = found
+                notice(f"Resuming {self.run.folder} after step {self.progress.step}.")
+            self._saved_step = self.progress.step
+            self._has_labels = self.progress.step > 0
+            advice = f"Give a smaller --memory, which recomputes more. {ADVICE}"
+            with explaining_exhaustion(advice):
+                self.trainer.start(state)
+                with stopping.deferred(self._has_unsaved_work):
+                    self._train()
+        return history(self.progress)
+
+    def _has_unsaved_work(self) -> bool:
+        """Several processes always stop together, whatever this one has."""
+        return self.progress.step > self._saved_step or jax.process_count() > 1
+
+    def _train(self) -> None:
+        """Take the steps, and leave the model and the run's folder as they should be."""
+        trainer, network = self.trainer, self.trainer.network
+        try:
+            with _bar(self._total(), self.progress.step) as advance:
+                self._steps(advance)
+        except stopping.Stopped:
+            network.write(trainer.tensors(), network.model)
+            if self.run and self.progress.step > self._saved_step and self._has_labels:
+                self._save(publish=True)
+                notice(f"Saved step {self.progress.step}. The same command resumes from there.")
+            from_each_process(0)  # If another process left now, the one that writes would be ended.
+            raise
+        except KeyboardInterrupt:
+            # A step that was cut short has given its buffers away.
+            held = jax.tree.leaves(trainer.state)
+            if jax.process_count() == 1 and not any(array.is_deleted() for array in held):
+                network.write(trainer.tensors(), network.model)
+            raise
+        tensors = self.progress.best or trainer.tensors()
         network.write(tensors, network.model)
         if self.run:
             self.run.publish(network, tensors, self.progress)
-        return history(self.progress)
 
     def _steps(self, advance: Callable[[float], None]) -> None:
-        progress, every = self.progress, self.schedule.every
-        if self._is_over(progress.step, progress.positions[0][0]) or self._has_stalled():
+        progress = self.progress
+        # A run that was stopped as it validated does so now, as if it had never been stopped.
+        is_validated = any(row["step"] == progress.step for row in progress.validations)
+        is_due = self._is_over() or self._is_due(has_new_epoch=progress.positions[0][1] == 0)
+        if progress.step and self.validation and is_due and not is_validated:
+            self._pause(self._is_over())
+        if self._is_over() or self._has_stalled():
             return
+        self.trainer.require_fit(self.upcoming)
         starts = zip(self.feeds, progress.positions, strict=True)
         stream = zip(*(source.endless(start) for (source, _), start in starts), strict=False)
         ahead = next(stream, None)
@@ -95,47 +154,97 @@ class Loop:
             raise JaxsegError("There are no batches to train on.")
         while ahead:
             positions, batches = zip(*ahead, strict=True)
-            results = [
-                self.trainer.train(x, labels, active)
-                for (x, labels), (_, active) in zip(batches, self.feeds, strict=True)
-            ]
+            results = self._start_step(batches)
             # The next batch is read while the devices work.
             is_last = progress.step + 1 == self.schedule.steps
             ahead = None if is_last else next(stream, None)
-            progress.losses.append(self._loss(jax.device_get(results), batches))
+            loss, rate = self._loss(jax.device_get(results), batches), self._learning_rate()
+            progress.rates.append(rate)
+            progress.losses.append(loss)
             taken = [(epoch, index + 1) for epoch, index in positions]
             progress.positions = [position for position, _ in ahead] if ahead else taken
             advance(progress.losses[-1])
 
-            epoch = progress.positions[0][0]
-            is_over = not ahead or self._is_over(progress.step, epoch)
-            is_due = progress.step % every == 0 if every else epoch > positions[0][0]
-            if is_over or is_due:
+            is_over = not ahead or self._is_over()
+            has_new_epoch = progress.positions[0][0] > positions[0][0]
+            self._check_labels(batches, has_seen_all=is_over or has_new_epoch)
+            if is_due := is_over or self._is_due(has_new_epoch):
                 self._pause(is_over)
+            if self._is_called_off():
+                if not is_due:
+                    self._pause(is_over=True)
+                return
             if is_over or self._has_stalled():
                 break
         if progress.step < (self.schedule.steps or 0) and not ahead:
             notice(f"The batches ran out after {progress.step} of {self.schedule.steps} steps.")
 
+    def _start_step(self, batches: Sequence[Batch]) -> list[dict[str, jax.Array]]:
+        """Each feed takes its turn. All are compiled first, so no signal stops a step half way."""
+        _stop_if_asked()
+        turns = [(batch, active) for batch, (_, active) in zip(batches, self.feeds, strict=True)]
+        for batch, active in turns:
+            self.trainer.step_for(batch, active, parts.true_sizes(batch))
+        return [self.trainer.train(*b, active=a, sizes=parts.true_sizes(b)) for b, a in turns]
+
+    def _learning_rate(self) -> float | None:
+        """Of the step that has just ended. With several optimisers, the last that tells its own."""
+        if self.rate:
+            return float(self.rate(self.progress.step))
+        found = optax.tree_utils.tree_get_all_with_path(
+            self.trainer.state["optimizer"], "learning_rate"
+        )
+        rates = [value for _, value in found if getattr(value, "shape", None) == ()]
+        return float(rates[-1]) if rates else None
+
+    def _is_called_off(self) -> bool:
+        """Give each callback the last step's row. Every process stops if any callback asks."""
+        if not self.callbacks:
+            return False
+        (row,) = history(self.progress, self.progress.step - 1)
+        answers = [callback(dict(row)) for callback in self.callbacks]
+        # Only a plain yes: `lambda row: file.write(...)` gives a number, and means nothing by it.
+        stops = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        return bool(from_each_process(stops).any())
+
+    def _check_labels(self, batches: Sequence[Batch], has_seen_all: bool) -> None:
+        """Some batches may have nothing to learn from, but not all of them."""
+        self._has_labels = self._has_labels or any(map(self._counts, batches))
+        if has_seen_all and not self._has_labels:
+            raise JaxsegError(NOTHING_COUNTS.format("training"))
+
+    def _counts(self, batch: Batch) -> bool:
+        """Whether any label counts. A loss of the user's own may have other ideas of floats."""
+        loss, labels = self.trainer.options.loss, parts.mask(batch)
+        is_own = labels.dtype.kind == "f" and not losses.is_built_in(loss)
+        if is_own or self.trainer.functions.compares_images:
+            return True
+        ignored = getattr(loss, "keywords", {}).get("ignore")
+        counted = labels >= 0 if ignored is None else (labels >= 0) & (labels != ignored)
+        return bool(counted.any())
+
     def _loss(self, results: Sequence[Any], batches: Sequence[Batch]) -> float:
         for result, batch in zip(results, batches, strict=True):
             if result["failed"]:
                 step = self.progress.step + 1
-                raise self._stop("The loss or its gradient", step, self._cause(*batch))
+                raise self._not_finite("The loss or its gradient", step, self._cause(*batch))
         return float(results[0]["loss"])
 
-    def _stop(self, what: str, step: int, cause: str) -> JaxsegError:
-        kept = self.run.checkpoints.paths() if self.run else []
+    def _not_finite(self, what: str, step: int, cause: str) -> JaxsegError:
+        kept = self.run.own_checkpoints() if self.run else []
         return JaxsegError(
             f"{what} is not finite at step {step}, so training has stopped. {cause}"
             + (f" The last good checkpoint is {kept[0]}." if kept else "")
         )
 
-    def _cause(self, x: np.ndarray, labels: np.ndarray) -> str:
-        if not (np.isfinite(x).all() and np.isfinite(labels).all()):
+    def _cause(self, *batch: Any) -> str:
+        x, labels = parts.image(batch), parts.mask(batch)
+        if not all(np.isfinite(array).all() for array in jax.tree.leaves(batch)):
             return "The batch holds NaN or infinite values."
         outputs = self.trainer.network.outputs
-        if labels.max() >= (classes := max(outputs, 2) if labels.shape[-1] == 1 else 2):
+        are_classes = labels.ndim < x.ndim or labels.shape[-1] == 1
+        classes = max(outputs, 2) if are_classes else 2
+        if labels.max() >= classes and not self.trainer.functions.compares_images:
             return (
                 f"The batch holds the label {labels.max():g}, and the model's classes are 0 to "
                 f"{classes - 1}. Map it to one, or pass ignore={labels.max():g}."
@@ -154,36 +263,56 @@ class Loop:
             progress.validations.append(row)
         is_best = progress.best_step == progress.step
         if (row or self.run) and jax.process_index() == 0:
-            shown = {"loss": progress.losses[-1], **row}
-            figures = [f"{k} {v:.4f}" for k, v in shown.items() if k != "step" and v is not None]
-            line = f"Step {progress.step}: {', '.join(figures)}".replace("_", " ")
-            print(line + " (best)" * is_best, file=sys.stderr, flush=True)
-        if self.run:
-            state = trainer.spread.fetch(trainer.state)
-            if not all(np.isfinite(state["model"][n]).all() for n in trainer.network.parameters):
-                raise self._stop("A parameter", progress.step, "Lower the learning rate.")
-            self.run.save(state, progress)
-            if not is_over:
-                tensors = state["model"] if is_best or not progress.best else None
-                self.run.publish(trainer.network, tensors, progress)
+            line = reports.line(progress.losses[-1], row, self.class_names, is_best)
+            print(f"Step {progress.step}: {line}", file=sys.stderr, flush=True)
+            if "only_class" in row:
+                name = reports.class_name(row["only_class"], self.class_names)
+                notice(
+                    f"At step {progress.step} the model predicts only one class, {name}, so its "
+                    "scores say nothing. If that lasts, train for longer, or weight the others."
+                )
+        if self._has_labels:
+            self._save(publish=not is_over)
 
-    def _validate(self, source: Source) -> dict[str, Any]:
-        found = []
-        for x, labels in source.one_pass():
-            results = self.trainer.validate(x, labels)
+    def _save(self, publish: bool) -> None:
+        """Write a checkpoint and, to `publish`, the metrics and the model if it is the best."""
+        progress, trainer = self.progress, self.trainer
+        if self.run is None:
+            return
+        state = trainer.spread.fetch(trainer.state)
+        if not all(np.isfinite(state["model"][n]).all() for n in trainer.network.parameters):
+            raise self._not_finite("A parameter", progress.step, "Lower the learning rate.")
+        self.run.save(state, progress)
+        if publish:
+            is_news = progress.best_step is None or progress.best_step >= self._saved_step
+            tensors = (progress.best or state["model"]) if is_news else None
+            self.run.publish(trainer.network, tensors, progress)
+        self._saved_step = progress.step
+
+    def _validate(self, source: BatchSource) -> dict[str, Any]:
+        tally, has_labels = Tally(), False
+        for batch in source.one_pass():
+            _stop_if_asked()
+            has_labels = has_labels or self._counts(batch)
+            results = self.trainer.validate(*batch, sizes=parts.true_sizes(batch))
             if not all(np.isfinite(part["loss"]) for part in results):
-                raise self._stop("The validation loss", self.progress.step, self._cause(x, labels))
-            found += [(len(x) / len(results), part) for part in results]
-        if not found:
+                raise self._not_finite(
+                    "The validation loss", self.progress.step, self._cause(*batch)
+                )
+            tally.add(results, parts.mask(batch), *batch[2:])
+        if not tally.parts:
             raise JaxsegError("There are no validation batches. Give a list or a loader of them.")
-        sizes, parts = zip(*found, strict=True)
-        scores = metrics.scores(np.sum([part["counts"] for part in parts], 0, np.float64))
-        scores["validation_loss"] = np.average([part["loss"] for part in parts], weights=sizes)
-        row = {name: scores[name] for name in ("validation_loss", *METRICS)}
-        finite = {name: float(value) if np.isfinite(value) else None for name, value in row.items()}
-        return {"step": self.progress.step, **finite}
+        if not has_labels:
+            raise JaxsegError(NOTHING_COUNTS.format("validation"))
+        return {"step": self.progress.step, **tally.row()}
 
-    def _is_over(self, step: int, epoch: int) -> bool:
+    def _is_due(self, has_new_epoch: bool) -> bool:
+        """Whether it is time to validate and to write a checkpoint."""
+        every = self.schedule.every
+        return self.progress.step % every == 0 if every else has_new_epoch
+
+    def _is_over(self) -> bool:
+        step, epoch = self.progress.step, self.progress.positions[0][0]
         steps, epochs = self.schedule.steps, self.schedule.epochs
         return step >= (steps or math.inf) or epoch >= (epochs or math.inf)
 
@@ -198,6 +327,12 @@ class Loop:
         length, epochs = self.feeds[0][0].length(), self.schedule.epochs
         limits = [self.schedule.steps, length and epochs and length * epochs]
         return min((limit for limit in limits if limit), default=None)
+
+
+def _stop_if_asked() -> None:
+    """Every process stops here, if any has had a signal."""
+    if from_each_process(stopping.is_requested()).any():
+        raise stopping.Stopped
 
 
 @contextmanager

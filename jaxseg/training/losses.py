@@ -2,86 +2,234 @@
 
 `logits` are `(batch, *spatial, outputs)`. `labels` are classes, `(batch, *spatial)`, or a mask of
 0 and 1 for each output, in the shape of the logits. A label that is negative or equals `ignore`
-does not count. Any other label that the logits have no class for makes the loss NaN.
+does not count. Any other label that the logits have no class for makes the loss NaN. A
+`weight_map`, `(batch, *spatial)`, says how many times each pixel counts.
 
     loss = functools.partial(jaxseg.losses.cross_entropy, weights=[1, 5])
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.numerics import widened
-from jaxseg.training.targets import Targets
+from jaxseg.ops.pointwise import apply
+from jaxseg.training.targets import Targets, as_maps, from_sums, is_exclusive, over_targets
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "dice", "dice_cross_entropy"]
+__all__ = [
+    "binary_cross_entropy",
+    "cross_entropy",
+    "dice",
+    "dice_cross_entropy",
+    "focal",
+    "l1",
+    "mse",
+    "tversky",
+]
 
 Weights = Sequence[float] | jax.Array | None
 _SMOOTH = 1e-5
 
 
 def cross_entropy(
-    logits: jax.Array, labels: jax.Array, *, weights: Weights = None, ignore: int | None = None
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    weights: Weights = None,
+    ignore: int | None = None,
+    weight_map: jax.Array | None = None,
 ) -> jax.Array:
     """Softmax cross-entropy. With `weights`, one for each class, the mean is weighted."""
-    targets = Targets.of(logits, labels, ignore)
-    if not targets.exclusive:
+    maps = as_maps(logits, labels, weight_map)
+    if not is_exclusive(logits, labels):
         raise JaxsegError(
             f"cross_entropy chooses one of several classes, but the logits are {logits.shape} and "
             f"the labels {labels.shape}. Use binary_cross_entropy."
         )
-    # A product with one-hot labels, because the gradient of `take_along_axis` gathers.
-    share = targets.truth * _weights(weights, targets)
-    return targets.checked(_mean(-jax.nn.log_softmax(widened(logits)), share))
+    return over_targets(partial(_softmax_terms, weights, 0), _mean, maps, ignore)
 
 
 def binary_cross_entropy(
-    logits: jax.Array, labels: jax.Array, *, weights: Weights = None, ignore: int | None = None
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    weights: Weights = None,
+    ignore: int | None = None,
+    weight_map: jax.Array | None = None,
 ) -> jax.Array:
     """Sigmoid cross-entropy of each output.
 
     `weights` are (background, foreground) for one output, and otherwise one for each output.
     """
-    targets, logits = Targets.of(logits, labels, ignore), widened(logits)
-    truth, weight = targets.truth, _weights(weights, targets)
-    if logits.shape[-1] == 1:
-        weight = (1 - truth) * weight[0] + truth * weight[1]
-    share = jnp.broadcast_to(targets.counted * weight, logits.shape)
-    return targets.checked(_mean(jax.nn.softplus(logits) - logits * truth, share))
+    maps = as_maps(logits, labels, weight_map)
+    return over_targets(partial(_sigmoid_terms, weights, 0), _mean, maps, ignore)
+
+
+def focal(
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    gamma: float = 2.0,
+    weights: Weights = None,
+    ignore: int | None = None,
+    weight_map: jax.Array | None = None,
+) -> jax.Array:
+    """Cross-entropy times `(1 - p) ** gamma`, where `p` is the true label's probability.
+
+    It is binary for one output or a mask for each output.
+    """
+    terms = _softmax_terms if is_exclusive(logits, labels) else _sigmoid_terms
+    maps = as_maps(logits, labels, weight_map)
+    return over_targets(partial(terms, weights, gamma), _mean, maps, ignore)
 
 
 def dice(
-    logits: jax.Array, labels: jax.Array, *, weights: Weights = None, ignore: int | None = None
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    weights: Weights = None,
+    ignore: int | None = None,
+    weight_map: jax.Array | None = None,
 ) -> jax.Array:
     """One less the soft Dice over the whole batch, averaged over all classes but the background."""
-    targets = Targets.of(logits, labels, ignore)
-    activate = jax.nn.softmax if targets.exclusive else jax.nn.sigmoid
-    both, predicted, actual = targets.overlap(activate(widened(logits)))
-    scores = (2 * both + _SMOOTH) / (predicted + actual + _SMOOTH)
-    return targets.checked(_mean(1 - scores, _weights(weights, targets)[-len(scores) :]))
+
+    def score(both: jax.Array, predicted: jax.Array, actual: jax.Array) -> jax.Array:
+        return (2 * both + _SMOOTH) / (predicted + actual + _SMOOTH)
+
+    return _overlap_loss(score, as_maps(logits, labels, weight_map), weights, ignore)
+
+
+def tversky(
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    alpha: float = 0.3,
+    beta: float = 0.7,
+    weights: Weights = None,
+    ignore: int | None = None,
+    weight_map: jax.Array | None = None,
+) -> jax.Array:
+    """As `dice`, but false positives weigh `alpha` and false negatives `beta`, and not a half."""
+
+    def score(both: jax.Array, predicted: jax.Array, actual: jax.Array) -> jax.Array:
+        wrong = alpha * (predicted - both) + beta * (actual - both)
+        return (both + _SMOOTH) / (both + wrong + _SMOOTH)
+
+    return _overlap_loss(score, as_maps(logits, labels, weight_map), weights, ignore)
 
 
 def dice_cross_entropy(
-    logits: jax.Array, labels: jax.Array, *, weights: Weights = None, ignore: int | None = None
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    weights: Weights = None,
+    ignore: int | None = None,
+    weight_map: jax.Array | None = None,
 ) -> jax.Array:
     """`dice` plus cross-entropy, which is binary for one output or a mask for each output."""
-    exclusive = Targets.of(logits, labels, ignore).exclusive
-    parts = (dice, cross_entropy if exclusive else binary_cross_entropy)
-    first, second = (part(logits, labels, weights=weights, ignore=ignore) for part in parts)
-    return first + second
+    parts = (dice, cross_entropy if is_exclusive(logits, labels) else binary_cross_entropy)
+    return added(logits, labels, parts=parts, weights=weights, ignore=ignore, weight_map=weight_map)
 
 
-def _weights(weights: Weights, targets: Targets) -> jax.Array:
-    count = max(targets.truth.shape[-1], 2)
-    found = jnp.asarray([1] * count if weights is None else weights, targets.truth.dtype)
+def l1(output: jax.Array, target: jax.Array, *, weight_map: jax.Array | None = None) -> jax.Array:
+    """The mean absolute difference from a target image. Every value counts, negative or not."""
+    return _difference(jnp.abs, output, target, weight_map)
+
+
+def mse(output: jax.Array, target: jax.Array, *, weight_map: jax.Array | None = None) -> jax.Array:
+    """The mean squared difference from a target image. Every value counts, negative or not."""
+    return _difference(jnp.square, output, target, weight_map)
+
+
+def added(
+    logits: jax.Array, labels: jax.Array, *, parts: Sequence[Callable[..., Any]], **options: Any
+) -> jax.Array:
+    """The sum of some of these losses."""
+    values = [part(logits, labels, **options) for part in parts]
+    return apply(*values, fn=lambda first, *rest: sum(rest, first))
+
+
+def is_built_in(loss: Callable[..., Any]) -> bool:
+    """Whether it is one of these, or a `partial` of one. Those can run in tiles."""
+    return getattr(getattr(loss, "func", loss), "__module__", None) == __name__
+
+
+def compares_images(loss: Callable[..., Any]) -> bool:
+    function = getattr(loss, "func", loss)
+    parts = loss.keywords["parts"] if function is added else [function]  # type: ignore[attr-defined]
+    return all(part is l1 or part is mse for part in parts)
+
+
+def _softmax_terms(weights: Weights, gamma: float, logits: jax.Array, targets: Targets) -> Any:
+    # A product with one-hot labels, because the gradient of `take_along_axis` gathers.
+    share = targets.truth * targets.counted * _weights(weights, logits.shape[-1], logits.dtype)
+    log = jax.nn.log_softmax(logits)
+    return _weighted(-log * _focus(-jnp.expm1(log), gamma), share)
+
+
+def _sigmoid_terms(weights: Weights, gamma: float, logits: jax.Array, targets: Targets) -> Any:
+    truth, weight = targets.truth, _weights(weights, logits.shape[-1], logits.dtype)
+    if logits.shape[-1] == 1:
+        weight = (1 - truth) * weight[0] + truth * weight[1]
+    wrong = truth * jax.nn.sigmoid(-logits) + (1 - truth) * jax.nn.sigmoid(logits)
+    entropy = jax.nn.softplus(logits) - logits * truth
+    return _weighted(entropy * _focus(wrong, gamma), targets.counted * weight)
+
+
+def _focus(wrong: jax.Array, gamma: float) -> jax.Array | int:
+    """Below a `gamma` of 1, the slope at 0 would be infinite."""
+    return jnp.maximum(wrong, 1e-12) ** gamma if gamma else 1
+
+
+def _overlap_loss(
+    score: Callable[..., jax.Array], maps: Sequence[Any], weights: Weights, ignore: int | None
+) -> jax.Array:
+    outputs = maps[0].shape[-1]
+
+    def terms(logits: jax.Array, targets: Targets) -> list[jax.Array]:
+        activate = jax.nn.softmax if targets.exclusive else jax.nn.sigmoid
+        return [part[..., int(targets.exclusive) :] for part in targets.overlap(activate(logits))]
+
+    def finish(*sums: jax.Array) -> jax.Array:
+        scores = score(*sums)
+        return _mean(
+            *_weighted(1 - scores, _weights(weights, outputs, scores.dtype)[-len(scores) :])
+        )
+
+    return over_targets(terms, finish, maps, ignore)
+
+
+def _difference(size: Callable[..., jax.Array], output: Any, target: Any, weight_map: Any) -> Any:
+    if target.shape != output.shape and (*target.shape, 1) != output.shape:
+        raise JaxsegError(
+            f"The network gives {output.shape}, but the target is {target.shape}. They must have "
+            "one size, and the same channels."
+        )
+
+    def terms(output: jax.Array, target: jax.Array, weight: Any = 1) -> list[jax.Array]:
+        return _weighted(size(widened(output) - target), weight)
+
+    return from_sums(terms, _mean, as_maps(output, target, weight_map))
+
+
+def _weights(weights: Weights, outputs: int, dtype: Any) -> jax.Array:
+    count = max(outputs, 2)
+    found = jnp.asarray([1] * count if weights is None else weights, dtype)
     if found.shape != (count,):
         raise JaxsegError(f"There are {found.size} class weights for {count} classes.")
     return found
 
 
-def _mean(values: jax.Array, share: jax.Array) -> jax.Array:
-    """The weighted mean, or 0 if nothing counts."""
-    total = share.sum()
-    return (values * share).sum() / jnp.where(total > 0, total, 1)
+def _weighted(values: jax.Array, share: Any) -> list[jax.Array]:
+    """The terms of a weighted mean."""
+    share = jnp.broadcast_to(jnp.asarray(share, values.dtype), values.shape)
+    return [(values * share).sum(-1, keepdims=True), share.sum(-1, keepdims=True)]
+
+
+def _mean(total: jax.Array, weight: jax.Array) -> jax.Array:
+    """From the sums of `_weighted`'s terms. It is 0 if nothing counts."""
+    return total[0] / jnp.where(weight[0] > 0, weight[0], 1)

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxseg.training.targets import Targets
+from jaxseg.training.targets import Targets, as_maps, over_targets
 
 __all__ = ["dice", "foreground_accuracy", "iou"]
 
@@ -32,18 +33,50 @@ def foreground_accuracy(
 
 
 def counts(logits: jax.Array, labels: jax.Array, ignore: int | None = None) -> jax.Array:
-    """For each foreground class, the pixels that are right, predicted and labelled."""
-    targets = Targets.of(logits, labels, ignore)
-    if targets.exclusive:
-        chosen = logits.argmax(-1, keepdims=True) == jnp.arange(logits.shape[-1])
-    else:
-        chosen = logits > 0
-    return targets.checked(targets.overlap(chosen.astype(jnp.int32)).astype(targets.truth.dtype))
+    """For each class, background first, the pixels that are right, predicted and labelled.
+
+    With a mask for each output, the background is where there is none.
+    """
+
+    def terms(logits: jax.Array, targets: Targets) -> list[jax.Array]:
+        truth, counted = targets.truth > 0.5, jnp.broadcast_to(targets.counted > 0, logits.shape)
+        if targets.exclusive:
+            chosen = logits.argmax(-1, keepdims=True) == jnp.arange(logits.shape[-1])
+        else:
+            chosen, truth = (
+                jnp.concatenate([~masks.any(-1, keepdims=True), masks], axis=-1)
+                for masks in (logits > 0, truth)
+            )
+            counted = jnp.concatenate([counted.all(-1, keepdims=True), counted], axis=-1)
+        return [(part & counted).astype(jnp.int32) for part in (chosen & truth, chosen, truth)]
+
+    dtype = jnp.promote_types(logits.dtype, jnp.float32)
+    maps = as_maps(logits, labels)
+    return over_targets(terms, lambda *sums: jnp.stack(sums).astype(dtype), maps, ignore)
+
+
+def class_dice(counted: np.ndarray) -> np.ndarray:
+    """From `counts`. It is NaN for a class that is neither predicted nor labelled."""
+    both, predicted, actual = counted
+    return 2 * both / np.where(predicted + actual > 0, predicted + actual, np.nan)
+
+
+def only_class(counted: np.ndarray) -> int | None:
+    """From `counts`: the class that every pixel is given, if the labels hold another."""
+    _, predicted, actual = counted
+    found = np.flatnonzero(predicted)
+    return int(found[0]) if len(found) == 1 and np.delete(actual, found).any() else None
+
+
+def psnr(squared_error: float, peak: float) -> float:
+    """In decibels, from the mean squared error and the range of the true values."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float(10 * np.log10(np.float64(peak) ** 2 / squared_error))
 
 
 def scores(counted: Any) -> dict[str, Any]:
     """Every metric from `counts`, which may be summed over batches first. NumPy's or JAX's."""
-    xp, (both, predicted, actual) = counted.__array_namespace__(), counted
+    xp, (both, predicted, actual) = counted.__array_namespace__(), counted[:, 1:]
     areas = predicted + actual
 
     def share(part: Any, whole: Any) -> Any:

@@ -1,8 +1,8 @@
 """A model as a pure function of its tensors, which have names."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxseg.errors import JaxsegError
-from jaxseg.models.base import Model, at_any_size
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.graph.program import TrainingRecord
+from jaxseg.models.base import Model, Outputs, outputs_at_any_size
+from jaxseg.models.geometry import OutputGeometry, output_geometry
+from jaxseg.models.imported import Imported
 from jaxseg.models.weights import weight_name
 from jaxseg.ops.numerics import widened
+from jaxseg.ops.pointwise import cast, pointwise
 from jaxseg.ops.resize import resize
 from jaxseg.ops.rows import centre
 from jaxseg.sharding.transfer import fetch
@@ -21,10 +25,9 @@ from jaxseg.sharding.transfer import fetch
 Tensors = dict[str, Any]
 # Names with `*` for any text. A name also stands for everything under it.
 Patterns = str | Sequence[str]
-_PROBE = 64
 
 
-class Network:
+class PureModel:
     """A model's structure in both modes. Its tensors are parameters, buffers and random state."""
 
     def __init__(self, model: nnx.Module) -> None:
@@ -45,6 +48,33 @@ class Network:
         self._keys = {name: jax.random.key_impl(a) for name, a in leaves.items() if _is_key(a)}
         parameters = _named(nnx.state(model, nnx.Param))
         self.parameters = [n for n, a in parameters.items() if jnp.issubdtype(a.dtype, jnp.inexact)]
+        # The converted models, by what their tensors' names begin with. A module may hold several.
+        self._imported = {
+            weight_name((*path, "")): part
+            for path, part in nnx.iter_graph(model)
+            if isinstance(part, Imported)
+        }
+        records = self._records()
+        for record in records.values():
+            if record.refusal:
+                raise JaxsegError(f"This model would not train as in PyTorch. {record.refusal}")
+        if len(records) < len(self._imported):
+            notice(
+                "An earlier jaxseg converted this model, and did not compare its training with "
+                "PyTorch's. Convert it again to have that checked."
+            )
+        # Those that had requires_grad=False, and those that the forward pass itself changes.
+        self.frozen = [prefix + name for prefix, r in records.items() for name in r.frozen]
+        self.written = {
+            prefix + name
+            for prefix, part in self._imported.items()
+            for name in part.written_in_training()
+        }
+
+    @property
+    def gives_images(self) -> bool:
+        """Whether its recipe says that its outputs are values, and not classes."""
+        return isinstance(self.model, Model) and self.model.recipe.decision == "none"
 
     def read(self) -> Tensors:
         """A copy of the model's tensors, on the host."""
@@ -76,34 +106,55 @@ class Network:
         layer = name[: name.rfind(".") + 1]
         return any(layer + mean in self._names for mean in ("running_mean", "mean"))
 
-    def __call__(self, x: jax.Array, tensors: Tensors, train: bool) -> tuple[jax.Array, Tensors]:
-        """The logits, and the tensors as the call leaves them."""
+    def __call__(
+        self, inputs: Sequence[jax.Array], tensors: Tensors, train: bool, dtype: Any = None
+    ) -> tuple[Outputs, Tensors]:
+        """The outputs with logits for heads, and the tensors as the call leaves them."""
         model: Any = nnx.merge(self._structures[train], self._state(tensors), copy=True)
-        y = at_any_size(model, x)
-        self.outputs = y.shape[-1]
-        return self._as_logits(widened(y)), self._tensors(model)
+        found = outputs_at_any_size(model, inputs, dtype)
+        self.outputs = found.heads[0].shape[-1]
+        heads = [pointwise([y], fn=partial(self._as_logits, train=train)) for y in found.heads]
+        named = {
+            name: cast(y, jnp.float32) if y.dtype.name in ("bfloat16", "float16") else y
+            for name, y in found.named.items()
+        }
+        return Outputs(heads, named, found.structure), self._tensors(model)
 
-    def aligned(self, logits: jax.Array, labels: jax.Array, x: jax.Array, tensors: Tensors) -> Any:
+    def unreached(self, shape: Sequence[int]) -> set[str]:
+        """The parameters that PyTorch gives no gradient at this input shape, and so never steps."""
+        return {
+            prefix + name
+            for prefix, model in self._imported.items()
+            for name in model.unreached_in_training(shape[:-1])
+        }
+
+    def aligned(self, logits: jax.Array, labels: jax.Array, shape: Sequence[int]) -> Any:
         """Both on one grid: labels lose a border if the network does, or logits are resized."""
-        size, given = x.shape[1:-1], logits.shape[1:-1]
+        size, given = tuple(shape[1:-1]), logits.shape[1:-1]
         if labels.shape[1:-1] == given or labels.shape[1:-1] != size:
             return logits, labels
-        with suppress(JaxsegError):  # A graph of one size has no other to try.
-            probe = jax.ShapeDtypeStruct(
-                (len(x), *(n + _PROBE for n in size), x.shape[-1]), x.dtype
-            )
-            larger = jax.eval_shape(lambda x: self(x, tensors, False)[0], probe).shape[1:-1]
-            if (abs(np.subtract(larger, given) - _PROBE) <= _PROBE / 4).all():
-                return logits, centre(labels, given)
+        if output_geometry(self.model, shape) == OutputGeometry(given, loses_border=True):
+            return logits, centre(labels, given)
         return resize(logits, size), labels
 
-    def _as_logits(self, y: jax.Array) -> jax.Array:
+    def _as_logits(self, y: jax.Array, train: bool) -> jax.Array:
         """Undo a sigmoid or softmax that the network ends in."""
-        if not (isinstance(self.model, Model) and self.model.recipe.activated):
+        y = widened(y)
+        if not isinstance(self.model, Model) or self.gives_images:
+            return y
+        activated = self.model.recipe.activated
+        for record in self._records().values():
+            if train and record.activated is not None:
+                activated = record.activated
+        if not activated:
             return y
         log = jnp.log(y + 1e-12)
         is_softmax = self.model.recipe.decision == "argmax" and y.shape[-1] > 1
         return log if is_softmax else log - jnp.log(jnp.maximum(1 - y, 1e-12))
+
+    def _records(self) -> dict[str, TrainingRecord]:
+        found = {prefix: model.training_record for prefix, model in self._imported.items()}
+        return {prefix: record for prefix, record in found.items() if record is not None}
 
     def _tensors(self, model: nnx.Module) -> Tensors:
         leaves = _named(nnx.state(model))

@@ -4,33 +4,59 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxseg.display import printable
-from jaxseg.errors import JaxsegError
-from jaxseg.io import Case, find_cases
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io import Case, find_cases, formats
+from jaxseg.io.cases import is_folder
 
-_MASK = r"masks?|p|l|labels?|seg|segmentation|gt|manual1?"
-_IMAGE = r"0000|images?|img|volume|sat|training"
+_CITYSCAPES = r"gt(?:fine|coarse)_"
+_MASK = rf"{_CITYSCAPES}label(?:train)?ids|masks?|p|l|labels?|seg|segmentation|gt|manual1?"
+_IMAGE = r"0000|images?|img|volume|sat|training|leftimg8bit"
+_WEIGHTS = r"weights?|weight_?map|w"
 _SHOWN = 10
 
 
 @dataclass(frozen=True)
 class Pair:
+    """An image with its mask or target image, and perhaps its weight map."""
+
     image: Case
     mask: Path
+    weights: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.image.files, self.mask, *filter(None, [self.weights])]
 
 
-def find_pairs(images: Path, masks: Path, channel_files: bool = False) -> list[Pair]:
+@dataclass(frozen=True)
+class Pairing:
+    """What the names of images and of masks end in, and whether an image may lack a mask."""
+
+    image_suffix: str | None = None
+    mask_suffix: str | None = None
+    skip_unlabelled: bool = False
+
+
+def find_pairs(
+    images: Path, masks: Path, channel_files: bool = False, pairing: Pairing | None = None
+) -> list[Pair]:
     """Names match as they are, or else without a word such as `_mask` or `_image` at either end."""
-    for folder in (images, masks):
-        if not folder.is_dir():
-            raise JaxsegError(f"{printable(folder)} is not a folder.")
-    cases, others = find_cases([images], channel_files), find_cases([masks])
+    pairing = pairing or Pairing()
+    cases = _ending_in(_cases(images, channel_files), pairing.image_suffix, "--image-suffix")
+    others = _ending_in(_cases(masks), pairing.mask_suffix, "--mask-suffix")
+    if pairing.mask_suffix is None:
+        others = _without_cityscapes_extras(others)
     if images.samefile(masks):
-        others = [case for case in others if _bare(case.name, _MASK) != _plain(case.name)]
-        cases = [case for case in cases if case not in others]
+        if pairing.image_suffix and not pairing.mask_suffix:
+            others = [case for case in others if case.files not in {one.files for one in cases}]
+        elif not pairing.mask_suffix:
+            others = [case for case in others if _bare(case.name, _MASK) != _plain(case.name)]
+        taken = {case.files for case in others}
+        cases = [case for case in cases if case.files not in taken]
     pairs, problems = [], []
     for image_words, mask_words in (("", ""), ("", _MASK), (_IMAGE, _MASK)):
         ours, theirs = _by_name(cases, image_words), _by_name(others, mask_words)
@@ -41,12 +67,78 @@ def find_pairs(images: Path, masks: Path, channel_files: bool = False) -> list[P
                 problems.append(f"{', '.join(files)} share a name.")
             pairs.append(Pair(image, mask.files[0]))
         cases, others = ([c for left in table.values() for c in left] for table in (ours, theirs))
-    problems += [f"{name} has no mask." for name in _files(cases)]
+    if cases and pairs and pairing.skip_unlabelled:
+        notice(f"Skipping {len(cases)} image(s) without a mask, such as {_files(cases)[0]}.")
+    else:
+        problems += [f"{name} has no mask." for name in _files(cases)]
     problems += [f"{name} has no image." for name in _files(others)]
-    refuse(problems, "An image a.png goes with one mask, such as a.png, a_mask.png or a_P.png.")
+    refuse(
+        problems,
+        "An image a.png goes with one mask, such as a.png, a_mask.png or a_P.png. Give other "
+        "endings with --image-suffix and --mask-suffix. --skip-unlabelled leaves out images that "
+        "have no mask.",
+    )
     if not pairs:
         raise JaxsegError(f"{printable(images)} holds no pairs of an image and a mask.")
     return sorted(pairs, key=lambda pair: _plain(pair.image.name))
+
+
+def with_weight_maps(pairs: Sequence[Pair], folder: Path) -> list[Pair]:
+    """A weight map has the name of its image or its mask, perhaps with `_weights` added."""
+    maps = _by_name(_cases(folder), _WEIGHTS)
+    found, problems = [], []
+    for pair in pairs:
+        names = (
+            _plain(pair.image.name),
+            _bare(pair.image.name, _IMAGE),
+            _plain(formats.stem(pair.mask)),
+        )
+        own = next((maps[name] for name in names if name in maps), [])
+        if len(own) == 1:
+            found.append(replace(pair, weights=own[0].files[0]))
+        else:
+            problems.append(
+                f"{_files([pair.image])[0]} has {len(own)} weight maps in {printable(folder)}."
+            )
+    refuse(problems, "An image a.png goes with one weight map, such as a.tif or a_weights.tif.")
+    return found
+
+
+def _cases(folder: Path, channel_files: bool = False) -> list[Case]:
+    """A folder's images. If it has only folders, such as one for each city, then theirs."""
+    if not folder.is_dir():
+        raise JaxsegError(f"{printable(folder)} is not a folder.")
+    inside = sorted(folder.glob("[!.]*"))
+    is_nested = inside and all(map(is_folder, inside))
+    return find_cases(inside if is_nested else [folder], channel_files)
+
+
+def _ending_in(cases: list[Case], suffix: str | None, flag: str) -> list[Case]:
+    """Those whose names end so, without that ending. It may include the file's own suffix."""
+    if not suffix:
+        return cases
+    extension, end = formats.suffix(Path(suffix)), _plain(formats.stem(Path(suffix)))
+    found = [
+        replace(case, name=_plain(case.name).removesuffix(end).rstrip("-_. " if end else ""))
+        for case in cases
+        if _plain(case.name).endswith(end) and extension in ("", formats.suffix(case.files[0]))
+    ]
+    if not found:
+        raise JaxsegError(f"No name ends in {flag} {suffix!r}. One is {_files(cases)[0]}.")
+    return found
+
+
+def _without_cityscapes_extras(masks: list[Case]) -> list[Case]:
+    """Cityscapes has several pictures of each mask. Its label ids are the ones to learn from."""
+    kinds = [re.search(rf"_{_CITYSCAPES}(\w+)$", _plain(case.name)) for case in masks]
+    held = {kind[1] for kind in kinds if kind}
+    best = next((kind for kind in ("labelIds", "labelTrainIds") if kind.lower() in held), None)
+    if best is None or len(held) == 1:
+        return masks
+    notice(f"Using Cityscapes' {best} masks. Name others with --mask-suffix.")
+    return [
+        case for case, kind in zip(masks, kinds, strict=True) if not kind or kind[1] == best.lower()
+    ]
 
 
 def refuse(problems: Sequence[str], advice: str = "") -> None:

@@ -4,8 +4,10 @@ The state is a dict: "model" has the model's tensors by name, "optimizer" a stat
 and "scale" the loss scale of float16 with the number of steps since it changed.
 """
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,24 +16,33 @@ import numpy as np
 import optax
 
 from jaxseg.errors import JaxsegError
+from jaxseg.models.base import Outputs
 from jaxseg.ops.numerics import resolve_precision
-from jaxseg.sharding.annotate import constrain, replicate
-from jaxseg.training import losses, metrics
+from jaxseg.ops.pointwise import apply, cast
+from jaxseg.runtime.remat import rematerialised
+from jaxseg.sharding.annotate import replicate
+from jaxseg.training import losses, metrics, parts, supervision
 from jaxseg.training.groups import Group
-from jaxseg.training.network import Network, Tensors
-from jaxseg.training.remat import rematerialised
+from jaxseg.training.network import PureModel, Tensors
+from jaxseg.training.parts import Part
 
 State = dict[str, Any]
-Pair = tuple[jax.Array, jax.Array]
-Loss = Callable[[jax.Array, jax.Array], jax.Array]
+Loss = Callable[..., jax.Array]
+# From the trained tensors, the others and a part: the loss, and the tensors as they are left.
+LossOf = Callable[[Tensors, Tensors, Any], tuple[jax.Array, Tensors]]
 
 # As in PyTorch's GradScaler.
 FIRST_SCALE = {"factor": np.float32(2**16), "steps": np.int32(0)}
 _GROWTH_INTERVAL = 2000
+_PYTORCH = ("torch", "torchvision", "monai", "fastai", "segmentation_models_pytorch")
+_PYTORCH_LOSS = (
+    "The loss is PyTorch's, but fit computes in JAX. To keep it, and your own training loop, wrap "
+    "the PyTorch model: model = jaxseg.SpatialParallel(model). Or use one of jaxseg.losses."
+)
 
 
 @dataclass(frozen=True)
-class Options:
+class StepOptions:
     """How a step computes. `jaxseg.fit` describes each."""
 
     precision: str = "float32"
@@ -42,31 +53,72 @@ class Options:
 
     def __post_init__(self) -> None:
         resolve_precision(self.precision)
+        function = getattr(self.loss, "func", self.loss)
+        if any(map(_is_of_pytorch, (function, *type(function).__mro__))):
+            raise JaxsegError(_PYTORCH_LOSS)
         if self.accumulate < 1:
             raise JaxsegError(f"accumulate must be at least 1, not {self.accumulate}.")
 
 
 @dataclass(frozen=True)
-class Step:
-    """The arithmetic. Inputs and labels are channels-last, and have their real shapes."""
+class StepFunctions:
+    """The arithmetic. Each map of a part has a channel axis, and `flat` says which came without."""
 
-    network: Network
+    network: PureModel
     groups: Sequence[Group]
-    options: Options
+    options: StepOptions
+
+    def trained(self, active: Sequence[int]) -> list[str]:
+        return [name for i in active for name in self.groups[i].names]
+
+    def buffers(self, tensors: Tensors) -> Tensors:
+        """Those that a forward pass may change."""
+        steady = set(self.network.parameters) - self.network.written
+        return {name: array for name, array in tensors.items() if name not in steady}
+
+    @property
+    def compares_images(self) -> bool:
+        """Whether the labels are images, and not classes."""
+        return self.network.gives_images or losses.compares_images(self.options.loss)
 
     def train(
-        self, state: State, parts: Sequence[Pair], active: Sequence[int], level: str
+        self,
+        state: State,
+        batch: Sequence[Any],
+        loss_of: LossOf,
+        active: Sequence[int],
+        shape: Sequence[int],
     ) -> tuple[State, dict[str, jax.Array]]:
-        """Update the `active` groups from the mean gradient of a batch's parts.
+        """Update the `active` groups from the mean gradient of a batch's parts."""
+        tensors = state["model"]
+        factor = state["scale"]["factor"] if self.options.precision == "float16" else 1
+        found = self._gradients(self.trained(active), tensors, batch, loss_of, factor)
+
+        def value_fn(candidate: Tensors) -> jax.Array:
+            others = tensors | found[2]
+            return jnp.stack([loss_of(candidate, others, p)[0] for p in batch]).mean()
+
+        return self.update(state, found, active, shape, value_fn)
+
+    def update(
+        self,
+        state: State,
+        found: tuple[jax.Array, Tensors, Tensors],
+        active: Sequence[int],
+        shape: Sequence[int],
+        value_fn: Callable[[Tensors], jax.Array] | None = None,
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """Take the loss, gradients and buffers that were `found` on inputs of this shape.
 
         A step whose loss or gradient is not finite changes no parameter. It reports that it
-        `failed`, unless a smaller loss scale may mend it.
+        `failed`, unless a smaller loss scale may mend it. `value_fn` gives the loss at other
+        parameters, for the optimisers that search along a line.
         """
-        tensors, scale = state["model"], state["scale"]
+        tensors, scale, (loss, gradients, written) = state["model"], state["scale"], found
         is_scaled = self.options.precision == "float16"
         factor = scale["factor"] if is_scaled else 1
-        trained = {name: tensors[name] for i in active for name in self.groups[i].names}
-        loss, gradients, buffers = self._gradients(trained, tensors, parts, level, factor)
+        tensors = tensors | _either(jnp.isfinite(loss), written, {n: tensors[n] for n in written})
+        unreached = self.network.unreached(shape)
         # A sum is not finite if any term is not, and costs less than asking of each.
         finite = jnp.isfinite(loss + sum((g * 0).sum() for g in gradients.values()))
 
@@ -74,71 +126,132 @@ class Step:
         optimizers = list(state["optimizer"])
         for i in active:
             own, slopes = ({n: t[n] for n in self.groups[i].names} for t in (tensors, gradients))
-
-            def value_fn(candidate: Tensors) -> jax.Array:
-                """For the optimisers that search along a line."""
-                return jnp.stack(
-                    [self._loss(candidate, tensors, p, level)[0] for p in parts]
-                ).mean()
-
             changes, optimizer = self.groups[i].optimizer.update(
-                slopes, optimizers[i], own, value=loss, grad=slopes, value_fn=value_fn
+                slopes, optimizers[i], own, value=loss, grad=slopes, value_fn=value_fn or _no_search
             )
             updated |= _either(finite, optax.apply_updates(own, changes), own)
             optimizers[i] = _either(finite, optimizer, optimizers[i])
-        updated |= _either(jnp.isfinite(loss), buffers, {name: tensors[name] for name in buffers})
+        # PyTorch's optimisers skip a parameter that has no gradient, weight decay and all.
+        updated = {name: array for name, array in updated.items() if name not in unreached}
         failed = ~finite & (~jnp.isfinite(loss) | (factor <= 1))
         scale = _rescaled(scale, finite) if is_scaled else scale
         state = {"model": tensors | updated, "optimizer": optimizers, "scale": scale}
         return state, {"loss": loss, "failed": failed}
 
-    def validate(self, tensors: Tensors, x: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
-        """The loss and the counts behind the metrics, in eval mode."""
-        logits, labels = self._paired(self._forward(x, tensors, False)[0], labels, x, tensors)
-        return {"loss": self.options.loss(logits, labels), "counts": metrics.counts(logits, labels)}
+    def validate(self, tensors: Tensors, part: Part, flat: Part) -> dict[str, jax.Array]:
+        """The loss and what the metrics are made from, in eval mode."""
+        outputs = self._forward(part[0], tensors, False)[0]
+        found = {"loss": self._criterion(outputs, part, flat)}
+        maps = self._aligned(outputs.heads[0], part)
+        if self.compares_images:
+            return found | {"mse": _called(losses.mse, *maps)}
+        return found | {"counts": metrics.counts(maps[0], maps[1])}
+
+    def loss_and_buffers(
+        self, tensors: Tensors, part: Part, flat: Part
+    ) -> tuple[jax.Array, Tensors]:
+        """The forward half of a step, built from `ops` alone, so that it has a graph."""
+        outputs, left = self._forward(part[0], tensors, True)
+        buffers = self.buffers(tensors).items()
+        kept = {name: cast(left[name], array.dtype, is_map=False) for name, array in buffers}
+        return self._criterion(outputs, part, flat), kept
 
     def _gradients(
-        self, trained: Tensors, tensors: Tensors, parts: Sequence[Pair], level: str, factor: Any
+        self,
+        names: Sequence[str],
+        tensors: Tensors,
+        batch: Sequence[Any],
+        loss_of: LossOf,
+        factor: Any,
     ) -> tuple[jax.Array, Tensors, Tensors]:
-        parameters = set(self.network.parameters)
-        buffers = {name: array for name, array in tensors.items() if name not in parameters}
+        """The loss, its gradient in `names`, and the tensors that the forward passes may change."""
+        buffers = self.buffers(tensors)
 
-        def scaled(trained: Tensors, buffers: Tensors, part: Pair) -> Any:
-            loss, left = self._loss(trained, tensors | buffers, part, level)
+        def scaled(trained: Tensors, buffers: Tensors, part: Part) -> Any:
+            loss, left = loss_of(trained, tensors | buffers, part)
             return loss * factor, (loss, {n: left[n].astype(a.dtype) for n, a in buffers.items()})
 
-        def add(carried: Any, part: Pair) -> Any:
+        def add(carried: Any, part: Part) -> Any:
             total, buffers = carried
+            trained = {name: buffers.get(name, tensors[name]) for name in names}
             found, (loss, buffers) = jax.grad(scaled, has_aux=True)(trained, buffers, part)
             return (jax.tree.map(jnp.add, total, found), buffers), loss
 
-        start = jax.tree.map(jnp.zeros_like, trained), buffers
-        if len(parts) == 1:
-            (total, buffers), loss = add(start, parts[0])
+        start = {name: jnp.zeros_like(tensors[name]) for name in names}, buffers
+        if len(batch) == 1:
+            (total, buffers), loss = add(start, batch[0])
         else:
-            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *parts)
+            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *batch)
             (total, buffers), loss = jax.lax.scan(add, start, stacked)
-        mean = {name: (g / (factor * len(parts))).astype(g.dtype) for name, g in total.items()}
+        mean = {name: (g / (factor * len(batch))).astype(g.dtype) for name, g in total.items()}
         return loss.mean(), mean, buffers
 
-    def _loss(self, trained: Tensors, rest: Tensors, part: Pair, level: str) -> Any:
-        x, labels = map(constrain, part)
+    def loss(self, trained: Tensors, rest: Tensors, part: Part, flat: Part, level: str) -> Any:
+        """With `flat` and `level` given, a `LossOf`."""
+        part = parts.constrained(part)
         forward = rematerialised(lambda x, new, old: self._forward(x, old | new, True), level)
-        logits, left = forward(x, trained, rest)
-        loss = self.options.loss(*self._paired(logits, labels, x, rest))
-        if jnp.shape(loss):
-            raise JaxsegError(f"The loss must be one number, not {loss.shape}. Take its mean.")
-        return loss, left
+        outputs, left = forward(part[0], trained, rest)
+        return self._criterion(outputs, part, flat), left
 
-    def _forward(self, x: jax.Array, tensors: Tensors, train: bool) -> tuple[jax.Array, Tensors]:
+    def _forward(self, inputs: Any, tensors: Tensors, train: bool) -> tuple[Outputs, Tensors]:
         if self.options.shard_weights:
             tensors = jax.tree.map(replicate, tensors)
         dtype = resolve_precision(self.options.precision)[0]
-        return self.network(x if dtype == jnp.float32 else x.astype(dtype), tensors, train)
+        inputs = jax.tree.leaves(inputs)
+        return self.network(inputs, tensors, train, None if dtype == jnp.float32 else dtype)
 
-    def _paired(self, logits: jax.Array, labels: jax.Array, x: jax.Array, tensors: Tensors) -> Pair:
-        logits, labels = self.network.aligned(logits, labels, x, tensors)
-        return logits, labels[..., 0] if labels.shape[-1] == 1 else labels
+    def _aligned(self, logits: jax.Array, part: Part) -> list[jax.Array]:
+        """The logits, the labels that are scored and any weight map, on one grid."""
+        shape, targets = parts.image(part).shape, (parts.mask(part), *part[2:])
+        pairs = [self.network.aligned(logits, target, shape) for target in targets]
+        return [pairs[0][0], *(target for _, target in pairs)]
+
+    def _criterion(self, outputs: Outputs, part: Part, flat: Part) -> jax.Array:
+        """A user's own loss gets whole arrays, with a channel axis only if they came with one."""
+        loss = self.options.loss
+        if losses.is_built_in(loss):
+            maps = self._aligned(outputs.heads[0], part)
+            return supervision.deeply(partial(_called, loss), maps, outputs.heads[1:])
+        if len(outputs.named) == 1 and "" in outputs.named and parts.has_one_target(part):
+            logits, *targets = self._aligned(outputs.heads[0], part)
+            given = [Outputs([], {"": logits}), *targets]
+        else:
+            given = [Outputs([], outputs.named, outputs.structure), *part[1:]]
+        return apply(*given, fn=partial(_own_loss, loss, flat[1:]))
+
+
+def _called(loss: Loss, logits: jax.Array, labels: jax.Array, *weights: jax.Array) -> jax.Array:
+    return loss(logits, labels, weight_map=weights[0]) if weights else loss(logits, labels)
+
+
+def _own_loss(loss: Loss, flat: Part, outputs: Outputs, *targets: Any) -> jax.Array:
+    targets = jax.tree.map(lambda x, is_flat: x[..., 0] if is_flat else x, targets, tuple(flat))
+    try:
+        value = _called(loss, outputs.nested(), *targets)
+    except (AttributeError, TypeError, ValueError) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        modules = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+        if "Tensor" in str(error) or not modules.isdisjoint(_PYTORCH):
+            raise JaxsegError(_PYTORCH_LOSS) from error
+        if len(targets) > 1 and "weight_map" in str(error):
+            raise JaxsegError(
+                "The batches have weight maps, so the loss must take weight_map."
+            ) from error
+        raise
+    if jnp.shape(value):
+        raise JaxsegError(f"The loss must be one number, not {value.shape}. Take its mean.")
+    return value
+
+
+def _is_of_pytorch(thing: Any) -> bool:
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] in _PYTORCH
+
+
+def _no_search(candidate: Tensors) -> jax.Array:
+    raise JaxsegError(
+        "An optimiser that searches along a line cannot take a step in tiles. Choose another, or "
+        "give more memory or devices."
+    )
 
 
 def _either(take_new: jax.Array, new: Any, old: Any) -> Any:

@@ -1,27 +1,38 @@
 """A model's training state on the devices, and the compiled steps that change it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference import budget
-from jaxseg.ops.numerics import resolve_precision
-from jaxseg.sharding import transfer
-from jaxseg.sharding.collectives import bytes_per_device, largest_tensor
-from jaxseg.sharding.gpus import compiler_options
-from jaxseg.sharding.mesh import Layout, default_layout, devices_of, make_mesh, mesh_for
+from jaxseg.inference.snapshot import gathers
+from jaxseg.models.base import Model
+from jaxseg.runtime.budget import as_flag, show
+from jaxseg.runtime.levers import cheapest
+from jaxseg.runtime.runtime import Runtime
+from jaxseg.sharding.mesh import Layout, make_mesh
 from jaxseg.sharding.spread import Spread
+from jaxseg.training import losses, parts
+from jaxseg.training.compiled import CompiledStep, lower_step
+from jaxseg.training.estimates import least_bytes
 from jaxseg.training.groups import Group
-from jaxseg.training.network import Network, Tensors
-from jaxseg.training.remat import LEVELS
-from jaxseg.training.step import FIRST_SCALE, Options, State, Step
+from jaxseg.training.mixed import MixedSizes, Sizes, without_padding
+from jaxseg.training.network import PureModel, Tensors
+from jaxseg.training.parts import Part
+from jaxseg.training.step import FIRST_SCALE, State, StepFunctions, StepOptions
+from jaxseg.training.tiled_step import TiledStep, Tiler
+
+# An array or a tree of them, or only their shapes and types.
+Shaped = Any
+# The groups that a step updates. None is all of them.
+Active = tuple[int, ...] | None
 
 ADVICE = (
     "Use more devices, --precision bfloat16, --accumulate, --shard-weights, a smaller batch or "
@@ -29,39 +40,33 @@ ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Program:
-    """A step compiled for one shape, at a `level` of rematerialisation."""
-
-    compiled: jax.stages.Compiled
-    mesh: Mesh
-    level: str
-    bytes_per_device: int
-
-
 class Trainer:
     """Compiles once for each shape. `start` puts the state on the devices, and `train` steps it.
 
-    Inputs and labels are channels-last NumPy arrays, both with a channel axis.
+    Inputs and labels are channels-last NumPy arrays. Labels and weight maps need not have a
+    channel axis.
     """
 
     def __init__(
-        self, network: Network, groups: Sequence[Group], layout: Layout | None, options: Options
+        self,
+        network: PureModel,
+        groups: Sequence[Group],
+        layout: Layout | None,
+        options: StepOptions,
+        halos: str = "auto",
     ) -> None:
         self.network, self.groups, self.options = network, groups, options
-        self._step = Step(network, groups, options)
-        self._matmul = resolve_precision(options.precision)[1]
-        self._layout = default_layout() if layout is None else layout
-        if isinstance(self._layout, Mesh):
-            devices = devices_of(mesh_for(self._layout, (1,) * 5))
-        else:
-            devices = devices_of(self._layout)
-        given = options.memory
-        self.budget = budget.device_memory(devices) if given is None else budget.parse_memory(given)
+        self.functions = StepFunctions(network, groups, options)
+        self.runtime = Runtime(layout, options.memory, options.precision, halos)
         shapes = jax.eval_shape(self._first_state, network.read())
-        self.spread = Spread(shapes, make_mesh(devices=devices), options.shard_weights)
+        self.spread = Spread(shapes, make_mesh(devices=self.runtime.devices), options.shard_weights)
         self._weights = replace(self.spread, shapes=shapes["model"])
-        self._programs: dict[Any, Any] = {}
+        self._steps: dict[tuple[Hashable, Active], CompiledStep | TiledStep] = {}
+        self._validations: dict[Hashable, Callable[[Part], Any]] = {}
+        # A module of the user's own has no graph to cut.
+        self._has_graph = isinstance(network.model, Model)
+        self._tiler = Tiler(self.functions, self.runtime, self.spread)
+        self._mixed = MixedSizes(self.functions, self.runtime, self.spread)
         self.state: State = {}
 
     def start(self, state: State | None = None) -> None:
@@ -73,7 +78,7 @@ class Trainer:
         def first(tensors: Tensors) -> State:
             return self.spread.pad(self._first_state(self._weights.trim(tensors)))
 
-        with self._tracing(self.spread.mesh):
+        with self.runtime.tracing(self.spread.mesh):
             make = jax.jit(first, out_shardings=self.spread.shardings(), donate_argnums=0)
             self.state = make(self._weights.place(self.network.read()))
 
@@ -82,80 +87,137 @@ class Trainer:
         return self._weights.fetch(self.state["model"])
 
     def train(
-        self, x: np.ndarray, labels: np.ndarray, active: tuple[int, ...] | None = None
+        self, *batch: Any, active: Active = None, sizes: Sizes = None
     ) -> dict[str, jax.Array]:
         """Start a step for these groups (default: all). Reading its result waits for it."""
-        program = self.program(x, labels, active)
-        if program.bytes_per_device > self.budget:
-            raise self.refusal(program, x.shape)
-        parts = [_placed(part, program.mesh) for part in self._parts(x, labels)]
-        self.state, result = program.compiled(self.state, parts)
+        self.state, result = self.step_for(batch, active, sizes)(self.state)
         return result
 
-    def validate(self, x: np.ndarray, labels: np.ndarray) -> list[dict[str, np.ndarray]]:
-        """The loss and the counts of each part of a batch."""
-        parts = self._parts(x, labels)
-        shapes = _shapes(parts[0])
-        mesh = mesh_for(self._layout, shapes[0].shape)
+    def step_for(self, batch: Part, active: Active, sizes: Sizes) -> Callable[[State], Any]:
+        """Compile what a batch needs. Raises JaxsegError if that does not fit."""
+        if sizes and (step := self._mixed.step(self._parts(batch), sizes, self._numbers(active))):
+            return step
+        batch = without_padding(batch, sizes)
+        self.require_fit([batch], active)
+        return partial(self.program(*batch, active=active), batch=self._parts(batch))
+
+    def validate(self, *batch: Any, sizes: Sizes = None) -> list[dict[str, np.ndarray]]:
+        """The loss and what the metrics are made from, for each part of a batch."""
+        if sizes and (found := self._mixed.validate(self.state, batch, sizes)):
+            return [found]
+        batch = tuple(without_padding(batch, sizes))
+        if (key := parts.key(batch)) not in self._validations:
+            self._validations[key] = self._validation(self._part_shapes(batch))
+        return [self._validations[key](part) for part in self._parts(batch)]
+
+    def _validation(self, shapes: Part) -> Callable[[Part], Any]:
+        """Whole, unless only tiles fit."""
+        mesh = self.runtime.mesh_for(parts.image(shapes).shape)
+        weights = replace(self._weights, mesh=mesh)
 
         def validate(tensors: Tensors, part: Any) -> Any:
-            tensors = replace(self._weights, mesh=mesh).trim(tensors)
-            return self._step.validate(tensors, *_trimmed(part, shapes))
+            return self.functions.validate(
+                weights.trim(tensors), parts.trimmed(part, shapes), parts.flat(shapes)
+            )
 
-        if shapes not in self._programs:
-            jitted = jax.jit(validate, out_shardings=NamedSharding(mesh, PartitionSpec()))
-            stored = replace(self._weights, mesh=mesh).stored()
-            self._programs[shapes] = self._compile(jitted, mesh, stored, _padded(shapes, mesh))
-        run = self._programs[shapes]
-        return [jax.device_get(run(self.state["model"], _placed(part, mesh))) for part in parts]
+        jitted = jax.jit(validate, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        whole = self.runtime.lower(jitted, (weights.stored(), parts.padded(shapes, mesh)), mesh)
+        fits = whole.fits(self.runtime.budget - self._tiler.resident)
+        needs_tiles = self._has_graph and (not fits or whole.is_too_large_for_cudnn())
+        if needs_tiles and (tiled := self._tiler.validation(shapes)):
 
-    def program(self, x: Any, labels: Any, active: tuple[int, ...] | None = None) -> Program:
-        """The quickest step that fits the budget, or else the smallest. It needs only shapes."""
-        key = (_shapes((x, labels)), active)
-        if key not in self._programs:
-            tried = []
-            for level in LEVELS:
-                tried.append(self.compile(x, labels, level, active))
-                if tried[-1].bytes_per_device <= self.budget:
-                    break
-            self._programs[key] = best = min(tried, key=lambda program: program.bytes_per_device)
-            on_gpus = best.mesh.devices.flat[0].platform == "gpu"
-            if on_gpus and largest_tensor(best.compiled) >= budget.MAX_GPU_ELEMENTS:
+            def in_tiles(part: Part) -> Any:
+                vectors, maps = parts.split(part)
+                return tiled.forward(self._tiler.tensors(self.state) | vectors, *maps)[0]
+
+            return in_tiles
+        return lambda p: jax.device_get(whole.compiled(self.state["model"], parts.placed(p, mesh)))
+
+    def program(self, *batch: Shaped, active: Active = None) -> CompiledStep | TiledStep:
+        """The quickest step that fits the budget, or else the smallest whole one."""
+        key = (parts.key(batch), active)
+        if key not in self._steps:
+            self._steps[key] = best = self._search(batch, active)
+            if isinstance(best, TiledStep):
+                notice(f"A step on {by(parts.image(batch).shape[1:-1])} takes {best.describe()}.")
+            elif best.executable.is_too_large_for_cudnn():
                 notice(
                     "This step has a tensor of 2^31 elements or more on one card, where cuDNN is "
                     "reported to fail. If it does, use more devices, --accumulate or --crop."
                 )
-        return self._programs[key]
+        return self._steps[key]
+
+    def _search(self, batch: Sequence[Shaped], active: Active) -> CompiledStep | TiledStep:
+        def whole(level: str, halos: str) -> CompiledStep:
+            return self.compile(batch[0], batch[1], level, active, halos, *batch[2:])
+
+        if not self._has_graph:
+            return cheapest(self.runtime, whole, tiles=None)
+        part, numbers, model = self._part_shapes(batch), self._numbers(active), self.network.model
+        trains_all = len(self.functions.trained(numbers)) == len(self.network.parameters)
+        least = None
+        if trains_all and not model.has_several:
+            with suppress(JaxsegError):  # Eval mode may refuse what train mode takes.
+                least = least_bytes(model, parts.image(part).shape, self.runtime)
+        return cheapest(self.runtime, whole, partial(self._tiler.step, part, numbers), least=least)
+
+    def fits(self, step: CompiledStep | TiledStep) -> bool:
+        return isinstance(step, TiledStep) or step.fits(self.runtime.budget)
+
+    def require_fit(self, batches: Sequence[Sequence[Shaped]], active: Active = None) -> None:
+        """Refuse unless a step on each of these batches fits, and name a budget that suits all."""
+        steps = [
+            (self.program(*batch, active=active), parts.image(batch).shape) for batch in batches
+        ]
+        over = [(step, shape) for step, shape in steps if not self.fits(step)]
+        if not over:
+            return
+        step, shape = max(over, key=lambda found: found[0].bytes_per_device)
+        what = f"A training step on {shape[0]} of {by(shape[1:-1])}"
+        # With no limit, a real GPU tunes it, and its figure then includes cuDNN's workspace.
+        if self.options.memory is not None:
+            step.executable.fits()
+        if step.executable.ran_out:
+            raise JaxsegError(f"{what} ran out of memory as it was compiled. {ADVICE}")
+        raise JaxsegError(
+            f"{what} needs at least {show(step.bytes_per_device, round_up=True)} on each of "
+            f"{step.executable.mesh.size} device(s), and the budget is "
+            f"{show(self.runtime.budget)}. If they have that much, give --memory "
+            f"{as_flag(step.bytes_per_device)}. {ADVICE} {self._why_not_tiles(shape)}"
+        )
+
+    def _why_not_tiles(self, shape: Sequence[int]) -> str:
+        if not self._has_graph:
+            return "Only a jaxseg.UNet or a converted model can be trained in tiles."
+        model = self.network.model
+        if not model.has_several and (whole := gathers(model, shape)):
+            return f"Tiles do not help {whole[0]}, which needs a whole map."
+        why = "No tiles fit beside the weights, their gradients and the optimiser's state"
+        if losses.is_built_in(self.options.loss):
+            return f"{why}."
+        return f"{why}, and the whole logits that a loss of your own is given."
 
     def compile(
-        self, x: Any, labels: Any, level: str, active: tuple[int, ...] | None = None
-    ) -> Program:
+        self,
+        x: Shaped,
+        labels: Shaped,
+        level: str,
+        active: Active = None,
+        halos: str | None = None,
+        weight_map: Shaped | None = None,
+    ) -> CompiledStep:
         """The jitted step, `(state, parts) -> (state, result)`, which donates the state."""
-        count = self._count(x.shape[0])
-        shapes = tuple(
-            jax.ShapeDtypeStruct((a.shape[0] // count, *a.shape[1:]), a.dtype) for a in (x, labels)
-        )
-        mesh = mesh_for(self._layout, shapes[0].shape)
-        spread = replace(self.spread, mesh=mesh)
-        groups = range(len(self.groups)) if active is None else active
+        batch = (x, labels) if weight_map is None else (x, labels, weight_map)
+        count, shapes = self._count(parts.image(batch).shape[0]), self._part_shapes(batch)
+        mesh = self.runtime.mesh_for(parts.image(shapes).shape)
+        loss_of = partial(self.functions.loss, flat=parts.flat(shapes), level=level)
 
-        def train_step(state: State, parts: Any) -> Any:
-            parts = [_trimmed(part, shapes) for part in parts]
-            state, result = self._step.train(spread.trim(state), parts, groups, level)
-            return spread.pad(state), result
+        def step(state: State, placed: Sequence[Part]) -> Any:
+            trimmed, shape = [parts.trimmed(p, shapes) for p in placed], parts.image(shapes).shape
+            return self.functions.train(state, trimmed, loss_of, self._numbers(active), shape)
 
-        outputs = spread.shardings(), NamedSharding(mesh, PartitionSpec())
-        jitted = jax.jit(train_step, out_shardings=outputs, donate_argnums=0, keep_unused=True)
-        compiled = self._compile(jitted, mesh, spread.stored(), [_padded(shapes, mesh)] * count)
-        return Program(compiled, mesh, level, bytes_per_device(compiled))
-
-    def refusal(self, program: Program, shape: Sequence[int]) -> JaxsegError:
-        """Why a step that is over the budget is not run."""
-        return JaxsegError(
-            f"A training step on {shape[0]} of {by(shape[1:-1])} needs at least "
-            f"{budget.show(program.bytes_per_device)} on each of {program.mesh.size} device(s), "
-            f"and the budget is {budget.show(self.budget)}. {ADVICE}"
-        )
+        spread, arguments = replace(self.spread, mesh=mesh), [[parts.padded(shapes, mesh)] * count]
+        return CompiledStep(lower_step(step, arguments, spread, self.runtime, halos), level)
 
     def _first_state(self, tensors: Tensors) -> State:
         optimizers = [g.optimizer.init({n: tensors[n] for n in g.names}) for g in self.groups]
@@ -166,32 +228,11 @@ class Trainer:
         least = min(self.options.accumulate, batch)
         return next(count for count in range(least, batch + 1) if batch % count == 0)
 
-    def _parts(self, x: np.ndarray, labels: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        count = self._count(len(x))
-        return list(zip(np.split(x, count), np.split(labels, count), strict=True))
+    def _numbers(self, active: Active) -> Sequence[int]:
+        return range(len(self.groups)) if active is None else active
 
-    @contextmanager
-    def _tracing(self, mesh: Mesh) -> Iterator[None]:
-        with jax.set_mesh(mesh), jax.default_matmul_precision(self._matmul):
-            yield
+    def _parts(self, batch: Part) -> list[Part]:
+        return parts.cut(batch, self._count(len(parts.image(batch))))
 
-    def _compile(self, jitted: Callable[..., Any], mesh: Mesh, *arguments: Any) -> Any:
-        with self._tracing(mesh):
-            lowered = jitted.lower(*arguments)  # type: ignore[attr-defined]
-        return lowered.compile(compiler_options(mesh.devices.flat[0]))
-
-
-def _shapes(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
-
-
-def _padded(shapes: Sequence[Any], mesh: Mesh) -> tuple[Any, ...]:
-    return tuple(transfer.padded(shape.shape, shape.dtype, mesh) for shape in shapes)
-
-
-def _placed(part: Sequence[np.ndarray], mesh: Mesh) -> tuple[jax.Array, ...]:
-    return tuple(transfer.place(array, mesh) for array in part)
-
-
-def _trimmed(part: Sequence[jax.Array], shapes: Sequence[Any]) -> Any:
-    return tuple(transfer.trim(a, real.shape) for a, real in zip(part, shapes, strict=True))
+    def _part_shapes(self, batch: Part) -> Part:
+        return parts.shapes(self._parts(parts.blanks(batch))[0])

@@ -12,8 +12,9 @@ from jaxseg.sharding import devices
 from jaxseg.sharding.collectives import largest_tensor
 from jaxseg.sharding.gpus import compiler_options, described_gpus
 from tests.helpers import run_cli, small_unet
+from tests.scratch import ROOT
 
-GIB = 2**30
+GIB, FRAME = 2**30, (2160, 3840, 3)
 needs_gpu_compiler = pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
 
 
@@ -27,8 +28,18 @@ def model(tmp_path_factory):
 def test_plan_prints_mesh_memory_and_collectives(model):
     result = run_cli("plan", model, "--shape", "135x241", "--mesh", "height=2,width=2")
     assert result.code == 0
-    for text in ("height=2,width=2", "per device", "collective-permute", "whole"):
+    for text in ("height=2,width=2", "per device", "collective-permute", "whole", "6 by hand"):
         assert text in result.out
+
+
+@pytest.mark.parametrize("flags", [(), ("--train",)])
+def test_plan_counts_the_convolutions_that_need_a_halo(tmp_path, flags):
+    jaxseg.save(small_unet(widths=(4,)), tmp_path / "model.jaxseg")
+    words = ("plan", tmp_path / "model.jaxseg", "--shape", "32x32", "--devices", 2, "--json")
+    assert json.loads(run_cli(*words, *flags, "--halos", "xla").out)["halos"] == {
+        "xla": 2,
+        "manual": 0,
+    }
 
 
 def test_plan_explains_a_budget(model):
@@ -55,6 +66,7 @@ def test_plan_for_a_gpu_says_what_it_leaves_out(model):
         (["--shape", "64x64", "--mesh", "depth=2"], "cannot be split along 'depth'"),
         (["--shape", "64x64", "--mesh", "height=3", "--devices", "2"], "takes 3 devices, not 2"),
         (["--shape", "64x64", "--gpu", "voodoo"], "Use p40, t4"),
+        (["--shape", "64x64", "--halos", "none"], "Use auto, xla, manual"),
         (["--shape", "64x64", "--precision", "int4"], "Use float32"),
     ],
 )
@@ -80,9 +92,10 @@ def test_info_names_the_extra_when_a_gpu_is_idle(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.tiny
 def test_the_self_test_passes():
     result = run_cli("info", "--check", "--devices", 6)
-    assert result.code == 0 and result.out.count("against one device") == 4
+    assert result.code == 0 and result.out.count("halos on") == 12 and "in tiles" in result.out
 
 
 def test_a_failed_self_test_is_an_error(monkeypatch):
@@ -98,24 +111,52 @@ def reference(up):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("up", ["transposed", "linear"])
 @pytest.mark.parametrize(
-    ("gpu", "count", "limit"),
+    ("gpu", "count", "halos", "documented"),
     [
-        (None, 4, 2.9),
-        pytest.param("a100", 4, 2.3, marks=needs_gpu_compiler),
-        pytest.param("p40", 2, 4.5, marks=needs_gpu_compiler),
+        (None, 4, "auto", 1.70),
+        pytest.param("p40", 1, "auto", 8.18, marks=needs_gpu_compiler),
+        pytest.param("p40", 2, "auto", 3.41, marks=needs_gpu_compiler),
+        pytest.param("p40", 4, "auto", 1.76, marks=needs_gpu_compiler),
+        pytest.param("p40", 2, "manual", 3.16, marks=[needs_gpu_compiler, pytest.mark.exhaustive]),
+        pytest.param("p40", 4, "manual", 1.64, marks=needs_gpu_compiler),
     ],
 )
-def test_the_reference_at_4k(up, gpu, count, limit):
+def test_the_reference_at_4k_takes_what_the_docs_say(gpu, count, halos, documented):
     layout = described_gpus(gpu, count) if gpu else jax.devices()[:count]
-    plan = jaxseg.Predictor(reference(up), layout, memory="20GiB").plan((2160, 3840, 3))
-    assert plan.strategy == "whole" and set(plan.collectives) == {"collective-permute"}
+    plan = jaxseg.Predictor(reference("transposed"), layout, memory="20GiB", halos=halos).plan(
+        FRAME
+    )
+    assert plan.strategy == "whole" and set(plan.collectives) <= {"collective-permute"}
+    assert plan.bytes_per_device / GIB == pytest.approx(documented, rel=0.05)
+    assert f"| {documented:.2f} |" in (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
+    who = "xla" if gpu and halos == "auto" else "manual"
+    assert plan.halos[who] == sum(plan.halos.values()) == (18 if count > 1 else 0)
+
+
+@pytest.mark.slow
+@needs_gpu_compiler
+@pytest.mark.parametrize(("count", "limit"), [(2, 3.6), (4, 2.0)])
+def test_linear_upsampling_at_4k_leaves_its_halos_to_xla_too(count, limit):
+    plan = jaxseg.Predictor(reference("linear"), described_gpus("p40", count)).plan(FRAME)
+    assert plan.halos == {"xla": 18, "manual": 0} and set(plan.collectives) == {
+        "collective-permute"
+    }
     assert plan.bytes_per_device <= limit * GIB
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dims", "memory"), [(2, 1), (2, 2), (3, 2)])
+@needs_gpu_compiler
+def test_manual_halos_are_the_lever_before_tiles():
+    cards, model = described_gpus("p40", 2), reference("transposed")
+    plan = jaxseg.Predictor(model, cards, memory="3.25GiB").plan(FRAME)
+    assert plan.strategy == "whole" and plan.halos["xla"] == 0 and "manual halos" in plan.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dims", "memory"), [pytest.param(2, 1, marks=pytest.mark.exhaustive), (2, 2), (3, 2)]
+)
 def test_the_references_fit_small_budgets(dims, memory):
     solid = jaxseg.UNet(1, 2, 3, rngs=None, widths=(32, 64, 128, 256), norm="instance")
     model, shape = (

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.special import softmax
 
 import jaxseg
-from jaxseg.inference import folder
+from jaxseg.pipeline import folder
 from jaxseg.recipe import Normalize, Recipe, UnitRange
 from tests.helpers import error, picture, run_cli, small_unet
 from tests.io.files import AFFINE
@@ -97,7 +97,8 @@ def test_a_folder_of_ordinary_files_with_a_bad_one_and_a_rerun(saved):
 
 
 def test_reading_and_writing_overlap_with_compute(saved, monkeypatch):
-    """While the second image is on the devices, the third is read and the first is written."""
+    """While the second large image is on the devices, the third is read and the first written."""
+    monkeypatch.setattr(folder, "_SMALL_PIXELS", 0)
     meeting = threading.Barrier(3, timeout=60)
 
     def meets(name, on_call):
@@ -143,7 +144,7 @@ def test_whole_opts_out_of_windows_with_a_warning(saved):
     model = jaxseg.load(saved[0])
     model.recipe = Recipe(model.recipe.steps, window=jaxseg.recipe.Window((8, 8)))
     jaxseg.save(model, "windows.jaxseg")
-    assert "Warning" in predict("windows.jaxseg", "photo.png -o whole.png --whole").err
+    assert "usually worse" in predict("windows.jaxseg", "photo.png -o whole.png --whole").err
     assert_array_equal(read("whole.png"), saved[1].argmax(-1))
     assert predict("windows.jaxseg", "photo.png -o windows.png").code == 0
     assert (read("windows.png") != read("whole.png")).any()

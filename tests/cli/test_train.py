@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 import jaxseg
+from jaxseg.training.split import Holdout
 from tests.helpers import picture, run_cli, small_unet
 from tests.training.helpers import tensors, write_pairs
 
@@ -123,7 +125,13 @@ def model(tmp_path_factory):
     ("flags", "message"),
     [
         (["--widths", "8"], "describe a new UNet"),
-        (["--loss", "focal"], "Use dice+ce"),
+        (["--loss", "dice+l1"], "Use dice+ce"),
+        (["--fold", "6/5"], "as in --fold 1/5"),
+        (["--fold", "1/9"], "do not make 9 folds"),
+        (["--fold", "1/2", "--validation", "0"], "only one of"),
+        (["--validation-images", "."], "together"),
+        (["--decision", "none"], "Add --loss l1"),
+        (["--monitor", "psnr"], "gives classes"),
         (["--rate", "0.1"], "as in --rate encoder=1e-4"),
         (["--class-weights", "1,2,3"], "3 class weights for 2"),
         (["--ignore", "void"], "Cannot read --ignore"),
@@ -143,3 +151,47 @@ def test_a_model_that_is_in_the_way_is_left_alone(tmp_path, model):
     assert "already exists" in run_cli("train", *data, "-o", model.parent).err
     assert "another -o" in run_cli("train", model, *data, "-o", model.parent, "--overwrite").err
     np.testing.assert_equal(tensors(jaxseg.load(model)), before)
+
+
+def rows_of(run):
+    return list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
+
+
+def test_a_run_says_what_it_holds_out_and_what_its_scores_hide(tmp_path):
+    events = pytest.importorskip("tensorboardX.proto.event_pb2")
+    data, held = (write_pairs(tmp_path / name, [(12, 16)] * 3) for name in ("train", "held"))
+    for mask in tmp_path.glob("*/masks/*.png"):  # A dark line is class 0, as a membrane is.
+        Image.fromarray(np.uint8(np.indices((12, 16))[0] > 0) * 255).save(mask)
+    run, flags = tmp_path / "run", ("--steps", 12, "--every", 12, "--augment", "full")
+    folders = ("--validation-images", held[1], "--validation-masks", held[3])
+    options = ("--loss", "focal+tversky", "--class-weights", "0,1", "--tensorboard")
+    result = run_cli("train", *data, "-o", run, *TINY, *flags, *folders, *options)
+    assert "0: 8.33%, 255: 91.7%" in result.err and "Class 0 (0) is a minority" in result.err
+    assert "predicts only one class" in result.err and "(best)" not in result.err
+    split, rows = json.loads((run / "split.json").read_text()), rows_of(run)
+    assert split["validation"] == [str(path) for path in sorted(held[1].iterdir())]
+    assert float(rows[-1]["dice_0"]) == 0
+    assert max(float(row["learning_rate"]) for row in rows) == pytest.approx(0.03)
+    (written,) = (run / "tensorboard").iterdir()
+    last = events.Event.FromString(written.read_bytes().rpartition(b"\x00" * 7)[2][4:-4])
+    assert last.step == 12
+
+
+def test_folds_hold_out_each_file_once():
+    held = [Holdout.of(None, k, f"{k}/3", None, None)._held(8).tolist() for k in (1, 2, 3)]
+    assert sorted(number for fold in held for number in fold) == list(range(8))
+
+
+def test_a_denoiser_is_trained_and_scored_by_psnr(tmp_path):
+    data = write_pairs(tmp_path, [(12, 16), (13, 15), (12, 16), (11, 16)])
+    for image in data[1].iterdir():
+        Image.fromarray(255 - np.asarray(Image.open(image))).save(data[3] / image.name)
+    run, flags = tmp_path / "run", ("--loss", "l1", "--steps", 80, "--every", 80, "--fold", "1/4")
+    assert run_cli("train", *data, "-o", run, *TINY, *flags).code == 0
+    assert run_cli("predict", run, data[1], "-o", tmp_path / "out").code == 0
+    (name,) = (
+        Path(each).name for each in json.loads((run / "split.json").read_text())["validation"]
+    )
+    ours, truth = (np.float64(Image.open(f / name)) for f in (tmp_path / "out", data[3]))
+    psnr = 10 * np.log10(np.ptp(truth) ** 2 / np.square(ours - truth).mean())
+    assert float(rows_of(run)[-1]["psnr"]) == pytest.approx(psnr, abs=0.2) and psnr > 18

@@ -8,6 +8,7 @@ import jax
 from torch import nn
 
 import jaxseg
+from jaxseg.converters.outputs import Head
 from jaxseg.converters.verify import verify
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits
@@ -92,11 +93,11 @@ def plain():
 )
 def test_what_the_check_refuses(plain, function, message):
     with pytest.raises(jaxseg.JaxsegError, match=message):
-        verify(plain, Function(function), SHAPE, "", jax.devices()[:1])
+        verify(plain, Function(function), SHAPE, Head(), jax.devices()[:1])
 
 
 def test_rounding_in_pytorch_itself_is_judged_against_float64(plain):
-    check = verify(plain, Function(lambda y: (y + 2e4) - 2e4), SHAPE, "", jax.devices()[:1])
+    check = verify(plain, Function(lambda y: (y + 2e4) - 2e4), SHAPE, Head(), jax.devices()[:1])
     assert check.error < 1e-6 < 1e-4 < check.limit
 
 

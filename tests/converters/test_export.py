@@ -12,7 +12,7 @@ from torch import nn
 import jaxseg
 from jaxseg.converters import export
 from jaxseg.converters.convert import _convert
-from jaxseg.converters.source import Network, Options
+from jaxseg.converters.source import Options, Rebuilt
 from jaxseg.models.weights import named_weights
 from tests.converters import networks
 from tests.converters.networks import assert_same_bits
@@ -63,7 +63,7 @@ def test_each_fold_comes_back(tmp_path):
     import jax
 
     modules = (nn.Conv2d(3, 2, 1), nn.Conv2d(3, 2, 1))
-    model, _ = _convert(Network(copy.deepcopy(modules)), Options(input_shape=SHAPE), jax.devices())
+    model, _ = _convert(Rebuilt(copy.deepcopy(modules)), Options(input_shape=SHAPE), jax.devices())
     networks.assert_exact(model, lambda x: (modules[0](x) + modules[1](x)) / 2, SHAPE)
     jaxseg.save(model, tmp_path / "model.jaxseg")
     model = jaxseg.load(tmp_path / "model.jaxseg")

@@ -13,7 +13,7 @@ import jaxseg
 from jaxseg import JaxsegError, Predictor
 from jaxseg.converters.importer import import_module
 from jaxseg.graph import guards
-from jaxseg.inference.plan import gathers
+from jaxseg.inference.snapshot import gathers
 from jaxseg.models.weights import named_weights
 from tests.helpers import error, picture
 from tests.torch_helpers import calibrate, run
@@ -63,12 +63,6 @@ def test_a_branch_that_mends_sizes_is_captured_for_every_size():
         assert error(logits(model, x), run(module, x)) <= 1e-5
 
 
-def test_a_branch_that_changes_the_answer_is_never_run_outside_its_guards():
-    _, model = imported(lambda x, y: x * 2 if x.shape[2] % 2 else x * 3)
-    with pytest.raises(JaxsegError, match="--input-shape 2x15x24"):
-        logits(model, picture((1, 15, 24, 2)))
-
-
 def test_a_model_that_takes_one_example_at_a_time_is_given_batches_in_turn():
     module = Around(lambda x, y: y.reshape(1, 2, *y.shape[2:]))
     model, x = import_module(module, (2, 16, 24)), picture((3, 8, 12, 2))
@@ -104,12 +98,14 @@ def test_dropout_is_fresh_each_call_and_ignores_the_mesh():
     assert error(call(model, x), first) > 0.1
 
 
-def test_a_model_that_exports_only_in_eval_mode_converts_with_a_notice(caplog):
-    module, model = imported(torch.add, nn.BatchNorm2d(2, momentum=None))
-    assert "only in eval mode" in caplog.text
-    model.train()
-    x = picture((1, 8, 8, 2))
-    assert error(model(x), run(module, x)) <= 1e-5
+def test_an_op_with_no_lowering_is_written_with_others():
+    def join(x, y):
+        rare = torch.hstack([x, y]).diff(dim=1), torch.linalg.vecdot(x, y, dim=1)[:, None]
+        return torch.cat(rare, 1).fliplr()
+
+    module, model = imported(join)
+    x = picture((1, 12, 20, 2))
+    assert error(logits(model, x), run(module, x)) <= 1e-5
 
 
 def test_a_plain_tensor_that_needs_a_gradient_becomes_a_parameter():

@@ -37,6 +37,7 @@ def test_choice(returned, asked, expected):
         ([FINE], 3, "no output '3'"),
         ((FINE, LABEL), 1, "not a map"),
         (LABEL, None, "not a map"),
+        ({"class_queries_logits": FINE[0], "masks_queries_logits": FINE}, None, "query model"),
         (None, None, "no tensor"),
     ],
 )

@@ -53,9 +53,10 @@ def test_a_wrong_shape(shape, message):
 def test_probabilities_are_told_from_logits_that_happen_to_be_small(last, expected):
     module, shape = nn.Sequential(nn.Conv2d(1, 2, 1), last), (1, 8, 8)
     module.load_state_dict({"0.weight": torch.full((2, 1, 1, 1), 0.1), "0.bias": torch.ones(2) / 2})
-    values = reference.run(module, reference.probe(shape))
+    x = reference.probe(shape)
+    values = reference.run(module, x)
     assert 0 < values.min() <= values.max() < 1
-    assert reference.gives_probabilities(module, shape, "", values) == expected
+    assert reference.gives_probabilities(lambda gain: reference.run(module, x, gain)) == expected
 
 
 def test_a_run_leaves_no_trace_on_the_module():

@@ -13,8 +13,8 @@ from torch import nn
 from torchvision.transforms import Normalize
 
 import jaxseg
-from jaxseg.converters import capture, importer
-from jaxseg.inference.plan import gathers
+from jaxseg.converters import importer
+from jaxseg.inference.snapshot import gathers
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, run
 
@@ -91,6 +91,42 @@ def by_columns(x):
 def over_channels(x):
     flat = x.flatten(2)
     return ((flat @ flat.mT / flat.shape[-1]).softmax(-1) @ flat).reshape_as(x)
+
+
+def with_class_tokens(fn, *layers):
+    """A function of `(batch, tokens, channels)`, where two tokens lead the map and one follows."""
+
+    def on_positions(t, *given):
+        extra = t.mean(1, keepdim=True) + torch.arange(3.0).view(3, 1)
+        y = fn(torch.cat([extra[:, :2], t, extra[:, 2:]], 1), *given)
+        return y[:, 2:-1] + y[:, 0].unsqueeze(1) * y[:, -1:]
+
+    return tokens(on_positions, *layers)
+
+
+def fused(t, mask=None):
+    y = F.scaled_dot_product_attention(heads(t), heads(t.cos()), heads(t), mask)
+    return y.transpose(1, 2).flatten(2)
+
+
+def each_third(t):
+    return (torch.arange(t.shape[1]) % 3 == 0).view(1, 1, 1, -1)
+
+
+def masked(t):
+    scores = heads(t) @ heads(t.cos()).mT + each_third(t).roll(1, -1) * 0.5
+    return (
+        (scores.masked_fill(each_third(t), -1e4).softmax(-1) @ heads(t)).transpose(1, 2).flatten(2)
+    )
+
+
+def in_patches(x):
+    """As MobileViT unfolds and folds."""
+    x = F.interpolate(x, scale_factor=(2, 3))
+    n, c, h, w = x.shape
+    y = x.reshape(n * c * (h // 2), 2, w // 3, 3).transpose(1, 2).reshape(n, c, -1, 6)
+    y = y * torch.arange(6.0) + y.flip(-1)[:, :1]
+    return y.reshape(-1, w // 3, 2, 3).transpose(1, 2).reshape(n, c, h, w)
 
 
 def unpooled(pool, unpool):
@@ -323,13 +359,8 @@ ATTENTION = {
     "einsum": tokens(by_einsum),
     "by columns": by_columns,
     "over channels": over_channels,
-    "fused": tokens(
-        lambda t: (
-            F.scaled_dot_product_attention(heads(t), heads(t.cos()), heads(t))
-            .transpose(1, 2)
-            .flatten(2)
-        )
-    ),
+    "fused": tokens(fused),
+    "masked": tokens(masked),
     "multi-head": tokens(
         lambda t, m: m(t, t, t, need_weights=False)[0],
         nn.MultiheadAttention(C, 2, batch_first=True),
@@ -339,6 +370,20 @@ ATTENTION = {
     "addmm": lambda x: (
         x * torch.addmm(torch.ones(C), x.mean((2, 3)), torch.eye(C), beta=2)[..., None, None]
     ),
+}
+TOKENS = {
+    "by hand": with_class_tokens(by_hand),
+    "einsum": with_class_tokens(by_einsum),
+    "masked": with_class_tokens(masked),
+    "fused, with a mask": with_class_tokens(lambda t: fused(t, each_third(t))),
+    "layers": with_class_tokens(
+        lambda t, m: t + m(t), nn.Sequential(nn.LayerNorm(C), nn.Linear(C, C), nn.GELU())
+    ),
+    "norm by hand": with_class_tokens(lambda t: t * (1 + t.pow(2).mean(-1, keepdim=True)).rsqrt()),
+    "halves": with_class_tokens(lambda t: torch.cat(t.chunk(2, -1)[::-1], -1)),
+    "positions": with_class_tokens(lambda t: t + torch.arange(t.shape[1]).sin().view(-1, 1)),
+    "patches": in_patches,
+    "fold": lambda x: F.fold(F.unfold(x, 3, 1, 1, 2), x.shape[2:], 3, 1, 1, 2),
 }
 VOLUMES = {
     "conv": layer(
@@ -364,6 +409,8 @@ GATHERING = {
     "swap": lambda x: x.transpose(2, 3),
     "local response": layer(nn.LocalResponseNorm(3)),
     "flat roll": lambda x: x.roll(5),
+    "across tokens": with_class_tokens(lambda t: t.softmax(1) * 99),
+    "bias of all pairs": tokens(lambda t: fused(t, torch.eye(t.shape[1]) * 9)),
     "causal": tokens(lambda t: F.scaled_dot_product_attention(t, t, t, is_causal=True)),
     "along positions": Case(
         lambda x, m: m(x.flatten(2)).view_as(x),
@@ -393,6 +440,7 @@ GROUPS = {
     "pools": POOLS,
     "resizes": RESIZES,
     "attention": ATTENTION,
+    "tokens": TOKENS,
     "volumes": VOLUMES,
     "gathering": GATHERING,
 }
@@ -406,8 +454,8 @@ def test_lowerings_match_pytorch(group):
     module = calibrate(
         Calls([r if isinstance(r, Case) else Case(r) for r in rows.values()]), (C, *traced)
     )
-    program = capture.export(module, torch.zeros(2, C, *traced), None)
-    model = importer.import_program(program)
+    model = importer.import_module(module, (C, *traced))
+    assert model.training_record.refusal is None
     x = picture((2, *size, C))
     expected = run(module, x)
     edges = np.cumsum(module.widths)[:-1]

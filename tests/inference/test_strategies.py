@@ -9,9 +9,10 @@ from flax import nnx
 
 import jaxseg
 from jaxseg import JaxsegError, Predictor, layers
-from jaxseg.inference import budget, strategy
-from jaxseg.inference.whole import Whole
+from jaxseg.inference.whole import WholeProgram
+from jaxseg.runtime import budget
 from jaxseg.sharding.collectives import bytes_per_device
+from jaxseg.tiling import fitting
 from tests.helpers import error, picture, small_unet
 
 MESHES = [{"height": 1}, {"height": 2}, {"width": 3}, {"height": 2, "width": 2}]
@@ -20,7 +21,7 @@ MESHES = [{"height": 1}, {"height": 2}, {"width": 3}, {"height": 2, "width": 2}]
 def within(model, x, mesh, share):
     """A predictor with this share of the whole input's room, and the whole input's answer."""
     whole = Predictor(model, mesh)
-    weights = whole._network.weight_bytes
+    weights = whole._snapshot.weights.nbytes
     memory = int(weights + share * (whole.plan(x.shape).bytes_per_device - weights))
     return Predictor(model, mesh, memory=memory), whole.logits(x)
 
@@ -35,13 +36,19 @@ def check(predictor, x, expected):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 14))]
+    "seed",
+    [
+        *range(3),
+        *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for n in range(3, 14)),
+    ],
 )
 def test_random_unets(seed):
     rng = np.random.default_rng(seed)
     dims = 3 if seed % 5 == 4 else 2
     model = small_unet(
-        *(2, 3, dims),
+        2,
+        3,
+        dims,
         seed=seed,
         widths=(8, 12, 16)[: 2 if dims == 3 else rng.integers(2, 4)],
         norm=["batch", "instance", None, "group"][seed % 4],
@@ -58,7 +65,7 @@ def test_random_unets(seed):
 
 
 def test_statistics_are_recomputed_when_the_host_is_full(monkeypatch):
-    monkeypatch.setattr(strategy, "host_memory", lambda: 20_000)
+    monkeypatch.setattr(fitting, "host_memory", lambda: 20_000)
     model, x = small_unet(norm="instance", widths=(4, 8)), picture((1, 171, 203, 3))
     predictor, expected = within(model, x, jaxseg.make_mesh(height=1), 0.3)
     assert predictor.plan(x.shape).host_bytes <= 10_000
@@ -159,7 +166,7 @@ def test_running_out_of_memory_gives_the_next_thing_to_try(monkeypatch):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes")
 
-    monkeypatch.setattr(Whole, "__call__", exhausted)
+    monkeypatch.setattr(WholeProgram, "__call__", exhausted)
     with pytest.raises(JaxsegError, match="Try --memory 614"):
         Predictor(small_unet(widths=(4,)), jax.devices()[:1], memory="1GiB").logits(
             picture((8, 8, 3))

@@ -88,3 +88,47 @@ def write_dicom(folder, volume=VOLUME, series="1.2.3"):
         writer.SetImageIO("GDCMImageIO")
         writer.SetFileName(str(folder / f"IM{series[-1]}{3 * z % len(volume)}"))
         writer.Execute(image)
+
+
+def geotiff_tags(nodata=None, east=500_000):
+    """Ten-metre pixels in UTM zone 33."""
+    return [
+        (33550, "d", 3, (10.0, 10.0, 0.0), True),
+        (33922, "d", 6, (0, 0, 0, east, 4.2e6, 0), True),
+        (34735, "H", 12, (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, 32633), True),
+        *([] if nodata is None else [(42113, "s", 0, str(nodata), True)]),
+    ]
+
+
+def write_slide(path, pixels, kind="svs", microns=0.25):
+    """A pyramid whose levels are 1, 4 and 16 times coarser, laid out as each scanner does."""
+    import tifffile
+
+    levels = [pixels[step // 2 :: step, step // 2 :: step] for step in (1, 4, 16)]
+    tiled = {"tile": (64, 64), "photometric": "rgb"}
+    with tifffile.TiffWriter(path, ome=kind == "ome") as file:
+        if kind == "ome":
+            sizes = {f"PhysicalSize{axis}": 1000 * microns for axis in "XY"}
+            units = {f"{key}Unit": "nm" for key in sizes}
+            file.write(levels[0], subifds=2, metadata=sizes | units, **tiled)
+            for level in levels[1:]:
+                file.write(level, subfiletype=1, **tiled)
+        elif kind == "svs":
+            text = {"description": f"Aperio Image Library\n|MPP = {microns}", "metadata": None}
+            file.write(levels[0], **text, **tiled)
+            file.write(pixels[:30, :40], **text)  # The thumbnail.
+            for level in levels[1:]:
+                file.write(level, **text, **tiled)
+            file.write(pixels[:20, :20], subfiletype=1, description="Aperio\nlabel", metadata=None)
+        else:
+            marks = [(65420, "I", 1, 1), (271, "s", 0, "Hamamatsu"), (65421, "f", 1, 40.0)]
+            for number, level in enumerate(levels):
+                file.write(
+                    level,
+                    resolution=(1e4 / microns / 4**number,) * 2,
+                    resolutionunit="centimeter",
+                    metadata=None,
+                    **({"extratags": marks} if kind == "ndpi" else tiled),
+                    subfiletype=int(number > 0 and kind != "ndpi"),
+                )
+    return levels

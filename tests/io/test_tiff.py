@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tifffile
 from numpy.testing import assert_array_equal
+from PIL import Image
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import open_image, write_image
@@ -119,3 +120,95 @@ def test_a_mask_keeps_a_microscopes_spacing(tmp_path, options):
         pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
         assert [pixels[f"PhysicalSize{axis}"] for axis in "ZYX"] == [2, 0.5, 0.25]
         assert_array_equal(file.asarray(), mask)
+
+
+PALETTE = np.random.default_rng(1).integers(0, 256, (3, 256)).astype(np.uint16) * 257
+ALPHA = GREY[::-1, :, None] | 128
+PREMULTIPLIED = np.dstack([RGB * (ALPHA / 255), ALPHA]).astype(np.uint8)
+KINDS = {
+    "1-bit white": (GREY > 99, {"photometric": "miniswhite"}),
+    "1-bit black": (GREY > 99, {"photometric": "minisblack"}),
+    "2-bit white": (GREY >> 6, {"photometric": "miniswhite", "bitspersample": 2}),
+    "4-bit": (GREY >> 4, {"bitspersample": 4}),
+    "8-bit white": (GREY, {"photometric": "miniswhite"}),
+    "palette": (GREY, {"colormap": PALETTE}),
+    "premultiplied": (PREMULTIPLIED, {"photometric": "rgb", "extrasamples": ["assocalpha"]}),
+    "straight": (PREMULTIPLIED, {"photometric": "rgb", "extrasamples": ["unassalpha"]}),
+    "ink": (PREMULTIPLIED, {"photometric": "separated"}),
+    "lab": (RGB, {"photometric": "cielab"}),
+    "ycbcr": (RGB, {"photometric": "ycbcr", "subsampling": (1, 1), "compression": "zlib"}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_sample_reads_as_pillow_shows_it_or_as_stored(tmp_path, kind):
+    stored, options = KINDS[kind]
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    with Image.open(tmp_path / "a.tif") as picture:
+        assert_array_equal(seen(tmp_path / "a.tif"), picture.convert("RGB"))
+    found = open_image(tmp_path / "a.tif", Wanted(stored=True)).read()
+    assert_array_equal(found, np.atleast_3d(stored))
+
+
+def test_inversion_leaves_opacity_alone(tmp_path):
+    both = np.dstack([GREY, ALPHA])
+    tifffile.imwrite(tmp_path / "a.tif", both, photometric="miniswhite", extrasamples=[2])
+    found = open_image(tmp_path / "a.tif", Wanted()).read()
+    assert_array_equal(found, np.dstack([255 - GREY, ALPHA]))
+
+
+def test_each_page_has_its_own_palette(tmp_path):
+    for table in (PALETTE, PALETTE[::-1]):
+        tifffile.imwrite(tmp_path / "a.tif", GREY, colormap=table, metadata=None, append=True)
+    colours = (PALETTE.T >> 8)[GREY]
+    assert_array_equal(seen(tmp_path / "a.tif", 3, 3), [colours, colours[..., ::-1]])
+
+
+@pytest.mark.parametrize("display", [{"colormap": PALETTE}, {"photometric": "miniswhite"}])
+def test_fijis_display_tables_leave_intensities_alone(tmp_path, display):
+    description = tifffile.imagej_description(GREY.shape)
+    tifffile.imwrite(tmp_path / "a.tif", GREY, description=description, metadata=None, **display)
+    assert_array_equal(seen(tmp_path / "a.tif", 1)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("kind", ["imagej", "ome"])
+def test_time_is_neither_depth_nor_channels(tmp_path, caplog, kind):
+    tifffile.imwrite(tmp_path / "a.tif", VOLUME, metadata={"axes": "TYX"}, **{kind: True})
+    with pytest.raises(JaxsegError, match=r"7 points in time.*--axes ZYX"):
+        seen(tmp_path / "a.tif", 1, 3)
+    assert_array_equal(seen(tmp_path / "a.tif", 1, 3, "ZYX")[..., 0], VOLUME)
+    image = open_image(tmp_path / "a.tif", Wanted(2, 7))
+    assert (image.shape, image.channels) == (VOLUME.shape, 1) and "time" in caplog.text
+    write_image(tmp_path / "m.tif", image.read(), image)
+    with tifffile.TiffFile(tmp_path / "m.tif") as mask:
+        assert mask.series[0].axes == "TYX"
+    tifffile.imwrite(
+        tmp_path / "a.tif", np.stack([VOLUME] * 2), metadata={"axes": "TZYX"}, **{kind: True}
+    )
+    with pytest.raises(JaxsegError, match="a volume at each of 2 points in time"):
+        seen(tmp_path / "a.tif", 2, 3)
+
+
+OME_SIZES = {"PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm", "PhysicalSizeY": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("kind", "metadata", "spacing", "unit"),
+    [
+        (
+            "ome",
+            {**OME_SIZES, "PhysicalSizeZ": 2, "PhysicalSizeZUnit": "mm"},
+            [0.25, 0.5, 2e3],
+            "µm",
+        ),
+        ("imagej", {"unit": "nm", "spacing": 2, "zunit": "micron"}, [2.5e-4, 5e-4, 2], "µm"),
+        ("imagej", {"unit": "mm", "spacing": 2}, [0.25, 0.5, 2], "mm"),
+        ("imagej", {"unit": "pixel"}, [], None),
+    ],
+)
+def test_every_axis_has_the_same_unit(tmp_path, kind, metadata, spacing, unit):
+    options = {kind: True, "resolution": (4, 2), "metadata": {"axes": "ZYX", **metadata}}
+    tifffile.imwrite(tmp_path / "a.tif", VOLUME, **options)
+    image = open_image(tmp_path / "a.tif", Wanted(3))
+    assert image.spacing == pytest.approx(dict(zip("XYZ", spacing, strict=False)))
+    assert image.unit == unit

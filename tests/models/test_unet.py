@@ -8,11 +8,10 @@ from flax import nnx
 
 import jaxseg
 from jaxseg import JaxsegError, Predictor, layers
-from jaxseg.graph.passes import emit
+from jaxseg.graph.rewrites import emit
 from jaxseg.models.weights import named_weights
 from jaxseg.ops.conv import conv
 from jaxseg.ops.pointwise import activate, affine
-from jaxseg.ops.record import forms
 from jaxseg.sharding.collectives import collectives
 from tests.helpers import error, gathered, picture, small_unet
 
@@ -90,21 +89,21 @@ def in_pytorch(model, x):
 def test_it_matches_pytorch_and_exchanges_only_halos(size, mesh, options):
     model, x = small_unet(2, 3, len(size), **options), picture((1, *size, 2))
     expected = in_pytorch(model, x)
-    for path in ("auto", "never"):
-        with forms(path):
+    for path in ("auto", "xla"):
+        with jaxseg.halos(path):
             predictor = Predictor(model, jaxseg.make_mesh(**mesh))
             assert error(predictor.logits(x), expected) <= 1e-4
             assert not gathered(predictor.lower(x.shape).compile(), 8)
 
 
-@pytest.mark.parametrize("path", ["never", "auto"])
+@pytest.mark.parametrize("path", ["xla", "auto"])
 @slow
 def test_gradients_in_a_users_jit_do_not_depend_on_the_mesh(path):
     """Five levels at this size end at 2x3, where XLA's own partitioning is wrong on jax 0.10."""
     model = small_unet(widths=(2, 3, 3, 3, 3), norm=None, bias=True, activation="silu")
     x = picture((1, 37, 51, 3))
     gradient = nnx.jit(nnx.grad(lambda model, x: jnp.sin(model(x)).sum()))
-    with forms(path):
+    with jaxseg.halos(path):
         expected = gradient(model, x)
         with jax.set_mesh(jaxseg.make_mesh(height=2, width=2)):
             actual = gradient(model, x)
@@ -120,7 +119,7 @@ def test_an_eager_call_works_under_a_mesh_at_any_size():
 
 def test_its_graph_has_norms_and_activations_folded_into_the_convs():
     graph, _ = emit(small_unet(), (1, 32, 32, 3), "float32")
-    ops = [step.op for step in graph.steps]
+    ops = [value.op for value in graph.values]
     assert ops.count(conv) == 13 and affine not in ops and activate not in ops
 
 

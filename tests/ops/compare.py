@@ -1,15 +1,19 @@
-"""One check for every op: sharded output and gradients against a reference, and no gathers."""
+"""One check for every op: sharded output and gradients against PyTorch's, and no gathers.
 
-import contextlib
+Where PyTorch is not installed, as beside the newest JAX, stored summaries of its values stand in.
+"""
+
+import json
 import math
+import os
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxseg
-from jaxseg.ops import record
 from jaxseg.sharding import transfer
-from tests.helpers import error, gathered, picture
+from tests.helpers import error, gathered, on_route, picture
 
 try:
     import torch
@@ -17,6 +21,8 @@ try:
     from tests.torch_helpers import from_torch, to_torch
 except ImportError:
     torch = None
+
+REFERENCES = Path(__file__).with_name("references.json")
 
 
 def run(fn, x, weights, cotangent, mesh):
@@ -34,27 +40,47 @@ def run(fn, x, weights, cotangent, mesh):
     return [transfer.fetch(y, cotangent.shape), transfer.fetch(dx, x.shape), *others], compiled
 
 
-def reference(ours, theirs, x, weights, cotangent):
-    """PyTorch's values, in float64. Without PyTorch, those of one device."""
-    if torch is None:
-        with record.forms("never"):
-            return run(ours, x, weights, cotangent, jaxseg.make_mesh(height=1))[0]
+def in_pytorch(theirs, x, weights, cotangent):
+    """PyTorch's output and gradients, in float64."""
     inputs = [t.double().requires_grad_() for t in (to_torch(x), *map(torch.tensor, weights))]
     y = theirs(*inputs)
     dx, *others = torch.autograd.grad(y, inputs, to_torch(cotangent).double())
     return [from_torch(y), from_torch(dx), *others]
 
 
-def check(ours, theirs, shape, mesh, weight_shapes=(), forms=None, x=None, limit=1e-5):
+def summary(array):
+    """The largest magnitude, then a few sums with random signs, which any wrong element moves."""
+    flat = np.asarray(array, np.float64).ravel()
+    signs = np.random.RandomState(0).randint(0, 2, (4, flat.size)) * 2 - 1
+    return [np.abs(flat).max(), *(signs @ flat / math.sqrt(flat.size))]
+
+
+def stored_summaries(expected):
+    """PyTorch's summaries for the running test. RECORD=1 stores them from `expected`."""
+    name = os.environ["PYTEST_CURRENT_TEST"].split("::")[1].rpartition(" ")[0]
+    stored = json.loads(REFERENCES.read_text())
+    if os.environ.get("RECORD"):
+        stored[name] = [[float(f"{n:.8g}") for n in summary(array)] for array in expected]
+        lines = (f"{json.dumps(key)}: {json.dumps(stored[key])}" for key in sorted(stored))
+        REFERENCES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    assert name in stored, "Store PyTorch's values: run this test once with RECORD=1."
+    return stored[name]
+
+
+def check(ours, theirs, shape, mesh, weight_shapes=(), route="xla", x=None, limit=1e-5, room=1):
     """`ours` takes channels last, and `theirs` first. Both then take the weights."""
     rng = np.random.default_rng(0)
     x = picture(shape) if x is None else x
     weights = [rng.standard_normal(s).astype(np.float32) for s in weight_shapes]
-    cotangent = picture(jax.eval_shape(ours, x, *weights).shape, 1)
-    expected = reference(ours, theirs, x, weights, cotangent)
-    with record.forms(forms) if forms else contextlib.nullcontext():
+    with on_route(route):
+        cotangent = picture(jax.eval_shape(ours, x, *weights).shape, 1)
         actual, compiled = run(ours, x, weights, cotangent, jaxseg.make_mesh(**mesh))
-    errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
-    assert max(errors) <= limit, errors
+    expected = torch and in_pytorch(theirs, x, weights, cotangent)
+    if expected:
+        errors = [error(*pair) for pair in zip(actual, expected, strict=True)]
+        assert max(errors) <= limit, errors
+    for array, stored in zip(actual, stored_summaries(expected), strict=True):
+        assert error(summary(array), stored) <= limit
     # A tiny map may be gathered.
-    assert gathered(compiled, math.inf if math.prod(shape[1:-1]) <= 1024 else 1) == []
+    found = gathered(compiled, math.inf if math.prod(shape[1:-1]) <= 1024 else 1, room)
+    assert not found, found

@@ -9,7 +9,7 @@ import pytest
 from jaxseg import JaxsegError, layers
 from jaxseg.ops import attention, norm, slide
 from jaxseg.ops.conv import conv, conv_transpose
-from jaxseg.ops.window import Window
+from jaxseg.ops.stencil import Stencil
 from tests.helpers import picture
 from tests.ops.compare import check, torch
 
@@ -23,7 +23,7 @@ def check_conv(
     shape, mesh, kernel, stride=1, padding=0, dilation=1, groups=1, mode=None, **options
 ):
     dims = len(shape) - 2
-    window = Window.of(dims, kernel, stride, padding, dilation)
+    window = Stencil.of(dims, kernel, stride, padding, dilation)
 
     def ours(x, weight, bias):
         if mode is None:
@@ -44,7 +44,7 @@ def check_transposed(
     shape, mesh, kernel, stride, padding=0, extra=0, groups=1, dilation=1, **options
 ):
     dims = len(shape) - 2
-    window = Window.of(dims, kernel, stride, padding, dilation)
+    window = Stencil.of(dims, kernel, stride, padding, dilation)
 
     def theirs(x, weight, bias):
         function = getattr(F, f"conv_transpose{dims}d")
@@ -57,10 +57,13 @@ def check_transposed(
         shape,
         mesh,
         weights,
+        room=np.prod(np.add(window.reach, window.stride) - 1) / np.prod(window.size),
         **options,
     )
 
 
+# Devices that hold the same block sum their gradients of it.
+ALIKE = {"room": np.inf}
 CONVS = {
     "dense": (IMAGE, GRID, {"kernel": 3, "padding": 1}),
     "strided": (IMAGE, {"height": 6}, {"kernel": 7, "stride": 2, "padding": 3}),
@@ -70,6 +73,8 @@ CONVS = {
     "dilated": (IMAGE, GRID, {"kernel": 3, "padding": 12, "dilation": 12}),
     "dilated past the shard": (IMAGE, {"height": 8}, {"kernel": 3, "padding": 6, "dilation": 6}),
     "grouped": (IMAGE, GRID, {"kernel": 3, "padding": 1, "groups": 2}),
+    "depthwise": (IMAGE, GRID, {"kernel": 3, "stride": 2, "padding": 1, "groups": 4, "outputs": 4}),
+    "slightly dilated": (IMAGE, GRID, {"kernel": 3, "padding": 2, "dilation": 2}),
     "depthwise times two": (IMAGE, ROWS, {"kernel": 5, "stride": 2, "padding": 2, "groups": 4}),
     **{
         m: (IMAGE, GRID, {"kernel": 5, "padding": 2, "mode": m})
@@ -80,6 +85,24 @@ CONVS = {
     # XLA's own partitioning gives wrong gradients for these on jax 0.10.
     "shorter than the kernel": ((1, 2, 16, 4), GRID, {"kernel": 3, "padding": 1}),
     "shorter than a large kernel": ((1, 6, 16, 4), GRID, {"kernel": 7, "padding": 3}),
+    "one example on a mesh that splits the batch": (
+        IMAGE,
+        {"batch": 2, "height": 2},
+        {"kernel": 3, **ALIKE},
+    ),
+    "a mesh axis that images lack": (
+        IMAGE,
+        {"depth": 2, "width": 2},
+        {"kernel": 3, "padding": 1, **ALIKE},
+    ),
+    "depthwise, with a mesh axis that images lack": (
+        (2, 9, 8, 4),
+        {"batch": 2, "depth": 2},
+        {"kernel": 3, "groups": 4, "outputs": 4, **ALIKE},
+    ),
+    "pointwise on one column": ((1, 37, 1, 4), GRID, {"kernel": 1}),
+    # And for this it aborts.
+    "padded by more than the kernel": (IMAGE, ROWS, {"kernel": 2, "stride": 2, "padding": 3}),
     "fewer rows than devices": (
         (1, 1, 3, 4),
         {"height": 4, "width": 2},
@@ -88,11 +111,11 @@ CONVS = {
 }
 
 
-@pytest.mark.parametrize("forms", ["never", "always"])
+@pytest.mark.parametrize("route", ["xla", "cpu"])
 @pytest.mark.parametrize("name", CONVS)
-def test_conv(name, forms):
+def test_conv(name, route):
     shape, mesh, options = CONVS[name]
-    check_conv(shape, mesh, **options, forms=forms)
+    check_conv(shape, mesh, **options, route=route)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +131,7 @@ def test_conv(name, forms):
     ],
 )
 def test_transposed_conv(shape, mesh, options):
-    check_transposed(shape, mesh, *options, forms="never")
+    check_transposed(shape, mesh, *options, route="xla")
 
 
 def interpolate(mode, dims, **options):
@@ -163,6 +186,12 @@ OTHERS = {
         IMAGE,
         GRID,
     ),
+    "wide average pool": (
+        lambda x: layers.avg_pool(x, (9, 10), (4, 7), (2, 3), True, False),
+        lambda x: F.avg_pool2d(x, (9, 10), (4, 7), (2, 3), True, False),
+        IMAGE,
+        GRID,
+    ),
     "3-D average pool": (
         lambda x: layers.avg_pool(x, 2),
         lambda x: F.avg_pool3d(x, 2),
@@ -180,6 +209,12 @@ OTHERS = {
         lambda x: F.pixel_shuffle(x, 2),
         IMAGE,
         {"height": 4, "width": 2},
+    ),
+    "pixel shuffle that the mesh divides": (
+        lambda x: layers.pixel_shuffle(x, 2),
+        lambda x: F.pixel_shuffle(x, 2),
+        (1, 36, 50, 4),
+        GRID,
     ),
     "large crop": (lambda x: layers.centre(x, (5, 40)), lambda x: x[..., 16:21, 5:45], IMAGE, GRID),
     "batch norm": (
@@ -211,6 +246,11 @@ def test_other_ops(name):
     check(*OTHERS[name])
 
 
+@pytest.mark.parametrize("name", ["max pool", "3-D max pool", "average pool"])
+def test_pools_with_manual_halos(name):
+    check(*OTHERS[name], route="cpu")
+
+
 @pytest.mark.parametrize(
     ("shape", "mesh", "options"),
     [
@@ -221,10 +261,10 @@ def test_other_ops(name):
     ],
 )
 def test_large_blocks_are_not_copied_to_join_their_halos(shape, mesh, options, monkeypatch):
-    monkeypatch.setattr(slide, "_LARGE", 0)
-    monkeypatch.setattr(slide, "_then_edges", spy := Mock(wraps=slide._then_edges))
+    monkeypatch.setattr("jaxseg.ops.route._LARGE", 0)
+    monkeypatch.setattr(slide, "_mended", spy := Mock(wraps=slide._mended))
     jax.clear_caches()
-    check_conv(shape, mesh, **options, forms="never" if len(shape) == 4 else "always")
+    check_conv(shape, mesh, **options, route="manual" if len(shape) == 4 else "cpu")
     assert spy.called
     jax.clear_caches()
 
@@ -243,7 +283,7 @@ def test_attention_in_chunks(monkeypatch):
         q = x.flatten(2).unflatten(1, (2, 2)).mT
         return F.scaled_dot_product_attention(q, q.cos(), q, scale=0.6).mT.reshape(x.shape)
 
-    ours = lambda x: attention.attention(x, jax.numpy.cos(x), x, heads=2, scale=0.6)  # noqa: E731
+    ours = lambda x: attention.attention(x, [jax.numpy.cos(x)], [x], heads=2, scale=0.6)  # noqa: E731
     check(ours, theirs, IMAGE, GRID)
 
 
@@ -272,12 +312,12 @@ def test_random_convs(seed):
         max(1, d * (k - 1) + 1 - 2 * p) for k, d, p in zip(kernel, dilation, padding, strict=True)
     ]
     shape = (int(rng.integers(1, 3)), *np.add(least, draw(0, 60 // dims)).tolist(), 4)
-    groups, forms = int(rng.choice([1, 1, 2])), str(rng.choice(["never", "always"]))
+    groups, route = int(rng.choice([1, 1, 2])), str(rng.choice(["xla", "cpu"]))
     if seed % 2:
-        check_conv(shape, mesh, kernel, stride, padding, dilation, groups, forms=forms)
+        check_conv(shape, mesh, kernel, stride, padding, dilation, groups, route=route)
     else:
         shape = (shape[0], *(n + 3 for n in shape[1:-1]), 4)
-        check_transposed(shape, mesh, kernel, stride, padding, 0, groups, dilation, forms=forms)
+        check_transposed(shape, mesh, kernel, stride, padding, 0, groups, dilation, route=route)
 
 
 def test_a_map_smaller_than_the_window_is_refused():

@@ -31,6 +31,11 @@ def painted(logits):
         (Recipe(activated=True), expit(LOGITS[..., :1]), LOGITS[..., :1] > 0),
         (Recipe(decision="multilabel", threshold=0.7), LOGITS, expit(LOGITS) > 0.7),
         (Recipe(decision="regions"), LOGITS, painted(LOGITS)),
+        (
+            Recipe(decision="regions", regions=(1, 2, 0)),
+            LOGITS[..., :3],
+            painted(LOGITS[..., [1, 2, 0]]),
+        ),
     ],
 )
 def test_host_and_devices_decide_alike(recipe, output, expected):
@@ -42,7 +47,7 @@ def test_nan_logits_never_become_a_mask():
     output = LOGITS.copy()
     output[3, 4, 1] = np.nan
     with pytest.raises(JaxsegError, match="NaN"):
-        after.decide(Recipe(), output, [])
+        after.checked(output)
     with pytest.raises(JaxsegError, match="NaN"):
         after.checked(np.asarray(after.Rule.of(Recipe())(jnp.asarray(output))))
 

@@ -12,6 +12,7 @@ from jaxseg.recipe import Recipe
 from jaxseg.recipe.after import decide
 from jaxseg.recipe.before import before
 from jaxseg.recipe.canvas import Canvas
+from jaxseg.recipe.largest import Largest
 from jaxseg.recipe.steps import STEPS
 from tests.fuzzing import mutations
 
@@ -147,3 +148,10 @@ def test_a_bad_flag_says_how_to_write_it(name, text, message):
 def test_a_recipe_that_does_not_suit_the_model_names_the_flag(recipe, flag):
     with pytest.raises(JaxsegError, match=flag):
         recipe.check_model(3, 4, 2)
+
+
+def test_later_fields_are_stored_only_when_they_are_set():
+    assert not {"regions", "largest"} & set(Recipe().to_json())
+    recipe = Recipe(decision="regions", regions=(1, 0), largest=(Largest((1,), count=2),))
+    assert Recipe.from_json(json.loads(json.dumps(recipe.to_json()))) == recipe
+    assert "2 components of classes 1" in recipe.describe()

@@ -1,5 +1,7 @@
 """Meshes, moving arrays, and the exchange of rows."""
 
+from importlib.util import find_spec
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from jaxseg import JaxsegError
 from jaxseg.sharding import transfer
 from jaxseg.sharding.annotate import constrain, eager_safe, replicate
 from jaxseg.sharding.collectives import collectives
-from jaxseg.sharding.halo import deal, on_blocks, take_rows
+from jaxseg.sharding.gpus import described_gpus
+from jaxseg.sharding.halo import on_blocks, split_by_device, take_rows
 from jaxseg.sharding.mesh import describe, mesh_for
 from tests.helpers import picture
 
@@ -26,6 +29,20 @@ from tests.helpers import picture
 )
 def test_the_default_mesh_splits_the_batch_and_then_has_the_least_halo(count, shape, expected):
     assert describe(mesh_for(jax.devices()[:count], shape).shape) == expected
+
+
+@pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((1, 2160, 3840, 3), "width=4"),
+        ((1, 200, 300, 300, 1), "height=4"),
+        ((2, 512, 512, 3), "batch=2,height=2"),
+        ((1, 32, 32, 32, 1), "depth=2,height=2"),
+    ],
+)
+def test_gpus_split_one_axis_unless_the_blocks_would_be_thin(shape, expected):
+    assert describe(mesh_for(described_gpus("a100", 4), shape).shape) == expected
 
 
 @pytest.mark.parametrize(
@@ -80,7 +97,9 @@ def test_any_rows_can_be_taken(seed):
     x = picture((1, extent, 2, 1))
 
     def taken(x):
-        return on_blocks(lambda b: take_rows(b[0], 1, deal(rows, count), 7), (length, 2), [x])
+        return on_blocks(
+            lambda b: take_rows(b[0], 1, split_by_device(rows, count), 7), (length, 2), [x]
+        )
 
     with jax.set_mesh(jaxseg.make_mesh(height=count)):
         actual = eager_safe(taken)(x)

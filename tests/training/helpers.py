@@ -8,8 +8,8 @@ from PIL import Image
 
 from jaxseg import layers
 from jaxseg.training.groups import grouped
-from jaxseg.training.network import Network
-from jaxseg.training.step import Options
+from jaxseg.training.network import PureModel
+from jaxseg.training.step import StepOptions
 from jaxseg.training.trainer import Trainer
 from tests.helpers import picture, randomise
 
@@ -35,14 +35,26 @@ def batch(shape=(2, 9, 11, 1), seed=0):
 
 
 def tensors(model):
-    return Network(model).read()
+    return PureModel(model).read()
 
 
 def trainer(model, layout, optimizer=None, **options):
     """By default SGD, whose state is then the last gradient."""
-    network = Network(model)
+    network = PureModel(model)
     groups = grouped(network, optimizer or optax.sgd(0.05, momentum=0.0))
-    return Trainer(network, groups, layout, Options(**options))
+    return Trainer(network, groups, layout, StepOptions(**options))
+
+
+def tiled(trained):
+    """The trainer, made to step in tiles even where recomputing would do."""
+
+    def search(data, active):
+        step = trained._tiler.step(trained._part_shapes(data), trained._numbers(active))
+        assert step, "no tiles fit"
+        return step
+
+    trained._search = search
+    return trained
 
 
 def gradients(trained):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.pipeline import Intake
+from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe import Pad, Recipe, UnitRange
 from jaxseg.training.dataset import Batches, Sampling, canvases
 from jaxseg.training.folders import Folders

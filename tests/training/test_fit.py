@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxseg
-from jaxseg import store
+from jaxseg import private_orbax
 from jaxseg.errors import JaxsegError
 from tests.helpers import small_unet
 from tests.training.helpers import Own, batch, tensors, worst
@@ -66,7 +66,7 @@ def test_a_run_resumes_exactly_and_on_another_mesh(tmp_path, monkeypatch, caplog
     options = {"steps": 8, "every": 2, "validation": BATCHES[:1], "monitor": "loss"}
     whole, resumed, moved = Own(0.3), Own(0.3), Own(0.3)
     expected = fit(whole, **options)
-    write = store.write_arrays
+    write = private_orbax.write_arrays
 
     def cut_short(path, sets):
         write(path, sets)
@@ -74,7 +74,7 @@ def test_a_run_resumes_exactly_and_on_another_mesh(tmp_path, monkeypatch, caplog
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(store, "write_arrays", cut_short)
+        patch.setattr(private_orbax, "write_arrays", cut_short)
         fit(Own(0.3), run=tmp_path / "a", **options)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert fit(resumed, run=tmp_path / "a", **options) == expected
@@ -155,3 +155,19 @@ def test_an_optimiser_that_searches_along_a_line():
 def test_a_mistake_names_its_fix(options, message):
     with pytest.raises(JaxsegError, match=message):
         fit(Own(), **options)
+
+
+def test_a_callback_gets_each_row_as_it_comes_and_can_stop_the_run():
+    seen, adam = [], optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0, 10))
+    callbacks = [seen.append, lambda row: row["step"] == 3]
+    device = jax.devices()[:1]
+    history = jaxseg.fit(Own(), adam, [batch()], steps=9, mesh=device, callbacks=callbacks)
+    assert seen == history
+    assert [row["learning_rate"] for row in seen] == pytest.approx([0.1, 0.09, 0.08])
+
+
+def test_a_pytorch_loss_points_to_spatial_parallel():
+    torch = pytest.importorskip("torch")
+    for loss in (torch.nn.CrossEntropyLoss(), lambda y, labels: torch.mean(y - labels)):
+        with pytest.raises(jaxseg.JaxsegError, match="SpatialParallel"):
+            jaxseg.fit(Own(), optax.sgd(0.1), [batch()], loss=loss)

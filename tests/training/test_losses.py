@@ -87,3 +87,39 @@ def test_they_gather_nothing_at_uneven_sizes():
 def test_mistakes(logits, labels, weights, message):
     with pytest.raises(jaxseg.JaxsegError, match=message):
         losses.cross_entropy(logits, labels, weights=weights)
+
+
+@pytest.mark.slow
+def test_focal_and_tversky_are_monais():
+    monai = pytest.importorskip("monai.losses")
+    logits, labels = tensor(LOGITS), tensor(LABELS[..., None])
+    options = {"include_background": False, "to_onehot_y": True, "softmax": True, "batch": True}
+    tversky = monai.TverskyLoss(alpha=0.3, beta=0.7, **options)
+    assert error(losses.tversky(LOGITS, LABELS), tversky(logits, labels)) < 1e-6
+    # MONAI's mean is over the classes too.
+    focal = 3 * monai.FocalLoss(to_onehot_y=True, use_softmax=True, gamma=1.5)(logits, labels)
+    assert error(losses.focal(LOGITS, LABELS, gamma=1.5), focal) < 1e-6
+    masks = np.float32(picture(LOGITS.shape, 1) > 0)
+    assert error(losses.focal(LOGITS, masks), monai.FocalLoss()(logits, tensor(masks))) < 1e-6
+
+
+def test_a_weight_of_two_is_a_pixel_twice():
+    every = [*ALL[:3], losses.focal, losses.tversky, losses.l1, losses.mse]
+    weights = np.broadcast_to(np.arange(11) % 3, LABELS.shape)
+
+    @jax.jit
+    def values(logits, labels, weights):
+        pairs = [(logits, labels)] * 5 + [(logits[..., :1], labels - 1.5)] * 2
+        return [f(*pair, weight_map=weights) for f, pair in zip(every, pairs, strict=True)]
+
+    repeated = (array.repeat(weights[0, 0], axis=2) for array in (LOGITS, LABELS))
+    found = values(LOGITS, LABELS, weights)
+    np.testing.assert_allclose(found, values(*repeated, None), 1e-5)
+    gaps = LOGITS[..., 0] - (LABELS - 1.5)
+    expected = [np.average(size, weights=weights) for size in (abs(gaps), gaps**2)]
+    np.testing.assert_allclose(found[-2:], expected, 1e-5)
+
+
+def test_focal_has_a_gradient_where_it_is_certain():
+    slope = jax.grad(lambda logits: losses.focal(logits, LABELS, gamma=0.5))(LOGITS * 1e3)
+    assert np.isfinite(slope).all()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -15,9 +16,10 @@ from torch import nn
 import jaxseg
 from benchmarks.references import Reference
 from jaxseg.models.weights import named_weights
+from jaxseg.tiling.planner import plan_passes
 from tests.helpers import gathered, picture
 from tests.torch_helpers import calibrate, to_torch
-from tests.training.helpers import gradients, trainer, worst
+from tests.training.helpers import gradients, tiled, trainer, worst
 
 MESHES = {"1": {"height": 1}, "6": None, "2x2x2": {"batch": 2, "height": 2, "width": 2}}
 pytestmark = pytest.mark.tiny
@@ -53,9 +55,9 @@ def fastai_unet():
 # a level down.
 MODELS = {
     "unet2": (lambda: Reference(2, 3, (4, 8)), (2, 21, 27, 3)),
-    "unet3": (lambda: Reference(3, 1, (4, 8)), (2, 7, 13, 11, 1)),
+    "unet3": (lambda: Reference(3, 1, (4, 8)), (2, 7, 19, 13, 1)),
     "smp": (smp_unet, (2, 27, 37, 3)),
-    "nnunet": (nnunet, (2, 6, 14, 10, 1)),
+    "nnunet": (nnunet, (2, 6, 22, 14, 1)),
     "fastai": (fastai_unet, (2, 37, 51, 3)),
 }
 
@@ -97,13 +99,15 @@ def reference(name, dtype):
     return model, steps
 
 
-def check(name, mesh, dtype, tolerance):
+def check(name, mesh, dtype, tolerance, halos="auto", in_tiles=False):
     model, steps = reference(name, dtype)
     layout = jaxseg.make_mesh(**MESHES[mesh]) if MESHES[mesh] else jax.devices()[:6]
     loss = functools.partial(jaxseg.losses.dice_cross_entropy, weights=[1, 3], ignore=255)
     # In float32 no gradient is compared, so one parameter's is enough, and compiles far quicker.
     last = {list(steps[0][3])[-1]: optax.sgd(0.05)}
-    trained = trainer(model, layout, last if dtype == "float32" else None, loss=loss)
+    with jaxseg.halos(halos):
+        trained = trainer(model, layout, last if dtype == "float32" else None, loss=loss)
+    trained = tiled(trained) if in_tiles else trained
     trained.start()
     for x, labels, expected, slopes, buffers in steps[: 3 if dtype == "float64" else 1]:
         assert float(trained.train(x, labels)["loss"]) == pytest.approx(expected, rel=tolerance)
@@ -112,24 +116,50 @@ def check(name, mesh, dtype, tolerance):
             assert worst(held, {key: buffer}) <= tolerance if buffer.any() else not held[key].any()
         if dtype == "float64":
             assert worst(gradients(trained), slopes) <= tolerance
-    assert not gathered(trained.program(x, labels).compiled)
+    step = trained.program(x, labels)
+    assert not gathered(step.executable.compiled)
+    assert bool(step.executable.halos["xla"]) == (halos == "xla" and mesh != "1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "unet2",
+        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("smp", "nnunet", "fastai")),
+    ],
+)
+def test_three_steps_in_tiles(name, monkeypatch):
+    def cut(*arguments):
+        """The inputs are too small for any budget to need tiles."""
+        return [replace(p, counts=(2, 3, 1)[: len(p.counts)]) for p in plan_passes(*arguments)]
+
+    monkeypatch.setattr("jaxseg.tiling.fitting.plan_passes", cut)
+    with jax.enable_x64():
+        check(name, "1", "float64", 1e-8, in_tiles=True)
 
 
 def cases(quick, in_ci):
-    marks = {
-        mesh: [pytest.mark.slow, *[pytest.mark.exhaustive] * (mesh not in in_ci)] for mesh in MESHES
-    }
-    return [
-        pytest.param(name, mesh, marks=[] if (name, mesh) == quick else marks[mesh])
-        for name in MODELS
-        for mesh in MESHES
-    ]
+    def marks(name, mesh):
+        if (name, mesh) == quick:
+            return []
+        if mesh in in_ci and name not in ("smp", "fastai"):
+            return [pytest.mark.slow]
+        return [pytest.mark.slow, pytest.mark.exhaustive]
+
+    return [pytest.param(name, mesh, marks=marks(name, mesh)) for name in MODELS for mesh in MESHES]
 
 
-@pytest.mark.parametrize(("name", "mesh"), cases(("unet2", "2x2x2"), in_ci=("6", "2x2x2")))
+@pytest.mark.parametrize(("name", "mesh"), cases(None, in_ci=("6",)))
 def test_three_steps_in_float64(name, mesh):
     with jax.enable_x64():
         check(name, mesh, "float64", 1e-8)
+
+
+@pytest.mark.parametrize(("name", "mesh"), cases(("unet2", "2x2x2"), in_ci=("2x2x2",)))
+def test_three_steps_with_xlas_halos_as_on_gpus(name, mesh):
+    with jax.enable_x64():
+        check(name, mesh, "float64", 1e-8, halos="xla")
 
 
 @pytest.mark.parametrize(("name", "mesh"), cases(None, in_ci=("2x2x2",)))

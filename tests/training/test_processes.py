@@ -105,7 +105,7 @@ def test_two_processes_match_one(command, alone, start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_if_one_dies_the_other_stops_with_a_message(command, start, tmp_path, victim):
     processes = two(start, *command, "--steps", 10**6, "-o", tmp_path)
     while not (tmp_path / "metrics.csv").exists():
@@ -137,3 +137,32 @@ def test_slurm_is_read_only_when_asked_for(monkeypatch):
 def test_mistaken_flags(flags, message):
     with pytest.raises(JaxsegError, match=message):
         Cluster.of(*flags, slurm=False)
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpu"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, 3),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_PER_TASK": "4"}, None),
+    ],
+)
+def test_a_slurm_task_is_only_given_a_card_that_it_shares(monkeypatch, variables, gpu):
+    for name, value in (SLURM | {"SLURM_NTASKS": "8", "SLURM_LOCALID": "3"} | variables).items():
+        monkeypatch.setenv(name, value)
+    assert Cluster.of("127.0.0.1:1", None, None, slurm=True).gpu == gpu
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_signal_to_one_process_stops_both_after_a_checkpoint(command, start, tmp_path):
+    processes = two(start, *command, "--steps", 10**6, "-o", tmp_path)
+    while not (tmp_path / "metrics.csv").exists():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.5)
+    processes[1].terminate()
+    said = "".join(process.communicate(timeout=200)[1] for process in processes)
+    assert "Traceback" not in said and all(process.returncode for process in processes)
+    steps = len((tmp_path / "metrics.csv").read_text().splitlines()) - 1
+    assert max(tmp_path.glob("checkpoints/step-*")).name == f"step-{steps:08}"

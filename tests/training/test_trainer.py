@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 import jaxseg
-from jaxseg.ops.record import forms
+from jaxseg.ops.cpu import at_any_size
+from jaxseg.runtime.remat import LEVELS, rematerialised
 from jaxseg.sharding.gpus import described_gpus
-from jaxseg.training.remat import LEVELS, rematerialised
 from tests.helpers import gathered, run_cli, small_unet
 from tests.training.helpers import Own, batch, gradients, trainer, worst
 
@@ -36,12 +36,12 @@ def test_dropout_and_batch_norm_do_not_depend_on_the_mesh():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["never", "always"])
+@pytest.mark.parametrize("route", ["xla", "cpu"])
 @pytest.mark.parametrize("shape", [(2, 37, 51, 1), (2, 9, 13, 11, 1)])
-def test_sharded_gradients_match_one_devices(shape, form):
+def test_sharded_gradients_match_one_devices(shape, route):
     """It needs no PyTorch, so it runs on the newest JAX too."""
     model, (x, labels) = small_unet(1, 2, len(shape) - 2, widths=(4, 8)), batch(shape)
-    with jax.enable_x64(), forms(form):
+    with jax.enable_x64(), jaxseg.halos("xla" if route == "xla" else "manual"), at_any_size(True):
         data = x.astype(np.float64), labels
         nnx.update(model, jax.tree.map(np.float64, nnx.state(model, nnx.Param)))
         one = stepped(model, jax.devices()[:1], data)
@@ -53,7 +53,7 @@ def test_sharded_gradients_match_one_devices(shape, form):
 @pytest.mark.parametrize("level", list(LEVELS)[1:])
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_recomputing_changes_no_gradient(level, platform, monkeypatch):
-    monkeypatch.setattr("jaxseg.training.remat.platform", lambda: platform)
+    monkeypatch.setattr("jaxseg.runtime.remat.platform", lambda: platform)
 
     def network(x, trained, rest):
         skip = x = jax.nn.relu(x @ rest["frozen"])
@@ -138,15 +138,19 @@ def test_an_overflow_halves_the_scale_and_skips_the_step():
 
 @pytest.mark.slow
 @needs_gpu_compiler
-@pytest.mark.parametrize(("precision", "limit"), [("float32", 5.5), ("bfloat16", 3.7)])
-def test_the_3d_reference_fits_four_cards(precision, limit):
+@pytest.mark.parametrize(
+    ("precision", "documented"),
+    [("float32", 4.24), pytest.param("bfloat16", 2.25, marks=pytest.mark.exhaustive)],
+)
+def test_the_3d_reference_fits_four_cards(precision, documented):
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
-    options = {"memory": f"{limit}GiB", "precision": precision}
+    options = {"memory": "5.5GiB", "precision": precision}
     trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), **options)
     shapes = (jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32"))
     program = trained.compile(*shapes, "blocks")
     print(program.bytes_per_device / GIB)
-    assert program.bytes_per_device <= limit * GIB and not gathered(program.compiled)
+    assert program.bytes_per_device / GIB == pytest.approx(documented, rel=0.08)
+    assert program.executable.halos == {"xla": 14, "manual": 0} and not gathered(program.compiled)
 
 
 @pytest.mark.slow

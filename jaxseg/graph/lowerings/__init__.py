@@ -13,6 +13,7 @@ from jaxseg.graph.lowerings import (  # noqa: F401
     products,
     reductions,
     shapes,
+    swin,
 )
 from jaxseg.graph.lowerings.table import TABLE, find, knows
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
     Group,
@@ -14,6 +15,8 @@ from jaxseg.graph.tensor import (
     Tensor,
     conform,
     elementwise,
+    for_sums,
+    is_float,
     is_local,
     local,
     plain,
@@ -25,7 +28,10 @@ from jaxseg.ops.pointwise import apply, pointwise
 def contract(terms: Sequence[str], tensors: Sequence[Tensor], result: str) -> Tensor:
     """Einsum. Maps stay split unless one spatial axis would have to play two parts."""
     maps = [x for x in tensors if isinstance(x, Map)]
-    dtype = jnp.result_type(*(x.dtype for x in maps or tensors))
+    if not any(map(is_float, tensors)):
+        tensors, dtype = [for_sums(x) for x in tensors], jnp.int64
+    else:
+        dtype = current.get().dtype if maps else current.get().wide
 
     def multiply(*operands: Any) -> Any:
         cast = (a if isinstance(a, list) else a.astype(dtype) for a in operands)
@@ -115,4 +121,4 @@ def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     batch = string.ascii_uppercase[: x.ndim - 1]
     y = contract([batch + "i", "oi"], [x, weight], batch + "o")
-    return y if bias is None else elementwise(jnp.add, y, bias)
+    return y if bias is None else elementwise(jnp.add, y, bias, dtype=y.dtype)

@@ -1,5 +1,6 @@
 """New tensors, constant or random, and dropout."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,16 +12,20 @@ import numpy as np
 from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import Map, Tensor, elementwise, plain
+from jaxseg.ops import noise
 from jaxseg.ops import pointwise as ops
-from jaxseg.ops.window import checked
+from jaxseg.ops.stencil import checked
 
 
 def resolve_dtype(name: str | None, default: Any = None) -> Any:
-    """A PyTorch type's name as a JAX type. Every float becomes the one that the run is in."""
+    """A PyTorch type's name as a JAX type. A new tensor never has 16-bit floats."""
+    context = current.get()
     if name is None and default is not None:
-        return default
+        return context.wide if jnp.issubdtype(default, jnp.floating) else default
+    if name == "float64" and context.is_coordinates:
+        return np.dtype(name)
     if name is None or "float" in name:
-        return current.get().dtype
+        return context.wide
     return np.dtype({"int64": "int32"}.get(name, name))
 
 
@@ -28,20 +33,30 @@ def _type_of(value: Any) -> Any:
     return resolve_dtype({bool: "bool", int: "int64"}.get(type(value), "float32"))
 
 
+def _holding(value: Any, dtype: Any) -> Any:
+    """`dtype`, or int64 where int32 stands for it and cannot hold the value."""
+    is_large = isinstance(value, int | float) and abs(value) >= 2**31
+    return np.dtype(np.int64) if dtype == np.int32 and is_large else dtype
+
+
+def _filled(shape: Sequence[int], value: Any, dtype: Any) -> Any:
+    return elementwise(lambda v: jnp.full(shape, v), value, dtype=_holding(value, dtype))
+
+
 @lowers("full")
 def full(shape: Sequence[int], value: Any, dtype: str | None = None) -> Any:
-    return jnp.full(shape, value, resolve_dtype(dtype, _type_of(value)))
+    return _filled(shape, value, resolve_dtype(dtype, _type_of(value)))
 
 
 @lowers("new_full")
 def new_full(x: Tensor, shape: Sequence[int], value: Any, dtype: str | None = None) -> Any:
-    return jnp.full(shape, value, resolve_dtype(dtype, x.dtype))
+    return _filled(shape, value, resolve_dtype(dtype, x.dtype))
 
 
 @lowers("full_like", "fill")
 def full_like(x: Tensor, value: Any, dtype: str | None = None) -> Tensor:
-    kind = resolve_dtype(dtype, x.dtype)
-    return elementwise(lambda a, v: jnp.broadcast_to(v, a.shape).astype(kind), x, value)
+    kind = _holding(value, resolve_dtype(dtype, x.dtype))
+    return elementwise(lambda a, v: jnp.broadcast_to(v, a.shape), x, value, dtype=kind)
 
 
 for _name, _value in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
@@ -49,7 +64,7 @@ for _name, _value in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
     lowers(f"new_{_name}")(partial(new_full, value=_value))
     lowers(f"{_name}_like")(partial(full_like, value=_value))
 lowers("zero")(partial(full_like, value=0))
-lowers("scalar_tensor")(lambda value, dtype=None: jnp.asarray(value, resolve_dtype(dtype)))
+lowers("scalar_tensor")(lambda value, dtype=None: _filled((), value, resolve_dtype(dtype)))
 
 
 @lowers("arange")
@@ -58,12 +73,24 @@ def arange(*bounds: Any, dtype: str | None = None) -> np.ndarray:
     kind = resolve_dtype(dtype, _type_of(sum(bounds)))
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     checked((stop - start) / step)
-    return np.arange(*bounds).astype(kind)
+    count = max(math.ceil((stop - start) / step), 0)
+    return (start + step * np.arange(count)).astype(_holding(max(abs(start), abs(stop)), kind))
 
 
 @lowers("linspace")
 def linspace(start: float, stop: float, count: int, dtype: str | None = None) -> np.ndarray:
-    return np.linspace(start, stop, checked(count)).astype(resolve_dtype(dtype))
+    """As PyTorch does it: from the nearer end, in steps that are rounded to the type."""
+    kind = resolve_dtype(dtype)
+    real = np.float32 if kind == np.float32 else np.float64
+    first, last, rows = real(start), real(stop), np.arange(checked(count))
+    step = float((last - first) / real(max(count - 1, 1)))
+    from_ends = float(first) + step * rows, float(last) - step * rows[::-1]
+    return np.where(rows < max(count // 2, 1), *from_ends).astype(kind)
+
+
+@lowers("logspace")
+def logspace(start: float, stop: float, count: int, base: float, dtype: str | None = None) -> Any:
+    return np.logspace(start, stop, checked(count), base=base).astype(resolve_dtype(dtype))
 
 
 @lowers("eye")
@@ -86,7 +113,8 @@ def _drawn(draw: Callable[..., Any], shape: Sequence[int], dtype: str | None = N
 def _drawn_like(draw: Callable[..., Any], x: Tensor, dtype: str | None = None) -> Tensor:
     kind, key = resolve_dtype(dtype, x.dtype), current.get().key()
     if isinstance(x, Map):
-        return Map(ops.apply(x.data, key, fn=lambda a, key: draw(key, a.shape, kind)), x.groups)
+        like = noise.uniform_like if draw is jax.random.uniform else noise.normal_like
+        return Map(like(x.data, key, dtype=kind), x.groups)
     return draw(key, x.shape, kind)
 
 
@@ -95,10 +123,18 @@ for _name, _draw in (("rand", jax.random.uniform), ("randn", jax.random.normal))
     lowers(f"{_name}_like", random=True)(partial(_drawn_like, _draw))
 
 
+@lowers("randint", random=True)
+def randint(*args: Any, dtype: str | None = None) -> Any:
+    *bounds, shape = args
+    low, high = [0, *bounds][-2:]
+    drawn = jax.random.randint(current.get().key(), tuple(shape), low, high)
+    return drawn.astype(resolve_dtype(dtype or "int64"))
+
+
 @lowers("bernoulli", random=True)
 def bernoulli(x: Tensor, chance: Any = None) -> Tensor:
-    drawn = _drawn_like(jax.random.uniform, x)
-    return elementwise(lambda u, p: (u < p).astype(u.dtype), drawn, x if chance is None else chance)
+    drawn = _drawn_like(jax.random.uniform, x, "float32")
+    return elementwise(jnp.less, drawn, x if chance is None else chance, dtype=x.dtype)
 
 
 @lowers("uniform", random=True)

@@ -26,18 +26,20 @@ from jaxseg.graph.tensor import (
     tidy,
 )
 from jaxseg.ops.pointwise import apply, concat, pointwise
-from jaxseg.ops.rows import padded_rows, pick
-from jaxseg.ops.window import checked
+from jaxseg.ops.rows import keeps_row_maps, padded_rows, pick
+from jaxseg.ops.stencil import checked
 
 
 def take(x: Tensor, dim: int, rows: Any, fill: float = 0) -> Tensor:
     """The given rows along an axis, with `fill` for -1. They are known while tracing."""
     axis, rows = dim % x.ndim, np.asarray(rows, np.int64)
-    if np.array_equal(rows, np.arange(x.shape[axis])):
+    place = spatial_axis(x, axis)
+    is_kept = place is not None and keeps_row_maps(x.data)
+    if np.array_equal(rows, np.arange(x.shape[axis])) and not is_kept:
         return x
     if not len(rows) or not math.prod(x.shape):
         return jnp.full((*x.shape[:axis], len(rows), *x.shape[axis + 1 :]), fill, x.dtype)
-    if (place := spatial_axis(x, axis)) is not None:
+    if place is not None:
         return with_rows(x, axis, place, pick(x.data, place, rows, fill))
     fn = partial(_rows, rows=rows, fill=fill)
     if isinstance(x, Map) and x.groups[axis] == (Factor(0, x.data.shape[0]),):
@@ -233,7 +235,11 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
         trailing = x.ndim - mask.ndim - len(indices) + 1
         mask = reshape(mask, (*mask.shape, *(1,) * trailing))
         return elementwise(
-            lambda m, v, a: jnp.where(m, a + v if accumulate else v, a), mask, values, x
+            lambda m, v, a: jnp.where(m, a + v if accumulate else v, a),
+            mask,
+            values,
+            x,
+            dtype=x.dtype,
         )
 
     def put(a: Any, rows: Any, new: Any) -> Any:
@@ -263,7 +269,7 @@ def embedding(table: Tensor, rows: Tensor, *flags: Any) -> Tensor:
 @lowers("one_hot")
 def one_hot(x: Tensor, classes: int) -> Tensor:
     every = np.arange(classes, dtype=np.int32)
-    return elementwise(lambda a, c: (a == c).astype(jnp.int32), unsqueeze(x, -1), every)
+    return elementwise(jnp.equal, unsqueeze(x, -1), every, dtype=jnp.int32)
 
 
 @lowers("scatter.src", "scatter.value")
@@ -272,7 +278,7 @@ def scatter(x: Tensor, dim: int, rows: Tensor, values: Any) -> Tensor:
     places = np.arange(x.shape[dim]).reshape(-1, *(1,) * (x.ndim - dim % x.ndim - 1))
     for entry in range(rows.shape[dim]):
         row, value = (take(t, dim, [entry]) if is_tensor(t) else t for t in (rows, values))
-        x = elementwise(_replaced, x, places.astype(np.int32), row, value)
+        x = elementwise(_replaced, x, places.astype(np.int32), row, value, dtype=x.dtype)
     return x
 
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxseg.graph.image import Image, in_order
+from jaxseg.graph.image import Spatial, in_order
 from jaxseg.graph.lowerings.contraction import linear
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Map, Tensor, elementwise, move, plain, reshape
+from jaxseg.graph.tensor import Map, Tensor, elementwise, for_products, move, plain, reshape
 from jaxseg.ops import pool
 from jaxseg.ops.conv import conv, conv_transpose
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.resize import resize
 from jaxseg.ops.shuffle import depth_to_space, space_to_depth
-from jaxseg.ops.window import Window, per_axis
+from jaxseg.ops.stencil import Stencil, per_axis
 
 
-def _window(image: Image, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
-    return Window.of(
+def _window(image: Spatial, size: Any, stride: Any, padding: Any, dilation: Any) -> Stencil:
+    return Stencil.of(
         image.data.ndim - 2,
         image.spread(size, 1),
         image.spread(stride or size, 1),
@@ -35,12 +35,12 @@ def convolve(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
     weight, bias, dims = plain(weight), plain(bias), weight.ndim - 2
-    is_matrix = Window.of(dims, weight.shape[2:], stride, padding) == Window.of(dims, 1)
-    if is_matrix and groups == 1 and isinstance(x, Map) and not Image.in_place(x, dims):
+    is_matrix = Stencil.of(dims, weight.shape[2:], stride, padding) == Stencil.of(dims, 1)
+    if is_matrix and groups == 1 and isinstance(x, Map) and not Spatial.in_place(x, dims):
         # Such as a 1-D conv over flattened positions.
         y = linear(move(x, -dims - 1, -1), reshape(weight, weight.shape[:2]), bias)
         return move(y, -1, -dims - 1)
-    image = Image.of(x, dims)
+    image = Spatial.of(for_products(x), dims)
     window = _window(image, weight.shape[2:], stride, padding, dilation)
     return image.holding(
         conv([image.data], image.kernel(weight), bias, window=window, groups=groups)
@@ -50,7 +50,7 @@ def convolve(
 @lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def convolve_transposed(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
     stride, padding, extra, groups, dilation = options
-    image = Image.of(x, weight.ndim - 2)
+    image = Spatial.of(for_products(x), weight.ndim - 2)
     window = _window(image, weight.shape[2:], stride, padding, dilation)
     kernel = image.kernel(plain(weight))
     data = conv_transpose(image.data, kernel, plain(bias), window, image.spread(extra, 0), groups)
@@ -69,10 +69,10 @@ def convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
 class Indices(Map):
     """Where a max pool found its values, and its window, by which unpooling stays local."""
 
-    window: Window
+    window: Stencil
 
 
-def _pool_window(image: Image, *options: Any) -> Window:
+def _pool_window(image: Spatial, *options: Any) -> Stencil:
     *sizes, ceil_mode = options
     return (
         pool.rounded_up(_window(image, *sizes), image.data) if ceil_mode else _window(image, *sizes)
@@ -80,7 +80,7 @@ def _pool_window(image: Image, *options: Any) -> Window:
 
 
 def _max_pool(dims: int, x: Tensor, *options: Any) -> Tensor:
-    image = Image.of(x, dims)
+    image = Spatial.of(x, dims)
     return image.holding(pool.max_over(image.data, _pool_window(image, *options)))
 
 
@@ -109,7 +109,7 @@ def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unu
 
 def _avg_pool(dims: int, x: Tensor, size: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
     ceil_mode, count_padding, divisor = (*options, None)[:3]
-    image = Image.of(x, dims)
+    image = Spatial.of(x, dims)
     window = _pool_window(image, size, stride, padding, 1, ceil_mode)
     if divisor is None:
         return image.holding(pool.mean_over(image.data, window, bool(count_padding)))
@@ -120,13 +120,13 @@ def _avg_pool(dims: int, x: Tensor, size: Any, stride: Any, padding: Any, *optio
 
 
 def _adaptive_avg_pool(dims: int, x: Tensor, size: Any) -> Tensor:
-    image = Image.of(x, dims)
+    image = Spatial.of(x, dims)
     return image.holding(pool.adaptive_avg_pool(image.data, image.resized(size)))
 
 
 def _adaptive_max_pool(dims: int, x: Tensor, size: Any) -> tuple[Tensor]:
     """Without the indices. Capture reports a model that reads them."""
-    image = Image.of(x, dims)
+    image = Spatial.of(x, dims)
     return (image.holding(pool.adaptive_max_pool(image.data, image.resized(size))),)
 
 
@@ -134,7 +134,7 @@ def _upsample(dims: int, mode: str, antialias: bool, x: Tensor, size: Any, *opti
     aligned, *scales = (False, *options) if "nearest" in mode else options
     if len(scales) == 1 and isinstance(scales[0], list):
         scales = scales[0]
-    image, scales = Image.of(x, dims), list(per_axis(scales, dims))
+    image, scales = Spatial.of(x, dims), list(per_axis(scales, dims))
     if size is None:
         size = [math.floor(n * scale) for n, scale in zip(image.size, scales, strict=True)]
     data = resize(
@@ -164,9 +164,9 @@ lowers("_upsample_bilinear2d_aa")(partial(_upsample, 2, "linear", True))
 lowers("_upsample_bicubic2d_aa")(partial(_upsample, 2, "cubic", True))
 
 
-def _ascending(x: Tensor) -> Image:
-    image = Image.of(x, 2)
-    return image if image.axes[0] < image.axes[1] else Image.of(plain(x), 2)
+def _ascending(x: Tensor) -> Spatial:
+    image = Spatial.of(x, 2)
+    return image if image.axes[0] < image.axes[1] else Spatial.of(plain(x), 2)
 
 
 @lowers("pixel_shuffle")
@@ -189,6 +189,18 @@ def im2col(x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Te
     weight = jnp.tile(jnp.eye(taps, dtype=x.dtype), (channels, 1)).reshape(-1, 1, *size)
     y = convolve(x, weight, None, stride, padding, dilation, channels)
     return reshape(y, (*y.shape[:-2], -1))
+
+
+@lowers("col2im")
+def col2im(x: Tensor, output: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """`nn.Fold`: the transpose of that conv."""
+    taps, window = math.prod(size), Stencil.of(2, size, stride, padding, dilation)
+    channels, grid = x.shape[-2] // taps, window.output(output)
+    weight = jnp.tile(jnp.eye(taps, dtype=x.dtype), (channels, 1)).reshape(-1, 1, *size)
+    axes = zip(output, size, dilation, padding, stride, strict=True)
+    unreached = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, d, p, s in axes]
+    x = reshape(x, (*x.shape[:-1], *grid))
+    return convolve_transposed(x, weight, None, stride, padding, unreached, channels, dilation)
 
 
 @lowers("channel_shuffle")

@@ -10,9 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
+from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.products import Product, forced
-from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Map, Tensor, elementwise, is_float, is_tensor, reshape
+from jaxseg.graph.lowerings.table import find, lowers
+from jaxseg.graph.tensor import (
+    Map,
+    Tensor,
+    cast,
+    elementwise,
+    for_sums,
+    is_float,
+    is_tensor,
+    reshape,
+)
 from jaxseg.ops.pointwise import activate
 
 
@@ -39,9 +49,19 @@ def _hardtanh(x: Any, low: float, high: float) -> Any:
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc" and jnp.issubdtype(jnp.result_type(a, b), jnp.integer):
+        return (a - jnp.fmod(a, b)) // b
     if rounding_mode == "trunc":
-        return jnp.trunc(a / b).astype(jnp.result_type(a, b))
+        return jnp.trunc(a / b)
     return a // b if rounding_mode == "floor" else a / b
+
+
+def _divide_coordinates(a: Any, b: Any) -> Any:
+    """XLA multiplies by a constant's reciprocal, so 49 / 7 would fall short of 7 in float32."""
+    dtype = jnp.result_type(a, b)
+    with jax.enable_x64(True):
+        a, b = (jnp.asarray(x, dtype).astype(jnp.float64) for x in (a, b))
+        return (a / b).astype(dtype)
 
 
 # Functions of one tensor that keep a float's type. A conv can apply these itself.
@@ -83,6 +103,8 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in ("isnan", "isinf", "isfinite")},
     **{f"logical_{word}": getattr(jnp, f"logical_{word}") for word in ("and", "or", "xor", "not")},
     **{f"bitwise_{word}": getattr(jnp, f"bitwise_{word}") for word in ("and", "or", "xor", "not")},
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), jnp.left_shift),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), jnp.right_shift),
     **{f"__{word}__": getattr(jnp, f"bitwise_{word}") for word in ("and", "or", "xor")},
     "max.other": jnp.maximum,
     "min.other": jnp.minimum,
@@ -98,6 +120,7 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, a, b, value: x + value * a * b,
     "addcdiv": lambda x, a, b, value: x + value * a / b,
 }
+ELEMENTWISE = (*_ACTIVATIONS, *_BROADCASTING, "mul", "div")
 # Arithmetic on sizes, which are Python numbers by the time that a graph runs.
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv")},
@@ -115,8 +138,20 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "sym_not": operator.not_,
     "sym_sum": sum,
     "sym_ite": lambda choice, yes, no: yes if choice else no,
-    "_sym_sqrt": math.sqrt,
+    "lshift": operator.lshift,
+    "rshift": operator.rshift,
+    "pos": operator.pos,
+    **{f"_sym_{name}": getattr(math, name) for name in ("sqrt", "log2", "sin", "cos", "tan")},
 }
+_ON_ITEMS: dict[str, Callable[..., Any]] = {
+    "sym_float": lambda number: number * 1.0,
+    "sym_max": jnp.maximum,
+    "sym_min": jnp.minimum,
+    "pow": operator.pow,
+    "_sym_sqrt": jnp.sqrt,
+}
+# Their results outgrow 16 bits, and PyTorch's autocast keeps them in float32 too.
+_GROWING = ("exp", "exp2", "expm1", "square", "pow", "reciprocal", "rsqrt", "sinh", "cosh", "tan")
 
 
 def unary(fn: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -130,28 +165,65 @@ def _broadcasting(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
     return elementwise(partial(fn, **kwargs), *args)
 
 
+def _on_numbers(name: str, fn: Callable[..., Any], *args: Any) -> Any:
+    """Python's arithmetic, where a number that `.item()` gave is still a tensor."""
+    if name == "getitem" or not any(map(is_tensor, args)):
+        return fn(*args)
+    return elementwise(_ON_ITEMS.get(name, fn), *args)
+
+
+@lowers("item", "_local_scalar_dense")
+def item(x: Tensor) -> Tensor:
+    return elementwise(jax.lax.stop_gradient, for_sums(reshape(x, [])))
+
+
+def _widened(lowering: Callable[..., Any], *args: Any) -> Tensor:
+    return lowering(*(for_sums(x) if is_tensor(x) and is_float(x) else x for x in args))
+
+
 for _name, _fn in _ACTIVATIONS.items():
     lowers(_name)(partial(unary, _fn))
 for _name, _fn in _BROADCASTING.items():
     lowers(_name)(partial(_broadcasting, _fn))
+for _name in _GROWING:
+    lowers(_name)(partial(_widened, find(_name).function))
 for _name, _fn in _ON_SIZES.items():
-    lowers(f"python_{_name}")(_fn)
+    lowers(f"python_{_name}")(partial(_on_numbers, _name, _fn))
+
+
+@lowers("add", lazy=True)
+def add(a: Any, b: Any, alpha: float = 1) -> Tensor:
+    for scores, bias in ((a, b), (b, a)):
+        if isinstance(scores, Product) and scores.takes(bias) and alpha == 1:
+            return scores.with_term(forced(bias))
+    return _broadcasting(_BROADCASTING["add"], forced(a), forced(b), alpha=alpha)
+
+
+@lowers("masked_fill", lazy=True)
+def masked_fill(x: Any, mask: Any, value: Any) -> Tensor:
+    if isinstance(x, Product) and x.takes(mask) and not is_tensor(value):
+        return x.with_term(forced(mask), value)
+    return elementwise(_BROADCASTING["masked_fill"], forced(x), forced(mask), value)
 
 
 @lowers("mul", lazy=True)
 def mul(a: Any, b: Any) -> Tensor:
-    if isinstance(a, Product) and a.axis is None and not is_tensor(b):
+    if isinstance(a, Product) and a.is_bare and not is_tensor(b):
         return a.scaled(b)
     return elementwise(operator.mul, forced(a), forced(b))
 
 
 @lowers("div", "true_divide", lazy=True)
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    if isinstance(a, Product) and a.axis is None and not is_tensor(b) and not rounding_mode:
+    if isinstance(a, Product) and a.is_bare and not is_tensor(b) and not rounding_mode:
         return a.scaled(1 / b)
-    return elementwise(partial(_divide, rounding_mode=rounding_mode), forced(a), forced(b))
+    a, b, context = forced(a), forced(b), current.get()
+    if rounding_mode:
+        return elementwise(partial(_divide, rounding_mode=rounding_mode), a, b)
+    a = a if not is_tensor(a) or is_float(a) else cast(a, context.wide)
+    return elementwise(_divide_coordinates if context.is_coordinates else _divide, a, b)
 
 
 @lowers("prelu")
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
-    return elementwise(_leaky, x, reshape(weight, (-1, *(1,) * (x.ndim - 2))))
+    return elementwise(_leaky, x, reshape(weight, (-1, *(1,) * (x.ndim - 2))), dtype=x.dtype)

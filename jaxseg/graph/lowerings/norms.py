@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxseg.graph.image import Image
+from jaxseg.graph.image import Spatial
 from jaxseg.graph.lowerings.reductions import mean_and_variance, reduce, vector_norm
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Map, Tensor, elementwise, local, plain, reshape
+from jaxseg.graph.tensor import Map, Tensor, elementwise, for_sums, local, plain, reshape
 from jaxseg.ops import norm
-from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.record import Placeholder
 from jaxseg.ops.reduce import moments
@@ -25,15 +24,14 @@ def _by_channel(x: Tensor, per_example: bool) -> Map:
         if same_examples or not per_example:
             return x
     spatial = x.shape[2:] if 3 <= x.ndim <= 5 else (-1,)
-    image = Image.of(reshape(plain(x), (*x.shape[:2], *spatial)), len(spatial))
+    image = Spatial.of(reshape(plain(x), (*x.shape[:2], *spatial)), len(spatial))
     return image.holding(image.data)
 
 
-def _updated(stats: Any, mean: Any, variance: Any, count: int, momentum: float) -> list[Any]:
-    def update(which: int) -> Any:
-        return lambda m, v, s: norm.running_average(m, v, s, count, momentum)[which]
-
-    return [None if mean is None else apply(mean, variance, stats, fn=update(i)) for i in (0, 1)]
+def _updated(stats: Any, mean: Any, variance: Any, count: Any, momentum: float) -> list[Any]:
+    if mean is None:
+        return [None, None]
+    return list(norm.running_averages(mean, variance, stats, count, momentum))
 
 
 @lowers("batch_norm")
@@ -43,7 +41,7 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *opt
     if train:
         stats = norm.batch_moments(view.data)
         data = norm.normalise(view.data, stats, weight, bias, eps)
-        mean, variance = _updated(stats, mean, variance, math.prod(view.data.shape[:-1]), momentum)
+        mean, variance = _updated(stats, mean, variance, norm.batch_count(view.data), momentum)
     elif any(isinstance(a, Placeholder) for a in (weight, bias, mean, variance)):
         stats = apply(mean, variance, fn=lambda m, v: jnp.concatenate([m, v]))
         stats = reshape(stats, (*(1,) * view.lead, -1))
@@ -76,7 +74,7 @@ def group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unus
 
 def _scaled(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> Any:
     y = (x - mean) * jax.lax.rsqrt(variance + eps) * (1 if weight is None else weight)
-    return (y + (0 if bias is None else bias)).astype(x.dtype)
+    return y + (0 if bias is None else bias)
 
 
 @lowers("layer_norm")
@@ -84,14 +82,14 @@ def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, *unused: Any
 ) -> Any:
     mean, variance = mean_and_variance(x, range(-len(shape), 0))
-    return elementwise(_scaled, x, mean, variance, weight, bias, eps)
+    return elementwise(_scaled, x, mean, variance, weight, bias, eps, dtype=x.dtype)
 
 
 @lowers("rms_norm")
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> Tensor:
-    power = reduce("mean", elementwise(lambda a: widened(a) ** 2, x), range(-len(shape), 0), True)
+    power = reduce("mean", elementwise(jnp.square, for_sums(x)), range(-len(shape), 0), True)
     eps = float(jnp.finfo(power.dtype).eps) if eps is None else eps
-    return elementwise(_scaled, x, 0, power, weight, None, eps)
+    return elementwise(_scaled, x, 0, power, weight, None, eps, dtype=x.dtype)
 
 
 @lowers("_weight_norm")

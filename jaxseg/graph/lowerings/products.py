@@ -1,40 +1,40 @@
 """Matrix products, put off until it is clear whether they are attention."""
 
-import itertools
+import math
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax.numpy as jnp
 
+from jaxseg.graph.lowerings.attention import Term, attended
 from jaxseg.graph.lowerings.contraction import contract, multiply_matrices
 from jaxseg.graph.lowerings.creation import dropout
 from jaxseg.graph.lowerings.reductions import softmax
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
-    Factor,
     Map,
     Tensor,
     elementwise,
     is_local,
-    local,
+    is_tensor,
     move,
     permute,
     plain,
     reshape,
-    tidy,
 )
-from jaxseg.ops.attention import attend, attention
+from jaxseg.graph.tokens import Tokens
+from jaxseg.ops.attention import adjusted
 from jaxseg.ops.pointwise import apply
 
 
 @dataclass(frozen=True)
 class Product:
-    """`scale * left @ right`, then a softmax along `axis` if it has one, not yet computed.
+    """`scale * left @ right`, its `terms`, then a softmax along `axis` if any, not yet computed.
 
-    If the next op multiplies it by values, the three steps are attention, and the matrix of all
+    If the next op multiplies it by values, the steps are attention, and the matrix of all
     pairs is never built.
     """
 
@@ -42,6 +42,7 @@ class Product:
     right: Tensor
     scale: float = 1
     axis: int | None = None
+    terms: tuple[Term, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,23 +52,53 @@ class Product:
     def ndim(self) -> int:
         return int(self.left.ndim)
 
+    @property
+    def is_bare(self) -> bool:
+        return self.axis is None and not self.terms
+
     def scaled(self, factor: float) -> "Product":
         return replace(self, scale=self.scale * factor)
 
+    def takes(self, term: Any) -> bool:
+        """Whether this can be a bias or a mask: it comes before the softmax, and adds no size."""
+        if self.axis is not None or not is_tensor(term) or term.ndim > self.ndim:
+            return False
+        pairs = zip(term.shape[::-1], self.shape[::-1], strict=False)
+        return all(given in (1, own) for given, own in pairs)
+
+    def with_term(self, values: Tensor, fill: float | None = None) -> "Product":
+        values = reshape(values, (1,) * (self.ndim - values.ndim) + tuple(values.shape))
+        return replace(self, terms=(*self.terms, Term(values, fill)))
+
     def transposed(self) -> "Product":
         axis = None if self.axis is None else -3 - self.axis
-        return Product(move(self.right, -1, -2), move(self.left, -1, -2), self.scale, axis)
+        terms = tuple(Term(_swapped(values), fill) for values, fill in self.terms)
+        return Product(_swapped(self.right), _swapped(self.left), self.scale, axis, terms)
 
     @cached_property
     def value(self) -> Tensor:
-        y, scale = multiply_matrices(self.left, self.right), self.scale
+        y, scale = multiply_matrices(forced(self.left), forced(self.right)), self.scale
         y = y if scale == 1 else elementwise(lambda a: a * scale, y)
+        for values, fill in self.terms:
+            y = elementwise(partial(adjusted, fill=fill), y, values)
         return y if self.axis is None else softmax(y, self.axis)
 
 
 def forced(value: Any) -> Any:
-    """A value, computed if it was put off."""
+    """A value, computed or joined if that was put off."""
+    return value.value if isinstance(value, Product | Tokens) else value
+
+
+def _computed(value: Any) -> Any:
+    """The same, except that tokens stay apart."""
     return value.value if isinstance(value, Product) else value
+
+
+def _swapped(x: Any) -> Any:
+    """With its last two axes exchanged."""
+    if not isinstance(x, Tokens):
+        return move(x, -1, -2)
+    return x.each(_swapped, {x.ndim - 1: -2, x.ndim - 2: -1}.get(x.axis, x.axis))
 
 
 @lowers("matmul", "bmm", "mm", "mv", "dot", "vdot", lazy=True)
@@ -75,13 +106,13 @@ def matmul(a: Any, b: Any) -> Any:
     if a.ndim < 3 or a.shape[:-2] != b.shape[:-2]:
         return multiply_matrices(forced(a), forced(b))
     if isinstance(a, Product) and a.axis == -1:
-        return _attention(a.left, move(a.right, -1, -2), forced(b), a.scale)
+        return attended(a.left, _swapped(a.right), _computed(b), a.scale, a.terms)
     if isinstance(b, Product) and b.axis == -2:
-        return move(matmul(b.transposed(), move(forced(a), -1, -2)), -1, -2)
-    a, b = forced(a), forced(b)
+        return _swapped(matmul(b.transposed(), _swapped(_computed(a))))
+    a, b = _computed(a), _computed(b)
     # A sum over positions, as in attention between channels, gives a small matrix.
     over_space = isinstance(a, Map) and not is_local(a.groups[-1])
-    return multiply_matrices(a, b) if over_space else Product(a, b)
+    return multiply_matrices(a, forced(b)) if over_space else Product(a, b)
 
 
 @lowers("addmm", "baddbmm")
@@ -132,64 +163,36 @@ def reorder(x: Any, order: Sequence[int]) -> Any:
     order, rank = [axis % x.ndim for axis in order], x.ndim
     if isinstance(x, Product) and order[:-2] == list(range(rank - 2)):
         return x if order[-1] == rank - 1 else x.transposed()
+    if isinstance(x, Tokens):
+        return x.each(partial(permute, order=order), order.index(x.axis))
     return permute(forced(x), order)
 
 
-@lowers("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention", lazy=True)
 def scaled_dot_product_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
     rate: float,
     is_causal: bool,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    q, k, v, mask = _computed(q), _computed(k), _computed(v), forced(mask)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if enable_gqa:
-        copies = q.shape[-3] // k.shape[-3]
-        k, v = (apply(plain(x), fn=lambda a: jnp.repeat(a, copies, -3)) for x in (k, v))
+    if enable_gqa and (copies := q.shape[-3] // k.shape[-3]) > 1:
+        k, v = (apply(plain(forced(x)), fn=lambda a: jnp.repeat(a, copies, -3)) for x in (k, v))
     if is_causal:
         mask = jnp.tri(q.shape[-2], k.shape[-2], dtype=bool)
+    scores = Product(q, _swapped(k), scale)
     if mask is not None and mask.dtype == bool:
-        mask = elementwise(lambda seen: jnp.where(seen, 0, -jnp.inf), mask)
+        scores = scores.with_term(elementwise(jnp.logical_not, mask), -math.inf)
+    elif mask is not None:
+        scores = scores.with_term(mask)
     if rate:
-        scores = Product(q, move(k, -1, -2), scale).value
-        scores = scores if mask is None else elementwise(jnp.add, scores, mask)
-        return multiply_matrices(dropout(softmax(scores, -1), rate, True), v)
-    return _attention(q, k, v, scale, mask)
-
-
-def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
-    """Queries stay split when they are laid out `(batch and heads, positions, channels)`."""
-    if bias is None and isinstance(q, Map) and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-        *outer, tokens, depth = q.groups
-        batch, heads = q.data.shape[0], q.data.shape[-1] // q.shape[-1]
-        usual = tidy([Factor(0, batch), Factor(None, heads)])
-        if (
-            tidy(itertools.chain(*outer)) == usual
-            and all(f.axis for f in tokens)
-            and is_local(depth)
-        ):
-            alike = all(
-                isinstance(x, Map)
-                and x.groups[:-2] == q.groups[:-2]
-                and x.groups[-2] == k.groups[-2]
-                and all(f.axis for f in x.groups[-2])
-                and is_local(x.groups[-1])
-                for x in (k, v)
-            )
-            keys, values = (x.data if alike else _by_position(x, batch, heads) for x in (k, v))
-            data = attention(q.data, keys, values, heads=heads, scale=scale)
-            return Map(data, (*outer, tokens, local(v.shape[-1])))
-    arrays = [plain(x) for x in (q, k, v, bias)]
-    return apply(*arrays, fn=lambda q, k, v, bias: attend(q, k, v, scale, bias))
-
-
-def _by_position(x: Tensor, batch: int, heads: int) -> Any:
-    by_head = reshape(plain(x), (batch, heads, *x.shape[-2:]))
-    return reshape(move(by_head, 1, 2), (batch, x.shape[-2], heads * x.shape[-1]))
+        return multiply_matrices(dropout(softmax(scores.value, -1), rate, True), forced(v))
+    return attended(q, k, v, scale, scores.terms)
 
 
 @lowers("softmax", "_softmax", "_safe_softmax", lazy=True)

@@ -7,14 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxseg.graph.lowerings.creation import resolve_dtype
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
     Map,
     Tensor,
     along,
+    cast,
     elementwise,
-    is_float,
+    for_sums,
     is_local,
     locally,
     plain,
@@ -42,6 +45,8 @@ def reduce(
 ) -> Tensor:
     """The "sum", "mean", "max" or "min", taken in place over whatever makes up the axes."""
     axes, fn = axes_of(x, dim), getattr(jnp, how)
+    x = x if dtype is None else cast(x, resolve_dtype(dtype, x.dtype))
+    x = for_sums(x) if how == "sum" else x
     if not isinstance(x, Map):
         return apply(x, fn=lambda a: fn(a, tuple(axes), keepdims=keepdim))
     factors = [factor for axis in axes for factor in x.groups[axis]]
@@ -61,8 +66,16 @@ lowers("amax", "max")(partial(reduce, "max"))
 lowers("amin", "min")(partial(reduce, "min"))
 
 
+@lowers("sum_to_size")
+def sum_to_size(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undo a broadcast."""
+    padded = [1] * (x.ndim - len(shape)) + list(shape)
+    axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
+    return reshape(reduce("sum", x, axes, True) if axes else x, shape)
+
+
 def _truth(how: str, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    found = reduce(how, elementwise(lambda a: (a != 0).astype(jnp.int32), x), dim, keepdim)
+    found = reduce(how, elementwise(lambda a: a != 0, x, dtype=jnp.int32), dim, keepdim)
     return elementwise(lambda a: a != 0, found)
 
 
@@ -85,11 +98,25 @@ def _one_axis(
 
 lowers("argmax")(partial(_one_axis, jnp.argmax))
 lowers("argmin")(partial(_one_axis, jnp.argmin))
-lowers("prod")(partial(_one_axis, jnp.prod))
+lowers("prod")(lambda x, *args, **kwargs: _one_axis(jnp.prod, for_sums(x), *args, **kwargs))
 
 
 def _with_places(how: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return reduce(how, x, dim, keepdim), _one_axis(getattr(jnp, f"arg{how}"), x, dim, keepdim)
+    """Of equal extremes, the first gets the whole gradient, where `amax` shares it out."""
+    axis = dim % x.ndim
+    extreme = elementwise(jax.lax.stop_gradient, reduce(how, x, axis, True), dtype=x.dtype)
+    places = np.arange(x.shape[axis], dtype=np.int32).reshape(-1, *(1,) * (x.ndim - axis - 1))
+    last = x.shape[axis] - 1
+
+    def candidates(a: Any, best: Any, place: Any) -> Any:
+        return jnp.where((a == best) | (a != a), place, last)
+
+    first = reduce("min", elementwise(candidates, x, extreme, places, dtype=jnp.int32), axis, True)
+    chosen = elementwise(
+        lambda a, keep: jnp.where(keep, a, 0), x, elementwise(jnp.equal, places, first)
+    )
+    value = cast(reduce("sum", chosen, axis, keepdim), x.dtype)
+    return value, _squeezed(first, [axis], keepdim)
 
 
 lowers("max.dim")(partial(_with_places, "max"))
@@ -98,7 +125,7 @@ lowers("min.dim")(partial(_with_places, "min"))
 
 def mean_and_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     """Two passes in at least float32. The axes stay, with size 1."""
-    wide = elementwise(widened, x)
+    wide = for_sums(x)
     mean = reduce("mean", wide, axes, True)
     return mean, reduce("mean", elementwise(lambda a, m: jnp.square(a - m), wide, mean), axes, True)
 
@@ -107,12 +134,11 @@ def mean_and_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
 def var_mean(
     x: Tensor, dim: Axes = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    axes, dtype = axes_of(x, dim), x.dtype
+    axes = axes_of(x, dim)
     count = math.prod(x.shape[axis] for axis in axes)
     spare = count - (1 if correction is None else correction)
     mean, variance = mean_and_variance(x, axes)
-    variance = elementwise(lambda v: (v * count / max(spare, 0)).astype(dtype), variance)
-    mean = elementwise(lambda m: m.astype(dtype), mean)
+    variance = elementwise(lambda v: v * float(count) / float(max(spare, 0)), variance)
     return _squeezed(variance, axes, keepdim), _squeezed(mean, axes, keepdim)
 
 
@@ -138,7 +164,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 def vector_norm(
     x: Tensor, order: float | None, dim: Axes = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
-    power = 2 if order is None else order
+    power, x = 2 if order is None else order, for_sums(x)
     if math.isinf(power):
         return reduce("max" if power > 0 else "min", elementwise(jnp.abs, x), dim, keepdim)
     if power == 0:
@@ -150,9 +176,10 @@ def vector_norm(
 
 @lowers("logsumexp")
 def logsumexp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
+    x = for_sums(x)
     peak = elementwise(jax.lax.stop_gradient, reduce("max", x, dim, True))
-    total = reduce("sum", elementwise(lambda a, p: jnp.exp(widened(a - p)), x, peak), dim, True)
-    result = elementwise(lambda t, p: (jnp.log(t) + p).astype(p.dtype), total, peak)
+    total = reduce("sum", elementwise(lambda a, p: jnp.exp(a - p), x, peak), dim, True)
+    result = elementwise(lambda t, p: jnp.log(t) + p, total, peak)
     return _squeezed(result, axes_of(x, dim), keepdim)
 
 
@@ -174,14 +201,13 @@ def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     axis = dim % x.ndim
     if _is_split(x, axis):
         return elementwise(jnp.subtract, x, logsumexp(x, axis, True))
-    return along(jax.nn.log_softmax, [x], axis, x.shape[axis])
+    return along(jax.nn.log_softmax, [for_sums(x)], axis, x.shape[axis])
 
 
 def _running(fn: Callable[..., Any], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     axis = dim % x.ndim
-    if dtype and "float" in dtype and not is_float(x):
-        x = elementwise(lambda a: a * 1.0, x)
-    return along(fn, [x], axis, x.shape[axis])
+    x = x if dtype is None else cast(x, resolve_dtype(dtype))
+    return along(fn, [for_sums(x)], axis, x.shape[axis])
 
 
 lowers("cumsum")(partial(_running, jnp.cumsum))

@@ -5,21 +5,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxseg.graph.image import shuffled
 from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
 from jaxseg.graph.lowerings.products import Product, forced, reorder
 from jaxseg.graph.lowerings.reductions import axes_of
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Tensor, elementwise, reshape
-from jaxseg.ops.window import per_axis
+from jaxseg.graph.tensor import Tensor, cast, elementwise, is_float, reshape
+from jaxseg.ops.stencil import per_axis
 
 lowers("view", "reshape", "_unsafe_view")(lambda x, shape: shuffled(reshape(x, shape)))
 lowers("view_as", "reshape_as")(lambda x, other: reshape(x, other.shape))
 lowers("sym_size", lazy=True)(lambda x, axis: x.shape[axis])
 lowers("sym_numel", lazy=True)(lambda x: math.prod(x.shape))
 lowers("clone", "contiguous", "alias", "lift_fresh_copy", lazy=True)(lambda x: x)
-lowers("detach")(lambda x: elementwise(jax.lax.stop_gradient, x))
+lowers("conj", "_conj", "resolve_conj", "real", "positive")(lambda x: x)  # All tensors are real.
+lowers("detach")(lambda x: elementwise(jax.lax.stop_gradient, x) if is_float(x) else x)
 
 
 @lowers("dropout", lazy=True, random=True)
@@ -52,14 +55,14 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
     return reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
 
 
-@lowers("transpose", "swapaxes", "swapdims", "mT", lazy=True)
+@lowers("transpose", "swapaxes", "swapdims", "mT", "mH", lazy=True)
 def transpose(x: Any, first: int = -2, second: int = -1) -> Any:
     order = list(range(x.ndim))
     order[first], order[second] = order[second], order[first]
     return reorder(x, order)
 
 
-@lowers("t", "numpy_T")
+@lowers("t", "numpy_T", "matrix_H")
 def reverse_axes(x: Tensor) -> Tensor:
     return reorder(x, range(x.ndim)[::-1])
 
@@ -74,14 +77,36 @@ def movedim(x: Tensor, source: Any, target: Any) -> Tensor:
     return reorder(x, order)
 
 
+@lowers("straight_through")
+def straight_through(old: Tensor, new: Tensor) -> Tensor:
+    """A write that autograd does not see: the value is the new one, and the gradient the old's."""
+    return elementwise(_value_of_second, old, new, dtype=new.dtype) if is_float(old) else new
+
+
+@jax.custom_jvp
+def _value_of_second(old: Any, new: Any) -> Any:
+    return jnp.broadcast_to(new, jnp.broadcast_shapes(old.shape, new.shape))
+
+
+@_value_of_second.defjvp
+def _slope_of_first(values: Any, slopes: Any) -> Any:
+    value = _value_of_second(*values)
+    return value, jnp.broadcast_to(slopes[0], value.shape)
+
+
 @lowers("to", "_to_copy", lazy=True)
 def to(x: Any, dtype: str | None = None) -> Any:
     if dtype is None or (isinstance(x, Product) and "float" in dtype):
         return x
-    return type_as(forced(x), jax.ShapeDtypeStruct((), resolve_dtype(dtype)))
+    x = forced(x)
+    if dtype == "int64" and (is_float(x) or x.dtype == np.int64):
+        return cast(x, np.dtype(dtype))
+    return cast(x, resolve_dtype(dtype))
 
 
 @lowers("type_as", "to.other")
-def type_as(x: Tensor, other: Any) -> Tensor:
-    dtype = other.dtype
-    return x if x.dtype == dtype else elementwise(lambda a: a.astype(dtype), x)
+def type_as(x: Tensor, other: Tensor) -> Tensor:
+    """To follow a map's 16 bits would narrow coordinates, which a model means to keep."""
+    if x.dtype == other.dtype:
+        return x
+    return to(x, {"int32": "int64"}.get(other.dtype.name, other.dtype.name))

@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Lowering:
     """`function` takes the op's arguments in the order of PyTorch's schema, defaults filled in.
 
-    A lazy one may be given a `Product` that is not computed yet.
+    A lazy one may be given a `Product` that is not computed yet, or `Tokens`.
     """
 
     function: Callable[..., Any]

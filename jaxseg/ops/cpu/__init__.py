@@ -1,4 +1,4 @@
-"""Forms of convolution for the CPU, chosen by shape. Accelerators never come here.
+"""The CPU's kernels for convolution, chosen by shape. Accelerators never come here.
 
 XLA's CPU convolution nears the machine's peak only for a dense, padded 2-D forward pass. It gets a
 fifth of that in 3-D and for a kernel's gradient, and a hundredth with groups.
@@ -12,54 +12,58 @@ import jax
 import jax.numpy as jnp
 
 from jaxseg.ops.cpu import planes, winograd
-from jaxseg.ops.direct import direct, pieces
-from jaxseg.ops.record import forms
-from jaxseg.ops.window import Window
-from jaxseg.sharding.devices import platform
+from jaxseg.ops.direct import pieces
+from jaxseg.ops.stencil import Stencil
 
-Finish = Callable[[jax.Array, Any], jax.Array]
+Finish = Callable[[jax.Array, jax.Array | None], jax.Array]
 
-# Below this many multiplications, a form would take longer to compile than it could save.
+# Below this many multiplications, a kernel would take longer to compile than it could save.
 _WORTH_IT = 2**22
-
-
-def in_use() -> bool:
-    """Whether convolutions are being traced for the CPU's own forms."""
-    return forms.value != "never" and platform() == "cpu"
+# The same for Winograd's forward pass in 2-D, where XLA's own is good already.
+_WORTH_A_LOOP = 2**30
+# Tests turn this on, to reach every kernel with small inputs.
+at_any_size = jax.make_user_context(False)
 
 
 def convolve(
     parts: Sequence[jax.Array],
     kernel: jax.Array,
-    bias: Any,
-    window: Window,
+    bias: jax.Array | None,
+    window: Stencil,
     groups: int,
     finish: Finish,
 ) -> jax.Array:
-    """`finish(convolution, bias)` of one device's block, in the best form."""
-    dims, forced = len(window.size), forms.value == "always"
+    """`finish(convolution, bias)` of one device's block, with the best kernel."""
+    dims, forced = len(window.size), at_any_size.value
     positions = len(parts[0]) * math.prod(window.output(parts[0].shape[1:-1]))
     work = positions * kernel.size
     if (
         dims == 1
-        or (window == Window.of(dims, 1) and groups == 1)
+        or (window == Stencil.of(dims, 1) and groups == 1)
         or not (forced or work >= _WORTH_IT)
     ):
-        return finish(direct(parts, kernel, window, groups), bias)
+        return finish(planes.plain(parts, kernel, window, groups), bias)
     if groups > 1:
         return finish(planes.grouped(parts[0], kernel, window, groups), bias)
     roomy = positions >= 64 * 4**dims and min(kernel.shape[-2:]) >= 8 and work >= 16 * _WORTH_IT
-    if window.unpadded() == Window.of(dims, 3) and (forced or roomy):
+    if window.unpadded() == Stencil.of(dims, 3) and (forced or roomy):
         return _three_wide(tuple(parts), kernel, bias, window, finish, forced)
     return finish(planes.dense(parts, kernel, window), bias)
 
 
 def _forward(
-    parts: Any, kernel: jax.Array, bias: Any, window: Window, finish: Finish, forced: bool
+    parts: Sequence[jax.Array],
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    window: Stencil,
+    finish: Finish,
+    forced: bool,
 ) -> Any:
     """Winograd's transforms cost by the channel and its products by the pair, so it needs many."""
     inputs, outputs = kernel.shape[-2:]
-    if forced or inputs * outputs / (inputs + outputs) >= (40 if kernel.ndim == 4 else 10):
+    is_wide = inputs * outputs / (inputs + outputs) >= (40 if kernel.ndim == 4 else 10)
+    is_long = kernel.ndim == 5 or math.prod(parts[0].shape[:-1]) * kernel.size >= _WORTH_A_LOOP
+    if forced or (is_wide and is_long):
         return winograd.convolve(parts, kernel, window, lambda y: finish(y, bias))
     return finish(planes.dense(parts, kernel, window), bias)
 
@@ -67,24 +71,31 @@ def _forward(
 _three_wide = jax.custom_vjp(_forward, nondiff_argnums=(3, 4, 5))
 
 
-def _as_is(y: jax.Array, bias: Any) -> jax.Array:
+def _as_is(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y
 
 
 def _saving(
-    parts: Any, kernel: jax.Array, bias: Any, window: Window, finish: Finish, forced: bool
+    parts: Sequence[jax.Array],
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    window: Stencil,
+    finish: Finish,
+    forced: bool,
 ) -> Any:
     y, unfinish = jax.vjp(finish, _forward(parts, kernel, None, window, _as_is, forced), bias)
     return y, (parts, kernel, unfinish)
 
 
 def _backward(
-    window: Window, finish: Finish, forced: bool, saved: Any, cotangent: jax.Array
+    window: Stencil, finish: Finish, forced: bool, saved: Any, cotangent: jax.Array
 ) -> Any:
     parts, kernel, unfinish = saved
     dy, d_bias = unfinish(cotangent)
     dims = len(window.size)
-    back = Window.of(dims, 3, padding=[(2 - before, 2 - after) for before, after in window.padding])
+    back = Stencil.of(
+        dims, 3, padding=[(2 - before, 2 - after) for before, after in window.padding]
+    )
 
     d_parts = tuple(
         _forward([dy], jnp.flip(piece, range(dims)).swapaxes(-1, -2), None, back, _as_is, forced)

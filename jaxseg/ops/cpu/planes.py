@@ -2,25 +2,39 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxseg.ops.direct import direct, pieces
-from jaxseg.ops.numerics import widened
-from jaxseg.ops.window import Window, taps
+from jaxseg.ops.numerics import precision, widened
+from jaxseg.ops.stencil import Stencil, taps
 
 # Groups are merged into dense blocks of about this many channels.
 _BLOCK = 64
 
 
-def dense(parts: Sequence[jax.Array], kernel: jax.Array, window: Window) -> jax.Array:
+def plain(
+    parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil, groups: int = 1
+) -> jax.Array:
+    """XLA's own convolution or, for a kernel of one tap, a matrix product."""
+    if groups > 1 or window != Stencil.of(len(window.size), 1):
+        return direct(parts, kernel, window, groups)
+    products = [
+        jnp.tensordot(x, piece.reshape(piece.shape[-2:]), 1, precision=precision())
+        for x, piece in pieces(parts, kernel)
+    ]
+    return reduce(jnp.add, products)
+
+
+def dense(parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil) -> jax.Array:
     """A volume's planes become a batch of images, for each of the kernel's planes."""
     if len(window.size) == 2:
         return _flat(parts, kernel, window)
-    flat = Window(window.size[1:], window.stride[1:], window.dilation[1:], window.padding[1:])
+    flat = Stencil(window.size[1:], window.stride[1:], window.dilation[1:], window.padding[1:])
     terms = []
     for x, piece in pieces(parts, kernel):
         images = [tap.reshape(-1, *tap.shape[2:]) for tap in taps(x, window, 0, 0)]
@@ -36,15 +50,49 @@ def dense(parts: Sequence[jax.Array], kernel: jax.Array, window: Window) -> jax.
     return y.reshape(len(parts[0]), -1, *y.shape[1:])
 
 
-def _flat(parts: Sequence[jax.Array], kernel: jax.Array, window: Window) -> jax.Array:
+def _flat(parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil) -> jax.Array:
     """On jax 0.10, a conv with no padding is up to five times slower. So pad, and crop."""
     if any(map(any, window.padding)) or max(window.size) == 1:
-        return direct(parts, kernel, window)
+        return reduce(jnp.add, (_convolved(x, piece, window) for x, piece in pieces(parts, kernel)))
     height, _ = window.output(parts[0].shape[1:-1])
-    return direct(parts, kernel, window.padded(0, 0, 1))[:, :height]
+    return _flat(parts, kernel, window.padded(0, 0, 1))[:, :height]
 
 
-def grouped(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolved(x: jax.Array, kernel: jax.Array, window: Stencil) -> jax.Array:
+    """A 2-D convolution whose gradients are channels-last convolutions too.
+
+    JAX's have other layouts. XLA reorders those only outside a `cond`, where recomputing puts them,
+    and otherwise runs them as plain loops, a hundred times as slowly.
+    """
+    return plain([x], kernel, window)
+
+
+def _gradients(window: Stencil, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    convolve = partial(
+        lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"), precision=precision()
+    )
+    around_dy, around_x = [], []
+    for axis, (before, _) in enumerate(window.padding):
+        reach = (window.size[axis] - 1) * window.dilation[axis]
+        unread = before + x.shape[axis + 1] - 1 - (dy.shape[axis + 1] - 1) * window.stride[axis]
+        around_dy.append((reach - before, unread))
+        around_x.append((before, reach - unread))
+    turned = jnp.flip(kernel, (0, 1)).swapaxes(2, 3)
+    dx = convolve(dy, turned, (1, 1), around_dy, window.stride, window.dilation)
+    # The channels of `x` act as a batch, and `dy` as a kernel.
+    as_kernel = jnp.moveaxis(dy, 0, 2)
+    d_kernel = convolve(x.swapaxes(0, 3), as_kernel, window.dilation, around_x, None, window.stride)
+    return dx, jnp.moveaxis(d_kernel, 0, 2)
+
+
+_convolved.defvjp(
+    lambda x, kernel, window: (_convolved(x, kernel, window), (x, kernel)), _gradients
+)
+
+
+def grouped(x: jax.Array, kernel: jax.Array, window: Stencil, groups: int) -> jax.Array:
     """Depthwise, as shifted products. Otherwise a few dense convs with zeros in their kernels."""
     inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
     if inputs == 1:
@@ -62,7 +110,7 @@ def grouped(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax
     return jnp.concatenate(spread, -1)
 
 
-def _depthwise(x: jax.Array, kernel: jax.Array, window: Window, multiplier: int) -> jax.Array:
+def _depthwise(x: jax.Array, kernel: jax.Array, window: Stencil, multiplier: int) -> jax.Array:
     size = window.output(x.shape[1:-1])
     padded = lax.pad(
         x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*p, 0) for p in window.padding), (0, 0, 0)]

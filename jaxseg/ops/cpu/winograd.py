@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxseg.ops.numerics import widened, zero_after
-from jaxseg.ops.window import Window
+from jaxseg.ops.stencil import Stencil
 
 # These round several times less than the usual 0, ±1 and ±2.
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
@@ -87,7 +87,7 @@ class _Chunks:
             inside = inside & (rows >= 0) & (rows < shape[axis])
         return jnp.where(inside, flat, -1).reshape(width**dims, -1)
 
-    def inputs(self, shape: Sequence[int], origin: Sequence[Any], window: Window) -> jax.Array:
+    def inputs(self, shape: Sequence[int], origin: Sequence[Any], window: Stencil) -> jax.Array:
         """The `places` that the chunk whose output starts at `origin` reads."""
         batch, *rows = origin
         starts = [row - before for row, (before, _) in zip(rows, window.padding, strict=True)]
@@ -116,7 +116,7 @@ def _read(parts: Sequence[jax.Array], places: jax.Array) -> jax.Array:
 def convolve(
     parts: Sequence[jax.Array],
     kernel: jax.Array,
-    window: Window,
+    window: Stencil,
     finish: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """`finish` of the convolution, which is applied to each chunk while it is in the cache."""
@@ -151,7 +151,7 @@ def convolve(
     return chunks.loop(locate, step, blank)
 
 
-def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Window) -> jax.Array:
+def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Stencil) -> jax.Array:
     """The kernel's cotangent, summed in the transformed space."""
     dims, inputs, outputs = len(window.size), sum(x.shape[-1] for x in parts), dy.shape[-1]
     chunks = _Chunks.of(dy.shape[:-1], max(inputs, outputs))

@@ -55,6 +55,7 @@ def test_what_weights_cannot_tell_is_printed_and_can_be_given(tmp_path, caplog):
     ("norm", "arguments"),
     [("Weight", {}), ("Batch", {"last_cross": False}), ("Spectral", {})],
 )
+@pytest.mark.exhaustive
 def test_other_arguments_are_read_from_the_weights(tmp_path, norm, arguments):
     from fastai.layers import NormType
 
@@ -63,6 +64,7 @@ def test_other_arguments_are_read_from_the_weights(tmp_path, norm, arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_exported_learner_brings_its_own_steps(tmp_path, caplog):
     from fastai.vision.augment import Resize
 

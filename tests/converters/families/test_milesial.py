@@ -38,7 +38,7 @@ def cases():
             for size in SIZES:
                 quick = (i, variant, size) in QUICK
                 name = "-".join(map(str, [*mesh.values(), *variant, *size]))
-                marks = [] if quick else [pytest.mark.slow]
+                marks = [] if quick else [pytest.mark.slow, pytest.mark.exhaustive]
                 yield pytest.param(mesh, variant, size, marks=marks, id=name)
 
 

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import pickle
 import warnings
 
 import numpy as np
@@ -17,11 +18,11 @@ from PIL import Image
 from jaxseg.converters import families
 from jaxseg.converters.families.configs import malformed
 from jaxseg.converters.families.nnunet_plans import Plans
-from jaxseg.converters.source import Source
+from jaxseg.converters.source import Options, Source
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.pipeline import Intake, prepare
 from jaxseg.io import find_cases
-from jaxseg.recipe import after
+from jaxseg.pipeline.intake import Intake, prepare
+from jaxseg.recipe import Recipe, after
 from tests.converters.families import scans
 from tests.fuzzing import mutations
 from tests.helpers import error, run_cli
@@ -341,6 +342,30 @@ def test_the_batch_norm_trainer_overrides_the_plans(tmp_path):
     write_results(tmp_path, *described(), weights, "nnUNetTrainerBN")
     (module,) = families.load(Source(tmp_path))[1].modules
     assert any(isinstance(layer, torch.nn.BatchNorm3d) for layer in module.modules())
+
+
+def test_postprocessing_is_mentioned_and_on_request_is_nnunets(tmp_path, caplog):
+    theirs = pytest.importorskip("nnunetv2.postprocessing.remove_connected_components")
+    write_results(tmp_path, *described(), {0: fresh_weights()})
+    path = tmp_path / "crossval_results_folds_0" / "postprocessing.pkl"
+    path.parent.mkdir()
+    functions = [theirs.remove_all_but_largest_component_from_segmentation] * 3
+    settings = [{"labels_or_regions": one} for one in (list(np.arange(1, 3)), (1, 2), np.int64(2))]
+    path.write_bytes(pickle.dumps((functions, settings)))
+    assert not families.load(Source(tmp_path))[1].recipe.largest
+    assert f"--postprocessing {path}" in caplog.text
+
+    recipe = families.load(Source(tmp_path, Options(postprocessing=path)))[1].recipe
+    assert Recipe.from_json(json.loads(json.dumps(recipe.to_json()))) == recipe
+    for seed in range(10):
+        mask = np.random.default_rng(seed).choice(3, (5, 9, 8), p=(0.85, 0.1, 0.05))
+        found = after.decide(recipe, np.eye(3, dtype=np.float32)[mask], [])[..., 0]
+        assert (found == theirs.apply_postprocessing(mask, functions, settings)).all()
+        assert (found != mask).any()
+
+    path.write_bytes(pickle.dumps(([print], [{}])))
+    with pytest.raises(JaxsegError, match=r"builtins\.print.*nothing was run"):
+        families.load(Source(tmp_path, Options(postprocessing=path)))
 
 
 def _naming(name):

@@ -61,6 +61,17 @@ def test_a_saved_folder(pretrained, inside):
     assert_same_outputs(rebuild(folder / inside)[1].modules[0], module)
 
 
+@pytest.mark.parametrize(
+    ("encoder", "mean", "std"),
+    [("xception", 0.5, 0.5), ("dpn68", 0.4863, 0.2348), ("tu-mobilevit_xxs", 0, 1)],
+)
+def test_an_encoder_brings_its_own_normalisation(tmp_path, encoder, mean, std):
+    module = smp.Linknet(encoder, encoder_weights=None)
+    module.save_pretrained(tmp_path)
+    found = rebuild(tmp_path, model_args={"encoder_weights": "imagenet"})[1].recipe.steps[-1]
+    assert (found.mean[0], found.std[0]) == pytest.approx((mean, std), abs=1e-4)
+
+
 def copied(pretrained, folder, **changes):
     (folder / "model.safetensors").symlink_to(pretrained[0] / "model.safetensors")
     config = json.loads((pretrained[0] / "config.json").read_text())
@@ -100,6 +111,7 @@ def test_a_config_builds_only_smp_models(tmp_path, pretrained, changes, message)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_bare_unet_with_a_sigmoid_converts_and_exports(tmp_path):
     module = calibrate(smp.Unet("resnet18", activation="sigmoid", **NARROW), SHAPE)
     path = saved(tmp_path, module.state_dict())

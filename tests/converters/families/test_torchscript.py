@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import jaxseg
-from jaxseg.converters.script import Interpreter
+from jaxseg.converters.script import ScriptInterpreter
 from jaxseg.converters.twin import Twin
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits, convert, rebuild
@@ -48,8 +48,8 @@ def compiled(module, kind):
 @pytest.mark.parametrize("make", [networks.Small, Busy])
 def test_the_interpreter_matches_torchscript(make, kind):
     script, x = compiled(calibrate(make(), (3, 32, 48)), kind), networks.picture((3, 23, 37))
-    torch.testing.assert_close(Interpreter(script)(x), script(x), rtol=0, atol=0)
-    assert_same_bits(Interpreter(script).state_dict(), script.state_dict())
+    torch.testing.assert_close(ScriptInterpreter(script)(x), script(x), rtol=0, atol=0)
+    assert_same_bits(ScriptInterpreter(script).state_dict(), script.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,12 @@ def test_the_interpreter_matches_torchscript(make, kind):
         (networks.Small, "scripted"),
         (Busy, "traced"),
         pytest.param(networks.Small, "traced", marks=pytest.mark.slow),
-        pytest.param(Busy, "scripted", marks=pytest.mark.slow),
-        pytest.param(lambda: Twin(3, 2, [(4, 4)] * 3), "traced", marks=pytest.mark.slow),
+        pytest.param(Busy, "scripted", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+        pytest.param(
+            lambda: Twin(3, 2, [(4, 4)] * 3),
+            "traced",
+            marks=[pytest.mark.slow, pytest.mark.exhaustive],
+        ),
     ],
 )
 def test_files_convert_for_any_size_and_export(tmp_path, make, kind):

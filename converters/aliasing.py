@@ -1,0 +1,114 @@
+"""Views and writes in place, as a graph of values that never change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+# Adds a node from an op, its arguments and further fields, and gives a reference to it.
+Emit = Callable[..., Json]
+
+_RESHAPES = (
+    *("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten", "unflatten"),
+    *("squeeze", "unsqueeze", "alias", "detach", "contiguous", "to", "type_as", "dropout"),
+)
+_SWAPS = ("transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T")
+
+
+@dataclass(frozen=True)
+class View:
+    """`op(base, *args, **kwargs)`, or one `piece` of the `pieces` that it gives."""
+
+    op: str
+    args: list[Any]
+    kwargs: Json
+    at: str
+    piece: int | None = None
+    pieces: int = 0
+
+
+@dataclass(eq=False)
+class Cell:
+    """A tensor as the model's code sees it, whose value a later write may change.
+
+    Attributes:
+        value: A reference to its value, as of the `version` of its memory.
+        stored: Its name, if it is a parameter, buffer or constant.
+        has_gradient: False if it was made where autograd was off.
+    """
+
+    value: Json
+    base: "Cell | None" = None
+    view: View | None = None
+    stored: str | None = None
+    has_gradient: bool = True
+    version: int = field(init=False, default=0)
+
+    def __post_init__(self) -> None:
+        self.version = self.root.version
+
+    @property
+    def root(self) -> "Cell":
+        """The tensor that owns the memory."""
+        return self if self.base is None else self.base.root
+
+
+class Memory:
+    """Reads and writes cells. What nothing reads later is pruned from the graph with the rest."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+
+    def read(self, cell: Cell) -> Json:
+        if cell.base is not None and cell.view is not None and cell.version != cell.root.version:
+            cell.value = self._viewed(cell.view, self.read(cell.base), cell.view.piece)
+            cell.version = cell.root.version
+        return dict(cell.value)
+
+    def write(self, cell: Cell, value: Json, is_tracked: bool) -> None:
+        """Give a tensor, and all that share its memory, a new value.
+
+        If autograd does not track the write, gradients go where they would have gone without it.
+        """
+        kept = value
+        if not is_tracked and cell.has_gradient:
+            kept = self._emit("straight_through", [self.read(cell), dict(value)])
+        if cell.base is not None and cell.view is not None:
+            whole = self._put_back(cell.view, self.read(cell.base), dict(value))
+            self.write(cell.base, whole, is_tracked and not cell.view.op.startswith("detach"))
+            cell.value, cell.version = kept, cell.root.version
+            return
+        cell.version += 1
+        if cell.stored is None:
+            cell.value = kept
+        else:
+            self._emit("alias.default", [dict(kept)], writes=cell.stored)
+
+    def _viewed(self, view: View, base: Json, piece: int | None) -> Json:
+        result = self._emit(view.op, [dict(base), *view.args], kwargs=view.kwargs, at=view.at)
+        return result if piece is None else self._emit("python_getitem", [result, piece])
+
+    def _put_back(self, view: View, base: Json, part: Json) -> Json:
+        """The base, with `part` where the view looks at it."""
+        name, args = view.op.partition(".")[0], view.args
+        if view.piece is not None:
+            pieces = [self._viewed(view, base, piece) for piece in range(view.pieces)]
+            pieces[view.piece] = part
+            op, args = "stack.default" if name == "unbind" else "cat.default", [pieces, args[-1]]
+        elif name in ("slice", "select"):
+            op, args = f"{name}_scatter.default", [base, part, *args]
+        elif name == "narrow":
+            stop = self._emit("python_add", args[1:])
+            op, args = "slice_scatter.default", [base, part, args[0], args[1], stop, 1]
+        elif name in _RESHAPES:
+            op, args = "reshape_as.default", [part, base]
+        elif name in _SWAPS:
+            op, args = view.op, [part, *args]
+        elif name == "permute":
+            order = [axis % len(args[0]) for axis in args[0]]
+            op, args = view.op, [part, [order.index(axis) for axis in range(len(order))]]
+        elif name in ("movedim", "moveaxis"):
+            op, args = view.op, [part, args[1], args[0]]
+        else:
+            op, args = f"a write through {name}", [base, part]
+        return self._emit(op, args, at=view.at)

@@ -1,0 +1,130 @@
+"""Hugging Face's `save_pretrained` folders of any `...ForSemanticSegmentation` model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jaxseg.config import read_config
+from jaxseg.converters import reference, require
+from jaxseg.converters.checkpoint import needs_trust
+from jaxseg.converters.families.transformers_recipe import recipe_of
+from jaxseg.converters.messages import gist
+from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.display import few
+from jaxseg.errors import JaxsegError, notice
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_PROCESSOR = "preprocessor_config.json"
+# What to fetch from the Hugging Face Hub.
+FILES = ("config.json", _PROCESSOR, *_WEIGHTS, "*.index.json", "model-*.safetensors", "*.py")
+_QUERY_MODELS = ("ForUniversalSegmentation", "ForInstanceSegmentation", "ForSegmentation")
+# Settings with which transformers fetches code, or another model that may bring its own.
+_FETCHING = ("auto_map", "backbone", "kernel_config", "quantization_config")
+
+
+def recognises(source: Source) -> bool:
+    path = _folder(source) / "config.json"
+    return not source.options.model and path.is_file() and "model_type" in read_config(path)
+
+
+def load(source: Source) -> Rebuilt:
+    folder, trust = _folder(source), source.options.trust
+    config = read_config(folder / "config.json")
+    _check_task(config, folder)
+    processor_path = folder / _PROCESSOR
+    settings = read_config(processor_path) if processor_path.is_file() else None
+    if not trust and (risky := [*_risky(config), *_risky(settings)]):
+        raise needs_trust(folder, f"settings that can fetch or run code ({few(risky)})")
+    require("transformers", "A Hugging Face model", "transformers torchvision")
+    import transformers
+
+    with _loading(folder):
+        module, report = transformers.AutoModelForSemanticSegmentation.from_pretrained(
+            folder,
+            trust_remote_code=trust,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are reported below, by name.
+            **source.options.model_args,
+        )
+        processor = None
+        if settings is not None:
+            loader = transformers.AutoImageProcessor
+            processor = loader.from_pretrained(folder, trust_remote_code=trust)
+    _check_weights(report, folder)
+    recipe = recipe_of(processor, module.config, source.options)
+    return Rebuilt((module,), recipe=recipe, input_shape=_input_shape(module))
+
+
+def _folder(source: Source) -> Path:
+    return source.path.parent if source.path.name in _WEIGHTS else source.path
+
+
+def _check_task(config: dict[str, Any], folder: Path) -> None:
+    name = str((config.get("architectures") or ["ForSemanticSegmentation"])[0])
+    if name.endswith(_QUERY_MODELS):
+        raise JaxsegError(
+            f"{folder} holds {name}, a query model: it gives a mask for each query, not for each "
+            "class. Wrap it so that it returns the classes' scores, as its own post-processing "
+            "computes them, and name that class with --model."
+        )
+    if not name.endswith("ForSemanticSegmentation") and "auto_map" not in config:
+        raise JaxsegError(
+            f"{folder} holds {name}, which does not segment. Give a ...ForSemanticSegmentation "
+            "model, or add a head in a class of your own and use jaxseg.from_torch."
+        )
+
+
+def _risky(config: Any) -> Iterator[str]:
+    for key, value in config.items() if isinstance(config, dict) else ():
+        is_kernel = key.endswith("_implementation") and value not in ("eager", "sdpa")
+        is_plain_name = key == "backbone" and str(value).replace(".", "_").isidentifier()
+        if value and (key in _FETCHING or is_kernel) and not is_plain_name:
+            yield key
+        yield from _risky(value)
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    """Without the library's bars and tables, and with its errors as one message."""
+    from transformers import logging
+
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # It raises many kinds.
+        raise JaxsegError(
+            f"transformers cannot load {folder} ({gist(error)}). Check that the folder is whole, "
+            "or upgrade transformers."
+        ) from error
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()
+
+
+def _check_weights(report: dict[str, Any], folder: Path) -> None:
+    """transformers would go on with random weights."""
+    if lacking := sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])]):
+        raise JaxsegError(
+            f"The weights in {folder} do not fit its config.json. Missing or of another shape: "
+            f"{few(lacking, 3)}. Save the trained model again with save_pretrained."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        notice(f"Not used by the model: {few(unused, 8)}.")
+
+
+def _input_shape(module: Any) -> tuple[int, ...] | None:
+    """A small input if the model takes one, since that is checked sooner. Or its own size."""
+    config = module.config
+    own = getattr(getattr(config, "backbone_config", None) or config, "image_size", 512)
+    channels = getattr(config, "num_channels", 3)
+    for size in ((128, 192), (192, 192), (own, own) if isinstance(own, int) else own):
+        with suppress(JaxsegError):
+            return reference.first_run(module, (channels, *size))[0]
+    return None

@@ -1,0 +1,239 @@
+"""Every private detail of PyTorch that capture relies on.
+
+tests/converters/test_torch_private.py fails if one of them moves.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config as symbolic_config
+import torch.utils.checkpoint
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+tree_map, tree_leaves = pytree.tree_map, pytree.tree_leaves
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+_SAVED_SIZE = re.compile(r"L\[[^\]]*\](?:\[[^\]]*\])*\.size\(\)\[(\d)\]")
+
+
+def sizes_may_be_one() -> AbstractContextManager[Any]:
+    """Without this, export assumes that no open size is 1, and records no guard for it."""
+    return symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def without_op_cache() -> AbstractContextManager[Any]:
+    """With open sizes, looking up an op's result costs export more than working it out again."""
+    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
+def expression(size: Any) -> Any:
+    """A symbolic number's SymPy expression, or a plain number as it is."""
+    return size.node.expr if isinstance(size, SYMBOLIC) else size
+
+
+def example_value(size: Any) -> Any:
+    """What a size was in the example that it was traced with."""
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return self.names[symbol]
+
+    def _print_Float(self, number: Any) -> str:
+        return repr(float(number))
+
+    def _print_Not(self, negation: Any) -> str:
+        return f"(not ({self._print(negation.args[0])}))"
+
+
+def as_python(expression: Any, names: Mapping[Any, str]) -> str:
+    """A SymPy expression as a guard's text. Raises KeyError for a symbol that has no name."""
+    is_plain = isinstance(expression, int | float)
+    return _bare(repr(expression) if is_plain else _Printer(names).doprint(expression))
+
+
+def saved_guards(program: ExportedProgram, axes: list[str]) -> list[str]:
+    """The guards that a loaded program keeps beside its graph, given a name for each input axis."""
+    return [_bare(_SAVED_SIZE.sub(lambda m: axes[int(m[1])], c)) for c in program._guards_code]
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\b(math\.|torch\.(_?sym_)?)", "", text)
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """An op that is being recorded, with its symbolic arguments. `node` gets its result."""
+
+    op: Any
+    args: Any
+    kwargs: Any
+    node: fx.Node | None
+
+
+def call_in_progress(frame: FrameType | None) -> TracedCall | None:
+    """The op inside which `frame` runs. None between ops, where the model's own code runs."""
+    while frame is not None:
+        if frame.f_code.co_name == "proxy_call" and "proxy_out" in frame.f_locals:
+            found = frame.f_locals
+            return TracedCall(
+                found["func"], found["args"], found["kwargs"], found["proxy_out"].node
+            )
+        frame = frame.f_back
+    return None
+
+
+# Is told of an expression, the value that it had, whether that became a new guard, and the frame.
+Listener = Callable[[Any, Any, bool, FrameType], None]
+
+
+@contextmanager
+def watching_sizes(listener: Listener) -> Iterator[None]:
+    """Report each time that a symbolic size is turned into a plain truth value or number."""
+
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(node: SymNode, *args: Any) -> Any:
+            asked, guards = node.expr, node.shape_env.guards  # type: ignore[union-attr]
+            count = len(guards)
+            value = method(node, *args)
+            if asked.free_symbols:
+                listener(asked, value, len(guards) > count, sys._getframe(1))
+            return value
+
+        return call
+
+    with ExitStack() as undo:
+        for name in ("guard_bool", "guard_int", "guard_float", "guard_size_oblivious"):
+            undo.enter_context(mock.patch.object(SymNode, name, watched(getattr(SymNode, name))))
+        yield
+
+
+def is_aten(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def decomposed(node: fx.Node) -> fx.GraphModule | None:
+    """A node's op in terms of simpler ones, if PyTorch knows how. It takes `all_input_nodes`."""
+    op: Any = node.target
+    rule = torch._decomp.decomposition_table.get(op)
+    if rule is None and op._can_decompose():
+        rule = op.decompose
+    if rule is None:
+        return None
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(inputs, values, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        # Tracing would take a call of the op's own C++ for a call of the op.
+        with torch._C.DisableTorchFunction():
+            return rule(*args, **kwargs)
+
+    examples = [source.meta["val"] for source in inputs]
+    try:
+        with torch._guards.detect_fake_mode([examples, node.meta["val"]]), sizes_may_be_one():  # type: ignore[union-attr]
+            return make_fx(call, pre_dispatch=True)(*examples)
+    except Exception:  # A rule may refuse its arguments in any way.
+        return None
+
+
+def set_grad_enabled_unseen(enabled: bool) -> None:
+    """Switch autograd as its own C++ does, which export does not record."""
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(enabled)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `register_hook` has added to a tensor."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+@contextmanager
+def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for tensor in tensors:
+            for table in filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)):
+                undo.enter_context(mock.patch.dict(table, clear=True))
+        yield
+
+
+def backward_hooks(module: torch.nn.Module) -> dict[str, list[Callable[..., Any]]]:
+    """A module's hooks on the gradients of its "output" and "input", and the "legacy" ones."""
+    full, legacy = module._get_backward_hooks()
+    return {"output": module._get_backward_pre_hooks(), "input": full, "legacy": legacy}
+
+
+def forward_hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def share_members(wrapper: torch.nn.Module, module: torch.nn.Module) -> None:
+    """Give `wrapper` the module's own tables of parameters, buffers and children."""
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(wrapper)[name] = vars(module)[name]
+
+
+def is_graph_retained() -> bool:
+    """Whether the backward pass that is running was given `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def leaves_behind(y: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that autograd's graph leads to from `y`."""
+    if y.grad_fn is None:
+        return [y] if y.requires_grad else []
+    seen, pending = set[Any](), list[Any]([y.grad_fn])
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's own buffers."""
+    return module._buffers
+
+
+def has_setup_context(function: type[torch.autograd.Function]) -> bool:
+    """Whether a Function's `forward` takes no context."""
+    return function.setup_context is not torch.autograd.Function.setup_context
+
+
+@contextmanager
+def plain_checkpoints(
+    around: Callable[[Callable[[], Any]], AbstractContextManager[Any]],
+) -> Iterator[None]:
+    """Make `checkpoint(use_reentrant=False)` a plain call, inside `around(a way to repeat it)`."""
+
+    def stand_in(*_: Any, **__: Any) -> Iterator[None]:
+        caller = sys._getframe(1).f_locals
+        function, args, kwargs = caller["function"], caller["args"], caller["kwargs"]
+        with around(lambda: function(*args, **kwargs)):
+            yield
+
+    names = (f"_checkpoint_without_reentrant_generator{end}" for end in ("_impl", ""))
+    name = next(name for name in names if hasattr(torch.utils.checkpoint, name))
+    with mock.patch.object(torch.utils.checkpoint, name, stand_in):
+        yield

@@ -1,0 +1,63 @@
+"""The flags that say what files hold, and which of them go together."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxseg.errors import JaxsegError
+
+if TYPE_CHECKING:
+    from jaxseg.io.axes import Reading
+
+Series = Annotated[
+    str | None,
+    typer.Option(help="Of several DICOM stacks, the one with this number, UID or description."),
+]
+Level = Annotated[
+    int | None, typer.Option(min=0, help="Take this level of a pyramid as the image. 0 is finest.")
+]
+Nodata = Annotated[
+    str | None,
+    typer.Option(help="The value of pixels without data, such as -9999 or nan, or none."),
+]
+InputSpacing = Annotated[
+    str | None,
+    typer.Option(help="The size of the image's pixels, such as 0.25, or z,y,x. Default: its own."),
+]
+ImageSuffix = Annotated[
+    str | None, typer.Option(help="What images' names end in, such as _rgb. Others are left out.")
+]
+MaskSuffix = Annotated[
+    str | None, typer.Option(help="What masks' names end in, such as _truth. Others are left out.")
+]
+SkipUnlabelled = Annotated[
+    bool, typer.Option("--skip-unlabelled", help="Leave out images that have no mask.")
+]
+
+
+def parse_reading(
+    series: str | None, level: int | None, nodata: str | None, spacing: str | None
+) -> "Reading":
+    from jaxseg.io.axes import Reading
+
+    return Reading(series, level, _nodata(nodata), _spacing(spacing))
+
+
+def _nodata(text: str | None) -> Any:
+    try:
+        return text if text is None else "none" if text.lower() == "none" else float(text)
+    except ValueError:
+        raise JaxsegError(f"Cannot read --nodata {text!r}. Write -9999, nan or none.") from None
+
+
+def _spacing(text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        sizes = tuple(map(float, text.lower().replace("x", ",").replace("×", ",").split(",")))
+        if len(sizes) <= 3 and all(0 < size < math.inf for size in sizes):
+            return sizes
+    except ValueError:
+        pass
+    raise JaxsegError(f"Cannot read --input-spacing {text!r}. Write it as in 0.25 or 2,0.5,0.5.")

@@ -1,0 +1,138 @@
+"""JPEG 2000 and GDAL's virtual mosaics (VRT), through rasterio."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from jaxseg.display import printable
+from jaxseg.errors import JaxsegError
+from jaxseg.io import places
+from jaxseg.io.axes import Wanted
+from jaxseg.io.image import Image
+from jaxseg.lazy import Box, Lazy
+
+_SOURCES = ("sourcefilename", "sourcedataset", "dempath", "x_dataset", "y_dataset")
+# How the files that a mosaic may be made of begin: TIFF, JPEG, PNG, JPEG 2000 twice, and Erdas.
+_STARTS = (b"II", b"MM", b"\xff\xd8", b"\x89PNG", b"\0\0\0\x0cjP", b"\xff\x4f", b"EHFA")
+
+
+def _library() -> Any:
+    try:
+        import rasterio
+    except ImportError:
+        raise JaxsegError(
+            "JPEG 2000 and VRT files need rasterio: pip install 'jaxseg[maps]'"
+        ) from None
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    return rasterio
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    rasterio, driver = _library(), "VRT" if path.suffix.lower() == ".vrt" else "JP2OpenJPEG"
+    with (
+        rasterio.Env(GDAL_VRT_ENABLE_PYTHON="NO"),
+        rasterio.open(path.absolute(), driver=driver) as dataset,
+    ):
+        yield dataset
+
+
+def read(path: Path, name: str, wanted: Wanted) -> Image:
+    if path.suffix.lower() == ".vrt":
+        _check_sources(path, set())
+    with _opened(path) as dataset:
+        dtype, kinds = np.result_type(*dataset.dtypes), [one.name for one in dataset.colorinterp]
+        flags = {flag.name for flag in dataset.mask_flag_enums[0]}
+        stored, valid = _level(path, dataset, 1)
+        palette = _palette(dataset) if kinds == ["palette"] and not wanted.stored else None
+        image = Image(
+            name,
+            stored,
+            dtype,
+            "CYX",
+            alpha=kinds[-1] == "alpha",
+            colours=None if palette is None else lambda indices: palette[indices[..., 0]],
+            chunked=True,
+            place=_place(dataset),
+            nodata=dataset.nodata,
+            valid=valid if flags == {"per_dataset"} else None,
+        )
+        levels = [image.reduced(*_level(path, dataset, step)) for step in dataset.overviews(1)]
+    return replace(image, levels=tuple(levels))
+
+
+def _level(path: Path, dataset: Any, step: int) -> tuple[Lazy, Any]:
+    """The pixels and the mask at one of GDAL's overviews, which it picks by the size asked for."""
+    shape, dtype = [-(-size // step) for size in dataset.shape], np.result_type(*dataset.dtypes)
+    factors = np.divide(dataset.shape, shape)
+
+    def window(box: Box) -> dict[str, Any]:
+        ends = [(cut.start * by, cut.stop * by) for cut, by in zip(box, factors, strict=True)]
+        part = _library().windows.Window.from_slices(*ends)
+        return {"window": part, "out_shape": tuple(cut.stop - cut.start for cut in box)}
+
+    def pixels(box: Box) -> np.ndarray:
+        with _opened(path) as opened:
+            bands = opened.indexes[box[0]]  # One by one, as they may differ in type.
+            return np.stack([opened.read(i, out_dtype=dtype, **window(box[1:])) for i in bands])
+
+    def valid(box: Box) -> np.ndarray:
+        with _opened(path) as opened:
+            return opened.read_masks(1, **window(box)) > 0
+
+    return Lazy((dataset.count, *shape), pixels), valid
+
+
+def _palette(dataset: Any) -> np.ndarray:
+    table = np.zeros((np.iinfo(dataset.dtypes[0]).max + 1, 3), np.uint8)
+    for index, colour in dataset.colormap(1).items():
+        table[index] = colour[:3]
+    return table
+
+
+def _place(dataset: Any) -> places.Place | None:
+    """GDAL says the place in GeoTIFF's terms, by writing a GeoTIFF of one pixel."""
+    points, system = dataset.gcps
+    where = {"crs": dataset.crs or system, "gcps": points or None, "rpcs": dataset.rpcs}
+    if not dataset.transform.is_identity:
+        where |= {"transform": dataset.transform, "gcps": None}
+    with _library().MemoryFile() as memory:
+        memory.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", **where).close()
+        with tifffile.TiffFile(io.BytesIO(memory.read())) as file:
+            tags = file.pages.first.tags
+            found = {code: tags[code].value for code in places.TAGS if code in tags}
+    return places.Place(found) if found else None
+
+
+def _check_sources(path: Path, seen: set[Path]) -> None:
+    """A mosaic can name servers as well as files. Only pictures on this machine are read."""
+    seen.add(path.resolve())
+    for element in ElementTree.parse(path).iter():
+        flags = {key.lower(): value for key, value in element.attrib.items()}
+        names = (element.tag.rpartition("}")[2], flags.get("key", ""))
+        if not any(name.lower() in _SOURCES for name in names):
+            continue
+        text = (element.text or "").strip()
+        source = path.parent / text if flags.get("relativetovrt") == "1" else Path(text)
+        if "://" in text or not source.is_file():
+            raise JaxsegError(
+                f"{printable(path)} is made from {printable(text[:200])}, which is not a file on "
+                "this machine. Put the file there, or make one GeoTIFF with gdal_translate."
+            )
+        with source.open("rb") as file:
+            is_picture = file.read(8).startswith(_STARTS)
+        if not is_picture and source.suffix.lower() != ".vrt":
+            raise JaxsegError(
+                f"{printable(path)} is made from {printable(source)}, which is not a TIFF, JPEG, "
+                "PNG, JPEG 2000, Erdas or VRT file. Make one GeoTIFF with gdal_translate."
+            )
+        if not is_picture and source.resolve() not in seen:
+            _check_sources(source, seen)

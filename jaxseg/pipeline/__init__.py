@@ -1,0 +1,1 @@
+"""From files to masks: reading, the recipe, sliding windows, streaming and folder runs."""

@@ -1,0 +1,225 @@
+"""Running tasks. While the devices work on one image, the next is read and the last is written.
+
+Small images are read several at a time, so that they can share a program and take a device each.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxseg.atomic import DiskFullError, all_or_none, locked
+from jaxseg.display import printable
+from jaxseg.errors import JaxsegError
+from jaxseg.inference.runner import NetworkRunner
+from jaxseg.io import Image, formats, write_image
+from jaxseg.io.overlay import overlay
+from jaxseg.lazy import Lazy, Pixels, thinned
+from jaxseg.pipeline import nodata, streaming
+from jaxseg.pipeline.intake import Intake, prepare
+from jaxseg.pipeline.result import Result, decision_for, infer
+from jaxseg.pipeline.scratch import Scratch
+from jaxseg.pipeline.tasks import Task
+from jaxseg.pipeline.windows import Progress
+from jaxseg.recipe import after
+from jaxseg.recipe.canvas import Canvas
+from jaxseg.sharding.hosts import from_each_process
+
+_FAILURES = (JaxsegError, OSError, MemoryError)
+_THUMBNAIL_PIXELS = 2**24
+_SMALL_PIXELS = 2**21
+_READ_AHEAD_IMAGES, _READ_AHEAD_VALUES = 32, 2**25
+
+# An image, and its canvas unless it is to be streamed. Or else what went wrong in reading it.
+Read = Future[tuple[Image, Canvas | None]]
+Decide = Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a task ended. Its outputs are those that were written: none if it was done before."""
+
+    task: Task
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class FolderRun:
+    """With several processes, each makes the same calls, and only the first writes."""
+
+    runner: NetworkRunner
+    intake: Intake
+    overwrite: bool = False
+    progress: Progress | None = None
+
+    def run(self, tasks: Sequence[Task]) -> Generator[Outcome]:
+        """Give an outcome for each task. One that fails does not stop the rest."""
+        # Runs on other images may share the folder. One on the same images starts where this does.
+        first = next(iter(tasks[0].outputs.values()))
+        with nullcontext() if jax.process_index() else locked(first):
+            yield from self._run(self._remaining(tasks))
+
+    def _run(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
+        yield from (Outcome(task) for task in tasks if not task.outputs)
+        tasks = [task for task in tasks if task.outputs]
+        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+            unread, behind = iter(tasks), None
+            ahead = reader.submit(self._read_several, unread)
+            while group := ahead.result():
+                ahead = reader.submit(self._read_several, unread)
+                calls = self._calls_for(group)
+                while group:
+                    task, read = group.pop(0)
+                    write = self._compute(task, read, calls.pop(read, None))
+                    if behind:
+                        yield behind.result()
+                    behind = writer.submit(_attempt, task, write)
+            if behind:
+                yield behind.result()
+
+    def _remaining(self, tasks: Sequence[Task]) -> list[Task]:
+        paths = [path for task in tasks for path in task.outputs.values()]
+        wanted = np.array([self.overwrite or not os.path.lexists(path) for path in paths])
+        needed = iter(from_each_process(wanted)[0])
+        return [
+            replace(
+                task, outputs={kind: path for kind, path in task.outputs.items() if next(needed)}
+            )
+            for task in tasks
+        ]
+
+    def _read_several(self, unread: Iterator[Task]) -> list[tuple[Task, Read]]:
+        """The next task and, while they are small, some more."""
+        group, room = [], _READ_AHEAD_VALUES
+        for task in itertools.islice(unread, _READ_AHEAD_IMAGES):
+            read: Read = Future()
+            group.append((task, read))
+            try:
+                read.set_result(self._read(task))
+            except Exception as error:
+                read.set_exception(error)
+            canvas = self._small_canvas(read)
+            if canvas is None or (room := room - math.prod(canvas.pixels.shape)) <= 0:
+                break
+        return group
+
+    def _small_canvas(self, read: Read) -> Canvas | None:
+        """Several hosts might not read the same images, so they take one at a time."""
+        canvas = None if read.exception() or jax.process_count() > 1 else read.result()[1]
+        if canvas is None or math.prod(canvas.shape) > _SMALL_PIXELS:
+            return None
+        recipe = self.intake.recipe
+        return None if recipe.window or recipe.flips or canvas.slice_axis is not None else canvas
+
+    def _calls_for(self, group: Sequence[tuple[Task, Read]]) -> dict[Read, Decide]:
+        """What runs the network on each of the small images, if there are several."""
+        by_rule: dict[after.Rule | None, dict[Read, np.ndarray]] = {}
+        for task, read in group:
+            if canvas := self._small_canvas(read):
+                rule = decision_for(self.intake.recipe, canvas, task.needs_logits)
+                by_rule.setdefault(rule, {})[read] = np.asarray(canvas.pixels, np.float32)[None]
+        calls: dict[Read, Decide] = {}
+        for rule, batches in by_rule.items():
+            if len(batches) > 1:
+                later = self.runner.decide_later(list(batches.values()), rule)
+                calls |= zip(batches, later, strict=True)
+        return calls
+
+    def _read(self, task: Task) -> tuple[Image, Canvas | None]:
+        image = task.case.open(self.intake.wanted)
+        self._check_pictures(task, image)
+        if streaming.suits(self.intake, image, task.outputs):
+            return image, None
+        return image, prepare(self.intake, image)
+
+    def _check_pictures(self, task: Task, image: Image) -> None:
+        """Refuse a PNG that could not hold its output, before the work rather than after."""
+        from jaxseg.io import picture
+
+        recipe, count = self.intake.recipe, self.runner.model.classes
+        masks = count if recipe.decision == "multilabel" else 1
+        mask = after.label_values(recipe, np.zeros((1, masks), after.class_type(count)))
+        if recipe.decision == "none":
+            mask = np.zeros((1, count), np.uint8 if image.dtype == bool else image.dtype.name)
+        for kind, path in task.outputs.items():
+            if kind != "overlay" and formats.format_of(path) == "picture":
+                pixel = mask if kind == "mask" else np.zeros((1, count), np.float32)
+                picture.check((*image.shape, pixel.shape[-1]), pixel.dtype)
+
+    def _compute(self, task: Task, read: Read, decide: Decide | None) -> Callable[[], None]:
+        """Run the network, and give the host's work that is left, which raises if this failed."""
+        try:
+            readable = from_each_process(np.array(read.exception() is None)).all()
+            image, canvas = read.result()
+            if not readable:
+                raise JaxsegError(f"Another process could not read {image.name}.")
+            if canvas is None:
+                result = streaming.stream(self.runner, self.intake, image, task, self.progress)
+            else:
+                recipe, keep = self.intake.recipe, task.needs_logits
+                result = infer(self.runner, recipe, canvas, keep, self.progress, decide)
+            return partial(self._finish, task.outputs, image, result)
+        except _FAILURES as error:
+            failed: Future[None] = Future()
+            failed.set_exception(error)
+            return failed.result
+
+    def _finish(self, outputs: Mapping[str, Path], image: Image, result: Result) -> None:
+        """Write the outputs. What was streamed to disk is kept until that has worked."""
+        is_written = False
+        try:
+            if jax.process_index() == 0:
+                self._write(outputs, image, result)
+            is_written = True
+        finally:
+            if isinstance(result.output, Scratch):
+                result.output.close(keep=not is_written)
+
+    def _write(self, outputs: Mapping[str, Path], image: Image, result: Result) -> None:
+        with all_or_none():
+            for kind, path in outputs.items():
+                if kind == "overlay":
+                    picture = _overlay(image, nodata.marked(image, result.classes, 0))
+                    plain = Image(image.name, picture, picture.dtype, "YXC")
+                    write_image(path, picture, plain, overwrite=self.overwrite)
+                else:
+                    pixels, value = _output(kind, image, result)
+                    like = image.enlarged(pixels.shape[:-1])
+                    write_image(path, pixels, like, overwrite=self.overwrite, nodata=value)
+
+
+def _output(kind: str, image: Image, result: Result) -> tuple[Pixels, float | None]:
+    """An output, and the value that it has where the image holds no data."""
+    if kind == "mask":
+        return nodata.marked_mask(image, result.mask(), result.recipe)
+    if kind == "probabilities" and image.has_nodata:
+        return nodata.marked(image, result.probabilities(), np.nan), np.nan
+    return getattr(result, kind)(), None
+
+
+def _overlay(image: Image, classes: Pixels) -> np.ndarray:
+    """An image that was streamed is thinned out to a size that a viewer can open."""
+    if isinstance(classes, np.ndarray):
+        return overlay(image.read(), classes)
+    stride = math.ceil((math.prod(image.shape) / _THUMBNAIL_PIXELS) ** (1 / len(image.shape)))
+    return overlay(thinned(Lazy.of(image.shape, image.read), stride), thinned(classes, stride))
+
+
+def _attempt(task: Task, work: Callable[[], None]) -> Outcome:
+    try:
+        work()
+    except DiskFullError:  # Every other task would fail too.
+        raise
+    except MemoryError:
+        return Outcome(task, "The host ran out of memory. A tiled TIFF or Zarr would be streamed.")
+    except _FAILURES as error:
+        return Outcome(task, "\n".join(map(printable, str(error).split("\n"))))
+    return Outcome(task)

@@ -1,0 +1,128 @@
+"""From a tiled TIFF or Zarr to another, a box at a time, with the mask of the whole image."""
+
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.identity import array_digest, digest, stamp_digest
+from jaxseg.inference.runner import NetworkRunner
+from jaxseg.io import Image, formats
+from jaxseg.lazy import Pixels, boxes
+from jaxseg.models.identity import network_digest
+from jaxseg.models.weights import named_weights
+from jaxseg.pipeline.intake import Intake, prepare
+from jaxseg.pipeline.result import Result, can_decide_first, grid_for
+from jaxseg.pipeline.scratch import Scratch
+from jaxseg.pipeline.tasks import Task
+from jaxseg.pipeline.windows import Progress, WindowGrid, blend
+from jaxseg.recipe import after
+from jaxseg.recipe.before import needs_whole_image
+from jaxseg.recipe.zoom import zoomed, zoomed_box
+
+STREAM_ABOVE = 2**23  # Pixels. A 4K frame is just under, and is quicker in one piece.
+_BOX_VALUES = 2**27  # Of input and output together, in one box of windows.
+
+
+def suits(intake: Intake, image: Image, outputs: Mapping[str, Path]) -> bool:
+    """Whether to stream. If only the recipe or an output is in the way of it, say so."""
+    if not image.chunked or math.prod(image.shape) <= STREAM_ABOVE:
+        return False
+    recipe = intake.recipe
+    reasons = [
+        f"{path.name} is neither TIFF nor Zarr"
+        for kind, path in outputs.items()
+        if kind != "overlay" and formats.format_of(path) not in ("tiff", "zarr")
+    ]
+    reasons += [f"the recipe must {s.describe()}" for s in recipe.steps if needs_whole_image(s)]
+    reasons += [f"the recipe must {step.describe()}" for step in recipe.largest]
+    if recipe.flips and not recipe.window and len(image.shape) == intake.spatial_dims:
+        reasons.append("flips without windows need all of it")
+    if reasons and math.prod(image.shape) > 8 * STREAM_ABOVE:
+        notice(f"Reading all of {image.name} into memory, not streaming it: {reasons[0]}.")
+    return not reasons
+
+
+def stream(
+    runner: NetworkRunner, intake: Intake, image: Image, task: Task, progress: Progress | None
+) -> Result:
+    """Run the network over an image. The result's output is a `Scratch`, beside the task's own."""
+    recipe, classes = intake.recipe, runner.model.classes
+    canvas = prepare(intake, image, lazily=True)
+    grid = grid_for(runner, recipe, canvas)
+    size = zoomed(canvas.shape, grid.zoom)
+    decides = can_decide_first(recipe, canvas, task.needs_logits)
+    rule = after.Rule.of(recipe) if decides else None
+    if grid.is_whole_image and runner.output_size((1, *canvas.pixels.shape), rule) != size:
+        raise JaxsegError(
+            f"This network's output is smaller than its input, so {image.name} cannot be streamed "
+            "through it whole. Add --window 1024x1024, or write a .npy or .png."
+        )
+    channels = 1 if decides and recipe.decision != "multilabel" else classes
+    edge = 256 if intake.spatial_dims == 2 else 32
+    first = next(iter(task.outputs.values()))
+    scratch = Scratch(
+        folder=None if jax.process_index() else first.with_name(f".{first.name}.jaxseg-partial"),
+        key=_identity(runner, intake, task, decides),
+        shape=(*size, channels),
+        chunks=tuple(1 if axis == canvas.slice_axis else edge for axis in range(len(canvas.shape))),
+        dtype=after.class_type(classes) if decides else np.float32,
+    )
+    try:
+        if grid.is_whole_image:
+            runner.stream(canvas.pixels, scratch, rule, progress)
+        else:
+            _stream_windows(runner, canvas.pixels, grid, rule, scratch, progress)
+    except BaseException as error:
+        # After a mistake, a rerun would fail in the same way. After anything else, it goes on.
+        is_mistake = isinstance(error, JaxsegError) and not isinstance(error, OSError)
+        scratch.close(keep=not is_mistake)
+        raise
+    return Result.of(recipe, canvas, grid, scratch, is_decided=decides)
+
+
+def _stream_windows(
+    runner: NetworkRunner,
+    source: Pixels,
+    grid: WindowGrid,
+    rule: after.Rule | None,
+    scratch: Scratch,
+    progress: Progress | None,
+) -> None:
+    size = _box_size(grid, scratch.chunks, runner.model.classes + source.shape[-1])
+    every_box = list(boxes(grid.shape, size))
+    for done, box in enumerate(every_box, 1):
+        if not scratch.has(target := zoomed_box(box, grid.zoom)):
+            scratch[target] = blend(runner, source, grid, box, rule=rule)
+        if progress:
+            progress(done, len(every_box))
+
+
+def _box_size(grid: WindowGrid, chunks: Sequence[int], channels: int) -> list[int]:
+    """Windows on a box's border run once for each side, so boxes are as large as is safe."""
+    edge = (_BOX_VALUES / channels) ** (1 / len(grid.network_size))
+    return [
+        1 if axis == grid.slice_axis else chunk * math.ceil(max(edge - 2 * size, size) / chunk)
+        for axis, (size, chunk) in enumerate(zip(grid.size, chunks, strict=True))
+    ]
+
+
+def _identity(runner: NetworkRunner, intake: Intake, task: Task, decides: bool) -> str:
+    """Everything that decides what a run computes."""
+    if jax.process_count() > 1:  # The other processes could not tell which boxes to skip.
+        return secrets.token_hex()
+    weights = named_weights(runner.model).values()
+    return digest(
+        {
+            "network": network_digest(runner.model),
+            "weights": [array_digest(np.asarray(variable[...])) for variable in weights],
+            "precision": runner.precision,
+            "image": stamp_digest(task.case.files),
+            "reading and recipe": repr(intake),
+            "decides": decides,
+        }
+    )

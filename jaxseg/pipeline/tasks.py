@@ -1,0 +1,159 @@
+"""Deciding which file gets each output of each image, before any work is done."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxseg.atomic import check_writable
+from jaxseg.display import printable
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io import Case, find_cases, formats
+from jaxseg.io.cases import is_folder
+from jaxseg.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Task:
+    """One image, and the paths of its "mask", "logits", "probabilities" and "overlay"."""
+
+    case: Case
+    outputs: Mapping[str, Path]
+    in_folder: bool = False  # So an output that exists is done, rather than in the way.
+
+    @property
+    def needs_logits(self) -> bool:
+        return "logits" in self.outputs or "probabilities" in self.outputs
+
+
+def plan_tasks(
+    inputs: Sequence[Path], outputs: Mapping[str, Path | None], recipe: Recipe, overwrite: bool
+) -> list[Task]:
+    """Pair images with outputs, which are files for one image and folders for several."""
+    if missing := [path for path in inputs if not os.path.lexists(path)]:
+        raise JaxsegError(f"{printable(missing[0])} does not exist.")
+    for kind in ("probabilities", "overlay") if recipe.decision == "none" else ():
+        if outputs.get(kind) is not None:
+            raise JaxsegError(f"This model gives an image, and no classes. Leave out --{kind}.")
+    found = find_cases(inputs, recipe.channel_files)
+    folders = [path for path in inputs if is_folder(path)]
+    several = len(found) > 1 or bool(folders)
+    for path in outputs.values():
+        if path is not None and several and _names_a_file(path):
+            raise JaxsegError(
+                f"{printable(path)} names one file, but the input is a folder or several images. "
+                "Name a folder for their outputs."
+            )
+    cases = _without_outputs(found, outputs, recipe)
+    tasks = []
+    for case, name in zip(cases, _names(cases), strict=True):
+        paths = {}
+        for kind, path in outputs.items():
+            end = _suffix(kind, case, recipe)
+            if path is not None:
+                paths[kind] = path if _names_a_file(path) else path / (name + end)
+            elif kind == "mask":
+                paths[kind] = _default(case, name, end, folders, recipe)
+        tasks.append(Task(case, paths, several))
+    # What only looks like an old output may be somebody's image, so --overwrite spares it.
+    _check(tasks, found if overwrite else cases, overwrite)
+    return tasks
+
+
+def _without_outputs(
+    cases: list[Case], outputs: Mapping[str, Path | None], recipe: Recipe
+) -> list[Case]:
+    """Leave out what an earlier run wrote among its inputs: `a.png`, if that is `a.jpg`'s mask."""
+    written = set()
+    for kind, folder in outputs.items():
+        if folder is None or _names_a_file(folder):
+            continue
+        folder = folder.resolve()
+        for case in cases:
+            names = (case.name, _longer(case.name, case))
+            paths = {folder / (name + _suffix(kind, case, recipe)) for name in names}
+            written |= paths - {case.files[0].resolve()}
+    kept = [case for case in cases if case.files[0].resolve() not in written]
+    if not 0 < len(kept) < len(cases):
+        return cases
+    example = next(case.files[0] for case in cases if case.files[0].resolve() in written)
+    notice(
+        f"Taking {len(cases) - len(kept)} file(s), such as {printable(example)}, for the outputs "
+        "of an earlier run, since they have those names. If they are images, choose another -o."
+    )
+    return kept
+
+
+def _names_a_file(path: Path) -> bool:
+    if path.is_dir():
+        return formats.format_of(path) == "zarr"
+    return path.exists() or (path.suffix[1:2].isalpha() and len(path.suffix) <= 5)
+
+
+def _suffix(kind: str, case: Case, recipe: Recipe) -> str:
+    own = formats.mask_suffix(case.files[0])
+    outgrows_png = kind == "probabilities" or recipe.decision == "multilabel"
+    default = ".tif" if own == ".png" and outgrows_png else own
+    return {"logits": ".npy", "overlay": ".png"}.get(kind, default)
+
+
+def _default(case: Case, name: str, end: str, folders: list[Path], recipe: Recipe) -> Path:
+    """`photo.png` gives `photo_mask.png`, and `images/a.png` gives `images_masks/a.png`."""
+    word = "output" if recipe.decision == "none" else "mask"
+    if case.files[0].parent not in folders:
+        return _named(case.files[0]).with_name(f"{name}_{word}{end}")
+    folder = _named(case.files[0].parent)
+    return folder.with_name(f"{folder.name}_{word}s") / (name + end)
+
+
+def _named(path: Path) -> Path:
+    return path.resolve() if path.name in ("", "..") else path
+
+
+def _names(cases: list[Case]) -> list[str]:
+    """Each case's name. Those that share one get their suffix too, and then their folder."""
+    names = [case.name for case in cases]
+    for _ in range(max(len(case.files[0].absolute().parts) for case in cases) + 1):
+        counts = Counter(map(_folded, names))
+        if max(counts.values()) == 1:
+            break
+        for i, case in enumerate(cases):
+            if counts[_folded(names[i])] > 1:
+                names[i] = _longer(names[i], case)
+    return names
+
+
+def _longer(name: str, case: Case) -> str:
+    path = case.files[0].absolute()
+    end = path.name[len(formats.stem(path)) :].replace(".", "_")
+    options = [case.name, case.name + end]
+    for folder in path.parents:
+        options.append(f"{folder.name}_{options[-1]}")
+    return next((option for option in options if len(option) > len(name)), name)
+
+
+def _folded(name: object) -> str:
+    """Names that are the same on a Mac's or a Windows disk."""
+    return unicodedata.normalize("NFC", str(name)).casefold()
+
+
+def _check(tasks: Iterable[Task], cases: Iterable[Case], overwrite: bool) -> None:
+    inputs = {file.resolve() for case in cases for file in case.files}
+    taken: dict[str, str] = {}
+    for task in tasks:
+        for kind, path in task.outputs.items():
+            formats.check_output_name(path)
+            if path.resolve() in inputs:
+                raise JaxsegError(
+                    f"The {kind} would replace the input {printable(path)}. Write it elsewhere."
+                )
+            what = f"the {kind} of {printable(task.case.files[0])}"
+            if (other := taken.setdefault(_folded(path.resolve()), what)) != what:
+                raise JaxsegError(
+                    f"Both {other} and {what} would be {printable(path)}. Rename an input, or give "
+                    "each kind of output a folder of its own."
+                )
+            if overwrite or not task.in_folder:
+                check_writable(path, overwrite=overwrite)

@@ -1,0 +1,82 @@
+"""`jaxseg.Predictor`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxseg.errors import JaxsegError
+from jaxseg.inference.runner import NetworkRunner
+from jaxseg.io import find_cases, from_array
+from jaxseg.lazy import in_memory
+from jaxseg.models.base import Model
+from jaxseg.pipeline.intake import Intake, prepare
+from jaxseg.pipeline.nodata import marked_mask
+from jaxseg.pipeline.result import infer
+from jaxseg.recipe import Recipe
+
+
+class Predictor(NetworkRunner):
+    """Runs a model across devices, within a memory budget, with the whole-image answer.
+
+    It takes a snapshot of the weights, and runs in eval mode. It compiles for the first shape that
+    it is given, and inputs of other sizes then share a few more programs.
+
+    >>> import numpy as np, jaxseg
+    >>> from flax import nnx
+    >>> model = jaxseg.UNet(3, 2, widths=(4,), rngs=nnx.Rngs(0))  # or jaxseg.load("model.jaxseg")
+    >>> predictor = jaxseg.Predictor(model, memory="4GiB")
+    >>> predictor.segment(np.zeros((48, 64, 3), np.uint8)).shape
+    (48, 64)
+
+    Args:
+        model: A `UNet`, a converted model, or any NNX module on channels-last arrays.
+        mesh: A mesh, or a list of devices to split where the halo is least. Default: the mesh
+            that is set, or else all devices.
+        memory: The most that each device may hold, such as "4GiB", weights included. Default: what
+            the devices have, less a margin for cuDNN.
+        precision: "float32", "tf32", "bfloat16" or "float16".
+        halos: Who exchanges them: "xla" for XLA's partitioner, or "manual". With "auto",
+            accelerators use "xla" unless only "manual" fits, and CPU devices use "manual".
+    """
+
+    def segment(self, image: Any) -> np.ndarray:
+        """The mask of one raw image or volume: an array, a Pillow image, or a file's path.
+
+        With the decision "none", it is the network's image, in the input's units and type.
+        """
+        model: Any = self.model
+        if hasattr(image, "getexif"):
+            image = _from_pillow(image)
+        is_file = isinstance(image, str | os.PathLike)
+        if isinstance(model, Model):
+            intake = Intake.of(model)
+        elif is_file:
+            raise JaxsegError(
+                f"{type(model).__name__} does not say what it takes. Give it an array."
+            )
+        else:  # A module of the user's own takes the array as it is: (*spatial, channels), or 2-D.
+            shape = np.shape(image) if np.ndim(image) > 2 else (*np.shape(image), 1)
+            intake = Intake(getattr(model, "recipe", Recipe()), len(shape) - 1, shape[-1])
+        if is_file:
+            case, *others = find_cases([Path(image)], intake.recipe.channel_files)
+            if others:
+                raise JaxsegError(f"{image} holds several images. Give one of them.")
+            opened = case.open(intake.wanted)
+        else:
+            opened = from_array(image, intake.wanted)
+            if len(opened.shape) == 2:
+                opened = replace(opened, kind="picture")
+        result = infer(self, intake.recipe, prepare(intake, opened))
+        mask = opened.as_stored(in_memory(marked_mask(opened, result.mask(), intake.recipe)[0]))
+        return np.ascontiguousarray(mask[..., 0] if mask.shape[-1] == 1 else mask)
+
+
+def _from_pillow(picture: Any) -> np.ndarray:
+    from PIL.ImageOps import exif_transpose
+
+    is_plain = picture.mode in ("1", "L", "RGB", "RGBA", "F") or picture.mode.startswith("I")
+    picture = exif_transpose(picture)
+    return np.asarray(picture if is_plain else picture.convert("RGB"))

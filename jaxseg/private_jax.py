@@ -1,0 +1,140 @@
+"""What jaxseg uses of JAX that is private, experimental or undocumented.
+
+tests/test_private.py has a test for each, which fails when JAX moves it.
+"""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
+_BACKEND_LOGGER = "jax._src.xla_bridge"
+
+
+@contextmanager
+def hiding_plugins(names: Sequence[str]) -> Iterator[None]:
+    """Keep backends that start inside from loading these plugins, and from saying so."""
+    log = logging.getLogger(_BACKEND_LOGGER)
+    level = log.level
+    if names:
+        log.setLevel(logging.ERROR)
+    sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        for name in names:
+            del sys.modules[name]
+
+
+def load_plugin(name: str) -> None:
+    """Register a plugin after the backends have started. It then serves as a compiler."""
+    import_module(name).initialize()
+
+
+def compile_only_gpus(name: str, target_config: str, count: int) -> list[jax.Device]:
+    """Devices on one host, from XLA's description of a GPU."""
+    from jax.experimental.topologies import get_topology_desc
+
+    topology = get_topology_desc(name, "cuda", target_config=target_config, topology=f"1x1x{count}")
+    return list(topology.devices)
+
+
+def is_described(device: jax.Device) -> bool:
+    """Whether a device is one that can only be compiled for."""
+    return bool(device.client.runtime_type == "compile_only_runtime")
+
+
+def capability(device: jax.Device) -> tuple[int, ...] | None:
+    """A real GPU's CUDA compute capability. Other makers' have none."""
+    parts = str(getattr(device, "compute_capability", "")).split(".")
+    return tuple(map(int, parts)) if all(part.isdecimal() for part in parts) else None
+
+
+def total_memory(device: jax.Device) -> int | None:
+    """A real GPU's memory, in the versions of JAX that give it."""
+    return getattr(device, "device_memory_bytes_limit", None)
+
+
+def traced_platform() -> str | None:
+    """The platform of the mesh that is set, which JAX keeps even inside jit."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return None if device is None else device.platform
+
+
+def run_equations(
+    parent: Jaxpr, equations: Sequence[JaxprEqn], given: dict[Var, Any], wanted: Sequence[Any]
+) -> list[Any]:
+    """Evaluate some equations of a jaxpr, given the values of the variables that they read."""
+    debug_info = parent.debug_info.with_unknown_names()
+    part = type(parent)([], list(given), wanted, equations, debug_info=debug_info)
+    return jax.core.eval_jaxpr(part, [], *given.values())
+
+
+def as_data(closed: ClosedJaxpr) -> list[Any]:
+    """All that decides a jaxpr's results, with numbers in place of its variables."""
+    jaxpr = closed.jaxpr
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [numbers[a] if isinstance(a, Var) else (a.aval, np.asarray(a.val)) for a in atoms]
+
+    data: list[Any] = [np.asarray(constant) for constant in closed.consts]
+    for equation in jaxpr.eqns:
+        data.append((equation.primitive, read(equation.invars), equation.params))
+        for var in equation.outvars:
+            numbers[var] = len(numbers)
+    return [*data, read(jaxpr.outvars)]
+
+
+def all_gather_on_hosts(value: np.ndarray) -> np.ndarray:
+    """Each process's value, stacked."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return np.asarray(process_allgather(value))
+
+
+def broadcast_on_hosts(value: np.ndarray, is_source: bool) -> np.ndarray:
+    """One process's value, on all of them."""
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    return np.asarray(broadcast_one_to_all(value, is_source=is_source))
+
+
+@contextmanager
+def noting_cache_hits() -> Iterator[list[str]]:
+    """A list that grows whenever a program comes from JAX's cache on disk, in any thread."""
+    hits: list[str] = []
+
+    def listen(event: str, **_: object) -> None:
+        if event == "/jax/compilation_cache/cache_hits":
+            hits.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield hits
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+
+
+def serialised(compiled: jax.stages.Compiled) -> Any:
+    """A program that this process compiled, in a form that can be pickled.
+
+    A CPU program that came from a cache would lose its machine code, and fail only when run.
+    """
+    return serialize_executable.serialize(compiled)
+
+
+def deserialised(parts: Any, devices: Sequence[jax.Device]) -> jax.stages.Compiled:
+    code, inputs, outputs = parts
+    return serialize_executable.deserialize_and_load(
+        code, inputs, outputs, backend=devices[0].client, execution_devices=devices
+    )

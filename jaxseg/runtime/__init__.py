@@ -1,0 +1,1 @@
+"""What inference and training share: devices, precision, the budget, compiling and plans."""

@@ -1,0 +1,185 @@
+"""A function of maps as two programs, forward and backward, each split over the mesh.
+
+`tiling.function` has the same two methods, in tiles.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxseg.runtime.remat import rematerialised
+from jaxseg.runtime.runtime import Executable, Runtime
+from jaxseg.sharding import transfer
+from jaxseg.sharding.annotate import replicate
+
+Named = dict[str, Any]
+# `function(tensors, *maps) -> (outputs, extras)`, built from `ops`. Both results are trees of
+# arrays, and only `outputs` has a gradient.
+Function = Callable[..., tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A function, and what it is given. Only the shapes and types of those arrays are read.
+
+    Attributes:
+        tensors: Whatever is not a map, by name. Every device gets all of them.
+        maps: `(batch, *spatial, channels)`, each with as many axes as the first.
+        trained: The tensors whose gradients are wanted.
+        varied_maps: The positions of the maps whose gradients are wanted.
+    """
+
+    function: Function
+    tensors: Mapping[str, Any]
+    maps: Sequence[Any]
+    trained: Collection[str] = ()
+    varied_maps: Collection[int] = ()
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self.trained or self.varied_maps)
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """What a forward call leaves on the devices for the backward one."""
+
+    arguments: list[jax.Array]
+    activations: list[jax.Array]
+
+
+class WholeFunction:
+    """Outputs and gradients stay on the devices. Those that are maps come as `transfer.OnMesh`."""
+
+    def __init__(self, problem: Problem, runtime: Runtime, level: str, halos: str) -> None:
+        self._problem, self._level = problem, level
+        self._mesh = mesh = runtime.mesh_for(problem.maps[0].shape)
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        given = (
+            {name: self._blank(array, is_map=False) for name, array in problem.tensors.items()},
+            [self._blank(x, is_map=True) for x in problem.maps],
+        )
+        forward = runtime.lower(jax.jit(self._forward, keep_unused=True), given, mesh, halos)
+        self.programs = [forward]
+        if problem.has_backward:
+            # XLA has chosen how to split the activations that are no maps.
+            shardings = forward.measured.output_shardings[2]
+            activations = [
+                jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type, sharding=sharding)
+                for a, sharding in zip(forward.lowered.out_info[2], shardings, strict=True)
+            ]
+            cotangents = [self._blank(y, self._is_map(y)) for y in self._floats(self._outputs)]
+            arguments = jax.tree.leaves(given), activations, cotangents
+            backward = jax.jit(self._backward, keep_unused=True)
+            self.programs.append(runtime.lower(backward, arguments, mesh, halos))
+
+    @property
+    def executable(self) -> Executable:
+        return max(self.programs, key=lambda program: program.bytes_per_device)
+
+    def fits(self, budget: float) -> bool:
+        return all(program.fits(budget) for program in reversed(self.programs))
+
+    def forward(self, tensors: Mapping[str, Any], *maps: Any) -> tuple[Any, Any, Residuals]:
+        """The outputs and extras, and what `backward` needs."""
+        placed = [transfer.place(x, self._mesh) for x in maps]
+        given = transfer.replicated(dict(tensors), self._mesh), placed
+        outputs, extras, activations = self.programs[0].compiled(*given)
+        outputs = jax.tree.map(self._result, outputs, self._outputs)
+        return outputs, extras, Residuals(jax.tree.leaves(given), activations)
+
+    def backward(self, saved: Residuals, cotangents: Any) -> tuple[Named, list[Any]]:
+        """The gradients of the trained tensors and of the varied maps."""
+        pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(self._outputs), strict=True)
+        placed = [
+            (transfer.place if self._is_map(y) else transfer.replicated)(cotangent, self._mesh)
+            for cotangent, y in pairs
+            if _is_float(y)
+        ]
+        gradients, of_maps = self.programs[1].compiled(saved.arguments, saved.activations, placed)
+        maps = [self._problem.maps[number] for number in self._problem.varied_maps]
+        return gradients, list(map(self._result, of_maps, maps))
+
+    def _forward(self, tensors: Named, placed: list[jax.Array]) -> tuple[Any, Any, list[jax.Array]]:
+        problem = self._problem
+        maps = [transfer.trim(x, real.shape) for x, real in zip(placed, problem.maps, strict=True)]
+        trained = {name: tensors[name] for name in problem.trained}
+        rest = {name: array for name, array in tensors.items() if name not in trained}
+        run = rematerialised(
+            lambda maps, trained, rest: problem.function(rest | trained, *maps),
+            self._level,
+            varies_inputs=bool(problem.varied_maps),
+        )
+
+        def varying(trained: Named, varied: list[jax.Array]) -> tuple[list[jax.Array], Any]:
+            chosen = dict(zip(problem.varied_maps, varied, strict=True))
+            results = run([chosen.get(n, x) for n, x in enumerate(maps)], trained, rest)
+            return self._floats(results[0]), results
+
+        varied, activations = [maps[number] for number in problem.varied_maps], []
+        if problem.has_backward:
+            _, pull_back, (outputs, extras) = jax.vjp(varying, trained, varied, has_aux=True)
+            activations = self._keep(pull_back, jax.tree.leaves((tensors, placed)))
+        else:
+            outputs, extras = varying(trained, varied)[1]
+        self._outputs = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), outputs)
+        return jax.tree.map(self._leaving, outputs), jax.tree.map(replicate, extras), activations
+
+    def _keep(self, pull_back: Any, arguments: list[jax.Array]) -> list[jax.Array]:
+        """The activations that `pull_back` holds. Notes how `_backward` is to put it together.
+
+        An uneven array that leaves a jit is copied whole to every device, so maps leave padded.
+        """
+        leaves, self._structure = jax.tree.flatten(pull_back)
+        numbers = {id(array): number for number, array in enumerate(arguments)}
+        activations: list[jax.Array] = []
+        self._real_shapes: list[tuple[int, ...] | None] = []
+        for leaf in leaves:
+            if id(leaf) not in numbers:
+                numbers[id(leaf)] = len(numbers)
+                array = jnp.asarray(leaf)
+                is_map = self._is_map(array) and len(array) == self._problem.maps[0].shape[0]
+                activations.append(transfer.pad(array) if is_map else array)
+                self._real_shapes.append(array.shape if is_map else None)
+        self._sources = [numbers[id(leaf)] for leaf in leaves]
+        return activations
+
+    def _backward(
+        self, arguments: list[jax.Array], activations: list[jax.Array], cotangents: list[jax.Array]
+    ) -> tuple[Named, list[jax.Array]]:
+        pairs = zip(activations, self._real_shapes, strict=True)
+        held = [*arguments, *(transfer.trim(a, shape) if shape else a for a, shape in pairs)]
+        pull_back = jax.tree.unflatten(self._structure, [held[n] for n in self._sources])
+        arriving = [
+            transfer.trim(cotangent, y.shape) if self._is_map(y) else cotangent
+            for cotangent, y in zip(cotangents, self._floats(self._outputs), strict=True)
+        ]
+        gradients, of_maps = pull_back(arriving)
+        return jax.tree.map(replicate, gradients), list(map(transfer.pad, of_maps))
+
+    def _is_map(self, array: Any) -> bool:
+        return len(array.shape) == len(self._problem.maps[0].shape)
+
+    def _blank(self, like: Any, is_map: bool) -> jax.ShapeDtypeStruct:
+        if is_map:
+            return transfer.padded(like.shape, like.dtype, self._mesh)
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=self._whole)
+
+    def _leaving(self, y: jax.Array) -> jax.Array:
+        return transfer.pad(y) if self._is_map(y) else replicate(y)
+
+    def _result(self, array: jax.Array, real: Any) -> Any:
+        return transfer.OnMesh(array, tuple(real.shape)) if self._is_map(real) else array
+
+    @staticmethod
+    def _floats(tree: Any) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves(tree) if _is_float(leaf)]
+
+
+def _is_float(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, np.inexact)

@@ -1,0 +1,32 @@
+"""A function of maps within a budget: whole if it can be, and otherwise in tiles."""
+
+from functools import partial
+
+from jaxseg.display import by
+from jaxseg.errors import JaxsegError
+from jaxseg.runtime.budget import as_flag, show
+from jaxseg.runtime.function import Problem, WholeFunction
+from jaxseg.runtime.levers import cheapest
+from jaxseg.runtime.runtime import Runtime
+from jaxseg.tiling.function import TiledFunction, fit_function
+
+
+def within_budget(problem: Problem, runtime: Runtime) -> WholeFunction | TiledFunction:
+    """Raises JaxsegError, with a budget that works, if nothing fits."""
+    found = cheapest(
+        runtime,
+        whole=partial(WholeFunction, problem, runtime),
+        tiles=partial(fit_function, problem, runtime),
+        # Between two programs, "none" would keep much that XLA spares within one, such as each
+        # step of a norm and a copy of each block with its halo.
+        levels=("layers", "blocks") if problem.has_backward else ("none",),
+    )
+    if isinstance(found, TiledFunction) or found.fits(runtime.budget):
+        return found
+    batch, *spatial, _ = problem.maps[0].shape
+    needed = found.executable.bytes_per_device
+    raise JaxsegError(
+        f"A batch of {batch} at {by(spatial)} needs {show(needed, round_up=True)} on each of "
+        f"{len(runtime.devices)} device(s), and no tiles fit in {show(runtime.budget)}. Give "
+        f'memory="{as_flag(needed)}" if they have that much, or use more devices or 16 bits.'
+    )

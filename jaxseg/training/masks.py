@@ -1,0 +1,186 @@
+"""Reading a mask file as one number for each pixel, as people really save them."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from jaxseg.display import by
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io import Image, open_image
+from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.image import fit_channels
+from jaxseg.recipe import Recipe
+
+# A colour is held as one number above every grey value, so that the two kinds are treated alike.
+COLOUR = 2**32
+NO_DATA = -(2**40)
+_GREY_SPREAD = 24  # How far JPEG may move the channels of a grey pixel apart.
+
+
+def read_codes(
+    path: Path,
+    image: Image,
+    recipe: Recipe,
+    wanted: Wanted,
+    channels: int,
+    known: Collection[int],
+) -> np.ndarray:
+    """A mask as `(*spatial, channels)` numbers. Values in `known` are never taken for blur."""
+    mask = _open(path, image, wanted, channels)
+    if mask.nodata == 0:  # As rasterising tools declare by default.
+        notice("A mask declares 0 as nodata, but it is taken as a class. --ignore 0 leaves it out.")
+        mask = replace(mask, nodata=None)
+    # A palette's indices are the classes, unless the recipe knows classes by their colours.
+    is_raw = not (recipe.labels and isinstance(recipe.labels[0], tuple))
+    values, gaps = replace(mask, is_cut_out=False).read_with_gaps(raw=is_raw)
+    codes = _codes(mask, _whole(mask, values), channels)
+    held = np.unique(codes)
+    if not set(held.tolist()) <= set(known) and _is_blurred(mask, codes, held):
+        codes = _thresholded(mask, codes)
+    image_gaps = image.read_with_gaps()[1] if image.has_nodata else None
+    for where in (gaps, image_gaps):
+        if where is not None and where.any():
+            codes = np.where(where[..., None], np.int64(NO_DATA), codes)
+    return codes
+
+
+def read_weights(path: Path, image: Image, wanted: Wanted) -> np.ndarray:
+    """A weight map as `(*spatial, 1)` floats, with the values that the file stores."""
+    weights = _open(path, image, wanted, 1)
+    values = fit_channels(weights, weights.read(raw=True), 1).astype(np.float32)
+    if values.min() < 0:
+        raise JaxsegError(
+            f"{weights.name} holds {values.min():g}, but a weight cannot be negative."
+        )
+    return values
+
+
+def _open(path: Path, image: Image, wanted: Wanted, channels: int) -> Image:
+    axes = wanted.axes
+    axes = axes if axes is None or channels > 1 else axes.upper().replace("C", "")
+    axes = axes if len(image.shape) == 3 or channels > 1 else None
+    stored = wanted.stored or image.is_time_lapse  # Either way, frames pass for slices.
+    is_respaced = wanted.reading.spacing is not None
+    wanted = Wanted(len(image.shape), channels, axes, slices=True, stored=stored)
+    mask = open_image(path, wanted)
+    for number, level in enumerate(mask.levels, 1):  # The image may be one level of a pyramid.
+        if level.shape == image.shape != mask.shape:
+            mask = open_image(path, replace(wanted, reading=Reading(level=number)))
+    if mask.shape != image.shape:
+        raise JaxsegError(
+            f"{mask.name} is {by(mask.shape)}, but {image.name} is {by(image.shape)}."
+        )
+    check_orientation(mask, image)
+    if not is_respaced:  # Or the user has said that the headers are wrong.
+        _report_another_grid(mask, image)
+    return mask
+
+
+def check_orientation(mask: Image, image: Image) -> None:
+    if mask.affine is None or image.affine is None:
+        return
+    ours, theirs = (
+        a[:3, :3] / np.linalg.norm(a[:3, :3], axis=0) for a in (mask.affine, image.affine)
+    )
+    if abs(ours - theirs).max() > 0.1:
+        raise JaxsegError(
+            f"{mask.name} is oriented differently from {image.name}. Resample it to the image's "
+            "grid, or give it the image's header if the voxels do match."
+        )
+
+
+def _report_another_grid(mask: Image, image: Image) -> None:
+    ours: np.ndarray | None
+    theirs: np.ndarray | None
+    if mask.affine is not None and image.affine is not None:
+        ours, theirs = mask.affine, image.affine
+    elif mask.place and image.place:
+        ours, theirs = mask.place.matrix, image.place.matrix
+    elif mask.spacing and image.spacing and mask.unit == image.unit:
+        shared = [a for a in "XYZ"[: len(image.shape)] if a in mask.spacing and a in image.spacing]
+        ours, theirs = (np.diag([*(one.spacing[a] for a in shared), 1]) for one in (mask, image))
+    else:
+        return
+    if ours is None or theirs is None:
+        return
+    ends = [(0, size - 1) for size in (*image.shape[::-1], 1)][: len(ours) - 1]
+    corners = np.array([(*corner, 1) for corner in itertools.product(*ends)]).T
+    if (off := abs(np.linalg.pinv(theirs) @ (ours - theirs) @ corners).max()) > 0.5:
+        notice(
+            f"{mask.name} is on another grid than {image.name}: by their origins and spacings, "
+            f"pixels lie up to {off:.3g} apart. They are paired one to one, so resample the mask "
+            "unless only its header is wrong."
+        )
+
+
+def _whole(mask: Image, values: np.ndarray) -> np.ndarray:
+    """Labels that were stored with a scale factor come back up to half of that away."""
+    if values.dtype.kind != "f":
+        return values
+    quantum, rounded = mask.header.get("quantum", 1), values.round()
+    if abs(values - rounded).max() > 0.01 + (quantum / 2 if quantum < 0.5 else 0):
+        raise JaxsegError(
+            f"{mask.name} holds fractions, so it is not a mask of classes. Threshold it, or "
+            "resample the original with nearest neighbours."
+        )
+    return rounded.astype(np.int64)
+
+
+def _codes(mask: Image, values: np.ndarray, channels: int) -> np.ndarray:
+    if values.shape[-1] == channels:
+        return values
+    if channels == 1 and mask.alpha and values.shape[-1] == 2:
+        return values[..., :1]
+    if channels > 1 or values.shape[-1] not in (3, 4) or values.dtype != np.uint8:
+        raise JaxsegError(f"{mask.name} has {values.shape[-1]} channels, and not {channels}.")
+    red, green, blue = (values[..., i : i + 1].astype(np.int64) for i in range(3))
+    if mask.is_lossy and np.ptp(values[..., :3], axis=-1).max() <= _GREY_SPREAD:
+        return green
+    return np.where((red == green) & (red == blue), red, COLOUR + (red << 16 | green << 8 | blue))
+
+
+def _neighbours(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value among each pixel and the eight around it."""
+    size = (*[1] * (codes.ndim - 3), 3, 3, 1)
+    return ndimage.minimum_filter(codes, size), ndimage.maximum_filter(codes, size)
+
+
+def _is_blurred(mask: Image, codes: np.ndarray, held: np.ndarray) -> bool:
+    """Whether some values are only the soft edges of others.
+
+    Such values never fill an area, and lie between a lower and a higher neighbour. A thin class
+    does the first, but seldom the second.
+    """
+    if len(held) < (3 if mask.is_lossy else 4):
+        return False
+    if not mask.is_lossy and held[-1] < (255 if mask.kind == "medical" else 64):
+        return False
+    low, high = _neighbours(codes)
+    filling = np.unique(codes[low == high])
+    if mask.is_lossy:
+        return len(filling) < len(held) or np.diff(held).min() < 8
+    stray = ~np.isin(codes, [*filling, held[0], held[-1]])
+    count = len(np.unique(codes[stray]))
+    if count < 2 or (low == high).mean() < 0.1:  # The second is noise, and has no edges.
+        return False
+    # Sharper filters overshoot, which adds many values that are not between their neighbours.
+    return ((low < codes) & (codes < high))[stray].mean() > (0.4 if count > 16 else 0.6)
+
+
+def _thresholded(mask: Image, codes: np.ndarray) -> np.ndarray:
+    """Black and white can be told apart again. Three classes cannot: a blur passes the third."""
+    low, high = _neighbours(codes)
+    has_third = ((low >= 32) & (high < 224) & (high - low <= 8)).any()
+    if has_third or not (codes.min() >= 0 and 128 <= codes.max() <= 255):
+        cause = "lossy compression, such as JPEG" if mask.is_lossy else "smoothing"
+        raise JaxsegError(
+            f"{mask.name} has been blurred by {cause}, and is not just black and white, so its "
+            "classes are lost. Save the original as PNG, and resize it with nearest neighbours. "
+            "If every value is a class, list them with --label-values."
+        )
+    notice("Thresholding masks that JPEG or smoothing has blurred: from 128 is 255, the rest 0.")
+    return (codes >= 128) * np.uint8(255)

@@ -1,0 +1,92 @@
+"""Each fails if PyTorch moves a private detail that capture relies on."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+from jaxseg.converters import torch_private
+from tests.torch_helpers import WithConv
+
+
+def exported(function):
+    open_height = ({2: torch.export.Dim.AUTO},)
+    with torch_private.sizes_may_be_one():
+        x = torch.ones(1, 2, 8, 9)
+        return torch.export.export(
+            WithConv(function), (x,), dynamic_shapes=open_height, strict=False
+        )
+
+
+def test_a_size_is_watched_in_the_models_code_and_inside_an_op():
+    seen = {}
+
+    def listen(asked, value, is_new, frame):
+        (height,) = asked.free_symbols
+        call = torch_private.call_in_progress(frame)
+        seen[torch_private.as_python(asked, {height: "height"})] = call and call.op
+
+    with torch_private.watching_sizes(listen):
+        exported(lambda conv, x: x + torch.ones(8, 9) if x.shape[2] > 5 else x)
+    assert seen["height > 5"] is None
+    assert torch.ops.aten.add.Tensor in seen.values()
+
+
+def test_export_keeps_no_results_of_ops():
+    FakeTensorMode.cache_clear()
+    with torch_private.without_op_cache():
+        exported(lambda conv, x: conv(x) + 1)
+    assert FakeTensorMode.cache_info().misses == 0
+    exported(lambda conv, x: conv(x) + 1)
+    assert FakeTensorMode.cache_info().misses > 0
+
+
+def test_a_composite_op_decomposes():
+    (node,) = (n for n in exported(lambda conv, x: x.fliplr()).graph.nodes if "fliplr" in n.name)
+    assert torch_private.is_aten(node.target)
+    assert torch_private.schema(node.target).name == "aten::fliplr"
+    assert torch.ops.aten.flip.default in [
+        n.target for n in torch_private.decomposed(node).graph.nodes
+    ]
+
+
+def test_a_checkpoint_becomes_a_plain_call():
+    repeats = []
+
+    @contextmanager
+    def around(repeat):
+        repeats.append(repeat)
+        yield
+
+    with torch_private.plain_checkpoints(around):
+        y = checkpoint(torch.add, torch.ones(()), 2, use_reentrant=False)
+    assert y == repeats[0]() == 3
+
+
+def test_what_spatial_parallel_reads_of_autograd():
+    module, wrapper, seen = torch.nn.Linear(1, 1), torch.nn.Module(), []
+    torch_private.share_members(wrapper, module)
+    assert wrapper.weight is module.weight
+    handle = module.register_forward_hook(lambda *_: None)
+    assert list(torch_private.forward_hook_tables(module)[1]) == [handle.id]
+    module.bias.register_hook(lambda _: seen.append(torch_private.is_graph_retained()))
+    y = module(torch.ones(1))
+    assert set(map(id, torch_private.leaves_behind(y))) == set(map(id, module.parameters()))
+    with torch_private.without_gradient_hooks(module.parameters()):
+        y.backward(retain_graph=True)
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
+
+
+def test_hooks_and_buffers_are_found():
+    norm = torch.nn.BatchNorm2d(1)
+    norm.register_full_backward_hook(sys.exit)
+    norm.weight.register_hook(abs)
+    assert torch_private.backward_hooks(norm) == {"input": [sys.exit], "output": [], "legacy": []}
+    assert torch_private.gradient_hooks(norm.weight) == [abs]
+    assert torch_private.buffer_table(norm)["running_mean"] is norm.running_mean

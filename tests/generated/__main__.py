@@ -1,0 +1,26 @@
+"""Try many generated models: python -m tests.generated FIRST STOP"""
+
+import logging
+import sys
+import time
+from collections import Counter
+
+import jax
+
+import tests.conftest  # noqa: F401  It sets up the devices.
+from tests.generated.trial import build, trial
+
+jax.config.update("jax_disable_most_optimizations", True)
+logging.getLogger("jaxseg").setLevel(logging.ERROR)
+counts = Counter()
+for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+    start = time.process_time()
+    try:
+        verdict, detail = trial(seed)
+    except Exception as error:
+        verdict, detail = "crashed", repr(error)
+    counts[verdict] += 1
+    took = time.process_time() - start
+    print(f"{seed} {verdict} {took:.0f}s {'+'.join(build(seed).names)} {detail[:400]}", flush=True)
+print(dict(counts))
+sys.exit(bool(counts["wrong"] or counts["crashed"]))

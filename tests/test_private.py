@@ -1,0 +1,78 @@
+"""Each of these fails when JAX or Orbax moves something that jaxseg relies on."""
+
+import logging
+import pickle
+import re
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxseg
+from jaxseg import private_jax, private_orbax
+from jaxseg.sharding.gpus import described_gpus, memory_of
+from tests.scratch import ROOT
+
+SOURCES = [path for folder in ("jaxseg", "converters") for path in (ROOT / folder).rglob("*.py")]
+
+
+def test_private_details_stay_in_their_modules():
+    homes = {r"jax\._src|jax\.experimental": "private_jax.py", r"import orbax": "private_orbax.py"}
+    for detail, home in homes.items():
+        assert {p.name for p in SOURCES if re.search(detail, p.read_text("utf-8"))} == {home}
+
+
+def test_jax_still_logs_its_plugins_where_we_silence_it():
+    assert import_module(private_jax._BACKEND_LOGGER).logger.name == private_jax._BACKEND_LOGGER
+
+
+def test_a_cpu_is_not_a_described_device_and_a_mesh_says_its_platform_inside_jit():
+    assert not private_jax.is_described(jax.devices()[0]) and private_jax.traced_platform() is None
+    seen = []
+    with jax.set_mesh(jaxseg.make_mesh(height=2)):
+        jax.jit(lambda: seen.append(private_jax.traced_platform()))()
+    assert seen == ["cpu"]
+
+
+@pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
+def test_gpus_can_be_described():
+    cards = described_gpus("P40", 2)
+    assert [private_jax.is_described(card) for card in cards] == [True, True]
+    assert memory_of(cards[0]) == int(0.9 * 24 * 2**30)
+    (plugin,) = filter(find_spec, private_jax.CUDA_PLUGINS)
+    assert callable(import_module(plugin).initialize)
+
+
+def test_some_equations_of_a_jaxpr_can_be_run():
+    jaxpr = jax.make_jaxpr(lambda x: jnp.sin(jnp.cos(x)))(1.0).jaxpr
+    last = jaxpr.eqns[-1]
+    (y,) = private_jax.run_equations(jaxpr, [last], {last.invars[0]: 2.0}, jaxpr.outvars)
+    assert y == pytest.approx(np.sin(2.0))
+
+
+def test_hosts_can_exchange_values():
+    assert private_jax.all_gather_on_hosts(np.arange(2)).tolist() == [[0, 1]]
+    assert private_jax.broadcast_on_hosts(np.arange(2), is_source=True).tolist() == [0, 1]
+
+
+def test_orbax_writes_what_we_read_with_no_path_in_it_and_leaves_logging_alone(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    arrays = {"a.b": np.arange(6.0).reshape(2, 3), "empty": np.zeros(0), "count": np.array(3)}
+    private_orbax.write_arrays(tmp_path / "arrays", {"set": arrays})
+    assert logging.root.handlers == []
+    np.testing.assert_equal(private_orbax.read_arrays(tmp_path / "arrays", "set", arrays), arrays)
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    assert not [file for file in files if str(tmp_path).encode() in file.read_bytes()]
+
+
+def test_a_compiled_program_can_be_pickled():
+    compiled = jax.jit(jnp.negative).lower(np.ones(2, np.float32)).compile()
+    parts = pickle.loads(pickle.dumps(private_jax.serialised(compiled)))
+    again = private_jax.deserialised(parts, jax.devices()[:1])
+    assert again(np.ones(2, np.float32)).tolist() == [-1, -1]

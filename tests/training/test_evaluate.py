@@ -1,0 +1,77 @@
+"""The scores of `jaxseg evaluate`, from a predictor whose masks are known."""
+
+from types import SimpleNamespace
+
+import nibabel
+import numpy as np
+import pytest
+from scipy.ndimage import gaussian_filter
+
+from jaxseg.pipeline.intake import Intake
+from jaxseg.recipe import Recipe
+from jaxseg.training.evaluate import evaluate
+from jaxseg.training.folders import Folders
+from jaxseg.training.pairs import find_pairs
+from jaxseg.training.surfaces import surface_scores
+
+# It takes an image's values for its classes.
+COPIER = SimpleNamespace(
+    output_size=lambda shape, rule: shape[1:-1], decide=lambda x, rule: x.astype(np.uint8)
+)
+
+
+def scores(folder, cases, spacing, **options):
+    for i, pair in enumerate(cases):
+        for name, array in zip(("images", "masks"), pair, strict=True):
+            (folder / name).mkdir(exist_ok=True)
+            volume = nibabel.Nifti1Image(np.uint8(array), np.diag([*spacing, 1]))
+            nibabel.save(volume, folder / name / f"{i}.nii")
+    pairs = find_pairs(folder / "images", folder / "masks")
+    return evaluate(COPIER, Folders(pairs, Intake(Recipe(), 3, 1), 3, None), **options)
+
+
+def blobs(shape, seed):
+    field = gaussian_filter(
+        np.random.default_rng(seed).standard_normal((2, *shape)), (0, *[2] * len(shape))
+    )
+    return [np.digitize(one / one.std(), [0.3, 1]) for one in (field[0], field[0] + field[1] / 2)]
+
+
+def test_distances_are_physical_and_a_missed_class_is_counted(tmp_path):
+    truth = np.zeros((12, 5, 4), int)
+    truth[3], truth[9] = 1, 2
+    shifted = np.roll(truth == 1, 2, axis=0)
+    found = scores(tmp_path, [(shifted, truth), (truth, truth)], (1.5, 1, 1), tolerance=2.9)
+    first, second = found["classes"]["1"], found["classes"]["2"]
+    assert found["unit"] == "mm" and found["images"]["0"]["classes"]["1"]["hd95"] == 3
+    assert (first["hd95"], first["surface_dice"], first["mean_dice"]) == (1.5, 0.5, 0.5)
+    assert (second["hd95"], second["surface_dice"], second["unmatched"]) == (0, 0.5, 1)
+    assert second["dice"] == pytest.approx(2 / 3) and second["mean_dice"] == 0.5
+    assert found["classes"]["0"]["dice"] == pytest.approx(2 * 19 / 41)
+
+
+def test_a_model_that_predicts_one_class_is_named(tmp_path, caplog):
+    truth = blobs((9, 9, 9), 0)[0]
+    scores(tmp_path, [(np.ones_like(truth), truth)], (1, 1, 1))
+    assert "predicts only one class, 1" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_scores_are_monais(tmp_path):
+    torch, monai = pytest.importorskip("torch"), pytest.importorskip("monai.metrics")
+    cases, spacing = [blobs((21, 17, 13), seed) for seed in range(3)], (0.75, 1.0, 2.5)
+    found = scores(tmp_path, cases, spacing, tolerance=1.5)["classes"]
+    pair = torch.nn.functional.one_hot(torch.tensor(np.array(cases))).permute(1, 0, 5, 2, 3, 4)
+    options = {"include_background": True, "spacing": spacing}
+    theirs = {
+        "mean_dice": monai.compute_dice(*pair),
+        "hd95": monai.compute_hausdorff_distance(*pair, percentile=95, **options),
+        "surface_dice": monai.compute_surface_dice(*pair, [1.5] * 3, **options),
+    }
+    for name, values in theirs.items():
+        np.testing.assert_allclose([each[name] for each in found.values()], values.mean(0), 1e-5)
+    flat = [torch.tensor(mask == 1)[None, None] for mask in blobs((40, 30), 0)]
+    ours = surface_scores(*(mask[0, 0].numpy() for mask in flat), (2, 1), 1)
+    expected = monai.compute_hausdorff_distance(*flat, True, percentile=95, spacing=(2, 1))
+    assert ours["hd95"] == pytest.approx(expected.item(), rel=1e-5)

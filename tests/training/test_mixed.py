@@ -1,0 +1,109 @@
+"""Padding that evens out a batch's sizes reaches no window and no statistic."""
+
+import jax
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.nn.functional as F
+
+import jaxseg
+from benchmarks.references import Reference
+from jaxseg.models.weights import named_weights
+from tests.converters.parallel.helpers import Small
+from tests.helpers import picture
+from tests.torch_helpers import to_torch
+from tests.training.helpers import gradients, trainer, worst
+
+pytestmark = pytest.mark.tiny
+
+
+def padded(examples, size):
+    """With values that would show anywhere, and labels that do not count."""
+
+    def grown(array, fill):
+        gaps = [(0, want - have) for want, have in zip(size, array.shape[1:], strict=False)]
+        return np.pad(array, [(0, 0), *gaps, (0, 0)], constant_values=fill)
+
+    labels = [(x[..., :1] > 0).astype(np.int32) for x in examples]
+    xs = np.concatenate([grown(x, 50) for x in examples])
+    return xs, np.concatenate([grown(y, -1) for y in labels])
+
+
+def loss_of(logits, x):
+    return F.cross_entropy(logits, to_torch(x)[:, 0].gt(0).long(), reduction="sum")
+
+
+def unet(dims):
+    module = Reference(dims, 2, (2, 4)).double()
+    norm = "batch" if dims == 2 else "instance"
+    model = jaxseg.UNet(2, 2, dims, widths=(2, 4), norm=norm, rngs=None)
+    for name, variable in named_weights(model).items():
+        variable.set_value(jax.device_put(module.state_dict()[name].numpy().copy()))
+    return module, model
+
+
+def converted():
+    def tail(net, y):
+        length = y.square().sum(1, keepdim=True).sqrt()
+        return net.head(y / length * y.mean((2, 3), keepdim=True))
+
+    module = Small(tail).double()
+    return module, jaxseg.from_torch(module, (2, 16, 24))
+
+
+@pytest.mark.parametrize(
+    ("build", "sizes"),
+    [
+        (lambda: unet(2), [(24, 30), (17, 22), (20, 29)]),
+        pytest.param(lambda: unet(3), [(8, 14, 12), (7, 10, 11)], marks=pytest.mark.slow),
+        pytest.param(converted, [(24, 30), (17, 22), (20, 29)], marks=pytest.mark.slow),
+    ],
+)
+def test_at_batch_1_a_step_is_pytorchs_on_the_unpadded_image(build, sizes):
+    torch.manual_seed(0)
+    with jax.enable_x64():
+        module, model = build()
+        trained = trainer(model, jax.devices()[:2], loss=jaxseg.losses.cross_entropy)
+        trained.start()
+        optimizer = torch.optim.SGD(module.train().parameters(), 0.05)
+        for size in sizes[1:]:
+            x = np.float64(picture((1, *size, 2)))
+            optimizer.zero_grad()
+            (loss := loss_of(module(to_torch(x)), x) / np.prod(size)).backward()
+            slopes = {n: p.grad.numpy() for n, p in module.named_parameters() if p.grad is not None}
+            optimizer.step()
+            result = trained.train(*padded([x], sizes[0]), sizes=[size])
+            assert float(result["loss"]) == pytest.approx(loss.item(), rel=1e-8)
+            assert worst(gradients(trained), slopes) <= 1e-8
+        for name, buffer in module.named_buffers():
+            np.testing.assert_allclose(trained.tensors()[name], buffer, 1e-8)
+        (found,) = trained.validate(*padded([x], sizes[0]), sizes=[size])
+        expected = loss_of(module.eval()(to_torch(x)), x).item() / np.prod(size)
+        assert found["loss"] == pytest.approx(expected, rel=1e-8)
+    assert not trained._steps and not trained._validations, "a size was compiled for itself"
+
+
+def test_batch_norm_counts_each_examples_own_pixels():
+    torch.manual_seed(0)
+    nn, sizes = torch.nn, [(11, 14), (16, 9)]
+    layers = nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.Conv2d(3, 2, 3, 2, 1)
+    module = nn.Sequential(*layers).double()
+    examples = [np.float64(picture((1, *size, 2), seed)) for seed, size in enumerate(sizes)]
+    with jax.enable_x64():
+        model = jaxseg.from_torch(module, (2, 16, 24))
+        trained = trainer(model, jax.devices()[:2], loss=jaxseg.losses.cross_entropy)
+        trained.start()
+        trained.train(*padded(examples, (16, 14)), sizes=sizes)
+
+    # Side by side in one row, the pixels of both are one batch to the norm.
+    maps = [module[0](to_torch(x)) for x in examples]
+    row = module[1].train()(torch.cat([y.flatten(2) for y in maps], 2)[..., None])
+    normed = [y.view(1, 3, *s) for y, s in zip(row.split([154, 144], 2), sizes, strict=True)]
+    logits = [F.interpolate(module[2](y), y.shape[2:], mode="bilinear") for y in normed]
+    (sum(map(loss_of, logits, examples)) / 298).backward()
+    assert (
+        worst(gradients(trained), {n: p.grad.numpy() for n, p in module.named_parameters()}) < 1e-8
+    )
+    np.testing.assert_allclose(trained.tensors()["1.running_var"], module[1].running_var, 1e-8)
