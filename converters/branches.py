@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxseg.converters import mending, sizes
 from jaxseg.converters.capture import Capture, Subject, capture_at
-from jaxseg.converters.conditions import Kind
+from jaxseg.converters.conditions import Kind, to_path
 from jaxseg.graph import guards
 
 # The most graphs that a mode stores, and the most exports that finding them may take.
@@ -104,15 +104,8 @@ def to_json(captures: Sequence[Capture]) -> dict[str, Any]:
     """A mode as `jaxseg.graph.program` reads it."""
     graphs, paths = _graphs(captures), []
     for capture in captures:
-        if capture.translation is None and not capture.is_rejected:
-            continue
-        kinds = [condition.kind for condition in capture.conditions]
-        paths.append(
-            {
-                "guards": capture.guards,
-                "lines": [condition.line for condition in capture.conditions],
-                "required": [number for number, kind in enumerate(kinds) if kind == Kind.ERROR],
-                "graph": capture.translation and graphs.index(capture.translation.graph),
-            }
-        )
+        if capture.translation is not None:
+            paths.append(to_path(capture.conditions, graphs.index(capture.translation.graph)))
+        elif capture.is_rejected:
+            paths.append(to_path(capture.conditions, None))
     return {"graphs": graphs, "paths": paths}

@@ -50,6 +50,16 @@ def texts(conditions: Sequence[Condition]) -> list[str]:
     return [condition.text for condition in conditions]
 
 
+def to_path(conditions: Sequence[Condition], graph: int | None) -> dict[str, Any]:
+    """The JSON of the path that meets these conditions, and leads to a graph or else an error."""
+    return {
+        "guards": texts(conditions),
+        "lines": [condition.line for condition in conditions],
+        "required": [n for n, condition in enumerate(conditions) if condition.kind == Kind.ERROR],
+        "graph": graph,
+    }
+
+
 def conjuncts(text: str) -> list[str]:
     """The parts of `a and b`, in a plain form."""
     tree = ast.parse(text, mode="eval").body

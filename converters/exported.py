@@ -45,18 +45,12 @@ def import_program(program: ExportedProgram, head: Head) -> Imported:
         notice(f"The model's graph is fixed to inputs of {by(spatial)}.")
     # The program itself refuses the sizes that it was not exported for.
     found = [*(Condition(text, kind=Kind.ERROR) for text in saved), *added]
-    path = {
-        "guards": conditions.texts(found),
-        "lines": [condition.line for condition in found],
-        "required": [n for n, condition in enumerate(found) if condition.kind == Kind.ERROR],
-        "graph": 0,
-    }
     return build(
         tensors,
         traced=[batch, channels, *spatial],
         **head.channels(outputs),
         separable=True,
-        eval={"graphs": [translation.graph], "paths": [path]},
+        eval={"graphs": [translation.graph], "paths": [conditions.to_path(found, 0)]},
         train=None,
         training=asdict(TrainingRecord()),
     )

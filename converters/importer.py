@@ -130,10 +130,7 @@ def _compare(subject: Subject, capture: Capture, is_first: bool) -> train_check.
         notice(f"Training at sizes such as {by(size[1:])} is too large to compare with PyTorch.")
         return train_check.Verdict()
     graph = StoredGraph.from_json(capture.translation.graph, subject.tensors.arrays)
-    try:
-        return train_check.compare(subject, graph, size)
-    except Exception as error:  # The model's own code may raise anything.
-        return train_check.Verdict(train_check.failure(error))
+    return train_check.compare(subject, graph, size)
 
 
 def _refused(difference: str, remark: str = "") -> TrainingRecord:

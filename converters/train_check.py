@@ -47,7 +47,15 @@ class Verdict:
 
 
 def compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
-    """Take the same steps in both. Where float32's rounding may be the cause, float64 decides."""
+    """Take the same steps in both. A step that fails is a difference too."""
+    try:
+        return _compare(subject, graph, size)
+    except Exception as error:  # The model's own code may raise anything.
+        return Verdict(failure(error))
+
+
+def _compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
+    """Where float32's rounding may be the cause, float64 decides."""
     x = subject.example(size)
     with warnings.catch_warnings(), torch.set_grad_enabled(subject.has_backward):
         warnings.simplefilter("ignore")

@@ -60,13 +60,12 @@ def read(config: Config) -> "Procedure":
     if not isinstance(inferer, Component | None):
         raise _not_written_out(inferer)
     # What has no counterpart at all is the real obstacle, so it is named before any argument.
-    unknown = [
-        *_unknown(before, image, (*STEPS, *_LOADING)),
-        *[inferer] * (inferer is not None and inferer.name not in (*_WINDOWS, "SimpleInferer")),
-        *_unknown(after, prediction, (*AFTER, "SqueezeDim")),
-    ]
+    unknown = _unknown(before, image, (*STEPS, *_LOADING))
+    if inferer is not None and inferer.name not in (*_WINDOWS, "SimpleInferer"):
+        unknown.append(inferer)
+    unknown += _unknown(after, prediction, (*AFTER, "SqueezeDim"))
     if unknown:
-        names = ", ".join(f"{one.target!r} at {one.where}" for one in unknown[:8] if one)
+        names = ", ".join(f"{one.target!r} at {one.where}" for one in unknown[:8])
         raise JaxsegError(
             f"jaxseg cannot reproduce the bundle's {names}. If you can do without that, or will do "
             'it yourself, add "_disabled_": true to each. Otherwise run the bundle with MONAI.'

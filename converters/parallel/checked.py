@@ -58,10 +58,7 @@ def checked(subject: Subject, size: tuple[int, ...]) -> Checked:
         small = branches.step_size(capture)
         _refuse_what_cannot_run(subject, capture, small)
         graph = StoredGraph.from_json(capture.translation.graph, subject.tensors.arrays)
-        try:
-            verdict = train_check.compare(subject, graph, small)
-        except Exception as error:  # The model's own code may raise anything.
-            verdict = train_check.Verdict(train_check.failure(error))
+        verdict = train_check.compare(subject, graph, small)
     if verdict.difference:
         raise JaxsegError(
             f"SpatialParallel would not do what PyTorch does: {verdict.difference}. Rewrite that "

@@ -1,6 +1,7 @@
 """What a lowering may need to know beyond its arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,14 @@ class Context:
     def wide(self) -> Any:
         """The float type of coordinates, sizes and sums, which never narrows."""
         return jnp.promote_types(self.dtype, jnp.float32)
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
 
 
 current: ContextVar[Context] = ContextVar("jaxseg_context")

@@ -25,11 +25,8 @@ def with_gradient(
     def backward_on_arrays(arrays: Sequence[jax.Array], cotangent: jax.Array) -> Any:
         kept = {key: _holding(saved[key], a) for key, a in zip(traced, arrays, strict=True)}
         gradients = backward(_holding(result, cotangent), {**saved, **kept})
-        token = current.set(context)
-        try:
+        with context.as_current():
             return None, [_laid_out(g, x) for g, x in zip(gradients, inputs, strict=True)], None
-        finally:
-            current.reset(token)
 
     function = jax.custom_vjp(lambda y, inputs, arrays: y)
     function.defvjp(lambda y, inputs, arrays: (y, arrays), backward_on_arrays)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.context import Context, current
+from jaxseg.graph.context import Context
 from jaxseg.graph.gradients import with_gradient
 from jaxseg.graph.lowerings import find
 from jaxseg.graph.lowerings.by_parts import by_parts
@@ -51,11 +51,11 @@ class Interpreter:
         for number, other in enumerate(inputs[1:], start=1):
             values[input_name(number)] = Map.of(other) if other.ndim == x.ndim else other
             self.varying.add(input_name(number))
-        token = current.set(self.context)
         try:
-            self._run(self.graph.forward, values)
-            self.context.where = "the model's output"
-            outputs = [Output.of(_resolved(ref, values), x.ndim - 2) for ref in wanted]
+            with self.context.as_current():
+                self._run(self.graph.forward, values)
+                self.context.where = "the model's output"
+                outputs = [Output.of(_resolved(ref, values), x.ndim - 2) for ref in wanted]
         except JaxsegError:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -64,8 +64,6 @@ class Interpreter:
                 f"({str(error).splitlines()[0][:200] if str(error) else type(error).__name__}). "
                 "Check that PyTorch takes this size, and convert the model again at it."
             ) from error
-        finally:
-            current.reset(token)
         nodes = [self.graph.nodes[number] for number in self.graph.forward]
         return outputs, {node.writes: values[node.writes] for node in nodes if node.writes}
 
@@ -101,12 +99,9 @@ class Interpreter:
             context = replace(self.context, key=keys.__next__)
             later = replace(self, context=context, varying={*self.varying, cotangent.to})
             local: Values = ChainMap({cotangent.to: arriving}, dict(saved))
-            token = current.set(context)
-            try:
+            with context.as_current():
                 later._run(numbers, local)
                 return list(_resolved(gradients, local))
-            finally:
-                current.reset(token)
 
         return with_gradient(_resolved(result, values), _resolved(inputs, values), saved, backward)
 

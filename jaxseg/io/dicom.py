@@ -98,7 +98,8 @@ def _chosen(stacks: list[Stack], name: str, series: str | None) -> Stack:
     if len(matches) == 1:
         return matches[0]
     lines = [f"  {number}: {stack.describe()}" for number, stack in numbered.items()]
-    lines[_LISTED:] = [f"  ...and {len(lines) - _LISTED} more."] * (len(lines) > _LISTED)
+    if len(lines) > _LISTED:
+        lines[_LISTED:] = [f"  ...and {len(lines) - _LISTED} more."]
     problem = "" if series is None else f", and --series {series!r} names {len(matches)} of them"
     raise JaxsegError(
         f"{name} holds {len(stacks)} DICOM series or stacks{problem}. Pick one by its number "

@@ -98,7 +98,8 @@ class Stack:
 
     def describe(self) -> str:
         first = self.frames[0]
-        plane = ("sagittal", "coronal", "axial")[abs(first.normal).argmax()] * first.is_placed
+        planes = ("sagittal", "coronal", "axial")
+        plane = planes[abs(first.normal).argmax()] if first.is_placed else ""
         size = f"{len(self.frames)} slice(s) of {first.shape[1]}x{first.shape[0]}"
         parts = (first.title, self.mark, plane, size, first.series and f"UID {first.series}")
         return printable(", ".join(filter(None, parts)))
@@ -242,12 +243,13 @@ def _parted(frames: list[DicomFrame]) -> list[Stack]:
     whole = _ordered(frames)
     if whole.is_regular:
         return [whole]
-    repeats = len(set(map(_place, frames))) < len(frames)
+    places = len(set(map(_place, frames)))
+    repeats = places < len(frames)
     for key, word in _MARKS.items():
         parts = _split(frames, [f"{word} {frame.marks.get(key)}" for frame in frames])
         # A gap in one stack must not pass for the border between many short ones.
         if all(part.is_regular and (repeats or len(part.frames) > 2) for part in parts) and (
-            len(parts) <= len(frames) / len(set(map(_place, frames))) + 2
+            len(parts) <= len(frames) / places + 2
         ):
             return parts
     seen: Counter[tuple[int, ...]] = Counter()

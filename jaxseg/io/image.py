@@ -13,7 +13,7 @@ from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.axes import Wanted, resolve
 from jaxseg.io.places import Place
-from jaxseg.lazy import Box, Lazy, Pixels
+from jaxseg.lazy import Box, Lazy, Pixels, whole_box
 from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
 
 MAX_CHANNELS = 4096
@@ -199,7 +199,7 @@ class Image:
             gaps |= found.all(-1) if self.nodata == 0 or bands.itemsize == 1 else found.any(-1)
         if self.valid is not None:
             with reading(self.name):
-                gaps |= self.valid(box or tuple(slice(0, size) for size in self.shape)) == 0
+                gaps |= self.valid(box or whole_box(self.shape)) == 0
         return gaps | (pixels[..., -1] == 0) if self.is_cut_out else gaps
 
     def _samples(self, box: Box | None) -> np.ndarray:
@@ -350,7 +350,7 @@ def turned(image: Image, orientation: Any) -> Image:
         return image
     notice("Applying the EXIF rotation: the model sees the picture upright, and so is the mask.")
     stored, y = image.stored, image.axes.index("Y")
-    whole = tuple(slice(0, size) for size in stored.shape)
+    whole = whole_box(stored.shape)
     shape = upright(np.broadcast_to(0, stored.shape), orientation, y).shape
     pixels = Lazy(shape, lambda box: upright(stored[whole], orientation, y)[box])
     swap = {"X": "Y", "Y": "X"} if orientation > 4 else {}

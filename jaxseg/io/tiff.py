@@ -18,7 +18,7 @@ from jaxseg.io import picture, places, tiff_meaning
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import Image, damaged, turned
 from jaxseg.io.tiff_writer import write
-from jaxseg.lazy import Box, Lazy
+from jaxseg.lazy import Box, Lazy, whole_box
 
 __all__ = ["read", "write"]
 
@@ -166,7 +166,7 @@ def _pixels(path: Path, name: str, series: Any, locate: Callable[..., Any]) -> t
     is_plain = is_plain and all(one.keyframe.hash == page.hash for one in pages)
     chunked = is_plain and math.prod(page.chunks) <= _LARGEST_CHUNK
     part = _box_reader(path, shape, pages) if chunked else None
-    whole = tuple(slice(0, size) for size in shape)
+    whole = whole_box(shape)
 
     def decode(box: Box) -> np.ndarray:
         if part and box != whole:

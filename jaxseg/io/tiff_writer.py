@@ -14,7 +14,7 @@ import tifffile
 
 from jaxseg.io import places
 from jaxseg.io.image import Image
-from jaxseg.lazy import Pixels, boxes
+from jaxseg.lazy import Pixels, boxes, dtype_of
 
 _TILE = 512
 _SMALLEST_LEVEL = 256
@@ -30,9 +30,9 @@ _COG_LAYOUT = (
 def write(path: Path, pixels: Pixels, like: Image) -> None:
     *spatial, channels = pixels.shape
     like = replace(like, spacing={}) if like.place else like  # A map's scale is in its place.
-    dtype = pixels[(slice(0, 1),) * len(spatial)].dtype
+    dtype = dtype_of(pixels)
     shape = tuple(spatial) if channels == 1 else pixels.shape
-    layout = {
+    layout: dict[str, Any] = {
         "dtype": dtype,
         "photometric": "rgb" if channels == 3 and dtype.kind == "u" else "minisblack",
         "planarconfig": "contig" if channels > 1 else None,
@@ -193,7 +193,7 @@ def _write_directories(
         for level in [0, *coarser * (2 if ome else 1)]:
             writer.write(
                 itertools.repeat(b"", math.prod(tiles.grid(level))),
-                shape=(*tiles.sizes[level], *[channels] * (channels > 1)),
+                shape=(*tiles.sizes[level], channels) if channels > 1 else tiles.sizes[level],
                 tile=(_TILE, _TILE),
                 metadata=None,
                 extratags=_tags(like, with_place=level == 0),

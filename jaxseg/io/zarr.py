@@ -13,7 +13,7 @@ from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import Image
-from jaxseg.lazy import Lazy, Pixels, boxes
+from jaxseg.lazy import Lazy, Pixels, boxes, dtype_of
 
 _LETTERS = {"x": "X", "y": "Y", "z": "Z", "t": "T", "time": "T", "c": "C", "channel": "C"}
 _UNITS = {"nanometer": "nm", "micrometer": "µm", "millimeter": "mm", "meter": "m"}
@@ -147,7 +147,7 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     def arranged(values: Any) -> tuple[Any, ...]:
         return tuple(values[i] for i in order)
 
-    dtype = pixels[(slice(0, 1),) * len(spatial)].dtype
+    dtype = dtype_of(pixels)
     names = list(axes.lower())
     where = path / "0" if is_ome else path
     array = open_array(where, arranged(pixels.shape), arranged((*chunks, 1)), dtype, version, names)

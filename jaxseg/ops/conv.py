@@ -107,8 +107,8 @@ def _shifted(
     window, counts = layer.window, shard_counts(len(layer.shape))
     axis = next(filter(is_widely_dilated, splits(layer.shape, window, counts))).axis
     extent, outputs = layer.shape[axis + 1], window.output(layer.shape[1:-1])[axis]
-    sources = window.reads(Span(np.arange(outputs), 1), axis).rows[:, :: window.dilation[axis]]
-    sources = np.where((sources >= 0) & (sources < extent), sources, -1)
+    read = window.reads(Span(np.arange(outputs), 1), axis)
+    sources = np.where(read.inside(extent), read.rows, -1)[:, :: window.dilation[axis]]
     size = tuple(1 if i == axis else taps for i, taps in enumerate(window.size))
     flat = replace(layer, window=replace(window.padded(axis, 0, 0), size=size))
     terms = []

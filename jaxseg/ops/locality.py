@@ -42,6 +42,10 @@ class Span:
         """`(tiles, length)`."""
         return self.start[:, None] + np.arange(self.length)
 
+    def inside(self, extent: int) -> np.ndarray:
+        """Which of `rows` lie in an image that has so many."""
+        return (self.rows >= 0) & (self.rows < extent)
+
     def __or__(self, other: "Span") -> "Span":
         stop = np.maximum(self.start + self.length, other.start + other.length)
         return Span.between(np.minimum(self.start, other.start), stop)

@@ -103,8 +103,8 @@ class Split:
     def reads(self, first: int, length: int) -> np.ndarray:
         """For each device, the input rows behind some of its output rows. Padding is -1."""
         wanted = Span(np.arange(self.count) * self.rows + first, length)
-        rows = self.window.reads(wanted, self.axis).rows
-        return np.where((rows >= 0) & (rows < self.extent), rows, -1)
+        read = self.window.reads(wanted, self.axis)
+        return np.where(read.inside(self.extent), read.rows, -1)
 
     @property
     def halo(self) -> tuple[int, int]:

@@ -80,13 +80,6 @@ class Result:
         return Lazy.of(shape, read)
 
 
-def can_decide_first(recipe: Recipe, canvas: Canvas, keep_logits: bool) -> bool:
-    """Whether classes can be chosen on the network's grid, so that its logits need not be kept."""
-    return not (
-        keep_logits or recipe.decision == "none" or after.interpolates(recipe, canvas.moves)
-    )
-
-
 def grid_for(runner: NetworkRunner, recipe: Recipe, canvas: Canvas) -> WindowGrid:
     """The recipe's windows. An image, unlike a mask, keeps the size that the network gives it."""
     grid = WindowGrid.of(recipe, canvas.shape, canvas.slice_axis)
@@ -103,8 +96,10 @@ def grid_for(runner: NetworkRunner, recipe: Recipe, canvas: Canvas) -> WindowGri
 
 
 def decision_for(recipe: Recipe, canvas: Canvas, keep_logits: bool) -> after.Rule | None:
-    """What the devices are to do with the logits."""
-    return after.Rule.of(recipe) if can_decide_first(recipe, canvas, keep_logits) else None
+    """How the devices are to choose classes. None if the logits must be kept."""
+    if keep_logits or recipe.decision == "none" or after.interpolates(recipe, canvas.moves):
+        return None
+    return after.Rule.of(recipe)
 
 
 def infer(

@@ -16,7 +16,7 @@ from jaxseg.lazy import Pixels, boxes
 from jaxseg.models.identity import network_digest
 from jaxseg.models.weights import named_weights
 from jaxseg.pipeline.intake import Intake, prepare
-from jaxseg.pipeline.result import Result, can_decide_first, grid_for
+from jaxseg.pipeline.result import Result, decision_for, grid_for
 from jaxseg.pipeline.scratch import Scratch
 from jaxseg.pipeline.tasks import Task
 from jaxseg.pipeline.windows import Progress, WindowGrid, blend
@@ -55,8 +55,8 @@ def stream(
     canvas = prepare(intake, image, lazily=True)
     grid = grid_for(runner, recipe, canvas)
     size = zoomed(canvas.shape, grid.zoom)
-    decides = can_decide_first(recipe, canvas, task.needs_logits)
-    rule = after.Rule.of(recipe) if decides else None
+    rule = decision_for(recipe, canvas, task.needs_logits)
+    decides = rule is not None
     if grid.is_whole_image and runner.output_size((1, *canvas.pixels.shape), rule) != size:
         raise JaxsegError(
             f"This network's output is smaller than its input, so {image.name} cannot be streamed "

@@ -13,7 +13,7 @@ from jaxseg.inference.mirrors import UNMIRRORED, Mirrors
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.inference.slabs import Slabs
 from jaxseg.inference.whole import WholeProgram
-from jaxseg.lazy import Box, Pixels
+from jaxseg.lazy import Box, Pixels, whole_box
 from jaxseg.models.geometry import output_geometry
 from jaxseg.recipe import Recipe, Window
 from jaxseg.recipe.after import Activation, Rule
@@ -110,7 +110,7 @@ def blend(
 
     With a `rule`, its decision.
     """
-    box = box or tuple(slice(0, length) for length in grid.shape)
+    box = box or whole_box(grid.shape)
     starts = [
         [at for at in axis if cut.start - size < at < cut.stop]
         for axis, size, cut in zip(grid.starts, grid.size, box, strict=True)

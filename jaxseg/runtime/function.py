@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxseg.runtime.remat import rematerialised
 from jaxseg.runtime.runtime import Executable, Runtime
@@ -59,7 +58,6 @@ class WholeFunction:
     def __init__(self, problem: Problem, runtime: Runtime, level: str, halos: str) -> None:
         self._problem, self._level = problem, level
         self._mesh = mesh = runtime.mesh_for(problem.maps[0].shape)
-        self._whole = NamedSharding(mesh, PartitionSpec())
         given = (
             {name: self._blank(array, is_map=False) for name, array in problem.tensors.items()},
             [self._blank(x, is_map=True) for x in problem.maps],
@@ -166,9 +164,7 @@ class WholeFunction:
         return len(array.shape) == len(self._problem.maps[0].shape)
 
     def _blank(self, like: Any, is_map: bool) -> jax.ShapeDtypeStruct:
-        if is_map:
-            return transfer.padded(like.shape, like.dtype, self._mesh)
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=self._whole)
+        return (transfer.padded if is_map else transfer.whole)(like.shape, like.dtype, self._mesh)
 
     def _leaving(self, y: jax.Array) -> jax.Array:
         return transfer.pad(y) if self._is_map(y) else replicate(y)

@@ -41,6 +41,11 @@ def padded(shape: Sequence[int], dtype: Any, mesh: Mesh) -> jax.ShapeDtypeStruct
     return jax.ShapeDtypeStruct(grown, dtype, sharding=NamedSharding(mesh, spec_for(counts)))
 
 
+def whole(shape: Sequence[int], dtype: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """The shape and sharding that `replicated` gives an array."""
+    return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=NamedSharding(mesh, PartitionSpec()))
+
+
 def place(x: np.ndarray | jax.Array, mesh: Mesh) -> jax.Array:
     """Put a channels-last array on the mesh. Each host places only its own devices' shards."""
     target = padded(x.shape, x.dtype, mesh)

@@ -79,7 +79,7 @@ class _FiniteTile(TileComputation):
         extents = value.shape[1:-1]
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return x
-        inside = {a: (span.rows >= 0) & (span.rows < extents[a]) for a, span in rows.items()}
+        inside = {a: span.inside(extents[a]) for a, span in rows.items()}
         return Tile(self._index, extents, rows, inside, wanted={}).masked(x, _HARMLESS)
 
 

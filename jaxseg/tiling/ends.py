@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxseg.graph.graph import Graph
 from jaxseg.runtime.runtime import Runtime
@@ -89,10 +89,8 @@ class WholePart:
         }
 
     def _blank(self, number: int, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        if number in self._maps:
-            return transfer.padded(like.shape, like.dtype, self._mesh)
-        whole = NamedSharding(self._mesh, PartitionSpec())
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=whole)
+        describe = transfer.padded if number in self._maps else transfer.whole
+        return describe(like.shape, like.dtype, self._mesh)
 
     def _placed(self, number: int, array: np.ndarray) -> jax.Array:
         return (transfer.place if number in self._maps else transfer.replicated)(array, self._mesh)

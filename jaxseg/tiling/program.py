@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxseg.graph.graph import Graph
 from jaxseg.lazy import Box, Pixels, whole_box
@@ -70,11 +70,8 @@ class CompiledPass:
             whole = dict(enumerate(traced.constants(weights), start=1))
             return on_tile(index[0], whole | dict(zip(plan.given, given, strict=True)), own)
 
-        replicated, values = NamedSharding(mesh, PartitionSpec()), plan.graph.values
-        given = [
-            jax.ShapeDtypeStruct(values[n].shape, values[n].dtype, sharding=replicated)
-            for n in plan.given
-        ]
+        values = plan.graph.values
+        given = [transfer.whole(values[n].shape, values[n].dtype, mesh) for n in plan.given]
         index = transfer.padded((mesh.size, len(plan.counts)), np.int32, mesh)
         arguments = (traced.weights.shapes(mesh), given), (index, shapes)
         with jax.set_mesh(mesh):

@@ -58,7 +58,7 @@ class TileComputation:
             return {a: rows_read(value, self._values[source], s, a) for a, s in wanted.items()}
 
         given, extents = rows_of(value.maps[0]), self._values[value.maps[0]].shape[1:-1]
-        inside = {a: (span.rows >= 0) & (span.rows < extents[a]) for a, span in given.items()}
+        inside = {a: span.inside(extents[a]) for a, span in given.items()}
         tile = Tile(self._index, extents, given, counted=inside, wanted=wanted)
         maps = [self._read(source, rows_of(source)) for source in value.maps]
         return value.locality.on_tile(value.bound(self._whole), maps, value.options, tile)

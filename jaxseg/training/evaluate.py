@@ -38,11 +38,11 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
         for name, (ours, theirs) in zip(names, masks, strict=True):
             counts.append([np.count_nonzero(part) for part in (ours & theirs, ours, theirs)])
             dice = metrics.class_dice(np.array(counts[-1]))
-            classes[name] = _plain(
+            classes[name] = metrics.plain(
                 {"dice": dice} | surface_scores(ours, theirs, spacing, tolerance)
             )
         total += np.transpose(counts)
-        images[pair.image.name] = _plain(metrics.scores(np.transpose(counts))) | {
+        images[pair.image.name] = metrics.plain(metrics.scores(np.transpose(counts))) | {
             "classes": classes
         }
     if not total[2].any():
@@ -50,12 +50,12 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
     if (only := metrics.only_class(total)) is not None:
         notice(f"The model predicts only one class, {names[only]}, in every image.")
     classes = {
-        name: _plain(metrics.scores(total[:, [0, i]]))
+        name: metrics.plain(metrics.scores(total[:, [0, i]]))
         | _over_cases([image["classes"][name] for image in images.values()])
         for i, name in enumerate(names)
     }
     return {
-        **_plain(metrics.scores(total)),
+        **metrics.plain(metrics.scores(total)),
         **{key: _mean(classes[name][key] for name in names[1:]) for key in _MEANS},
         "unit": unit,
         "tolerance": tolerance,
@@ -80,7 +80,7 @@ def evaluate_images(predictor: Predictor, pairs: ImagePairs) -> Scores:
         if theirs.size:
             squared = np.mean((ours - theirs) ** 2)
             psnr = metrics.psnr(float(squared), float(np.ptp(theirs)))
-            images[pair.image.name] = _plain(
+            images[pair.image.name] = metrics.plain(
                 {"psnr": psnr, "l1": abs(ours - theirs).mean(), "mse": squared}
             )
     means = {key: _mean(each[key] for each in images.values()) for key in ("psnr", "l1", "mse")}
@@ -125,8 +125,3 @@ def _over_cases(cases: list[Scores]) -> Scores:
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None
-
-
-def _plain(scores: Scores) -> Scores:
-    """As JSON can hold them."""
-    return {name: float(value) if np.isfinite(value) else None for name, value in scores.items()}

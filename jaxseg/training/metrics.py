@@ -74,6 +74,11 @@ def psnr(squared_error: float, peak: float) -> float:
         return float(10 * np.log10(np.float64(peak) ** 2 / squared_error))
 
 
+def plain(found: dict[str, Any]) -> dict[str, Any]:
+    """Scores as JSON can hold them. One that is not finite is None."""
+    return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
+
+
 def scores(counted: Any) -> dict[str, Any]:
     """Every metric from `counts`, which may be summed over batches first. NumPy's or JAX's."""
     xp, (both, predicted, actual) = counted.__array_namespace__(), counted[:, 1:]

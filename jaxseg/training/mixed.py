@@ -132,8 +132,5 @@ class MixedSizes:
 
 
 def _blanks(tree: Any, mesh: jax.sharding.Mesh) -> Any:
-    whole = NamedSharding(mesh, PartitionSpec())
     narrowed = jax.dtypes.canonicalize_dtype
-    return jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, narrowed(a.dtype), sharding=whole), tree
-    )
+    return jax.tree.map(lambda a: transfer.whole(a.shape, narrowed(a.dtype), mesh), tree)

@@ -45,5 +45,5 @@ class Tally:
                 f"dice_{number}": dice for number, dice in enumerate(metrics.class_dice(counts))
             }
             only = metrics.only_class(counts)
-        plain = {name: float(value) if np.isfinite(value) else None for name, value in row.items()}
+        plain = metrics.plain(row)
         return plain if only is None else plain | {"only_class": only}

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxseg.display import by
 from jaxseg.runtime.budget import show
@@ -86,15 +85,12 @@ class Tiler:
         def update(state: State, *found: Any) -> Any:
             return self.functions.update(state, found, active, shape)
 
-        whole = NamedSharding(spread.mesh, PartitionSpec())
         found = (
             jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(float)),
             {name: tensors[name] for name in names},
             self.functions.buffers(tensors),
         )
-        found = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=whole), found
-        )
+        found = jax.tree.map(lambda a: transfer.whole(a.shape, a.dtype, spread.mesh), found)
         return lower_step(update, found, spread, self.runtime)
 
 
