@@ -12,15 +12,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 import torch
 from PIL import Image
 
 import jaxseg
-from benchmarks.references import Reference
-from jaxseg.models.weights import named_weights
+from benchmarks.references import Reference, copy_weights
 from jaxseg.sharding.devices import start
 
 Batch = tuple[np.ndarray, np.ndarray]
@@ -87,8 +85,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     module, model = Reference(2, 1, widths), jaxseg.UNet(1, 2, widths=widths, rngs=None)
-    for name, variable in named_weights(model).items():
-        variable.set_value(jax.device_put(module.state_dict()[name].numpy().copy()))
+    copy_weights(module, model)
     ours: list[float] = []
     theirs: list[float] = []
     batches = drawn(training, steps, ours)

@@ -65,12 +65,17 @@ def in_torch(dims: int) -> nn.Module:
     return module.eval()
 
 
+def copy_weights(module: nn.Module, model: jaxseg.UNet) -> None:
+    """From a `Reference` to the `UNet` of the same design."""
+    state = module.state_dict()
+    for name, variable in named_weights(model).items():
+        variable.set_value(jax.device_put(state[name].numpy().copy()))
+
+
 def in_jaxseg(dims: int) -> jaxseg.UNet:
     channels, widths, norm = REFERENCES[dims]
     model = jaxseg.UNet(channels, 2, dims, widths=widths, norm=norm, rngs=None)
-    state = in_torch(dims).state_dict()
-    for name, variable in named_weights(model).items():
-        variable.set_value(jax.device_put(state[name].numpy()))
+    copy_weights(in_torch(dims), model)
     model.eval()
     return model
 

@@ -95,10 +95,10 @@ def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Workload:
     return Workload(Snapshot(model, Runtime(described_gpus("a100", count))), x, None)
 
 
-def memory(model: Any, size: tuple[int, ...], halos: str = "xla") -> tuple[int, float, bool]:
+def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
     """On 4 devices: bytes on each, the share of one device's activations, and if halo-only."""
     workload = on_gpus(model, size, 4)
-    one, four = on_gpus(model, size, 1).whole(), workload.whole(halos)
+    one, four = on_gpus(model, size, 1).whole(), workload.whole("xla")
     weights = workload.snapshot.weights.nbytes
     ratio = (four.bytes_per_device - weights) / (one.bytes_per_device - weights)
     # Only this network's own maps of up to 1,024 positions are small enough to be gathered.

@@ -15,6 +15,7 @@ import pytest
 import jaxseg
 from jaxseg import private_jax, private_orbax
 from jaxseg.sharding.gpus import described_gpus, memory_of
+from tests.marks import needs_gpu_compiler
 from tests.scratch import ROOT
 
 SOURCES = [path for folder in ("jaxseg", "converters") for path in (ROOT / folder).rglob("*.py")]
@@ -38,7 +39,7 @@ def test_a_cpu_is_not_a_described_device_and_a_mesh_says_its_platform_inside_jit
     assert seen == ["cpu"]
 
 
-@pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
+@needs_gpu_compiler
 def test_gpus_can_be_described():
     cards = described_gpus("P40", 2)
     assert [private_jax.is_described(card) for card in cards] == [True, True]

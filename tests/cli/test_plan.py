@@ -1,7 +1,6 @@
 """`jaxseg plan` and `jaxseg info`, and the memory that the reference U-Nets compile to."""
 
 import json
-from importlib.util import find_spec
 
 import jax
 import pytest
@@ -12,10 +11,10 @@ from jaxseg.sharding import devices
 from jaxseg.sharding.collectives import largest_tensor
 from jaxseg.sharding.gpus import compiler_options, described_gpus
 from tests.helpers import run_cli, small_unet
+from tests.marks import needs_gpu_compiler
 from tests.scratch import ROOT
 
 GIB, FRAME = 2**30, (2160, 3840, 3)
-needs_gpu_compiler = pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """The architecture search example, at small size."""
 
-from importlib.util import find_spec
-
 import jax
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ torch = pytest.importorskip("torch")
 import jaxseg
 from examples import search
 from jaxseg.sharding.gpus import described_gpus
+from tests.marks import needs_gpu_compiler
 from tests.training.helpers import tensors, trainer
 
 pytestmark = pytest.mark.slow
@@ -27,7 +26,7 @@ def test_the_search_trains_the_plain_tensors(tmp_path, capsys):
     assert "Layer 0: " in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
+@needs_gpu_compiler
 @pytest.mark.exhaustive
 def test_a_search_takes_what_the_docs_say_on_one_card_and_on_four():
     model = jaxseg.from_torch(search.Supernet(1024, 8), (3, 16, 24))

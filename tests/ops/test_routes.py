@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxseg
+from jaxseg.models.weights import weight_name
 from jaxseg.ops import cpu
 from jaxseg.ops.conv import conv as convolve
 from jaxseg.ops.route import Layer, Route, choose_route
@@ -17,6 +18,7 @@ from jaxseg.ops.target import Target
 from jaxseg.sharding import transfer
 from jaxseg.sharding.collectives import collectives
 from tests.helpers import error, gathered, picture, small_unet
+from tests.training.helpers import worst
 
 GPU, CPU = Target.of("gpu", "auto"), Target.of("cpu", "auto")
 MANUAL = Target.of("gpu", "manual")
@@ -78,8 +80,7 @@ def test_a_unet_is_lowered_with_annotations_alone(size):
 )
 def test_xla_inserts_the_permutes_and_the_gradients_are_pytorchs(size):
     torch = pytest.importorskip("torch")
-    from benchmarks.references import Reference
-    from jaxseg.models.weights import named_weights
+    from benchmarks.references import Reference, copy_weights
     from tests.torch_helpers import calibrate, from_torch, to_torch
 
     dims, shape = len(size), (1, *size, 1)
@@ -89,8 +90,7 @@ def test_xla_inserts_the_permutes_and_the_gradients_are_pytorchs(size):
     expected = module(to_torch(x))
     torch.sin(expected).mean().backward()
     with jax.enable_x64():
-        for name, variable in named_weights(model).items():
-            variable.set_value(jnp.asarray(module.state_dict()[name].numpy()))
+        copy_weights(module, model)
         step, params = step_of(model, shape)
         with jax.set_mesh(mesh), jaxseg.halos("xla"):
             arguments = transfer.replicated(params, mesh), transfer.place(x, mesh)
@@ -101,12 +101,8 @@ def test_xla_inserts_the_permutes_and_the_gradients_are_pytorchs(size):
     assert "collective-permute" in {found.kind for found in collectives(compiled)}
     assert error(y, from_torch(expected)) < 1e-9
     slopes = {name: parameter.grad.numpy() for name, parameter in module.named_parameters()}
-    largest = max(np.abs(slope).max() for slope in slopes.values())
-    for path, ours in nnx.to_flat_state(gradients):
-        assert (
-            np.abs(np.asarray(ours.get_value()) - slopes[".".join(map(str, path))]).max()
-            < 1e-9 * largest
-        )
+    ours = {weight_name(p): np.asarray(v.get_value()) for p, v in nnx.to_flat_state(gradients)}
+    assert ours.keys() == slopes.keys() and worst(ours, slopes) < 1e-9
 
 
 @pytest.mark.parametrize("halos", ["auto", "manual"])

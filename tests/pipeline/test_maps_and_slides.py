@@ -15,6 +15,7 @@ from jaxseg.pipeline.intake import Intake, prepare
 from jaxseg.recipe import Clip, Crop, Normalize, Recipe, Rescale, Resize, Respace, UnitRange, regrid
 from tests.helpers import picture, run_cli, small_unet
 from tests.io.files import geotiff_tags, write_slide
+from tests.pipeline.helpers import predict
 
 HEIGHTS = (picture((1, 96, 80, 1))[0, ..., 0] * 20 + 900).astype(np.float32)
 GAPS = np.add.outer(np.arange(96), np.arange(80)) < 50
@@ -36,12 +37,6 @@ def write_map(name="a.tif", nodata=-9999, heights=HEIGHTS, gaps=GAPS):
 def network_input(*steps, name="a.tif", channels=1, lazily=False, **reading):
     intake = Intake(Recipe(steps), 2, channels, reading=Reading(**reading))
     return lazy.in_memory(prepare(intake, open_image(name, intake.wanted), lazily).pixels)
-
-
-def predict(words):
-    result = run_cli("predict", "model.jaxseg", "--devices", 1, *words.split())
-    assert result.code == 0, result.err
-    return result
 
 
 @pytest.mark.parametrize("lazily", [False, True])

@@ -16,6 +16,7 @@ from jaxseg.pipeline.scratch import Scratch
 from jaxseg.recipe import Recipe
 from tests.helpers import error, picture, run_cli, small_unet
 from tests.io.files import read_zarr, write_zarr
+from tests.pipeline.helpers import predict
 
 SLIDE = (picture((1, 301, 530, 3))[0] * 50 + 128).clip(0, 255).astype(np.uint8)
 CENTRED = "--mean 0.5 --std 0.2"
@@ -33,12 +34,6 @@ def slide(tmp_path, monkeypatch):
 @pytest.fixture
 def model():
     jaxseg.save(small_unet(classes=3, widths=(4, 4)), "model.jaxseg")
-
-
-def predict(words):
-    result = run_cli("predict", "model.jaxseg", "--devices", 1, *words.split())
-    assert result.code == 0, result.err
-    return result
 
 
 def never_whole(monkeypatch):

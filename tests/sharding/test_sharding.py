@@ -1,7 +1,5 @@
 """Meshes, moving arrays, and the exchange of rows."""
 
-from importlib.util import find_spec
-
 import jax
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from jaxseg.sharding.gpus import described_gpus
 from jaxseg.sharding.halo import on_blocks, split_by_device, take_rows
 from jaxseg.sharding.mesh import describe, mesh_for
 from tests.helpers import picture
+from tests.marks import needs_gpu_compiler
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def test_the_default_mesh_splits_the_batch_and_then_has_the_least_halo(count, sh
     assert describe(mesh_for(jax.devices()[:count], shape).shape) == expected
 
 
-@pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
+@needs_gpu_compiler
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [

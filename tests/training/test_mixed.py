@@ -9,8 +9,7 @@ torch = pytest.importorskip("torch")
 import torch.nn.functional as F
 
 import jaxseg
-from benchmarks.references import Reference
-from jaxseg.models.weights import named_weights
+from benchmarks.references import Reference, copy_weights
 from tests.converters.parallel.helpers import Small
 from tests.helpers import picture
 from tests.torch_helpers import to_torch
@@ -39,8 +38,7 @@ def unet(dims):
     module = Reference(dims, 2, (2, 4)).double()
     norm = "batch" if dims == 2 else "instance"
     model = jaxseg.UNet(2, 2, dims, widths=(2, 4), norm=norm, rngs=None)
-    for name, variable in named_weights(model).items():
-        variable.set_value(jax.device_put(module.state_dict()[name].numpy().copy()))
+    copy_weights(module, model)
     return module, model
 
 

@@ -14,8 +14,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 
 import jaxseg
-from benchmarks.references import Reference
-from jaxseg.models.weights import named_weights
+from benchmarks.references import Reference, copy_weights
 from jaxseg.tiling.planner import plan_passes
 from tests.helpers import gathered, picture
 from tests.torch_helpers import calibrate, to_torch
@@ -81,8 +80,7 @@ def reference(name, dtype):
     if isinstance(module, Reference):
         dims, norm = (2, "batch") if len(shape) == 4 else (3, "instance")
         model = jaxseg.UNet(shape[-1], 2, dims, widths=(4, 8), norm=norm, rngs=None)
-        for key, variable in named_weights(model).items():
-            variable.set_value(jax.device_put(module.state_dict()[key].numpy().copy()))
+        copy_weights(module, model)
     else:
         model = jaxseg.from_torch(module, traced)
     optimizer, steps = torch.optim.SGD(module.train().parameters(), 0.05), []

@@ -72,6 +72,15 @@ def two(start, *args):
     return start(*args, "--processes", 2, "--process-id", 0), start(*args, "--slurm", **SLURM)
 
 
+def under_way(start, command, run):
+    """Two processes of an endless run, once they have taken some steps."""
+    processes = two(start, *command, "--steps", 10**6, "-o", run)
+    while not (run / "metrics.csv").exists():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.5)
+    return processes
+
+
 def finish(processes):
     for process in processes:
         said = process.communicate(timeout=400)[1]
@@ -107,10 +116,7 @@ def test_two_processes_match_one(command, alone, start, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_if_one_dies_the_other_stops_with_a_message(command, start, tmp_path, victim):
-    processes = two(start, *command, "--steps", 10**6, "-o", tmp_path)
-    while not (tmp_path / "metrics.csv").exists():
-        assert all(process.poll() is None for process in processes)
-        time.sleep(0.5)
+    processes = under_way(start, command, tmp_path)
     processes[victim].kill()
     said = processes[1 - victim].communicate(timeout=200)[1]
     assert processes[1 - victim].returncode != 0
@@ -157,10 +163,7 @@ def test_a_slurm_task_is_only_given_a_card_that_it_shares(monkeypatch, variables
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_signal_to_one_process_stops_both_after_a_checkpoint(command, start, tmp_path):
-    processes = two(start, *command, "--steps", 10**6, "-o", tmp_path)
-    while not (tmp_path / "metrics.csv").exists():
-        assert all(process.poll() is None for process in processes)
-        time.sleep(0.5)
+    processes = under_way(start, command, tmp_path)
     processes[1].terminate()
     said = "".join(process.communicate(timeout=200)[1] for process in processes)
     assert "Traceback" not in said and all(process.returncode for process in processes)

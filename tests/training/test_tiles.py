@@ -1,7 +1,6 @@
 """A step in tiles has the loss, the gradients and the running statistics of the whole step."""
 
 import json
-from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,9 @@ from jaxseg import losses
 from jaxseg.sharding.gpus import described_gpus
 from jaxseg.training.tiled_step import TiledStep
 from tests.helpers import picture, run_cli, small_unet
+from tests.marks import needs_gpu_compiler
 from tests.training.helpers import batch, gradients, tiled, trainer, worst
 
-needs_gpu_compiler = pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
 slow, exhaustive = (
     [pytest.mark.slow, pytest.mark.tiny],
     [pytest.mark.slow, pytest.mark.tiny, pytest.mark.exhaustive],

@@ -1,7 +1,6 @@
 """Meshes and memory levers change no result, and save what they should."""
 
 import json
-from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -14,10 +13,10 @@ from jaxseg.ops.cpu import at_any_size
 from jaxseg.runtime.remat import LEVELS, rematerialised
 from jaxseg.sharding.gpus import described_gpus
 from tests.helpers import gathered, run_cli, small_unet
+from tests.marks import needs_gpu_compiler
 from tests.training.helpers import Own, batch, gradients, trainer, worst
 
 GIB = 2**30
-needs_gpu_compiler = pytest.mark.skipif(not find_spec("jax_cuda12_plugin"), reason="no CUDA plugin")
 
 
 def stepped(model, layout, data, **options):

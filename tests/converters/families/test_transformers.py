@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -92,10 +93,16 @@ def edit(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
+@pytest.fixture(scope="module")
+def segformer(tmp_path_factory):
+    published("Segformer", saved := tmp_path_factory.mktemp("segformer"))
+    return saved
+
+
 @pytest.fixture
-def folder(tmp_path):
-    published("Segformer", tmp_path / "saved")
-    return tmp_path / "saved"
+def folder(segformer, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(segformer, tmp_path / "saved")
 
 
 @pytest.mark.slow
