@@ -128,9 +128,8 @@ def test_windows_are_exact_on_any_mesh_and_in_tiles(name):
     assert error(jaxseg.Predictor(model, one, memory=whole // 2).logits(x), expected) < limit
 
 
-def test_a_step_is_pytorchs():
-    module, model = converted(BLOCKS["MONAI, 2-D"], (24, 32))
-    x, target = picture((2, 21, 30, 2)), picture((2, 11, 15, 2 * C), 1)
+def gradient_error(module, model, x, target):
+    """From a step of SGD on 2x2 devices, with a learning rate of 1."""
     mesh = jaxseg.make_mesh(height=2, width=2)
     jaxseg.fit(model, optax.sgd(1), [(x, target)], mesh=mesh, loss=lambda y, t: (y * t).mean())
     (module.train()(to_torch(x)) * to_torch(target)).mean().backward()
@@ -138,7 +137,32 @@ def test_a_step_is_pytorchs():
     ours = np.concatenate(
         [np.ravel(p.detach().numpy() - stepped[n]) for n, p in module.named_parameters()]
     )
-    assert error(ours, np.concatenate([p.grad.ravel() for p in module.parameters()])) < 1e-4
+    return error(ours, np.concatenate([p.grad.ravel() for p in module.parameters()]))
+
+
+def test_a_step_is_pytorchs():
+    module, model = converted(BLOCKS["MONAI, 2-D"], (24, 32))
+    x, target = picture((2, 21, 30, 2)), picture((2, 11, 15, 2 * C), 1)
+    assert gradient_error(module, model, x, target) < 1e-4
+
+
+@pytest.mark.exhaustive
+def test_a_whole_swinunetr_has_pytorchs_gradients_and_runs_in_tiles():
+    from monai.networks.nets import SwinUNETR
+
+    torch.manual_seed(0)
+    module = SwinUNETR(2, 3, feature_size=12, spatial_dims=2).double()
+    with jax.enable_x64():
+        model = jaxseg.from_torch(module, (2, 64, 96))
+        x, one = np.float64(picture((1, 512, 768, 2))), jax.devices()[:1]
+        whole = jaxseg.Predictor(model, one).plan(x.shape).bytes_per_device
+        tiled = jaxseg.Predictor(model, one, memory=whole // 2)
+        assert tiled.plan(x.shape).strategy != "whole"
+        with torch.no_grad():
+            assert error(tiled.logits(x), from_torch(module(to_torch(x)))) < 1e-8
+
+        x, target = (np.float64(picture((1, 96, 128, n), n)) for n in (2, 3))
+        assert gradient_error(module, model, x, target) < 1e-8
 
 
 def test_dropout_on_the_scores_keeps_the_mask_and_the_bias():
