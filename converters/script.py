@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from jaxseg.converters import torch_private
+from jaxseg.converters.torch_private import buffer_table, child_table, parameter_table
 from jaxseg.errors import JaxsegError, notice
 
 # TorchScript holds these as their positions in C++ enums.
@@ -167,31 +169,31 @@ class ScriptInterpreter(torch.nn.Module):
         super().__init__()
         seen = {} if seen is None else seen
         self.__dict__["_script"] = script  # Not a child, or its tensors would be listed twice.
-        for name, tensor in script._parameters.items():
+        for name, tensor in parameter_table(script).items():
             if tensor is not None:
                 key = (tensor.data_ptr(), tensor.shape, tensor.stride())
                 parameter = torch.nn.Parameter(tensor.detach(), tensor.requires_grad)
-                self._parameters[name] = seen.setdefault(key, parameter)
-        self._buffers.update(script._buffers.items())
-        for name, child in script._modules.items():
-            self._modules[name] = ScriptInterpreter(child, seen)  # type: ignore[arg-type]
+                parameter_table(self)[name] = seen.setdefault(key, parameter)
+        buffer_table(self).update(buffer_table(script).items())
+        for name, child in child_table(script).items():
+            child_table(self)[name] = ScriptInterpreter(child, seen)
         self.training = False
 
     def forward(self, x: torch.Tensor) -> Any:
         return self._call("forward", x)
 
     def _call(self, name: str, *args: Any) -> Any:
-        method = self._script._c._get_method(name)
+        method = torch_private.script_methods(self._script)[name]
         defaults = [argument.default_value for argument in method.schema.arguments[1 + len(args) :]]
         return _run(_inlined(method), [self, *args, *defaults], {})[0]
 
     def _attribute(self, name: str) -> Any:
         if name == "training":
             return self.training
-        for held in (self._parameters, self._buffers, self._modules):
+        for held in (parameter_table(self), buffer_table(self), child_table(self)):
             if name in held:
                 return held[name]
-        return self._script._c.getattr(name)
+        return torch_private.script_attribute(self._script, name)
 
 
 def _inlined(method: Any) -> Any:
@@ -199,15 +201,15 @@ def _inlined(method: Any) -> Any:
     graph = method.inlined_graph
     for _ in range(_DEEPEST_CALL):
         if any(node.kind() == "prim::CallFunction" for node in nodes(graph)):
-            torch._C._jit_pass_inline(graph)
+            torch_private.inline_calls(graph)
     return graph
 
 
 def check(module: Any, name: str) -> None:
     """Refuse a module that cannot be followed, and say what a traced one has lost."""
-    if not module._c._has_method("forward"):
+    if "forward" not in torch_private.script_methods(module):
         raise JaxsegError(f"{name} has no forward method. Save the network itself.")
-    if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
+    if torch_private.script_has_hooks(module):
         raise JaxsegError(
             f"{name} has forward hooks on its outermost module, which are not supported. "
             "Wrap it in torch.nn.Sequential and save it again."
@@ -254,7 +256,7 @@ def _evaluate(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
         case "CallMethod" if isinstance(args[0], ScriptInterpreter):
             return args[0]._call(node.s("name"), *args[1:])
         case "ModuleContainerIndex":
-            children = args[0]._modules
+            children = child_table(args[0])
             return children[args[1]] if args[1] in children else list(children.values())[args[1]]
         case "isinstance":
             return any(_is_a(args[0], kind) for kind in node.tys("types"))
@@ -311,7 +313,7 @@ def _dispatch(node: Any, args: list[Any]) -> Any:
             f"The TorchScript op {node.kind()} is not supported. Convert the weights with the "
             "model's Python class instead: --model FILE.py:CLASS."
         )
-    schema = torch._C.parse_schema(node.schema())
+    schema = torch_private.script_schema(node)
     positional, named = [], {}
     for index, (argument, value) in enumerate(zip(schema.arguments, args, strict=True)):
         kind = str(argument.real_type).removeprefix("Optional[").removesuffix("]")

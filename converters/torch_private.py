@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-tree_map, tree_leaves = pytree.tree_map, pytree.tree_leaves
+tree_map, tree_map_only, tree_leaves = pytree.tree_map, pytree.tree_map_only, pytree.tree_leaves
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 _SAVED_SIZE = re.compile(r"L\[[^\]]*\](?:\[[^\]]*\])*\.size\(\)\[(\d)\]")
 
@@ -211,9 +211,19 @@ def leaves_behind(y: torch.Tensor) -> list[torch.Tensor]:
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's own parameters."""
+    return module._parameters
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     """The dict that holds a module's own buffers."""
     return module._buffers
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's children, with one that is used twice under both names."""
+    return module._modules
 
 
 def has_setup_context(function: type[torch.autograd.Function]) -> bool:
@@ -237,3 +247,27 @@ def plain_checkpoints(
     name = next(name for name in names if hasattr(torch.utils.checkpoint, name))
     with mock.patch.object(torch.utils.checkpoint, name, stand_in):
         yield
+
+
+def script_methods(script: Any) -> dict[str, Any]:
+    """A TorchScript module's own compiled methods, by name."""
+    return {name: script._c._get_method(name) for name in script._c._method_names()}
+
+
+def script_attribute(script: Any, name: str) -> Any:
+    return script._c.getattr(name)
+
+
+def script_has_hooks(script: Any) -> bool:
+    """Whether forward hooks were compiled with this module. Its children's do not count."""
+    return bool(script._c._get_forward_hooks() or script._c._get_forward_pre_hooks())
+
+
+def script_schema(node: Any) -> Any:
+    """The signature of the op that a TorchScript node calls."""
+    return torch._C.parse_schema(node.schema())
+
+
+def inline_calls(graph: Any) -> None:
+    """Replace the calls in a TorchScript graph with their bodies."""
+    torch._C._jit_pass_inline(graph)

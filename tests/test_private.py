@@ -22,7 +22,11 @@ SOURCES = [path for folder in ("jaxseg", "converters") for path in (ROOT / folde
 
 
 def test_private_details_stay_in_their_modules():
-    homes = {r"jax\._src|jax\.experimental": "private_jax.py", r"import orbax": "private_orbax.py"}
+    homes = {
+        r"jax\._src|jax\.experimental": "private_jax.py",
+        r"import orbax": "private_orbax.py",
+        r"torch(\.\w+)*\._[a-zA-Z]|\._(c|parameters|buffers|modules)\b": "torch_private.py",
+    }
     for detail, home in homes.items():
         assert {p.name for p in SOURCES if re.search(detail, p.read_text("utf-8"))} == {home}
 

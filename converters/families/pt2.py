@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from jaxseg.config import parse_config
+from jaxseg.converters import torch_private
 from jaxseg.converters.checkpoint import damaged, needs_trust
 from jaxseg.converters.messages import gist
 from jaxseg.converters.source import Rebuilt, Source
@@ -58,7 +59,7 @@ def load(source: Source) -> Rebuilt:
     inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
     if len(names) != 1 or not isinstance(inputs[0], torch.Tensor):
         raise JaxsegError(f"{source.path} takes {len(names)} inputs. Export it with one image.")
-    batch, *shape = (n.node.hint if isinstance(n, torch.SymInt) else n for n in inputs[0].shape)
+    batch, *shape = map(torch_private.example_value, inputs[0].shape)
     notice("A .pt2 file has no train mode: in training, it will behave as it did when exported.")
     return Rebuilt(
         (_Batched(program.module(), batch),),
@@ -92,7 +93,7 @@ class _Batched(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> Any:
         outputs = self.program(torch.cat([x] * self.batch))
-        return torch.utils._pytree.tree_map_only(torch.Tensor, lambda y: y[:1], outputs)
+        return torch_private.tree_map_only(torch.Tensor, lambda y: y[:1], outputs)
 
 
 def _screened(path: Path) -> io.BytesIO:

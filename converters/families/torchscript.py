@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters import script
+from jaxseg.converters import script, torch_private
 from jaxseg.converters.checkpoint import needs_trust
 from jaxseg.converters.messages import gist
 from jaxseg.converters.source import Rebuilt, Source
@@ -62,8 +62,8 @@ def _check_ops(path: Path, module: Any) -> None:
     kinds = {
         node.kind()
         for part in module.modules()
-        for method in part._c._method_names()
-        for node in script.nodes(part._c._get_method(method).inlined_graph)
+        for method in torch_private.script_methods(part).values()
+        for node in script.nodes(method.inlined_graph)
     }
     unsafe = [
         kind

@@ -90,3 +90,17 @@ def test_hooks_and_buffers_are_found():
     assert torch_private.backward_hooks(norm) == {"input": [sys.exit], "output": [], "legacy": []}
     assert torch_private.gradient_hooks(norm.weight) == [abs]
     assert torch_private.buffer_table(norm)["running_mean"] is norm.running_mean
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_is_read_of_a_torchscript_module():
+    relu = torch.nn.ReLU()
+    script = torch.jit.script(torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1), relu, relu))
+    conv, relu, _ = (child for _, child in torch_private.child_table(script).items())
+    assert dict(torch_private.parameter_table(conv).items()).keys() == {"weight", "bias"}
+    assert torch_private.script_attribute(relu, "training") is True
+    assert not torch_private.script_has_hooks(script)
+    graph = torch_private.script_methods(relu)["forward"].graph.copy()
+    assert graph.findNode("aten::relu") is None
+    torch_private.inline_calls(graph)
+    assert torch_private.script_schema(graph.findNode("aten::relu")).name == "aten::relu"
