@@ -36,7 +36,10 @@ def from_torch(
     The result is checked against the module on the devices present, at another size than
     `input_shape` where the model allows one.
 
-        model = jaxseg.from_torch(module, input_shape=(3, 96, 160))
+    >>> import numpy as np, torch, jaxseg
+    >>> model = jaxseg.from_torch(torch.nn.Conv2d(3, 2, 3, padding=1), input_shape=(3, 96, 160))
+    >>> model(np.ones((1, 9, 13, 3), np.float32)).shape
+    (1, 9, 13, 2)
 
     Args:
         module: Takes `(batch, channels, *spatial)`, in 2-D or 3-D.
@@ -58,7 +61,11 @@ def from_torch(
 def to_torch(model: Any, *, fold: int | None = None) -> dict[str, "torch.Tensor"]:
     """A model's weights as a state dict that its original PyTorch class loads strictly.
 
-        module.load_state_dict(jaxseg.to_torch(model))
+    >>> import torch, jaxseg
+    >>> module = torch.nn.Conv2d(3, 2, 3, padding=1)
+    >>> model = jaxseg.from_torch(module, input_shape=(3, 96, 160))
+    >>> module.load_state_dict(jaxseg.to_torch(model))
+    <All keys matched successfully>
 
     Args:
         model: A converted model, or a `UNet`, which keeps its own names if it was not converted.

@@ -34,6 +34,12 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
     """Write a model folder. It appears whole or not at all.
 
     On many hosts, every process calls this and the first one writes.
+
+    >>> import numpy as np, jaxseg
+    >>> from flax import nnx
+    >>> jaxseg.save(jaxseg.UNet(3, 2, widths=(4, 8), rngs=nnx.Rngs(0)), "unet.jaxseg")
+    >>> jaxseg.load("unet.jaxseg")(np.ones((1, 9, 13, 3), np.float32)).shape
+    (1, 9, 13, 2)
     """
     model = require_model(model, "save")
     members = list(model.members) if isinstance(model, Ensemble) else [model]
@@ -61,7 +67,10 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Open a model folder, as an `nnx.Module` in eval mode. It needs no PyTorch."""
+    """Open a model folder, as an `nnx.Module` in eval mode. It needs no PyTorch.
+
+    `save` has an example.
+    """
     folder = model_folder(Path(path))
     if not folder.exists():
         raise JaxsegError(f"There is no model at {folder}. Check the path.")

@@ -121,7 +121,15 @@ def test_a_notebook_runs(notebook):
     execute(notebook)
 
 
-@pytest.mark.parametrize("name", ["Predictor", "UNet", "fit", "halos", "layers", "make_mesh"])
-def test_the_example_in_a_docstring_runs(name):
+NEED_TORCH = ["SpatialParallel", "from_torch", "to_torch"]
+
+
+@pytest.mark.parametrize(
+    "name", ["Predictor", "UNet", "fit", "halos", "layers", "make_mesh", "save", *NEED_TORCH]
+)
+def test_the_example_in_a_docstring_runs(name, tmp_path, monkeypatch):
+    if name in NEED_TORCH:
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
     test = doctest.DocTestParser().get_doctest(getattr(jaxseg, name).__doc__, {}, name, None, 0)
     assert test.examples and not doctest.DocTestRunner().run(test).failed
