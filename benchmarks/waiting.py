@@ -64,12 +64,8 @@ def sizes(folder: Path, other: str | None) -> Iterator[Row]:
             Image.fromarray(pixels).save(folder / name / f"{number}.png", compress_level=1)
         seconds.append(command(folder, f"predict narrow.jaxseg {name}", f"{name}-cache")[0])
     programs = len(list((folder / "mixed-cache").glob("jit_*")))
-    yield (
-        f"30 images of 30 sizes, in {programs} program(s)",
-        seconds[0],
-        "30 of one size",
-        seconds[1],
-    )
+    work = f"30 images of 30 sizes (programs compiled: {programs})"
+    yield work, seconds[0], "30 of one size", seconds[1]
 
 
 def plans(folder: Path, other: str | None) -> Iterator[Row]:
@@ -88,7 +84,7 @@ def windows(folder: Path, other: str | None) -> Iterator[Row]:
         for python, name in ((sys.executable, "ours.npy"), (other, "theirs.npy"))
     )
     differing = int((np.load(folder / "ours.npy") != np.load(folder / "theirs.npy")).sum())
-    work = f"Host work for two mirrored 128³ windows, 25 classes ({differing} voxels differ)"
+    work = f"Host work for two mirrored 128³ windows, 25 classes (differing voxels: {differing})"
     yield work, ours, OTHER, theirs
 
 
