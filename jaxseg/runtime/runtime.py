@@ -122,6 +122,8 @@ class Executable:
         self._device, self._workspace = mesh.devices.flat[0], workspace
         self._is_16_bits, self.was_cached = is_16_bits, False
         self._tuned: jax.stages.Compiled | None = None
+        # XLA takes tens of milliseconds to answer, and every training step asks whether it fits.
+        self._bytes_of = cache(bytes_per_device)
 
     @property
     def compiled(self) -> jax.stages.Compiled:
@@ -138,16 +140,16 @@ class Executable:
 
     @property
     def bytes_per_device(self) -> int:
-        return bytes_per_device(self.measured)
+        return self._bytes_of(self.measured)
 
     def fits(self, budget: float = math.inf, is_likely: bool = False) -> bool:
         """Whether it runs within a budget. If that `is_likely`, it is tuned straight away."""
         if not can_autotune(self._device):
             return self.bytes_per_device <= budget
-        if self.ran_out or not (is_likely or bytes_per_device(self._untuned) <= budget):
+        if self.ran_out or not (is_likely or self._bytes_of(self._untuned) <= budget):
             return False
         try:
-            return bytes_per_device(self.compiled) <= budget + self._workspace
+            return self._bytes_of(self.compiled) <= budget + self._workspace
         except jax.errors.JaxRuntimeError as error:
             if not is_exhaustion(error):
                 raise

@@ -1,6 +1,7 @@
 """What the runtime does on real GPUs, shown with stand-ins for them."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -39,7 +40,7 @@ class Lowered:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while autotuning")
         sizes = {f"{part}_size_in_bytes": 0 for part in ("argument", "output", "alias")}
         plan = SimpleNamespace(**sizes, temp_size_in_bytes=self.tuned if is_tuning else 10)
-        return SimpleNamespace(memory_analysis=lambda: plan)
+        return mock.Mock(memory_analysis=lambda: plan)
 
 
 @pytest.mark.parametrize(

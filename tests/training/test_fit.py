@@ -166,6 +166,15 @@ def test_a_callback_gets_each_row_as_it_comes_and_can_stop_the_run():
     assert [row["learning_rate"] for row in seen] == pytest.approx([0.1, 0.09, 0.08])
 
 
+def test_a_steps_memory_is_measured_once_however_long_the_run(monkeypatch):
+    asked, analyse = [], jax.stages.Compiled.memory_analysis
+    monkeypatch.setattr(
+        jax.stages.Compiled, "memory_analysis", lambda self: asked.append(self) or analyse(self)
+    )
+    fit(Own(), steps=3)
+    assert len(asked) == 1
+
+
 def test_a_pytorch_loss_points_to_spatial_parallel():
     torch = pytest.importorskip("torch")
     for loss in (torch.nn.CrossEntropyLoss(), lambda y, labels: torch.mean(y - labels)):
