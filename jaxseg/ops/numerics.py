@@ -50,3 +50,17 @@ def zero_after(x: jax.Array) -> jax.Array:
     An optimisation barrier does not do that: it is gone by the time that XLA schedules.
     """
     return jax.lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]) * 0)
+
+
+def always(x: jax.Array) -> jax.Array:
+    """True, but XLA cannot tell, so a branch on it stays a computation of its own."""
+    return jax.lax.abs(x[(0,) * x.ndim]) != -1
+
+
+@jax.custom_jvp
+def storing_gradient(x: jax.Array) -> jax.Array:
+    """`x`, whose gradient is worked out once and stored. The CPU compiler would drop a barrier."""
+    return x
+
+
+storing_gradient.defjvps(lambda slope, _, x: jax.lax.cond(always(x), lambda: slope, lambda: -slope))

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.locality import Call, Keywords, Local, Size, Sliding, Span, Tile, narrowed
+from jaxseg.ops.numerics import storing_gradient
 from jaxseg.ops.record import op
 from jaxseg.ops.route import Layer, Route, choose_route
 from jaxseg.ops.slide import slide
@@ -51,6 +52,10 @@ def depth_to_space(x: jax.Array, *, factors: tuple[int, ...], groups: int) -> ja
 
     def on_device(blocks: Sequence[jax.Array]) -> jax.Array:
         y = spread(blocks[0])
+        if likely_target().cpu_kernels and max(counts[1:]) > 1:
+            # The gradient is a sum with a term for each halo. XLA would repeat it for each of its
+            # readers, and hold every term at the block's full size for them.
+            y = storing_gradient(y)
         for axis, extent in enumerate(size, start=1):
             y = take_rows(y, axis, split_by_device(np.arange(extent), counts[axis]))
         return y

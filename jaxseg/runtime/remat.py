@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
+from jaxseg.ops.numerics import always
 from jaxseg.private_jax import run_equations
 from jaxseg.sharding.devices import platform
 
@@ -173,11 +174,10 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
     def backward(saved: Any, cotangents: list[Any]) -> Any:
         varied, fixed = saved
         if platform() == "cpu":
-            # Always true, but XLA cannot tell, so the branch stays a computation of its own.
             some = min(varied, key=lambda array: array.size or math.inf)
-            always = jax.lax.abs(some[(0,) * some.ndim]) != -1
             unused = partial(jax.tree.map, jnp.zeros_like, varied)
-            return jax.lax.cond(always, partial(gradient, varied, fixed, cotangents), unused), None
+            used = partial(gradient, varied, fixed, cotangents)
+            return jax.lax.cond(always(some), used, unused), None
         floats = [g if g.dtype != jax.dtypes.float0 else None for g in cotangents]
         varied, fixed, floats = jax.lax.optimization_barrier((varied, fixed, floats))
         tied = [g if f is None else f for f, g in zip(floats, cotangents, strict=True)]

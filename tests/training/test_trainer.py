@@ -153,6 +153,15 @@ def test_the_3d_reference_fits_four_cards(precision, documented):
 
 
 @pytest.mark.slow
+def test_the_3d_reference_fits_four_cpu_devices():
+    """A halo's gradient, held at its block's full size, would add 0.43 GiB. A block has eight."""
+    model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
+    trained = trainer(model, jax.devices()[:4], optax.adam(1e-3))
+    shapes = (jax.ShapeDtypeStruct((1, 184, 280, 280, 1), kind) for kind in ("float32", "int32"))
+    assert trained.compile(*shapes, "blocks").bytes_per_device < 4.2 * GIB
+
+
+@pytest.mark.slow
 @needs_gpu_compiler
 @pytest.mark.parametrize(("cards", "told"), [(1, True), (4, False)])
 def test_a_tensor_too_large_for_cudnn_is_announced(cards, told, caplog):
