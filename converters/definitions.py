@@ -104,7 +104,8 @@ def _import_file(path: Path) -> ModuleType:
     while (folders[0] / "__init__.py").exists() and folders[0].parent != folders[0]:
         folders.insert(0, folders[0].parent)
     for depth, folder in enumerate(folders):
-        name += f".{folder.name.replace('.', '_')}" * (depth > 0)
+        if depth > 0:
+            name += f".{folder.name.replace('.', '_')}"
         sys.modules.setdefault(name, ModuleType(name)).__path__ = [str(folder)]
     name += f".{path.stem.replace('.', '_')}"
     if name not in sys.modules:

@@ -211,8 +211,8 @@ def first_run(
             errors.append(error)
     raise JaxsegError(
         f"The model fails in PyTorch on an input of {by(shapes[0])}"
-        f"{' and others' * (shape is None)} ({gist(errors[0])}). Give the channels and size of an "
-        "input that it accepts: --input-shape 3x512x512 (in Python, input_shape)."
+        f"{' and others' if shape is None else ''} ({gist(errors[0])}). Give the channels and size "
+        "of an input that it accepts: --input-shape 3x512x512 (in Python, input_shape)."
     ) from errors[0]
 
 

@@ -61,7 +61,7 @@ def _orientation(
     if labels is not None:
         only(labels=(["".join(pair) for pair in labels], ["LR", "PA", "IS"]))
     codes = "RAS" if as_closest_canonical else "".join(axcodes)
-    return [Orient(codes + "S" * (len(codes) == 2))]
+    return [Orient(codes + "S" if len(codes) == 2 else codes)]
 
 
 def _spacing(

@@ -88,13 +88,15 @@ class Plans:
             if name not in (*known, None):
                 raise _unsupported(f"the {kind} {name!r}")
         order = tuple(self.plans["transpose_forward"])
-        steps = [
-            *[Orient("SAR")] * reader.endswith(_REORIENT),  # RAS, read as (z, y, x).
-            *[Transpose(order)] * (order != (0, 1, 2)),
-            Crop("nonzero"),
-            *(step for channel in range(self.in_channels) for step in self._normalise(channel)),
-            *self._resample(),
-        ]
+        steps: list[Step] = []
+        if reader.endswith(_REORIENT):
+            steps.append(Orient("SAR"))  # RAS, read as (z, y, x).
+        if order != (0, 1, 2):
+            steps.append(Transpose(order))
+        steps.append(Crop("nonzero"))
+        for channel in range(self.in_channels):
+            steps += self._normalise(channel)
+        steps += self._resample()
         regions, patch = self._regions, configuration["patch_size"]
         by_value = sorted(self._labels, key=self._labels.__getitem__)
         return Recipe(

@@ -101,7 +101,8 @@ def _check(config: dict[str, Any], factory: type, path: Path) -> None:
 
     own = inspect.signature(factory.__init__).parameters  # type: ignore[misc]
     risky = [key for key, value in config.items() if key not in own and has_text(value)]
-    risky += ["encoder_name"] * any(mark in str(config.get("encoder_name")) for mark in ":/\\")
+    if any(mark in str(config.get("encoder_name")) for mark in ":/\\"):
+        risky.append("encoder_name")
     if risky:
         raise needs_trust(path, f"settings that can load other files ({few(risky)})")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxseg.config import read_config
-from jaxseg.display import printable
+from jaxseg.display import few, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import dicom, formats, places
 from jaxseg.io.axes import Wanted
@@ -100,7 +100,7 @@ def _inside(folder: Path) -> list[Path]:
     if not found:
         raise JaxsegError(f"{printable(folder)} holds no images. Subfolders are not searched.")
     if others:
-        names = ", ".join(printable(path.name) for path in others[:3]) + "..." * (len(others) > 3)
+        names = few((printable(path.name) for path in others), 3)
         notice(f"Not images, so left out of {printable(folder)}: {names}")
     return found
 

@@ -256,7 +256,7 @@ def _parted(frames: list[DicomFrame]) -> list[Stack]:
     visits = []
     for frame in frames:
         seen[_place(frame)] += 1
-        visits.append(f"repeat {seen[_place(frame)]}" * repeats)
+        visits.append(f"repeat {seen[_place(frame)]}" if repeats else "")
     return _split(frames, visits)
 
 

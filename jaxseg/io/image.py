@@ -227,7 +227,9 @@ class Image:
 
     def _check_size(self, shape: Sequence[int], limit: int) -> None:
         if math.prod(shape) > limit or self.channels > MAX_CHANNELS:
-            hint = " A tiled TIFF or Zarr that is streamed may be larger." * (limit == MAX_PIXELS)
+            hint = ""
+            if limit == MAX_PIXELS:
+                hint = " A tiled TIFF or Zarr that is streamed may be larger."
             raise JaxsegError(
                 f"{self.name} has {by(shape)} pixels of {self.channels} channel(s). The limits "
                 f"are {limit:,} pixels and {MAX_CHANNELS:,} channels.{hint}"

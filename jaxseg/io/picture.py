@@ -106,5 +106,5 @@ def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
 def write(path: Path, pixels: np.ndarray, like: Image) -> None:
     check(pixels.shape, pixels.dtype)
     *_, height, width, channels = pixels.shape
-    picture = Pillow.fromarray(pixels.reshape(height, width, *[channels] * (channels > 1)))
-    picture.save(path, compress_level=3)
+    shape = (height, width, channels) if channels > 1 else (height, width)
+    Pillow.fromarray(pixels.reshape(shape)).save(path, compress_level=3)

@@ -73,7 +73,7 @@ def _suits_pyramid(like: Image, side: int) -> bool:
 
 def _metadata(like: Image, channels: int) -> dict[str, Any]:
     axes = like.spatial_axes.replace("Z", "T") if like.is_time_lapse else like.spatial_axes
-    metadata: dict[str, Any] = {"axes": axes + "S" * (channels > 1)}
+    metadata: dict[str, Any] = {"axes": axes + "S" if channels > 1 else axes}
     for axis in axes:
         if axis in like.spacing:
             metadata[f"PhysicalSize{axis}"] = like.spacing[axis]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxseg.display import printable
+from jaxseg.display import few, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
 from jaxseg.training.masks import COLOUR, NO_DATA
@@ -70,7 +70,7 @@ class Labels:
         else:
             values = _assumed(files, count)
         labels = cls(values, ignore)
-        known = ", ".join(map(_shown, values[:20])) + "..." * (len(values) > 20)
+        known = few(map(_shown, values), 20)
         problems = [
             f"{printable(path)} holds the unknown label {', '.join(map(_shown, odd[:5]))}"
             + ("..." if len(odd) > 5 else ".")

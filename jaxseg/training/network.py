@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.graph.program import TrainingRecord
 from jaxseg.models.base import Model, Outputs, outputs_at_any_size
@@ -96,7 +97,7 @@ class PureModel:
                 starts = list(dict.fromkeys(".".join(n.split(".")[:2]) for n in self.parameters))
                 raise JaxsegError(
                     f"No parameter is named {pattern!r}. This model's names start with "
-                    f"{', '.join(starts[:12])}{'...' * (len(starts) > 12)}."
+                    f"{few(starts, 12)}."
                 )
             chosen |= found
         return [name for name in self.parameters if name in chosen]

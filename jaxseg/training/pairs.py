@@ -144,8 +144,10 @@ def _without_cityscapes_extras(masks: list[Case]) -> list[Case]:
 def refuse(problems: Sequence[str], advice: str = "") -> None:
     """Report every problem at once, so that they can be mended in one go."""
     if problems:
-        more = [f"...and {len(problems) - _SHOWN} more."] * (len(problems) > _SHOWN)
-        raise JaxsegError("\n".join([*problems[:_SHOWN], *more, advice]).strip())
+        lines = list(problems[:_SHOWN])
+        if len(problems) > _SHOWN:
+            lines.append(f"...and {len(problems) - _SHOWN} more.")
+        raise JaxsegError("\n".join([*lines, advice]).strip())
 
 
 def _files(cases: Iterable[Case]) -> list[str]:

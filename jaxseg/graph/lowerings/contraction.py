@@ -112,7 +112,8 @@ def _pattern(terms: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Group
 
 def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
     batch = string.ascii_uppercase[: max(a.ndim, b.ndim, 2) - 2]
-    rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
+    rows = "i" if a.ndim > 1 else ""
+    columns = "j" if b.ndim > 1 else ""
     terms = [(batch + rows + "k")[-a.ndim :], (batch + "k" + columns)[-b.ndim :]]
     return contract(terms, [a, b], batch + rows + columns)
 
