@@ -18,6 +18,7 @@ from jaxseg.converters.families.bundle_transforms import (
     only,
     sizes,
 )
+from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe, Resize, Step, Window
 
@@ -65,7 +66,7 @@ def read(config: Config) -> "Procedure":
         unknown.append(inferer)
     unknown += _unknown(after, prediction, (*AFTER, "SqueezeDim"))
     if unknown:
-        names = ", ".join(f"{one.target!r} at {one.where}" for one in unknown[:8])
+        names = few((f"{one.target!r} at {one.where}" for one in unknown), 8)
         raise JaxsegError(
             f"jaxseg cannot reproduce the bundle's {names}. If you can do without that, or will do "
             'it yourself, add "_disabled_": true to each. Otherwise run the bundle with MONAI.'

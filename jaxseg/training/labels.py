@@ -72,8 +72,7 @@ class Labels:
         labels = cls(values, ignore)
         known = few(map(_shown, values), 20)
         problems = [
-            f"{printable(path)} holds the unknown label {', '.join(map(_shown, odd[:5]))}"
-            + ("..." if len(odd) > 5 else ".")
+            f"{printable(path)} holds the unknown label {few(map(_shown, odd), 5)}."
             for path, held in found.items()
             if (odd := sorted(held - set(labels._table(held))))
         ]
