@@ -10,6 +10,7 @@ from jaxseg.recipe.steps import Border, Channels, Step, UnitRange, listed
 
 VERSION = 1
 _MAX_STEPS = 4096
+_REDUCED_LABELS = "masks hold class + 1, and 0 and 255 are unlabelled (reduce_labels)"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Recipe(Record):
         largest: Which connected components of the mask are kept, in order.
         output: The name of the output that makes the mask, if the model keeps several.
         average: What is averaged over flips and windows.
+        reduce_labels: Ground-truth masks hold each class plus one, and 0 and 255 where they are
+            unlabelled, as Hugging Face's processors read them. Predicted masks hold the classes.
     """
 
     steps: tuple[Step, ...] = (UnitRange(),)
@@ -94,8 +97,9 @@ class Recipe(Record):
     largest: tuple[Largest, ...] = ()
     output: str | None = None
     average: Literal["logits", "probabilities"] = "logits"
+    reduce_labels: bool = False
 
-    OPTIONAL = ("regions", "largest", "output", "average")
+    OPTIONAL = ("regions", "largest", "output", "average", "reduce_labels")
 
     def check(self) -> None:
         self.require(len(self.steps) <= _MAX_STEPS, f"the limit is {_MAX_STEPS} steps")
@@ -203,6 +207,7 @@ class Recipe(Record):
             ("decide", decision[self.decision]),
             *[("clean", step.describe()) for step in self.largest],
             ("labels", self.labels and ", ".join(map(str, self.labels))),
+            ("truth", self.reduce_labels and _REDUCED_LABELS),
             ("names", self.names and ", ".join(map(repr, self.names))),
         ]
         return "\n".join(f"{title + ':':9}{text}" for title, text in lines if text)
