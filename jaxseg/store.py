@@ -18,6 +18,7 @@ from jaxseg.atomic import atomic
 from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError
 from jaxseg.models.base import Model, require_model
+from jaxseg.models.edits import arguments, first_edit, folds
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.unet import UNet
 from jaxseg.models.weights import named_weights
@@ -33,7 +34,8 @@ RUN_MODEL = "model.jaxseg"
 def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write a model folder. It appears whole or not at all.
 
-    On many hosts, every process calls this and the first one writes.
+    `load` gives the same function back. A model that has been edited in a way that the folder
+    cannot hold is refused. On many hosts, every process calls this and the first one writes.
 
     >>> import numpy as np, jaxseg
     >>> from flax import nnx
@@ -42,8 +44,15 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
     (1, 9, 13, 2)
     """
     model = require_model(model, "save")
-    members = list(model.members) if isinstance(model, Ensemble) else [model]
-    folds = [{k: _on_host(v.get_value()) for k, v in named_weights(m).items()} for m in members]
+    if edit := first_edit(model):
+        raise JaxsegError(
+            f"Cannot save this {type(model).__name__}, since it would load as another network: "
+            f"{edit}. A model folder holds a UNet that its arguments describe, or a graph as it "
+            "was converted. Undo the edit, make it in PyTorch and convert that, or save "
+            "nnx.state(model) with Orbax."
+        )
+    members = folds(model)
+    weights = [{k: _on_host(v.get_value()) for k, v in named_weights(m).items()} for m in members]
     if jax.process_index():
         return
     first: Any = members[0]
@@ -51,10 +60,10 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
         "format": "jaxseg",
         # The earliest version that holds the model, so that earlier releases open it too.
         "version": 1 if isinstance(first, UNet) else first.program.version,
-        "unet": asdict(first.config) if isinstance(first, UNet) else None,
+        "unet": asdict(arguments(first)) if isinstance(first, UNet) else None,
         "recipe": model.recipe.to_json(),
         "source": model.source,
-        "folds": [{name: checksum(array) for name, array in fold.items()} for fold in folds],
+        "folds": [{name: checksum(array) for name, array in fold.items()} for fold in weights],
     }
     with atomic(path, overwrite=overwrite) as folder:
         folder.mkdir()
@@ -62,7 +71,7 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
             text = first.program.text.encode()
             (folder / "graph.json").write_bytes(text)
             manifest["graph"] = zlib.crc32(text)
-        write_arrays(folder / "weights", {f"fold{i}": fold for i, fold in enumerate(folds)})
+        write_arrays(folder / "weights", {f"fold{i}": fold for i, fold in enumerate(weights)})
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 

@@ -1,5 +1,6 @@
 """The model folder: round trips, released formats, and damage."""
 
+import functools
 import json
 import shutil
 import zlib
@@ -11,12 +12,12 @@ import pytest
 from flax import nnx
 
 import jaxseg
-from jaxseg import JaxsegError, store
+from jaxseg import JaxsegError, layers, store
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe
 from tests.fuzzing import corruptions, mutations
-from tests.helpers import error, picture, small_unet
+from tests.helpers import error, picture, randomise, small_unet
 
 FIXTURES = Path(__file__).parent / "fixtures" / "models"
 
@@ -67,6 +68,107 @@ def test_nothing_is_replaced_unless_asked(tmp_path):
 def test_a_users_module_is_refused_by_name(tmp_path):
     with pytest.raises(JaxsegError, match="Cannot save Linear"):
         jaxseg.save(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), tmp_path / "m")
+
+
+def edited(model, path, value):
+    """The model, with `value` assigned to a dotted path."""
+    *parents, name = path.split(".")
+    setattr(functools.reduce(getattr, parents, model), name, value)
+    return model
+
+
+def conv(*arguments, **options):
+    return randomise(layers.Conv(*arguments, rngs=None, **options), seed=5)
+
+
+def unet(**options):
+    return small_unet(widths=(4, 4), **options)
+
+
+def converted():
+    return jaxseg.load(FIXTURES / "v2-graph.jaxseg")
+
+
+class Preset(jaxseg.UNet):
+    def __init__(self):
+        super().__init__(3, 2, widths=(4,), rngs=None)
+        self.note = "Nothing here changes what it computes."
+
+
+class Doubling(Preset):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def with_elu():
+    model = unet()
+    for block in (*model.encoder, *model.decoder):
+        block.activation = "elu"
+    return model
+
+
+def in_bfloat16():
+    model = unet()
+    nnx.update(model, jax.tree.map(lambda a: a.astype("bfloat16"), nnx.state(model, nnx.Param)))
+    return model
+
+
+def with_tied_convs():
+    model = unet()
+    return edited(model, "encoder.1.conv2.weight", model.encoder[0].conv2.weight)
+
+
+def with_a_cut_tensor():
+    model = converted()
+    variable = next(v for v in model.tensors_by_name.values() if v.ndim == 4)
+    variable.set_value(variable.get_value()[:1])
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: edited(unet(), "head", conv(4, 5, 1)),
+        lambda: edited(unet(), "encoder.0.conv1", conv(3, 4, 3, padding=1, bias=False)),
+        lambda: randomise(Preset()),
+        with_elu,
+        in_bfloat16,
+    ],
+    ids=["new head", "same layer", "subclass", "activation", "bfloat16"],
+)
+def test_an_edit_that_arguments_can_express_is_saved(tmp_path, make):
+    model, x = make(), picture((1, 8, 8, 3))
+    model.eval()
+    jaxseg.save(model, tmp_path / "m")
+    loaded, forward = jaxseg.load(tmp_path / "m"), nnx.jit(lambda model: model(x))
+    np.testing.assert_array_equal(forward(loaded), expected := forward(model))
+    assert loaded.classes == model.classes == expected.shape[-1]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: edited(unet(), "head", conv(4, 2, 3, padding=1)), "head.window is"),
+        (lambda: edited(unet(), "head", conv(4, 2, 1, bias=False)), "head.bias was removed"),
+        (lambda: edited(unet(), "head", nnx.Linear(4, 2, rngs=nnx.Rngs(0))), "now a Linear"),
+        (lambda: edited(unet(), "ups.0.groups", 2), "ups.0.groups is 2"),
+        (lambda: edited(unet(), "encoder.1.norm2.eps", 0.1), "encoder.1.norm2.eps is 0.1"),
+        (lambda: edited(unet(), "encoder.1.norm2.momentum", 0.5), "momentum is 0.5"),
+        (lambda: edited(unet(), "decoder.0.activation", "elu"), "decoder.0.activation is 'elu'"),
+        (lambda: edited(unet(), "encoder.0._finish", lambda x, norm: x), "_finish of its own"),
+        (lambda: edited(unet(), "gain", nnx.Param(np.ones(2))), "gain was added"),
+        (Doubling, "it has a __call__ of its own"),
+        (with_tied_convs, "encoder.1.conv2.weight is tied to encoder.0.conv2.weight"),
+        (lambda: Ensemble([unet(), unet(activation="elu")]), "members.1.encoder.0.activation"),
+        (lambda: Ensemble([unet(), converted()]), "members.1 is now a"),
+        (lambda: edited(converted(), "outputs", lambda *_: None), "outputs of its own"),
+        (with_a_cut_tensor, "has the shape"),
+    ],
+)
+def test_any_other_edit_is_refused_by_name(tmp_path, make, cause):
+    with pytest.raises(JaxsegError, match=f"would load as another network: .*{cause}"):
+        jaxseg.save(make(), tmp_path / "m")
+    assert not list(tmp_path.iterdir())
 
 
 def copied(tmp_path, kind):

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxseg.display import by
-from jaxseg.errors import JaxsegError, notice
+from jaxseg.errors import JaxsegError
 from jaxseg.graph import guards, paths
 from jaxseg.graph.context import Context
 from jaxseg.graph.interpret import Interpreter
@@ -99,7 +99,10 @@ class Imported(Model):
             raise self._refusal(x.shape[:-1])
         is_training, record = not self.use_running_average, self.training_record
         if is_training and record and record.refusal:
-            notice(f"In train mode this model differs from PyTorch. {record.refusal}")
+            raise JaxsegError(
+                f"In train mode this model would differ from PyTorch. {record.refusal} To predict "
+                "with it, call model.eval()."
+            )
         # A gradient's operands would only burden the tiles of a prediction.
         differentiable = recording_gradients.value or not isinstance(x, Placeholder)
         graph = self._mode.graphs[number]

@@ -182,6 +182,11 @@ class UNet(Model):
             channels = pair[1]
         self.head = layers.Conv(channels, classes, 1, **shared)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "head" and isinstance(value, layers.Conv):
+            self.classes = value.weight.shape[0]
+        super().__setattr__(name, value)
+
     def __call__(self, x: jax.Array) -> jax.Array:
         self.check_input(x.shape, x.dtype)
         config = self.config
