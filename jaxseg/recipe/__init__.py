@@ -5,6 +5,7 @@
 
 from jaxseg.recipe.recipe import Recipe, Window
 from jaxseg.recipe.steps import (
+    Centre,
     Channels,
     Clip,
     Crop,
@@ -21,6 +22,7 @@ from jaxseg.recipe.steps import (
 )
 
 __all__ = [
+    "Centre",
     "Channels",
     "Clip",
     "Crop",

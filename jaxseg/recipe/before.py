@@ -17,6 +17,7 @@ _MOVES: dict[type[steps.Step], Callable[[Any, Canvas], None]] = {
     steps.Orient: framing.orient,
     steps.Crop: framing.crop,
     steps.Pad: framing.pad,
+    steps.Centre: framing.centre,
     steps.Resize: resampling.resize,
     steps.Resample: resampling.resample,
     steps.Respace: resampling.respace,

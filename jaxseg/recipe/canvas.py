@@ -67,6 +67,7 @@ class Canvas:
         alpha: The last channel is opacity.
         filled: The foreground that the last crop found.
         gaps: `(*spatial, 1)`, and not zero where the image holds no data.
+        boxes: How many boxes lie along each axis, if the last move left a grid of them.
         moves: The changes of grid so far.
         units: What the steps have done to the values, once they are all done.
     """
@@ -79,6 +80,7 @@ class Canvas:
     alpha: bool = False
     filled: np.ndarray | None = None
     gaps: Pixels | None = None
+    boxes: tuple[int, ...] | None = None
     moves: list[Move] = field(default_factory=list)
     units: Units | None = None
 
@@ -99,6 +101,7 @@ class Canvas:
             self.pixels, self.gaps = regridded(values, self.pixels), regridded(move.onto, self.gaps)
         if self.filled is not None:
             self.filled = move.onto(self.filled[..., None])[..., 0]
+        self.boxes = None
         self.moves.append(replace(move, for_pixels=values))
 
     def checked_size(self, sizes: Sequence[float] | np.ndarray) -> tuple[int, ...]:

@@ -11,8 +11,8 @@ from jaxseg.lazy import in_memory
 from jaxseg.recipe.canvas import Canvas, Move, per_axis
 from jaxseg.recipe.intensity import existing
 from jaxseg.recipe.regrid import Mapper, Reframe, Turn, frame
-from jaxseg.recipe.steps import Crop, Orient, Pad, Transpose
-from jaxseg.recipe.taps import Resizing, pick
+from jaxseg.recipe.steps import Border, Centre, Crop, Orient, Pad, Transpose
+from jaxseg.recipe.taps import Resizing, Taps, pick
 
 
 def turn(canvas: Canvas, order: Sequence[int], flipped: Sequence[int] = ()) -> None:
@@ -77,16 +77,57 @@ def crop(step: Crop, canvas: Canvas) -> None:
         canvas.filled = onto(found[..., None])[..., 0]
 
 
+def padded_shape(step: Pad, old: Sequence[int], slice_axis: int | None) -> np.ndarray:
+    size = np.maximum(old, per_axis(step.size, [0] * len(old), slice_axis))
+    return size + -size % per_axis(step.multiple, [1] * len(old), slice_axis)
+
+
 def pad(step: Pad, canvas: Canvas) -> None:
-    rank = len(canvas.shape)
-    size = np.maximum(canvas.shape, per_axis(step.size, [0] * rank, canvas.slice_axis))
-    size += -size % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
+    size = padded_shape(step, canvas.shape, canvas.slice_axis)
     start = -((size - canvas.shape) // 2) * step.centred
     onto = Reframe(canvas.shape, start, canvas.checked_size(size))
     values: Mapper = replace(onto, value=step.value)
     if step.border != "constant":
-        # The border repeats rows of the image: those that padding their numbers gives.
-        axes = zip(canvas.shape, start, onto.size, strict=True)
-        rows = [frame(np.arange(n)[:, None], [at], [new], step.border)[:, 0] for n, at, new in axes]
-        values = Resizing({a: pick(rows[a], n) for a, n in enumerate(canvas.shape)})
+        values = _bordered(onto, [step.border] * len(size))
     canvas.move(Move(onto, onto.inverse()), values)
+
+
+def centre_box(
+    step: Centre, shape: Sequence[int], slice_axis: int | None
+) -> tuple[list[int], list[int]]:
+    """Where the middle box starts, and its size. They are rounded as fastai rounds them."""
+    size = per_axis(step.size, shape, slice_axis)
+    if step.fit == "exact":
+        return [(extent - side) // 2 for extent, side in zip(shape, size, strict=True)], size
+    axes = [axis for axis in range(len(shape)) if axis != slice_axis]
+    ratios = [shape[axis] / size[axis] for axis in axes]
+    scale = min(ratios) if step.fit == "inside" else max(ratios)
+    for axis in axes:
+        size[axis] = max(int(scale * size[axis]), 1)
+    return [int((extent - side) / 2) for extent, side in zip(shape, size, strict=True)], size
+
+
+def centre(step: Centre, canvas: Canvas) -> None:
+    start, size = map(np.array, centre_box(step, canvas.shape, canvas.slice_axis))
+    # These count boxes from the middle one: the first and the last that the image touches.
+    first = np.minimum(-start // size, 0)
+    last = np.maximum((np.array(canvas.shape) - 1 - start) // size, 0)
+    boxes = last - first + 1
+    onto = Reframe(canvas.shape, start + first * size, canvas.checked_size(boxes * size))
+    # The source never sees the outer boxes. A mirror image is the least foreign way to fill them.
+    borders: list[Border] = [step.border if count == 1 else "reflect" for count in boxes]
+    canvas.move(Move(onto, onto.inverse()), _bordered(onto, borders))
+    canvas.boxes = tuple(boxes.tolist())
+
+
+def _bordered(onto: Reframe, borders: Sequence[Border]) -> Resizing:
+    """What pads as `onto` does, with this border on each axis. A constant one is 0."""
+    taps: dict[int, Taps] = {}
+    for axis, (extent, border) in enumerate(zip(onto.old, borders, strict=True)):
+        start = onto.start[axis]
+        rows = np.arange(start, start + onto.size[axis])
+        if border != "constant":
+            # The border repeats rows of the image: those that padding their numbers gives.
+            rows = frame(np.arange(extent)[:, None], [start], [len(rows)], border)[:, 0]
+        taps[axis] = pick(rows, extent, zeros=True)
+    return Resizing(taps)

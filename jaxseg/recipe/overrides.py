@@ -13,13 +13,16 @@ _KINDS: tuple[tuple[type[Step], ...], ...] = (
     (steps.Channels,),
     (steps.Orient,),
     (steps.Resample, steps.Respace),
-    (steps.Resize,),
+    (steps.Resize, steps.Centre),
     (steps.Clip,),
     (steps.UnitRange, steps.Rescale),
     (steps.Normalize,),
     (steps.Pad,),
 )
-_PLAIN = ("volume_axes", "flips", "average", "activated", "decision", "threshold", "labels")
+_PLAIN = (
+    *("volume_axes", "flips", "average", "activated"),
+    *("decision", "threshold", "labels", "reduce_labels"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Overrides:
     decision: str | None = None
     threshold: float | None = None
     labels: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
+    reduce_labels: bool | None = None
 
     @property
     def given(self) -> frozenset[str]:
@@ -57,9 +61,17 @@ class Overrides:
         chain = recipe.steps
         for step in self._steps(recipe):
             chain = _put(chain, step)
-        return replace(recipe, steps=chain, window=self._window(recipe.window), **changes)
+        return replace(recipe, steps=self._filtered(chain), window=self._window(recipe), **changes)
 
-    def _window(self, window: Window | None) -> Window | None:
+    @property
+    def _resizes(self) -> bool:
+        return self.scale is not None or self.resize is not None
+
+    def _window(self, recipe: Recipe) -> Window | None:
+        window = recipe.window
+        is_cropped = any(isinstance(step, steps.Centre) for step in recipe.steps)
+        if self._resizes and is_cropped and window and window == Window.side_by_side(window.size):
+            window = None  # Those windows were the crops, which go with the recipe's own resize.
         if self.window is not None:
             window = replace(window, size=self.window) if window else Window(self.window)
         if self.overlap is None:
@@ -79,8 +91,9 @@ class Overrides:
             new.append(steps.Orient(self.orientation))
         if self.spacing is not None:
             new.append(replace(existing(steps.Respace(self.spacing)), spacing=self.spacing))
-        if self.given & {"scale", "resize", "resize_filter"}:
-            new.append(self._resize(existing(steps.Resize())))
+        if self._resizes:
+            resizes = (step for step in recipe.steps if isinstance(step, steps.Resize))
+            new.append(self._resize(next(resizes, steps.Resize())))
         if self.mean is not None or self.std is not None:
             old = existing(steps.Normalize((0.0,), (1.0,)))
             if old.channels and None in (self.mean, self.std):
@@ -93,13 +106,25 @@ class Overrides:
         return new
 
     def _resize(self, step: steps.Resize) -> steps.Resize:
-        if self.scale is not None or self.resize is not None:
-            unset: dict[str, Any] = {"longest": None, "shortest": None, "keep_aspect": False}
-            scale = 1.0 if self.scale is None else self.scale
-            step = replace(step, scale=scale, size=self.resize, multiple=1, **unset)
-        elif step == steps.Resize():
+        return steps.Resize(
+            scale=1.0 if self.scale is None else self.scale,
+            size=self.resize,
+            filter=step.filter,
+            back=step.back,
+            align_corners=step.align_corners,
+            at_once=step.at_once,
+        )
+
+    def _filtered(self, chain: tuple[Step, ...]) -> tuple[Step, ...]:
+        if self.resize_filter is None:
+            return chain
+        resizes = [step for step in chain if isinstance(step, steps.Resize)]
+        if not self._resizes and all(step == steps.Resize() for step in resizes):
             raise JaxsegError("This model resizes nothing to filter. Add --scale or --resize.")
-        return replace(step, filter=self.resize_filter or step.filter)
+        return tuple(
+            replace(step, filter=self.resize_filter) if isinstance(step, steps.Resize) else step
+            for step in chain
+        )
 
 
 def _kind(step: Step) -> tuple[type[Step], ...]:

@@ -41,6 +41,11 @@ class Window(Record):
         )
         self.require(min(self.sigma, default=0) >= 1e-3, "sigma must be at least 0.001")
 
+    @classmethod
+    def side_by_side(cls, size: tuple[int, ...]) -> Self:
+        """Windows that share nothing, for the boxes of a `Centre`."""
+        return cls(size, overlap=(0.0,), placement="stride", blend="constant")
+
     def describe(self) -> str:
         blend = "equal" if self.blend == "constant" else "Gaussian"
         return f"{listed(self.size, 'x')}, overlap {listed(self.overlap)}, {blend} weights"

@@ -1,5 +1,6 @@
 """The steps that interpolate onto another grid."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,8 @@ def resizer(name: str, new: Sequence[int], align_corners: bool = False) -> Mappe
 
 
 def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
+    if step.size and step.fit:
+        return _fitted_shape(step, old, slice_axis)
     if step.size:
         sizes = per_axis(step.size, old, slice_axis)
         given = {
@@ -35,6 +38,8 @@ def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> l
             sizes[axis] = max(round(extent / step.multiple), 1) * step.multiple
         return [size or kept for size, kept in zip(sizes, old, strict=True)]
     within = [size for axis, size in enumerate(old) if axis != slice_axis]
+    if step.longest and step.round_down:
+        return per_axis([n * step.longest // max(within) for n in within], old, slice_axis)
     if step.longest:
         return per_axis([round(n * (step.longest / max(within))) for n in within], old, slice_axis)
     if step.shortest:
@@ -42,27 +47,45 @@ def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> l
     return per_axis([int(size * step.scale) for size in within], old, slice_axis)
 
 
+def _fitted_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
+    limits = per_axis(step.size or (), [0] * len(old), slice_axis)
+    axes = [axis for axis in range(len(old)) if axis != slice_axis]
+    scales = [limits[axis] / old[axis] for axis in axes if limits[axis]] or [1]
+    scale = min(scales) if step.fit == "inside" else max(scales)
+    rounded = math.floor if step.round_down else round
+    return per_axis([max(rounded(old[axis] * scale), 1) for axis in axes], old, slice_axis)
+
+
 def resize(step: Resize, canvas: Canvas) -> None:
-    old = canvas.shape
-    new = canvas.checked_size(resized_shape(step, old, canvas.slice_axis))
-    if new == old:
+    """Resize the image, or each of its boxes if a `Centre` has cut it into several."""
+    boxes = canvas.boxes or (1,) * len(canvas.shape)
+    old = tuple(extent // count for extent, count in zip(canvas.shape, boxes, strict=True))
+    new = tuple(resized_shape(step, old, canvas.slice_axis))
+    canvas.checked_size([side * count for side, count in zip(new, boxes, strict=True)])
+    resizing = Resizing.of(step.filter, old, new, step.align_corners)
+    # fastai's filter smooths a tall picture even at its own size, but a scale of 1 is no resize.
+    if new == old and not (step.size and resizing.taps):
         return
-    values: Mapper = Resizing.of(step.filter, old, new, step.align_corners)
-    if step.filter.startswith("pillow") and _suits_pillow(canvas):
+    values: Mapper = resizing.repeated(old, boxes)
+    if step.filter.startswith("pillow") and max(boxes) == 1 and _suits_pillow(canvas):
         values = partial(_with_pillow, step.filter, new)
-    canvas.move(_resize_move(step, old, new), values)
+    canvas.move(_resize_move(step, old, boxes, new), values)
+    canvas.boxes = boxes
     ends = int(step.align_corners and min(*old, *new) > 1)
     canvas.stretch(np.subtract(old, ends) / np.subtract(new, ends))
 
 
-def _resize_move(step: Resize, old: Sequence[int], new: Sequence[int]) -> Move:
+def _resize_move(
+    step: Resize, old: Sequence[int], boxes: Sequence[int], new: Sequence[int]
+) -> Move:
     # Labels must not be mixed on their way back.
     nearest = "nearest" if step.back == "nearest" else "nearest-exact"
+    goes_at_once = step.at_once and max(boxes) == 1
     return Move(
-        onto=Resizing.of("nearest-exact", old, new),
-        back=Resizing.of(step.back, new, old, step.align_corners),
-        back_labels=Resizing.of(nearest, new, old),
-        for_output=partial(_resize_move, step, old) if step.at_once else None,
+        onto=Resizing.of("nearest-exact", old, new).repeated(old, boxes),
+        back=Resizing.of(step.back, new, old, step.align_corners).repeated(new, boxes),
+        back_labels=Resizing.of(nearest, new, old).repeated(new, boxes),
+        for_output=partial(_resize_move, step, old, boxes) if goes_at_once else None,
     )
 
 

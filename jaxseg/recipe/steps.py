@@ -12,20 +12,27 @@ from typing import Any, Literal
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe.record import Record
 
-# Pillow's and torchvision's filters smooth as they shrink, and differ in how they round bytes. The
-# rest are `torch.nn.functional.interpolate`'s.
+# Pillow's and torchvision's filters smooth as they shrink, and differ in how they round bytes.
+# OpenCV's round once, at the end. fastai's, which resizes a batch, first averages a picture that is
+# over twice too large. The rest are `torch.nn.functional.interpolate`'s.
 Filter = Literal[
     "pillow-bicubic",
     "pillow-bilinear",
+    "pillow-nearest",
     "torchvision-bicubic",
     "torchvision-bilinear",
+    "opencv-nearest",
+    "opencv-linear",
+    "opencv-cubic",
+    "opencv-area",
+    "fastai-bilinear",
     "nearest",
     "nearest-exact",
     "linear",
     "cubic",
     "area",
 ]
-Border = Literal["constant", "edge", "reflect", "wrap"]
+Border = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 AXIS_CODES = ("LR", "PA", "IS")
 
 
@@ -244,6 +251,33 @@ class Pad(Step):
 
 
 @dataclass(frozen=True)
+class Centre(Step):
+    """Take a box from the middle, and further boxes beside it until the image is covered.
+
+    The image is padded to that grid of boxes, and a `Resize` that follows does each on its own. So
+    with windows that lie side by side, the middle box gets what a centre crop would give.
+
+    Attributes:
+        fit: With "exact", the box has `size`. Otherwise it has that aspect, and is the largest
+            that lies "inside" the image, or the smallest that lies "around" it.
+        border: What fills the middle box where it leaves the image. A constant is 0.
+    """
+
+    size: tuple[int, ...]
+    fit: Literal["exact", "inside", "around"] = "exact"
+    border: Border = "constant"
+
+    def check(self) -> None:
+        self.require(min(self.size, default=0) > 0, "size must be at least 1")
+
+    def describe(self) -> str:
+        if self.fit == "around":
+            return f"pad to the aspect of {listed(self.size, 'x')} ({self.border})"
+        aspect = "the aspect of " if self.fit == "inside" else ""
+        return f"cut into crops of {aspect}{listed(self.size, 'x')}, one of them in the middle"
+
+
+@dataclass(frozen=True)
 class Resize(Step):
     """Resize to `size` (0 keeps an axis), or to a `longest` or `shortest` side, or by `scale`.
 
@@ -253,6 +287,9 @@ class Resize(Step):
         keep_aspect: Every axis is scaled alike, by the least change that gives one its `size`.
         multiple: What the sizes that come of `size` are rounded to.
         at_once: A coarser output goes back in one step, and not by way of the network's input size.
+        fit: Every axis is scaled alike, until the image just fits "inside" `size` or "around" it.
+            A size of 0 then sets no limit.
+        round_down: The sizes that come of `longest` or `fit` are rounded down, not to the nearest.
     """
 
     scale: float = 1.0
@@ -265,8 +302,10 @@ class Resize(Step):
     keep_aspect: bool = False
     multiple: int = 1
     at_once: bool = False
+    fit: Literal["inside", "around"] | None = None
+    round_down: bool = False
 
-    OPTIONAL = ("shortest", "keep_aspect", "multiple", "at_once")
+    OPTIONAL = ("shortest", "keep_aspect", "multiple", "at_once", "fit", "round_down")
 
     def check(self) -> None:
         self.require(self.scale > 0, "scale must be above 0")
@@ -280,6 +319,8 @@ class Resize(Step):
 
     def describe(self) -> str:
         target = f"to {listed(self.size, 'x')}" if self.size else f"by {self.scale:g}"
+        target = "to its own size" if self.size and not any(self.size) else target
+        target = f"to fit {self.fit} {listed(self.size or (), 'x')}" if self.fit else target
         target = f"the longest side to {self.longest}" if self.longest else target
         target = f"the shortest side to {self.shortest}" if self.shortest else target
         target += " on one side, keeping the aspect" if self.keep_aspect else ""
@@ -349,6 +390,7 @@ STEPS: tuple[type[Step], ...] = (
     Orient,
     Crop,
     Pad,
+    Centre,
     Resize,
     Resample,
     Respace,

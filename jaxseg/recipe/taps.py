@@ -1,11 +1,12 @@
 """Interpolation on the host, one axis at a time, with each source library's conventions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxseg import resize_tables as tables
+from jaxseg.errors import JaxsegError
 from jaxseg.lazy import Box
 
 _PILLOW_BITS = 22  # Pillow resizes bytes in fixed point.
@@ -31,6 +32,12 @@ class Taps:
             return self._sum(array, axis, self.weight.astype(array.dtype))
         return self._sum(array, axis, self.weight.astype(np.result_type(array, np.float32)))
 
+    def then(self, second: "Taps") -> "Taps":
+        """Both interpolations in one."""
+        weight = second.weight[..., None] * self.weight[second.index]
+        outputs = len(second.index)
+        return Taps(self.index[second.index].reshape(outputs, -1), weight.reshape(outputs, -1))
+
     def _rounded(self, array: np.ndarray, axis: int) -> np.ndarray:
         """Unsigned pixels, back in their own type."""
         if array.dtype == np.uint8:
@@ -53,6 +60,7 @@ class Resizing:
     """A `Regrid` that interpolates along one axis after another."""
 
     taps: dict[int, Taps]  # For each axis that changes, in the order in which they are done.
+    rounds: bool = False  # Unsigned pixels go back to their own type after the last axis.
 
     @classmethod
     def of(
@@ -64,13 +72,32 @@ class Resizing:
         is_tall = axes == [1, 0] and old[0] - new[0] > 2 * max(old[1] - new[1], 0)
         if is_tall and not name.startswith("torchvision"):
             axes = [0, 1]
+        if name == "fastai-bilinear":
+            if len(axes) > 2:
+                raise JaxsegError("fastai-bilinear is for 2-D models. Use --resize-filter linear.")
+            return cls(_averaged_then_linear(old, new, align_corners))
+        if name == "opencv-area":
+            grows = any(new[axis] > old[axis] for axis in axes)
+            area = _opencv_area_growing if grows else _opencv_area
+            return cls({axis: area(old[axis], new[axis]) for axis in axes}, rounds=True)
         taps = {axis: _filter(name, old[axis], new[axis], align_corners) for axis in axes}
-        return cls(taps)
+        return cls(taps, rounds=name.startswith("opencv"))
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
+        dtype = array.dtype
         for axis, taps in self.taps.items():
             array = taps.along(array, axis)
+        if self.rounds and dtype.kind == "u" and array.dtype != dtype:
+            return (array + 0.5).clip(0, np.iinfo(dtype).max).astype(dtype)
         return array
+
+    def repeated(self, old: Sequence[int], counts: Sequence[int]) -> "Resizing":
+        """The same for each box of size `old`, in a grid that has so many along each axis."""
+        taps = {}
+        for axis, one in self.taps.items():
+            index = np.concatenate([one.index + box * old[axis] for box in range(counts[axis])])
+            taps[axis] = Taps(index, np.tile(one.weight, (counts[axis], 1)), one.bits)
+        return replace(self, taps=taps)
 
     def new_shape(self, old: Sequence[int]) -> tuple[int, ...]:
         return tuple(len(self.taps[a].index) if a in self.taps else n for a, n in enumerate(old))
@@ -87,7 +114,7 @@ class Resizing:
             axis: Taps(one.index[box[axis]] - given[axis].start, one.weight[box[axis]], one.bits)
             for axis, one in self.taps.items()
         }
-        return Resizing(taps)
+        return replace(self, taps=taps)
 
 
 def centres(old: int, new: int) -> np.ndarray:
@@ -127,6 +154,12 @@ def spline(array: np.ndarray, axis: int, new: int, order: int) -> np.ndarray:
 
 
 def _filter(name: str, old: int, new: int, align_corners: bool) -> Taps:
+    if name == "opencv-nearest":
+        return pick(np.floor(np.arange(new) * (1 / (new / old))), old)
+    if name == "pillow-nearest":
+        # Pillow walks along the axis by adding, and the rounding on the way decides ties.
+        return pick(np.floor(np.cumsum([old / new / 2, *[old / new] * (new - 1)])), old)
+    name = name.removeprefix("opencv-")
     if name.startswith("nearest"):
         # PyTorch finds the position in float32, which decides the pixel where it is a tie.
         step = tables.row_step(old, new, np.float32)
@@ -140,6 +173,43 @@ def _filter(name: str, old: int, new: int, align_corners: bool) -> Taps:
         return Taps(index, weight, _PILLOW_BITS if library == "pillow" else _bits_in_int16(weight))
     step = tables.row_step(old, new, np.float64, align_corners=align_corners)
     return Taps(*tables.interpolated(old, new, step, name, align_corners))
+
+
+def _averaged_then_linear(
+    old: Sequence[int], new: Sequence[int], align_corners: bool
+) -> dict[int, Taps]:
+    """fastai averages a picture down to about twice the size it wants, and interpolates that."""
+    axes = list(range(len(old)))
+    if len(axes) > 2:  # The slice axis of a volume keeps its size.
+        axes.remove(min(axes, key=lambda axis: old[axis] != new[axis]))
+    rows, columns = axes
+    # fastai reads the sizes from a grid of `(rows, columns, 2)`, at its last two axes.
+    factor = min(old[rows] / new[columns], old[columns] / 2) / 2
+    longest = max(new[rows], new[columns])
+    least = 1 if align_corners else longest / max(longest - 1, 1)
+    taps = {}
+    for axis in axes:
+        between = int(old[axis] * (1 / factor)) if factor > least else old[axis]
+        if not old[axis] == between == new[axis]:
+            linear = _filter("linear", between, new[axis], align_corners)
+            taps[axis] = Taps(*tables.area(old[axis], between)).then(linear)
+    return taps
+
+
+def _opencv_area(old: int, new: int) -> Taps:
+    """Each pixel counts by how much of it an output pixel covers."""
+    edges = np.arange(new + 1)[:, None] * (old / new)
+    index = np.floor(edges[:-1]) + np.arange(old // new + 2)
+    covered = np.minimum(index + 1, edges[1:]) - np.maximum(index, edges[:-1])
+    return _bounded(index, covered.clip(0) * (new / old), old)
+
+
+def _opencv_area_growing(old: int, new: int) -> Taps:
+    """If either axis grows, OpenCV mixes only two pixels, along both."""
+    outputs = np.arange(new)
+    first = np.floor(outputs * (1 / (new / old)))
+    share = (outputs + 1 - (first + 1) * (new / old)).astype(np.float32).clip(0) % 1
+    return linear(first + share, old)
 
 
 def _bits_in_int16(weight: np.ndarray) -> int:

@@ -25,6 +25,7 @@ EVERYTHING = Recipe(
         r.Normalize(over="filled", channels=(0,)),
         r.Resample((1.0, 1.5, 2.0)),
         r.Respace((1.2,), at_least=(1.0,)),
+        r.Centre((4, 5, 6)),
         r.Resize(size=(6, 7, 8), filter="area"),
         r.Clip(1, 99, percentiles=True),
         r.UnitRange("bytes"),
