@@ -5,8 +5,8 @@ import pickletools
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,18 +14,15 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from jaxseg.converters import definitions
+from jaxseg.converters import definitions, shards
 from jaxseg.converters.messages import gist
+from jaxseg.converters.state_dicts import StateDict, find_state_dicts
 from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
-Weights = dict[str, torch.Tensor]
 Format = Literal["torch", "safetensors", "torchscript", "pt2"]
 
-# Where training loops put the weights, best first.
-WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
 _LEGACY_OWN = ("torch.", "numpy.", "collections.OrderedDict", "_codecs.", "__builtin__.")
-_OPTIMISERS = ("opt", "optim", "sched", "scaler", "callback", "loops", "rng")
 
 
 @dataclass(frozen=True)
@@ -42,14 +39,14 @@ class Checkpoint:
     skipped: tuple[str, ...] = ()
     unpickled: bool = False
 
-    def state_dicts(self) -> dict[str, Mapping[str, Any]]:
-        """Every state dict, best first, by the keys that lead to it."""
-        return dict(_state_dicts(self.contents, ""))
+    @cached_property
+    def state_dicts(self) -> list[StateDict]:
+        """Every set of tensors by name, the likeliest to be the model's first."""
+        return find_state_dicts(self.contents)
 
-    def state_dict(self) -> Mapping[str, Any]:
-        """The model's state dict, out of its wrappers, with any entries that are not tensors."""
-        for state in self.state_dicts().values():
-            return state
+    def require_weights(self) -> None:
+        if self.state_dicts:
+            return
         if self.skipped:
             raise needs_trust(self.path, f"pickled Python objects ({few(self.skipped)})")
         raise JaxsegError(
@@ -57,21 +54,13 @@ class Checkpoint:
             "torch.save(model.state_dict(), path)."
         )
 
-    def weights(self) -> Weights:
-        """The tensors of `state_dict`, with their prefixes still on."""
-        entries = self.state_dict().items()
-        # Pytorch-UNet keeps its label values among the weights.
-        return {
-            name: value.detach()
-            for name, value in entries
-            if isinstance(value, torch.Tensor) and name != "mask_values"
-        }
+    def entry(self, name: str) -> Any:
+        """What is stored under this name among the weights or at the top level, or else None."""
+        places = [*(one.entries for one in self.state_dicts), self.contents]
+        return next((one[name] for one in places if isinstance(one, dict) and name in one), None)
 
     def report(self) -> None:
-        """Say what else was in the file."""
-        used, *others = self.state_dicts() or [""]
-        if others:
-            notice(f"Using the weights under {used or 'the top level'}, not {few(others)}.")
+        """Say what in the file was not read."""
         if self.skipped:
             notice(
                 f"Left the Python objects in {self.path.name} unread ({few(self.skipped)}). "
@@ -81,6 +70,8 @@ class Checkpoint:
 
 def format_of(path: Path) -> Format:
     """Tell the kind of file from its contents, because `.pt` is used for all of them."""
+    if path.name.endswith(shards.INDEX):
+        return "torch" if path.name.endswith(f".bin{shards.INDEX}") else "safetensors"
     with path.open("rb") as file:
         head = file.read(9)
     if head.startswith(b"PK\x03\x04"):
@@ -108,7 +99,28 @@ def format_of(path: Path) -> Format:
 
 
 def read(path: Path, *, trust: bool = False, model: str | None = None) -> Checkpoint:
-    """Read a `torch.save` or safetensors file. It is unpickled only if trusted and needed."""
+    """Read a `torch.save` or safetensors file, or all the shards that it stands for.
+
+    It is unpickled only if trusted and needed.
+    """
+    parts = shards.shards_of(path)
+    if not parts:
+        return _read_file(path, trust, model)
+    weights: dict[str, Any] = {}
+    for file, listed in parts.items():
+        tensors = _read_file(file, trust, model).contents
+        if not isinstance(tensors, dict):
+            raise damaged(file)
+        if absent := [name for name in listed or () if name not in tensors]:
+            raise JaxsegError(
+                f"{file} lacks tensors that its index lists ({few(absent, 3)}). The shards may be "
+                "from different saves: copy them all again."
+            )
+        weights |= {name: tensors[name] for name in listed or tensors}
+    return Checkpoint(path, weights)
+
+
+def _read_file(path: Path, trust: bool, model: str | None) -> Checkpoint:
     if format_of(path) == "safetensors":
         try:
             return Checkpoint(path, safetensors.torch.load_file(path))
@@ -234,20 +246,3 @@ def _load(path: Path, stand_ins: list[Any]) -> Any:
     with _allowing(stand_ins), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _state_dicts(value: Any, where: str, depth: int = 3) -> Iterator[tuple[str, Mapping]]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        return
-    rank = {key: i for i, key in enumerate(WRAPPERS)}
-    inner = [
-        found
-        for key in sorted(value, key=lambda key: rank.get(key, len(rank)))
-        if depth and not key.lower().startswith(_OPTIMISERS)
-        for found in _state_dicts(value[key], f"{where}[{key!r}]", depth - 1)
-    ]
-    tensors = [key for key, item in value.items() if isinstance(item, torch.Tensor)]
-    # A wrapper may hold tensors too, such as the last loss, but not under a layer's name.
-    if any("." in key or key == "weight" for key in tensors):
-        yield where, value
-    yield from inner

@@ -29,15 +29,14 @@ def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple
     source = Source(path, options)
     with working(f"Loading {path.name}"):
         family, network = families.load(source)
-    if source.checkpoint is not None and source.checkpoint.state_dicts():
+    # A bundle may be given by its config, and a pickled model has been read in full.
+    if family not in ("bundle", "pickled") and source.checkpoint is not None:
         source.checkpoint.report()
     model, check = _convert(network, options, layout)
-    model.source = {"family": family, "file": path.resolve().name, **model.source}
-    if network.recipe is None and not options.recipe_fields & {"mean", "std", "input_range"}:
-        notice(
-            "The file does not say how images were prepared. Assuming pictures scaled to 0..1, "
-            "volumes as they are, and no normalisation. See --input-range, --mean and --std."
-        )
+    skipped = {"skipped": source.omissions.steps} if source.omissions.steps else {}
+    model.source = {"family": family, "file": path.resolve().name, **model.source, **skipped}
+    if network.recipe is None:
+        source.assume_unit_range()
     return model, check
 
 
@@ -121,7 +120,7 @@ def _convert(
         "torch": str(torch.__version__),
         "checked": {**asdict(check), "size": list(check.size)},
         **network.details,
-        **export.record(stored, network.renamed),
+        **export.record(members[0], stored, network.renamed),
     }
     return model, check
 
@@ -170,7 +169,10 @@ def _recipe(
 
     if not is_known and reference.gives_probabilities(output_with_gain):
         recipe = replace(recipe, activated=True)
-        notice("The model's outputs stay within 0..1, so they are read as probabilities.")
+        notice(
+            "The model's outputs stay within 0..1, so they are read as probabilities. If they are "
+            "not, pass --outputs logits."
+        )
     recipe = options.overrides.apply(recipe)
     recipe.check_model(shape[0], values.shape[1], len(shape) - 1)
     return recipe

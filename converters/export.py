@@ -1,6 +1,7 @@
 """Giving the weights back to PyTorch, under the names and in the types that they came in."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from flax import nnx
 
 from jaxseg.atomic import atomic
-from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.state_dicts import Weights
 from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import require_model
@@ -18,10 +19,13 @@ from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.weights import named_weights
 
 
-def record(stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
+def record(member: nnx.Module, stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
     """What `state_dict` needs to know about a checkpoint, as JSON for the model's `source`."""
     types = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
-    return {"state_dict": types, **({"renamed": dict(renamed)} if renamed else {})}
+    homes = _homes(member, types, renamed).values()
+    unlisted = {name: _checksum(variable) for name, variable in _unlisted(member, homes).items()}
+    optional = {"renamed": dict(renamed), "unlisted": unlisted}
+    return {"state_dict": types, **{key: value for key, value in optional.items() if value}}
 
 
 def state_dict(model: Any, fold: int | None = None) -> Weights:
@@ -32,10 +36,9 @@ def state_dict(model: Any, fold: int | None = None) -> Weights:
     if "state_dict" not in source:
         return {name: _tensor(variable) for name, variable in held.items()}
 
-    types, renamed = source["state_dict"], source.get("renamed", {})
-    renamed = {**getattr(member, "aliases", {}), **renamed}
+    types = source["state_dict"]
     try:
-        homes = {name: renamed.get(name, name) for name in types}
+        homes = _homes(member, types, source.get("renamed", {}))
         tensors = {home: _tensor(held[home]) for home in homes.values()}
         as_stored = {home: tensors[home].to(getattr(torch, types[n])) for n, home in homes.items()}
     except (KeyError, AttributeError, TypeError) as error:
@@ -51,9 +54,8 @@ def state_dict(model: Any, fold: int | None = None) -> Weights:
     if rounded:
         notice("The weights have changed, and half precision would round them: giving float32.")
         as_stored |= {home: t for home, t in tensors.items() if t.is_floating_point()}
-    if left := [n for n, v in held.items() if n not in tensors and isinstance(v, nnx.Param)]:
-        notice(f"Left out, since the module's state dict has no place for them: {few(left)}.")
-    return {name: as_stored[home] for name, home in homes.items()}
+    weights = {name: as_stored[home] for name, home in homes.items()}
+    return weights | _changed(_unlisted(member, tensors), source.get("unlisted", {}))
 
 
 def write(weights: Weights, path: Path, *, overwrite: bool = False) -> None:
@@ -64,6 +66,40 @@ def write(weights: Weights, path: Path, *, overwrite: bool = False) -> None:
             safetensors.torch.save_file({k: v.clone() for k, v in weights.items()}, temporary)
         else:
             torch.save(weights, temporary)
+
+
+def _homes(member: Any, names: Iterable[str], renamed: Mapping[str, str]) -> dict[str, str]:
+    """The name under which the model holds each tensor of the state dict."""
+    renamed = {**getattr(member, "aliases", {}), **renamed}
+    return {name: renamed.get(name, name) for name in names}
+
+
+def _unlisted(member: nnx.Module, listed: Iterable[str]) -> dict[str, nnx.Variable]:
+    """The trainable tensors that the module held in plain attributes, outside its state dict."""
+    held = named_weights(member)
+    names = sorted(held.keys() - set(listed))
+    return {name: held[name] for name in names if isinstance(held[name], nnx.Param)}
+
+
+def _changed(unlisted: Mapping[str, nnx.Variable], checksums: Mapping[str, int]) -> Weights:
+    """Those that training has changed. Without them, the state dict would be another model's."""
+    changed = [
+        name
+        for name, variable in unlisted.items()
+        if name in checksums and _checksum(variable) != checksums[name]
+    ]
+    if left := [name for name in unlisted if name not in changed]:
+        notice(f"Left out, since the module's state dict has no place for them: {few(left)}.")
+    if changed:
+        notice(
+            f"Training has changed {few(changed)}, which the module's own state dict lacks. They "
+            "are given too: take them out and assign them, and then load the rest."
+        )
+    return {name: _tensor(unlisted[name]) for name in changed}
+
+
+def _checksum(variable: nnx.Variable) -> int:
+    return zlib.crc32(np.asarray(variable[...]).tobytes())
 
 
 def _fold(model: Any, fold: int | None) -> Any:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import count
 
-from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.source import Source
+from jaxseg.converters.state_dicts import Weights
 from jaxseg.errors import notice
 from jaxseg.recipe import Normalize, Recipe, UnitRange
 
@@ -34,8 +34,11 @@ def identify(weights: Weights, stages: list[str]) -> ResNet | None:
     return ResNet(True, layers, width // per_group, per_group)
 
 
-def assumed_recipe(source: Source, normalize: Normalize = IMAGENET) -> Recipe:
+def assumed_recipe(source: Source, normalize: Normalize | None = IMAGENET) -> Recipe:
     """What a pretrained encoder expects, for a source that does not store its normalisation."""
+    if normalize is None:
+        source.assume_unit_range()
+        return Recipe()
     whose = "ImageNet's" if normalize == IMAGENET else "the encoder's own"
     if not source.options.recipe_fields & {"mean", "std"}:
         notice(

@@ -10,8 +10,12 @@ from typing import Any
 import torch
 
 from jaxseg.converters import checkpoint
-from jaxseg.converters.checkpoint import Checkpoint, Format, Weights
+from jaxseg.converters.checkpoint import Checkpoint, Format
+from jaxseg.converters.omissions import Omissions
 from jaxseg.converters.outputs import Head
+from jaxseg.converters.state import load_weights
+from jaxseg.converters.state_dicts import Weights
+from jaxseg.converters.weight_sets import WeightSets
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
 from jaxseg.recipe.overrides import Overrides
@@ -28,19 +32,41 @@ class Options:
     output: str | int | None = None  # An index or a key.
     overrides: Overrides = field(default_factory=Overrides)
     postprocessing: Path | None = None  # nnU-Net's postprocessing.pkl
+    weights: str | None = None  # The key of one of several sets.
+    skip_unsupported: bool = False  # Go on without the steps that a recipe cannot follow.
 
     @property
     def recipe_fields(self) -> frozenset[str]:
         """The parts of the recipe that flags give, so that they need not be assumed."""
         return self.overrides.given
 
+    @property
+    def gives_normalisation(self) -> bool:
+        """Whether flags say what becomes of pixel values."""
+        return bool(self.recipe_fields & {"mean", "std", "input_range"})
+
+    @property
+    def gives_size(self) -> bool:
+        """Whether flags replace the source's own resizing, and the cropping that goes with it."""
+        return bool(self.recipe_fields & {"scale", "resize"})
+
 
 @dataclass(frozen=True)
 class Source:
-    """A file or a folder to convert. It is read once, however many families look at it."""
+    """A file or a folder to convert. It is read once, however many families look at it.
+
+    Attributes:
+        beside: The tensors that stood beside the network's in their state dict, once it is loaded.
+    """
 
     path: Path
     options: Options = field(default_factory=Options)
+    beside: Weights = field(default_factory=dict, init=False)
+
+    @cached_property
+    def omissions(self) -> Omissions:
+        """What the family has found that it cannot follow."""
+        return Omissions(self.options.skip_unsupported)
 
     @cached_property
     def format(self) -> Format | None:
@@ -52,13 +78,38 @@ class Source:
         """The contents of a `torch.save` or safetensors file. None for anything else."""
         if self.format not in ("torch", "safetensors"):
             return None
-        return checkpoint.read(self.path, trust=self.options.trust, model=self.options.model)
+        return self.read(self.path)
 
     @cached_property
     def weights(self) -> Weights:
-        """The checkpoint's tensors, with their prefixes still on. Empty if it has none."""
-        found = self.checkpoint
-        return found.weights() if found and found.state_dicts() else {}
+        """The tensors to recognise a network by, with their prefixes on. Empty if it has none."""
+        if self.checkpoint is None or not self.checkpoint.state_dicts:
+            return {}
+        return self.weight_sets().to_recognise()
+
+    def read(self, path: Path) -> Checkpoint:
+        """Read the source's own file, or one in its folder."""
+        return checkpoint.read(path, trust=self.options.trust, model=self.options.model)
+
+    def weight_sets(self, file: Path | None = None, for_inference: str | None = None) -> WeightSets:
+        """The weights in `file`, which by default is the source itself."""
+        stored = self.checkpoint if file in (None, self.path) else self.read(file)
+        assert stored is not None
+        return WeightSets.of(stored, self.options.weights, for_inference)
+
+    def load_into(
+        self,
+        module: torch.nn.Module,
+        sets: WeightSets,
+        fix: str,
+        *,
+        title: str = "",
+        is_inferred: bool = False,
+    ) -> Weights:
+        """Choose the module's weights as `WeightSets` does, and load them with `load_weights`."""
+        weights, beside = sets.choose(module, is_inferred)
+        self.beside.update(beside)
+        return load_weights(module, weights, fix, title)
 
     def assume(self, what: str, defaults: Mapping[str, Any]) -> None:
         """Say which arguments weights cannot tell and the user has not given."""
@@ -67,6 +118,19 @@ class Source:
                 f"The weights do not tell every argument of {what}. Assuming "
                 f"--model-args '{json.dumps(assumed)}'. Pass that flag to change any."
             )
+
+    def assume_unit_range(self) -> None:
+        """Say what becomes of pixel values, where neither the source nor the user tells."""
+        if not self.options.gives_normalisation:
+            notice(
+                "The file does not say how images were prepared. Assuming pictures scaled to 0..1, "
+                "volumes as they are, and no normalisation. See --input-range, --mean and --std."
+            )
+
+    def refuse_weights_key(self) -> None:
+        """For a format that has only one set."""
+        if self.options.weights is not None:
+            raise JaxsegError(f"{self.path} holds one set of weights. Leave out --weights.")
 
     def refuse_model_args(self) -> None:
         """For a family that has nothing to give them to."""

@@ -6,11 +6,17 @@ A family is a module with two functions:
     def load(source: Source) -> Rebuilt
 """
 
+import re
 from importlib import import_module
 
+import numpy as np
+
 from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.converters.state_dicts import names_training_aid
 from jaxseg.display import few
 from jaxseg.errors import JaxsegError
+from jaxseg.recipe import Normalize, Recipe
+from jaxseg.recipe.steps import listed
 
 # The first to recognise a source takes it.
 FAMILIES = (
@@ -25,6 +31,7 @@ FAMILIES = (
     "smp",
     "fastai",
 )
+_STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(mean|std)")
 
 
 def load(source: Source) -> tuple[str, Rebuilt]:
@@ -34,14 +41,37 @@ def load(source: Source) -> tuple[str, Rebuilt]:
         if family.recognises(source):
             if source.options.postprocessing and name != "nnunet":
                 raise JaxsegError("--postprocessing is only for nnU-Net's results. Leave it out.")
-            return name, family.load(source)
+            network = family.load(source)
+            _check_stored_normalisation(source, network.recipe or Recipe())
+            source.omissions.check()
+            source.omissions.report()
+            return name, network
     if source.checkpoint is None:
         raise JaxsegError(
             f"The folder {source.path} is not an smp or Hugging Face model, an nnU-Net result or a "
-            "MONAI bundle. Give the checkpoint file inside it."
+            "MONAI bundle. Give the checkpoint file inside it, or name its class with --model."
         )
+    source.checkpoint.require_weights()
     raise JaxsegError(
-        f"{source.path} holds weights ({few(source.checkpoint.weights(), 3)}) but does not say "
+        f"{source.path} holds weights ({few(source.weights, 3)}) but does not say "
         "which network they belong to. Name its class and the arguments it was built with:\n"
         f"  jaxseg convert {source.path} --model FILE.py:CLASS --model-args '{{\"classes\": 2}}'"
     )
+
+
+def _check_stored_normalisation(source: Source, recipe: Recipe) -> None:
+    """A training wrapper often keeps a mean and std beside the network, and applies them itself."""
+    if source.options.gives_normalisation:
+        return
+    steps = [step for step in recipe.steps if isinstance(step, Normalize)]
+    for name, tensor in source.beside.items():
+        statistic = _STATISTIC.fullmatch(name)
+        if statistic is None or names_training_aid(name):
+            continue
+        values = tuple(tensor.flatten().tolist())
+        applied = [getattr(step, statistic[1]) or () for step in steps]
+        if not any(len(one) == len(values) and np.allclose(one, values, 1e-3) for one in applied):
+            source.omissions.add(
+                f"What the code around the network does with {name}, which is {listed(values[:8])}."
+                " If it normalises the image, give --mean and --std, in the units of 0..1."
+            )

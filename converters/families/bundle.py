@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from jaxseg.converters import checkpoint, definitions, require
-from jaxseg.converters.families import bundle_recipe, torchscript
+from jaxseg.converters.families import bundle_recipe, custom, torchscript
 from jaxseg.converters.families.bundle_config import Component, Config, plain
 from jaxseg.converters.families.bundle_trusted import own_code
 from jaxseg.converters.families.configs import malformed, network_class
 from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import load_weights
+from jaxseg.converters.state_dicts import Weights
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe, Resize
 
@@ -33,8 +33,6 @@ _LOADS_A_FILE = re.compile(r"(\w+_)?(url|path|ckpt|checkpoint|filename)(_\w+)?")
 
 
 def recognises(source: Source) -> bool:
-    if source.options.model is not None and not source.path.is_dir():
-        return False
     return _config(source.path) is not None
 
 
@@ -43,15 +41,15 @@ def load(source: Source) -> Rebuilt:
     assert path is not None
     with malformed(path, "the bundle's config"):
         config = Config(path, options.trust)
-        procedure = bundle_recipe.read(config)
+        procedure = bundle_recipe.read(config, source.omissions)
         file, entry = _weights_file(config, source.path)
-        stored: tuple[checkpoint.Weights, ...] = ()
+        stored: tuple[Weights, ...] = ()
         if checkpoint.format_of(file) == "torchscript" and options.model is None:
             module = torchscript.load(Source(file, options)).modules[0]
         else:
             module = _network(config, source)
-            weights = _weights(checkpoint.read(file, trust=options.trust), entry)
-            stored = (load_weights(module, weights, f"Check network_def in {path}."),)
+            sets = custom.weight_sets(source, file, entry)
+            stored = (source.load_into(module, sets, f"Check network_def in {path}."),)
         recipe = procedure.recipe(_outputs(config, module))
         return Rebuilt((module,), stored, recipe, _input_shape(config, module, recipe))
 
@@ -92,12 +90,6 @@ def _weights_file(config: Config, given: Path) -> tuple[Path, str | None]:
 
 def _is_weights(path: Path) -> bool:
     return path.is_file() and path.absolute().parent.name == "models"
-
-
-def _weights(found: checkpoint.Checkpoint, entry: str | None) -> checkpoint.Weights:
-    if f"[{entry!r}]" in found.state_dicts():
-        found = checkpoint.Checkpoint(found.path, found.contents[entry])
-    return found.weights()
 
 
 def _network(config: Config, source: Source) -> torch.nn.Module:

@@ -63,13 +63,13 @@ class Afterwards:
             return
         if self.is_decided or (argmax and threshold is not None):
             raise Unsupported("two decisions")
+        if argmax and self.activation == "sigmoid" and self._mixes("probabilities"):
+            raise Unsupported("argmax of interpolated sigmoids")
+        if not argmax and self.activation == "softmax":
+            raise Unsupported("a threshold on a softmax")
         self.is_decided = True
         if argmax:
-            if self.activation == "sigmoid" and self._mixes("probabilities"):
-                raise Unsupported("argmax of interpolated sigmoids")
             return
-        if self.activation == "softmax":
-            raise Unsupported("a threshold on a softmax")
         if self.activation is None and 0 < threshold < 1:
             self.fields["activated"] = True  # The threshold is on the output as it is.
         elif self.activation is None:
@@ -142,7 +142,10 @@ class Afterwards:
             if any(isinstance(step, Resize | Respace) for step in self.steps):
                 notice("The bundle does not invert its transforms. Masks will be brought back.")
         if not self.is_decided:
-            notice("The bundle stops short of a mask. Assuming the likeliest class, or above 0.5.")
+            notice(
+                "The bundle stops short of a mask. Assuming the likeliest class, or above 0.5. "
+                "--decision and --threshold change that."
+            )
             if self.activation == "sigmoid":
                 self.fields["decision"] = "multilabel"
 

@@ -1,8 +1,9 @@
-"""A MONAI bundle's transforms and inferer as a recipe. What has no counterpart is refused."""
+"""A MONAI bundle's transforms and inferer as a recipe. What has no counterpart is named."""
 
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxseg.converters.families.bundle_transforms import (
     only,
     sizes,
 )
-from jaxseg.display import few
+from jaxseg.converters.omissions import Omissions
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe, Resize, Step, Window
 
@@ -51,86 +52,110 @@ _FLOATS = re.compile(r"\$?((torch|np|numpy)\.)?(float(32|64)?|double)")
 _READERS = ("itk", "nibabel", "nrrd", "pydicom", "pil", "numpy")
 
 
-def read(config: Config) -> "Procedure":
+def read(config: Config, omissions: Omissions) -> "Procedure":
     before = config.first("dataset::transform", "preprocessing", "pre_transforms")
     after = config.first("evaluator::postprocessing", "postprocessing", "post_transforms")
     if before is None:
         raise JaxsegError(f"{config.path} has no `preprocessing`, so the model's input is unknown.")
-    image, prediction = _key(before, "image"), _key(after, "pred")
-    inferer = config.first("evaluator::inferer", "inferer")
-    if not isinstance(inferer, Component | None):
-        raise _not_written_out(inferer)
+    transforms_before = list(_flatten(before, omissions))
+    transforms_after = list(_flatten(after, omissions))
+    image = _key(transforms_before, "image")
+    prediction = _key(transforms_after, "pred")
+    inferer = _inferer(config, omissions)
     # What has no counterpart at all is the real obstacle, so it is named before any argument.
-    unknown = _unknown(before, image, (*STEPS, *_LOADING))
-    if inferer is not None and inferer.name not in (*_WINDOWS, "SimpleInferer"):
-        unknown.append(inferer)
-    unknown += _unknown(after, prediction, (*AFTER, "SqueezeDim"))
-    if unknown:
-        names = few((f"{one.target!r} at {one.where}" for one in unknown), 8)
-        raise JaxsegError(
-            f"jaxseg cannot reproduce the bundle's {names}. If you can do without that, or will do "
-            'it yourself, add "_disabled_": true to each. Otherwise run the bundle with MONAI.'
-        )
-    procedure = Procedure(before)
-    for transform in _flatten(before):
-        procedure.before(transform, image)
-    for transform in _flatten(after):
-        procedure.after(transform, prediction)
-    evaluator = config.first("evaluator::_target_")
-    if isinstance(evaluator, str) and evaluator.rpartition(".")[2] != "SupervisedEvaluator":
-        notice(f"Assuming that the bundle's {evaluator!r} only runs its inferer and transforms.")
-    if inferer is not None and inferer.name in _WINDOWS:
+    transforms_before = _known(transforms_before, image, (*STEPS, *_LOADING), omissions)
+    transforms_after = _known(transforms_after, prediction, (*AFTER, "SqueezeDim"), omissions)
+    omissions.check()
+
+    procedure = Procedure(before, omissions)
+    for transform in transforms_before:
+        with _omitting(transform, omissions):
+            procedure.before(transform, image)
+    for transform in transforms_after:
+        with _omitting(transform, omissions):
+            procedure.after(transform, prediction)
+    if inferer is not None:
         defaults = {"spatial_dim": 0} if inferer.name == "SliceInferer" else {}
-        _call(inferer, defaults | inferer.arguments, procedure.windows)
+        with _omitting(inferer, omissions):
+            _call(inferer, defaults | inferer.arguments, procedure.windows)
+    omissions.check()
     return procedure
 
 
-def _flatten(transform: Any) -> Iterator[Component]:
+def _inferer(config: Config, omissions: Omissions) -> Component | None:
+    """The inferer, if it slides windows."""
+    evaluator = config.first("evaluator::_target_")
+    if isinstance(evaluator, str) and evaluator.rpartition(".")[2] != "SupervisedEvaluator":
+        omissions.add(f"What the bundle's {evaluator!r} does beyond its inferer and transforms.")
+    if config.first("evaluator::prepare_batch") is not None:
+        omissions.add("The bundle's evaluator::prepare_batch.")
+    inferer = config.first("evaluator::inferer", "inferer")
+    if not isinstance(inferer, Component | None):
+        omissions.add(_not_written_out(inferer))
+    elif inferer is not None and inferer.name in _WINDOWS:
+        return inferer
+    elif inferer is not None and inferer.name != "SimpleInferer":
+        omissions.add(f"{_title(inferer)}.")
+    return None
+
+
+def _flatten(transform: Any, omissions: Omissions) -> Iterator[Component]:
     if isinstance(transform, list):
         for item in transform:
-            yield from _flatten(item)
+            yield from _flatten(item, omissions)
     elif isinstance(transform, Component) and transform.name == "Compose":
         if plain(transform.arguments.get("lazy") or transform.arguments.get("overrides")):
-            raise JaxsegError(
-                f"jaxseg cannot reproduce lazy resampling. Remove `lazy` and `overrides` from "
-                f"{transform.where} in the bundle's config, which changes the mask a little."
+            omissions.add(
+                f"The bundle's lazy resampling at {transform.where}. Without it, each transform "
+                "resamples in turn."
             )
-        yield from _flatten(transform.arguments.get("transforms"))
+        yield from _flatten(transform.arguments.get("transforms"), omissions)
     elif isinstance(transform, Component):
         yield transform
     elif transform is not None:
-        raise _not_written_out(transform)
+        omissions.add(_not_written_out(transform))
 
 
-def _not_written_out(value: Any) -> Exception:
+def _not_written_out(value: Any) -> str:
     if not isinstance(value, Expression):
-        return TypeError(f"{value!r} is not a transform or an inferer")
-    return JaxsegError(
-        f"In the bundle's config, {value.where} is built by the Python expression "
-        f"{value.text[:80]!r}. Write out each transform or inferer there, with a `_target_`."
+        raise TypeError(f"{value!r} is not a transform or an inferer")
+    return (
+        f"The bundle's {value.where}, which is built by the Python expression {value.text[:80]!r}. "
+        "Write out each transform or inferer there, with a `_target_`, to have it followed."
     )
 
 
-def _unknown(transforms: Any, key: str, known: tuple[str, ...]) -> list[Component]:
-    return [
-        one
-        for one in _flatten(transforms)
-        if _base(one) not in (*known, *_NO_CHANGE) and _for_key(one, key) is not None
-    ]
+def _known(
+    transforms: list[Component], key: str, names: tuple[str, ...], omissions: Omissions
+) -> list[Component]:
+    """The transforms that have a counterpart, or that leave this entry of the data alone."""
+    known = []
+    for transform in transforms:
+        if _base(transform) in (*names, *_NO_CHANGE) or _for_key(transform, key) is None:
+            known.append(transform)
+        else:
+            omissions.add(f"{_title(transform)}.")
+    return known
 
 
-def _key(transforms: Any, usual: str) -> str:
+def _key(transforms: list[Component], usual: str) -> str:
     """The entry of the data to follow: the usual one, or else the first that is transformed."""
-    named = (each(plain(one.arguments.get("keys"))) or () for one in _flatten(transforms))
+    named = (each(plain(one.arguments.get("keys"))) or () for one in transforms)
     keys = [key for some in named for key in some]
     return usual if usual in keys or not keys else keys[0]
 
 
-def _refusal(component: Component, detail: str) -> JaxsegError:
-    return JaxsegError(
-        f"jaxseg cannot reproduce the bundle's {component.target!r} with {detail}. Change that at "
-        f'{component.where} in its config, or do without the step by adding "_disabled_": true.'
-    )
+def _title(component: Component) -> str:
+    return f"The bundle's {component.target!r} at {component.where}"
+
+
+@contextmanager
+def _omitting(component: Component, omissions: Omissions) -> Iterator[None]:
+    """Leave out a transform or an inferer whose arguments have no counterpart."""
+    try:
+        yield
+    except Unsupported as error:
+        omissions.add(f"{_title(component)}, with {error}.")
 
 
 def _base(transform: Component) -> str:
@@ -161,12 +186,12 @@ def _call(component: Component, arguments: dict[str, Any], function: Callable) -
     dtype = given.pop("dtype", None)
     dtype = dtype.text if isinstance(dtype, Expression) else dtype
     if dtype is not None and not _FLOATS.fullmatch(dtype):
-        raise _refusal(component, f"dtype={dtype!r}")
+        raise Unsupported(f"dtype={dtype!r}")
     known = inspect.signature(function).parameters
     for name, value in list(given.items()):
         if name not in known:
             if given.pop(name) not in (None, False):
-                raise _refusal(component, f"the argument {name!r}")
+                raise Unsupported(f"the argument {name!r}")
         elif name in ("func", "converter", "reader") and isinstance(value, Expression):
             given[name] = _as_text(value)
         elif isinstance(value, str) and value.lower() in ("true", "false"):
@@ -176,10 +201,7 @@ def _call(component: Component, arguments: dict[str, Any], function: Callable) -
                     f"{component.where}::{name} is the text {value!r}. MONAI takes any text as "
                     "true, and so does jaxseg. Write false without quotes to turn it off."
                 )
-    try:
-        return function(**plain(given))
-    except Unsupported as error:
-        raise _refusal(component, str(error)) from None
+    return function(**plain(given))
 
 
 def _as_text(code: Expression) -> str:
@@ -195,6 +217,7 @@ class Procedure:
     """Follows the data through the transforms, and notes what happens to it."""
 
     preprocessing: Any
+    omissions: Omissions
     steps: list[Step] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=lambda: {"picture_axes": "xy"})
     loaded: set[str] = field(default_factory=set)
@@ -208,10 +231,10 @@ class Procedure:
         self.loaded |= keys if name == "LoadImage" else set()
         if arguments is None:
             if not (keys & self.loaded or transform.arguments.get("allow_missing_keys")):
-                raise _refusal(transform, f"keys {sorted(keys)}, which nothing loads")
+                raise Unsupported(f"keys {sorted(keys)}, which nothing loads")
             return
         if name == "CropForeground" and (source := arguments.pop("source_key", key)) != key:
-            raise _refusal(transform, f"source_key={source!r}")
+            raise Unsupported(f"source_key={source!r}")
         functions: dict[str, Any] = {
             **STEPS,
             **{unchanging: lambda: [] for unchanging in (*_NO_CHANGE, "AddChannel")},
@@ -252,7 +275,7 @@ class Procedure:
             is_png = arguments.get("output_ext") == ".png"
             arguments = {"scale": arguments.get("scale") if is_png else None}
         if name == "Invert" and arguments.pop("transform", None) != self.preprocessing:
-            raise _refusal(transform, "another transform than the pre-processing")
+            raise Unsupported("another transform than the pre-processing")
         function = getattr(self._afterwards, AFTER[name]) if name in AFTER else lambda: None
         _call(transform, arguments, function)
 
@@ -278,16 +301,17 @@ class Procedure:
         self._afterwards.finish()
         steps = self.steps
         if self.fields.get("slice_axis") is not None:
-            steps = [_on_all_three_axes(step) for step in steps]
+            if longest := [step for step in steps if isinstance(step, Resize) and step.longest]:
+                self.omissions.add(
+                    "The bundle's Resize by its longest side, before a SliceInferer."
+                )
+            steps = [_on_all_three_axes(step) for step in steps if step not in longest]
         recipe = Recipe(tuple(steps), **self.fields)
         return replace(recipe, labels=self._afterwards.labels(recipe.label_count(outputs)))
 
 
 def _on_all_three_axes(step: Step) -> Step:
     """For a 2-D model a recipe's short list means the axes of a slice, but MONAI's means all."""
-    if isinstance(step, Resize) and step.longest:
-        resize = Component("Resized", {}, "preprocessing")
-        raise _refusal(resize, "size_mode='longest' before a SliceInferer")
     lists = {name: getattr(step, name, None) for name in ("spacing", "size", "margin", "multiple")}
     return replace(step, **{name: (*v, v[-1], v[-1])[:3] for name, v in lists.items() if v})
 

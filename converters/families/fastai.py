@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from jaxseg.converters import definitions, require, resnet
-from jaxseg.converters.checkpoint import Weights
+from jaxseg.converters.families import fastai_recipe
 from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import load_weights, under
-from jaxseg.display import few
+from jaxseg.converters.state import under
+from jaxseg.converters.state_dicts import Weights
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.recipe import Normalize, Recipe, Rescale, Resize, Step, UnitRange
 
 _ANCHOR = "layers.0.0.weight"
 _STAGES = [f"layers.0.{i}" for i in (4, 5, 6, 7)]
@@ -31,7 +30,12 @@ def load(source: Source) -> Rebuilt:
     source.assume("the fastai U-Net", _ASSUMED)
     factory = partial(_dynamic_unet, weights)
     module = definitions.construct(factory, "DynamicUnet", source.options.model_args)
-    stored = load_weights(module, source.weights, _FIX)
+    stored = source.load_into(module, source.weight_sets(), _FIX, is_inferred=True)
+    if not source.options.gives_size:
+        notice(
+            "learn.save does not store the learner's Resize, so images will run at their own size. "
+            "Pass --resize or --scale, or convert the file from learn.export, which does."
+        )
     # `unet_learner` normalises only when the channels are those of its pretrained encoder.
     recipe = resnet.assumed_recipe(source) if weights[_ANCHOR].shape[1] == 3 else None
     return Rebuilt((module,), (stored,), recipe)
@@ -45,30 +49,7 @@ def is_learner(value: Any) -> bool:
 
 def from_learner(learner: Any, source: Source) -> Rebuilt:
     """The learner's model, with the steps that `learn.predict` takes before it."""
-    from fastai.vision import all as fastai
-
-    steps: list[Step] = []
-    left = []
-    for step in (*learner.dls.valid.after_item.fs, *learner.dls.valid.after_batch.fs):
-        if isinstance(step, fastai.IntToFloatTensor):
-            steps.append(UnitRange() if step.div == 255 else Rescale(0, step.div or 1))
-        elif isinstance(step, fastai.Normalize):
-            steps.append(Normalize(*(t.flatten().tolist() for t in (step.mean, step.std))))
-        elif isinstance(step, fastai.Resize) and step.method == fastai.ResizeMethod.Squish:
-            steps.append(Resize(size=tuple(step.size)[::-1], filter="pillow-bilinear"))
-        elif not isinstance(step, fastai.ToTensor | fastai.AddMaskCodes) and _in_validation(step):
-            left.append(type(step).__name__)
-    if left:
-        notice(
-            f"These steps of {source.path.name} are not applied: {few(left, 8)}. Images run "
-            "uncropped at their own size, unless you pass --resize or --scale."
-        )
-    return Rebuilt((learner.model,), recipe=Recipe(steps=tuple(steps)))
-
-
-def _in_validation(step: Any) -> bool:
-    """Augmentations act on the training set only, unless they also resize."""
-    return getattr(step, "split_idx", None) != 0 or bool(getattr(step, "size", None))
+    return Rebuilt((learner.model,), recipe=fastai_recipe.recipe_of(learner, source))
 
 
 def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> torch.nn.Module:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg.converters.checkpoint import Weights
 from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import load_weights, under
+from jaxseg.converters.state import under
+from jaxseg.converters.state_dicts import Weights
 from jaxseg.converters.twin import Twin
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.unet import UNet
@@ -36,7 +36,8 @@ def load(source: Source) -> Rebuilt:
         raise JaxsegError(
             f"The weights do not fit Pytorch-UNet. Missing: {error}. {_FIX}"
         ) from None
-    stored = load_weights(twin, weights, _FIX, "Pytorch-UNet")
+    sets = source.weight_sets().renamed(_modern_name)
+    stored = source.load_into(twin, sets, _FIX, title="Pytorch-UNet", is_inferred=True)
     was_old = not under(source.weights, _FIRST)
     original = {name: _old(name) if was_old else name for name in stored}
     values = _mask_values(source)
@@ -53,7 +54,7 @@ def load(source: Source) -> Rebuilt:
 
 def recipe(source: Source, classes: int | None = None) -> Recipe:
     """What the project's `predict.py` does, except that the scale is 1."""
-    if not source.options.recipe_fields & {"scale", "resize"}:
+    if not source.options.gives_size:
         notice(
             "The checkpoint does not store its training scale, so images will run at full "
             "resolution. If you trained at another, pass --scale (Pytorch-UNet's default is 0.5)."
@@ -69,10 +70,8 @@ def recipe(source: Source, classes: int | None = None) -> Recipe:
 
 
 def _mask_values(source: Source) -> Any:
-    found = source.checkpoint
-    assert found is not None
-    places = [found.state_dict(), found.contents]
-    value = next((place["mask_values"] for place in places if "mask_values" in place), None)
+    assert source.checkpoint is not None
+    value = source.checkpoint.entry("mask_values")
     if value is None:
         return None
     try:
@@ -88,14 +87,14 @@ def _mask_values(source: Source) -> Any:
 
 
 def _modern(weights: Weights) -> Weights:
+    return {_modern_name(name): tensor for name, tensor in weights.items()}
+
+
+def _modern_name(name: str) -> str:
     """The project's first releases had the same layers under other names."""
-
-    def rename(name: str) -> str:
-        name = re.sub(r"\b(down\d+)\.mpconv\.1\.conv\.", r"\1.maxpool_conv.1.double_conv.", name)
-        name = re.sub(r"\b(up\d+\.conv)\.conv\.", r"\1.double_conv.", name)
-        return re.sub(r"\binc\.conv\.conv\.", "inc.double_conv.", name)
-
-    return {rename(name): tensor for name, tensor in weights.items()}
+    name = re.sub(r"\b(down\d+)\.mpconv\.1\.conv\.", r"\1.maxpool_conv.1.double_conv.", name)
+    name = re.sub(r"\b(up\d+\.conv)\.conv\.", r"\1.double_conv.", name)
+    return re.sub(r"\binc\.conv\.conv\.", "inc.double_conv.", name)
 
 
 def _old(name: str) -> str:

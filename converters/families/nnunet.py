@@ -1,6 +1,7 @@
 """nnU-Net v2: a results folder, one of its folds, or a lone checkpoint, which describes itself."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 
 from jaxseg.config import check_size, read_config
-from jaxseg.converters import checkpoint, definitions, require
+from jaxseg.converters import definitions, require
 from jaxseg.converters.families import nnunet_plans, nnunet_postprocessing
 from jaxseg.converters.families.configs import malformed, network_class
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import load_weights
+from jaxseg.converters.omissions import Omissions
+from jaxseg.converters.source import Options, Rebuilt, Source
+from jaxseg.converters.weight_sets import WeightSets
 from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
@@ -21,32 +23,33 @@ _ARCHITECTURES = "dynamic_network_architectures"
 
 
 def recognises(source: Source) -> bool:
-    if source.options.model is not None:
-        return False
     if source.path.is_dir():
         return bool(_results(source.path))
     return _is_checkpoint(source.checkpoint and source.checkpoint.contents)
 
 
 def load(source: Source) -> Rebuilt:
-    source.refuse_model_args()
+    options = source.options
+    if options.model is None:
+        source.refuse_model_args()
     folder, files = _files(source.path) if source.path.is_dir() else (None, [source.path])
     modules: list[torch.nn.Module] = []
     stored = []
     with malformed(source.path, "nnU-Net's plans, dataset or checkpoint"):
         for file in files:
-            found = source.checkpoint or checkpoint.read(file, trust=source.options.trust)
-            if not _is_checkpoint(found.contents):
+            fold = source.checkpoint or source.read(file)
+            if not _is_checkpoint(fold.contents):
                 raise JaxsegError(f"{file} is not a checkpoint of nnU-Net v2.")
             if not modules:
-                plans = _plans(found.contents, folder)
-                recipe = plans.recipe(found.contents.get("inference_allowed_mirroring_axes"))
-                trainer = str(found.contents.get("trainer_name", "nnUNetTrainer"))
-                factory, arguments = _architecture(plans, trainer, source.options.trust)
-            modules.append(definitions.construct(factory, factory.__name__, arguments))
+                plans = _plans(fold.contents, folder, source.omissions)
+                recipe = plans.recipe(fold.contents.get("inference_allowed_mirroring_axes"))
+                trainer = str(fold.contents.get("trainer_name", "nnUNetTrainer"))
+                build = _builder(plans, trainer, options)
+            modules.append(build())
+            sets = WeightSets.of(fold, options.weights, "network_weights")
             fix = f"If {trainer} builds a network of its own, name its class with --model."
-            stored.append(load_weights(modules[-1], found.contents["network_weights"], fix))
-        if path := source.options.postprocessing:
+            stored.append(source.load_into(modules[-1], sets, fix))
+        if path := options.postprocessing:
             labels = recipe.labels or tuple(range(plans.outputs))
             recipe = replace(recipe, largest=nnunet_postprocessing.read(path, labels))
         elif folder or source.path.absolute().parent.name.startswith("fold_"):
@@ -98,7 +101,9 @@ def _files(path: Path) -> tuple[Path, list[Path]]:
     raise JaxsegError(f"{folder} has no {_CHECKPOINTS[0]} in any fold. Give a checkpoint's path.")
 
 
-def _plans(contents: Mapping[str, Any], folder: Path | None) -> nnunet_plans.Plans:
+def _plans(
+    contents: Mapping[str, Any], folder: Path | None, omissions: Omissions
+) -> nnunet_plans.Plans:
     """The predictor reads the folder's files, which people edit, so they win over the embedded."""
     embedded = contents["init_args"]
 
@@ -109,13 +114,26 @@ def _plans(contents: Mapping[str, Any], folder: Path | None) -> nnunet_plans.Pla
         return embedded[key]
 
     plans, dataset = read("plans.json", "plans"), read("dataset.json", "dataset_json")
-    return nnunet_plans.Plans(plans, dataset, embedded["configuration"])
+    return nnunet_plans.Plans(plans, dataset, embedded["configuration"], omissions)
+
+
+def _builder(
+    plans: nnunet_plans.Plans, trainer: str, options: Options
+) -> Callable[[], torch.nn.Module]:
+    """What makes a network for each fold."""
+    if (spec := options.model) is not None:
+        # The user may have named a finished network, which the folds must not share.
+        return lambda: copy.deepcopy(definitions.build(spec, options.model_args))
+    factory, arguments = _architecture(plans, trainer, options.trust)
+    return lambda: definitions.construct(factory, factory.__name__, arguments)
 
 
 def _architecture(plans: nnunet_plans.Plans, trainer: str, trust: bool) -> tuple[Any, Any]:
     require(_ARCHITECTURES, "Converting nnU-Net", _ARCHITECTURES.replace("_", "-"))
     if "Primus" in trainer:
-        raise JaxsegError(f"nnU-Net's {trainer} is not supported: its network is not in the plans.")
+        raise JaxsegError(
+            f"The network of nnU-Net's {trainer} is not in the plans. Name its class with --model."
+        )
     described = plans.architecture()
     arguments = dict(described["arch_kwargs"])
     for key in described["_kw_requires_import"]:
@@ -126,7 +144,10 @@ def _architecture(plans: nnunet_plans.Plans, trainer: str, trust: bool) -> tuple
         arguments["norm_op"] = getattr(torch.nn, f"BatchNorm{rank}d")
         arguments["norm_op_kwargs"] = {"eps": 1e-5, "affine": True}
     elif trainer != "nnUNetTrainer":
-        notice(f"Assuming that {trainer} builds the network that the plans describe.")
+        notice(
+            f"Assuming that {trainer} builds the network that the plans describe. If it does not, "
+            "name the class with --model."
+        )
     # Plans from one release name a module that a later one folded into `unet`.
     name = described["network_class_name"].replace(".residual_unet.", ".unet.")
     sizes = {"input_channels": plans.in_channels, "num_classes": plans.outputs}

@@ -1,10 +1,11 @@
 """nnU-Net's `plans.json` and `dataset.json`, as a recipe and an architecture."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from jaxseg.converters.omissions import Omissions
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import (
     Clip,
@@ -24,12 +25,6 @@ _REORIENT = "WithReorient"
 _MOST_STAGES = 64
 
 
-def _unsupported(what: str) -> JaxsegError:
-    return JaxsegError(
-        f"This nnU-Net model uses {what}, which jaxseg cannot reproduce. Use nnUNetv2_predict."
-    )
-
-
 @dataclass(frozen=True)
 class Plans:
     """One configuration, such as "3d_fullres", of a dataset's plans."""
@@ -37,6 +32,7 @@ class Plans:
     plans: Mapping[str, Any]
     dataset: Mapping[str, Any]
     name: str
+    omissions: Omissions = field(default_factory=Omissions)
 
     @cached_property
     def configuration(self) -> dict[str, Any]:
@@ -86,7 +82,7 @@ class Plans:
             ("label manager", self.plans.get("label_manager"), ("LabelManager",)),
         ):
             if name not in (*known, None):
-                raise _unsupported(f"the {kind} {name!r}")
+                self.omissions.add(f"nnU-Net's {kind} {name!r}. Without it, the default is used.")
         order = tuple(self.plans["transpose_forward"])
         steps: list[Step] = []
         if reader.endswith(_REORIENT):
@@ -129,14 +125,16 @@ class Plans:
             return [Rescale(0, 255, channels=only)]
         if scheme == "NoNormalization":
             return []
-        raise _unsupported(f"the normalisation {scheme!r}")
+        self.omissions.add(f"nnU-Net's normalisation {scheme!r} of channel {channel}.")
+        return []
 
     def _resample(self) -> list[Step]:
         forth, back = self._resampling("data"), self._resampling("probabilities")
         if forth is None and back is None:
             return []
         if forth is None or back is None:
-            raise _unsupported("no_resampling_hack in one direction only")
+            self.omissions.add("nnU-Net's resampling, with no_resampling_hack in one direction.")
+            return []
         return [Resample(self.configuration["spacing"], *forth, *back)]
 
     def _resampling(self, what: str) -> tuple[Any, Any, Any] | None:
@@ -153,7 +151,10 @@ class Plans:
         modes = given.get("mode", "linear"), given.get("aniso_axis_mode", "nearest-exact")
         if function == "resample_torch_fornnunet" and modes == ("linear", "nearest-exact"):
             return 1, 0, anisotropy
-        raise _unsupported(f"the resampling {function!r} with {given}")
+        self.omissions.add(
+            f"nnU-Net's resampling {function!r} with {given}. Without it, the default is used."
+        )
+        return 3 if what == "data" else 1, 0, 3
 
     def architecture(self) -> Mapping[str, Any]:
         """The class's name, its arguments, and which of those are themselves names of classes."""
@@ -177,7 +178,7 @@ def _old_architecture(given: Mapping[str, Any]) -> dict[str, Any]:
     name, rank = given["UNet_class_name"], len(given["patch_size"])
     depths = {"PlainConvUNet": "n_conv_per_stage", "ResidualEncoderUNet": "n_blocks_per_stage"}
     if name not in depths:
-        raise _unsupported(f"the network {name!r}")
+        raise JaxsegError(f"The plans name the network {name!r}. Give its class with --model.")
     stages = len(given["n_conv_per_stage_encoder"])
     widths = [given["UNet_base_num_features"] << stage for stage in range(stages)]
     return {

@@ -1,51 +1,86 @@
 """A whole model from `torch.save(model)`, or a fastai `export.pkl`. Only if trusted."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from jaxseg.converters import checkpoint
-from jaxseg.converters.checkpoint import needs_trust
+from jaxseg.converters import checkpoint, weight_sets
+from jaxseg.converters.checkpoint import Checkpoint, needs_trust
 from jaxseg.converters.families import fastai
 from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.converters.state_dicts import StateDict, joined, names_training_aid
+from jaxseg.converters.weight_sets import WeightSets
 from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
 
 
 def recognises(source: Source) -> bool:
-    found = source.checkpoint
-    if found is None or found.state_dicts():
+    stored, options = source.checkpoint, source.options
+    if stored is None or not (stored.skipped or stored.unpickled):
         return False
-    return bool(found.skipped) or found.unpickled
+    if all(one.is_pickled for one in stored.state_dicts):
+        return True
+    # The file has plain weights too, which need a class. Its pickled model can be that.
+    return options.model is None and stored.state_dicts[0].module is not None
 
 
 def load(source: Source) -> Rebuilt:
-    found = source.checkpoint
-    assert found is not None
+    stored = source.checkpoint
+    assert stored is not None
     if not source.options.trust:
-        raise needs_trust(source.path, f"pickled Python objects ({few(found.skipped)})")
+        raise needs_trust(source.path, f"pickled Python objects ({few(stored.skipped)})")
     source.refuse_model_args()
-    contents = found.contents
-    if not found.unpickled:
+    if not stored.unpickled:
         contents = checkpoint.unpickle(source.path, source.options.model)
-    if fastai.is_learner(contents):
-        return fastai.from_learner(contents, source)
-    return Rebuilt((_module(contents, source),))
+        stored = Checkpoint(source.path, contents, unpickled=True)
+    if fastai.is_learner(stored.contents):
+        source.refuse_weights_key()
+        return fastai.from_learner(stored.contents, source)
+    if isinstance(stored.contents, torch.nn.Module) and source.options.weights is None:
+        return Rebuilt((stored.contents,))
+
+    key, models = source.options.weights, _models(stored)
+    if key is not None and (chosen := _named(models, key)):
+        return Rebuilt((_only(chosen, source).module,))
+    networks = [one for one in models if not names_training_aid(one.key)] or models
+    if all(one.module is not None for one in stored.state_dicts):
+        if key is not None:
+            raise weight_sets.no_such_set(source.path, key, models)
+        model = _only(networks, source)
+        if others := [repr(one.key) for one in models if one is not model]:
+            notice(f"Using the model under {model.key!r}, not {few(others)}. --weights chooses.")
+        return Rebuilt((model.module,))
+    # Some of the sets are only weights, which could be the model's too.
+    module = _only(networks, source).module
+    fix = "Name their class with --model."
+    return Rebuilt((module,), (source.load_into(module, WeightSets.of(stored, key), fix),))
 
 
-def _module(contents: Any, source: Source) -> torch.nn.Module:
-    if isinstance(contents, torch.nn.Module):
-        return contents
-    entries = contents.items() if isinstance(contents, Mapping) else ()
+def _models(stored: Checkpoint) -> list[StateDict]:
+    modules = [one for one in stored.state_dicts if isinstance(one.module, torch.nn.Module)]
     # A loss is a module too, but has nothing to learn.
-    modules = {k: v for k, v in entries if isinstance(v, torch.nn.Module) and list(v.parameters())}
-    if not modules:
-        raise JaxsegError(
-            f"{source.path} holds a {type(contents).__name__}, with no model or weights in it. "
-            "Save the weights with torch.save(model.state_dict(), path)."
-        )
-    used, *others = sorted(modules, key=lambda key: key not in checkpoint.WRAPPERS)
-    if others:
-        notice(f"Using the model under {used!r}, not {few(map(repr, others))}.")
-    return modules[used]
+    if models := [one for one in modules if list(one.module.parameters())]:
+        return models
+    raise JaxsegError(
+        f"{stored.path} holds a {type(stored.contents).__name__}, with no model or weights in it. "
+        "Save the weights with torch.save(model.state_dict(), path)."
+    )
+
+
+def _named(models: list[StateDict], key: str) -> list[StateDict]:
+    """The models that a key names, or else the parts of them."""
+    parts = [
+        replace(model, key=joined(model.key, name), module=part)
+        for model in models
+        for name, part in model.module.named_modules()
+        if f".{joined(model.key, name)}".endswith(f".{key}")
+    ]
+    parts = [replace(part, entries=part.module.state_dict()) for part in parts]
+    return weight_sets.named(models, key) or weight_sets.named(parts, key)
+
+
+def _only(models: list[StateDict], source: Source) -> StateDict:
+    first, *others = models
+    if not all(weight_sets.are_equal(first.tensors, other.tensors) for other in others):
+        raise weight_sets.several_sets(source.path, models)
+    return first

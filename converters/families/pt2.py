@@ -54,6 +54,7 @@ def load(source: Source) -> Rebuilt:
     from jaxseg.converters.exported import import_program
 
     source.refuse_model_args()
+    source.refuse_weights_key()
     program = read(source.path, trust=source.options.trust)
     names = program.graph_signature.user_inputs
     inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in names]

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from jaxseg.config import read_config
-from jaxseg.converters import checkpoint, definitions, require, resnet
-from jaxseg.converters.checkpoint import Weights, needs_trust
+from jaxseg.converters import definitions, require, resnet, shards
+from jaxseg.converters.checkpoint import needs_trust
+from jaxseg.converters.families import smp_recipe
 from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import load_weights, under
+from jaxseg.converters.state import under
+from jaxseg.converters.state_dicts import Weights
 from jaxseg.display import few
-from jaxseg.errors import JaxsegError, notice
-from jaxseg.recipe import Normalize, Recipe, Rescale
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe import Normalize
 
 _ANCHOR = "decoder.blocks.0.conv1.0.weight"
 _STAGES = [f"encoder.layer{i}" for i in (1, 2, 3, 4)]
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_PREPROCESSING = "albumentations_config_eval.json"
 # What to fetch from the Hugging Face Hub.
-FILES = ("config.json", _PREPROCESSING, *_WEIGHTS)
+FILES = ("config.json", smp_recipe.PIPELINE, *shards.SAVED_NAMES)
 
 
 def recognises(source: Source) -> bool:
@@ -36,9 +36,10 @@ def load(source: Source) -> Rebuilt:
     import segmentation_models_pytorch as smp
 
     if folder := _folder(source):
-        config, weights = read_config(folder / "config.json"), _weights(source)
+        config = read_config(folder / "config.json")
     else:
-        config, weights = _infer(under(source.weights, _ANCHOR), source), source.weights
+        config = _infer(under(source.weights, _ANCHOR), source)
+    sets = source.weight_sets(shards.weights_in(source.path) if source.path.is_dir() else None)
     name = str(config.pop("_model_class"))
     if (factory := smp.MODEL_ARCHITECTURES_MAPPING.get(name.lower())) is None:
         raise JaxsegError(
@@ -51,14 +52,16 @@ def load(source: Source) -> Rebuilt:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         module = definitions.construct(factory, name, {**arguments, "encoder_weights": None})
-    stored = load_weights(module, weights, "Check --model-args.")
+    stored = source.load_into(module, sets, "Check --model-args.", is_inferred=folder is None)
 
     channels = arguments.get("in_channels", 3)
-    recipe = _stored_recipe(folder / _PREPROCESSING) if folder else None
     defaults = inspect.signature(factory.__init__).parameters
     encoder = arguments.get("encoder_name") or defaults["encoder_name"].default
-    if recipe is None and channels == 3 and (kind := arguments.get("encoder_weights", "imagenet")):
-        recipe = resnet.assumed_recipe(source, _normalisation(encoder, kind))
+    pretraining = arguments.get("encoder_weights", "imagenet") if channels == 3 else None
+    normalize = _normalisation(encoder, pretraining) if pretraining else None
+    recipe = smp_recipe.stored_recipe(folder, source, normalize) if folder else None
+    if recipe is None and normalize is not None:
+        recipe = resnet.assumed_recipe(source, normalize)
     return Rebuilt((module,), (stored,), recipe, details={"encoder": encoder})
 
 
@@ -77,18 +80,9 @@ def _normalisation(encoder: str, weights: Any) -> Normalize:
 
 def _folder(source: Source) -> Path | None:
     """The `save_pretrained` folder that the source is, or holds the weights of."""
-    folder = source.path.parent if source.path.name in _WEIGHTS else source.path
+    folder = shards.saved_folder(source.path)
     config = folder / "config.json"
     return folder if config.is_file() and "_model_class" in read_config(config) else None
-
-
-def _weights(source: Source) -> Weights:
-    if source.path.is_file():
-        return source.weights
-    for name in _WEIGHTS:
-        if (source.path / name).is_file():
-            return checkpoint.read(source.path / name, trust=source.options.trust).weights()
-    raise JaxsegError(f"{source.path} has no {_WEIGHTS[0]}. Copy the whole folder.")
 
 
 def _check(config: dict[str, Any], factory: type, path: Path) -> None:
@@ -136,25 +130,3 @@ def _infer(weights: Weights, source: Source) -> dict[str, Any]:
 def _resnet(params: dict[str, Any]) -> resnet.ResNet:
     widths = {key: params[key] for key in ("groups", "width_per_group") if key in params}
     return resnet.ResNet(params["block"].expansion > 1, tuple(params["layers"]), **widths)
-
-
-def _stored_recipe(path: Path) -> Recipe | None:
-    """The normalisation in the Albumentations pipeline that Hub models come with."""
-    if not path.is_file():
-        return None
-    config = read_config(path)
-    try:
-        steps = {step["__class_fullname__"]: step for step in config["transform"]["transforms"]}
-        step = steps.pop("Normalize")
-        if step.get("normalization", "standard") != "standard":
-            raise KeyError("a fixed mean and std")
-        scaling = (Rescale(0, step["max_pixel_value"]), Normalize(step["mean"], step["std"]))
-    except (KeyError, TypeError, AttributeError, JaxsegError):
-        notice(f"{path.name} gives no fixed mean and std that can be read, so it is not used.")
-        return None
-    if steps:
-        notice(
-            f"Of {path.name}, only Normalize is applied, not {few(map(str, steps))}. Images run "
-            "at their own size, unless you pass --resize or --scale."
-        )
-    return Recipe(steps=scaling)

@@ -27,6 +27,7 @@ def recognises(source: Source) -> bool:
 
 def load(source: Source) -> Rebuilt:
     source.refuse_model_args()
+    source.refuse_weights_key()
     module = read(source.path, trust=source.options.trust)
     script.check(module, str(source.path))
     return Rebuilt((module,))

@@ -1,43 +1,53 @@
 """Hugging Face's `save_pretrained` folders of any `...ForSemanticSegmentation` model."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from jaxseg.config import read_config
-from jaxseg.converters import reference, require
+from jaxseg.converters import reference, require, shards
 from jaxseg.converters.checkpoint import needs_trust
-from jaxseg.converters.families.transformers_recipe import recipe_of
+from jaxseg.converters.families.transformers_recipe import steps_of
 from jaxseg.converters.messages import gist
 from jaxseg.converters.source import Rebuilt, Source
 from jaxseg.display import few
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.recipe import Recipe
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _PROCESSOR = "preprocessor_config.json"
+# A processor that has several parts keeps its image processor's settings here.
+_COMBINED = "processor_config.json"
 # What to fetch from the Hugging Face Hub.
-FILES = ("config.json", _PROCESSOR, *_WEIGHTS, "*.index.json", "model-*.safetensors", "*.py")
+FILES = (
+    *("config.json", _PROCESSOR, _COMBINED, "*.py", *shards.SAVED_NAMES),
+    *(f"*{shards.INDEX}", "model-*.safetensors", "pytorch_model-*.bin"),
+)
+# What published checkpoints hold that no prediction reads.
+_IDLE_WEIGHTS = re.compile(
+    r"auxiliary_head|pooler|mask_token|position_(ids|index)|num_batches_tracked|layernorm\.\w+$"
+)
 _QUERY_MODELS = ("ForUniversalSegmentation", "ForInstanceSegmentation", "ForSegmentation")
 # Settings with which transformers fetches code, or another model that may bring its own.
 _FETCHING = ("auto_map", "backbone", "kernel_config", "quantization_config")
 
 
 def recognises(source: Source) -> bool:
-    path = _folder(source) / "config.json"
+    path = shards.saved_folder(source.path) / "config.json"
     return not source.options.model and path.is_file() and "model_type" in read_config(path)
 
 
 def load(source: Source) -> Rebuilt:
-    folder, trust = _folder(source), source.options.trust
+    source.refuse_weights_key()
+    folder = shards.saved_folder(source.path)
+    trust = source.options.trust
     config = read_config(folder / "config.json")
     _check_task(config, folder)
-    processor_path = folder / _PROCESSOR
-    settings = read_config(processor_path) if processor_path.is_file() else None
-    if not trust and (risky := [*_risky(config), *_risky(settings)]):
-        raise needs_trust(folder, f"settings that can fetch or run code ({few(risky)})")
+    _check_trust(config, folder, trust)
     require("transformers", "A Hugging Face model", "transformers torchvision")
     import transformers
 
@@ -50,17 +60,54 @@ def load(source: Source) -> Rebuilt:
             ignore_mismatched_sizes=True,  # They are reported below, by name.
             **source.options.model_args,
         )
-        processor = None
-        if settings is not None:
-            loader = transformers.AutoImageProcessor
-            processor = loader.from_pretrained(folder, trust_remote_code=trust)
-    _check_weights(report, folder)
-    recipe = recipe_of(processor, module.config, source.options)
+    _check_weights(report, folder, source)
+    recipe = stored_recipe(folder, source, getattr(module.config, "num_channels", 3))
+    if recipe is None and not source.options.gives_normalisation:
+        source.omissions.add(
+            f"The image processor, since the folder has no {_PROCESSOR}. Save the processor there, "
+            "or give --mean and --std. Without it, pictures are only scaled to 0..1."
+        )
+    names = tuple(str(name) for _, name in sorted(module.config.id2label.items()))
+    recipe = replace(recipe or Recipe(), names=names if len(names) > 1 else ("background", *names))
     return Rebuilt((module,), recipe=recipe, input_shape=_input_shape(module))
 
 
-def _folder(source: Source) -> Path:
-    return source.path.parent if source.path.name in _WEIGHTS else source.path
+def stored_recipe(folder: Path, source: Source, channels: int = 3) -> Recipe | None:
+    """The recipe of a folder's image processor. None if it has no processor."""
+    settings = _processor_settings(folder)
+    if settings is None:
+        return None
+    trust = source.options.trust
+    _check_trust(settings, folder, trust)
+    require("transformers", "A Hugging Face image processor", "transformers torchvision")
+    import transformers
+
+    # Files from before the setting was renamed are still the most common on the Hub.
+    reduces = settings.get("do_reduce_labels", settings.get("reduce_labels"))
+    recipe = Recipe(reduce_labels=bool(reduces))
+    try:
+        with _loading(folder):
+            loader = transformers.AutoImageProcessor
+            processor = loader.from_pretrained(folder, trust_remote_code=trust)
+    except JaxsegError as error:
+        source.omissions.add(
+            f"The image processor, which fails to load ({gist(error.__cause__ or error)})."
+        )
+        return recipe
+    return replace(recipe, steps=steps_of(processor, channels, source))
+
+
+def _processor_settings(folder: Path) -> dict[str, Any] | None:
+    if (folder / _COMBINED).is_file():
+        settings = read_config(folder / _COMBINED).get("image_processor")
+        if isinstance(settings, dict):
+            return settings
+    return read_config(folder / _PROCESSOR) if (folder / _PROCESSOR).is_file() else None
+
+
+def _check_trust(settings: dict[str, Any], folder: Path, trust: bool) -> None:
+    if not trust and (risky := list(_risky(settings))):
+        raise needs_trust(folder, f"settings that can fetch or run code ({few(risky)})")
 
 
 def _check_task(config: dict[str, Any], folder: Path) -> None:
@@ -108,14 +155,17 @@ def _loading(folder: Path) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _check_weights(report: dict[str, Any], folder: Path) -> None:
-    """transformers would go on with random weights."""
+def _check_weights(report: dict[str, Any], folder: Path, source: Source) -> None:
+    """transformers would go on with random weights, or with fewer layers than were trained."""
     if lacking := sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])]):
         raise JaxsegError(
             f"The weights in {folder} do not fit its config.json. Missing or of another shape: "
             f"{few(lacking, 3)}. Save the trained model again with save_pretrained."
         )
-    if unused := sorted(report["unexpected_keys"]):
+    unused = sorted(report["unexpected_keys"])
+    if layers := [name for name in unused if not _IDLE_WEIGHTS.search(name)]:
+        source.omissions.add(f"The weights {few(layers, 3)}, for which config.json has no layer.")
+    elif unused:
         notice(f"Not used by the model: {few(unused, 8)}.")
 
 

@@ -1,85 +1,163 @@
-"""A Hugging Face image processor, and a config's class names, as a recipe."""
+"""A Hugging Face image processor as recipe steps, which are checked against the processor."""
 
+import copy
+import inspect
 from dataclasses import replace
 from typing import Any
 
-from jaxseg.converters.source import Options
-from jaxseg.errors import JaxsegError, notice
+import numpy as np
+
+from jaxseg.converters.families.picture_steps import resize_filter
+from jaxseg.converters.messages import gist
+from jaxseg.converters.source import Source
+from jaxseg.errors import notice
 from jaxseg.recipe import Channels, Normalize, Pad, Recipe, Rescale, Resize, Step
+from jaxseg.recipe.before import before
+from jaxseg.recipe.canvas import Canvas
 
 # By Pillow's number for each.
-_FILTERS = {0: "nearest-exact", 2: "{library}-bilinear", 3: "{library}-bicubic"}
+_FILTERS: dict[str, dict[int, Any]] = {
+    "pillow": {0: "pillow-nearest", 2: "pillow-bilinear", 3: "pillow-bicubic"},
+    "torchvision": {0: "nearest-exact", 2: "torchvision-bilinear", 3: "torchvision-bicubic"},
+}
+_TRIAL_SIZES = ((67, 101), (83, 59))
+# The mean error, as a share of the range. Rounding bytes in another way stays below it.
+_TOLERANCE = 2e-3
 
 
-def recipe_of(processor: Any, config: Any, options: Options) -> Recipe:
-    """`processor` is None for a folder that has none."""
-    names = tuple(str(config.id2label[number]) for number in sorted(config.id2label))
-    recipe = Recipe(names=names if len(names) > 1 else ("background", *names))
-    if processor is not None:
-        return replace(recipe, steps=_steps(processor, options))
-    if not options.recipe_fields & {"mean", "std", "input_range"}:
-        notice(
-            "The folder has no preprocessor_config.json, so pictures are only scaled to 0..1. Save "
-            "the image processor there too, or pass --mean and --std."
-        )
-    return recipe
-
-
-def _steps(processor: Any, options: Options) -> tuple[Step, ...]:
-    def does(what: str) -> bool:
-        return bool(getattr(processor, f"do_{what}", False))
-
+def steps_of(processor: Any, channels: int, source: Source) -> tuple[Step, ...]:
+    """What the processor does to a picture of so many channels."""
+    processor = copy.copy(processor)  # Whatever is left out is also turned off in this copy.
+    resize = _resize(processor, source) if _does(processor, "resize") else None
+    if _does(processor, "center_crop"):
+        _leave_out_crop(processor, resize, source)
+        resize = _to_crop_size(processor, resize)
     steps: list[Step] = []
-    if does("flip_channel_order"):
+    if _does(processor, "flip_channel_order"):
         steps.append(Channels((2, 1, 0)))
-    if does("resize"):
-        is_replaced = options.recipe_fields & {"scale", "resize"}
-        resize = Resize(filter=_filter(processor, options), at_once=True)
-        steps.append(resize if is_replaced else _sized(resize, processor))
-    if does("center_crop") and not (does("resize") and processor.size == processor.crop_size):
-        notice("The processor's centre crop is not applied, so that the mask covers the image.")
-    if does("rescale"):
+    if resize is not None:
+        steps.append(resize)
+    if _does(processor, "rescale"):
         steps.append(Rescale(0, 1 / processor.rescale_factor))
-    if does("normalize"):
+    if _does(processor, "normalize"):
         steps.append(Normalize(_numbers(processor.image_mean), _numbers(processor.image_std)))
-    if does("pad") and getattr(processor, "size_divisor", None):
-        steps.append(Pad(multiple=(processor.size_divisor,)))
+    if _does(processor, "pad"):
+        steps += _pad(processor)
+    _check(processor, steps, channels, source)
+    if resize is not None and not source.options.gives_size:
+        notice(
+            f"As its processor does, the model will {resize.describe()}. --scale 1 turns that off."
+        )
     return tuple(steps)
+
+
+def _does(processor: Any, what: str) -> bool:
+    """A file may hold a setting that its processor has no use for."""
+    method = getattr(processor, "_preprocess", processor.preprocess)
+    is_used = f"do_{what}" in inspect.signature(method).parameters
+    return is_used and bool(getattr(processor, f"do_{what}", False))
 
 
 def _numbers(value: Any) -> tuple[float, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
-def _filter(processor: Any, options: Options) -> Any:
+def _sides(size: Any) -> dict[str, int]:
+    return {key: value for key, value in dict(size or {}).items() if value}
+
+
+def _resize(processor: Any, source: Source) -> Resize | None:
     number = 2 if processor.resample is None else int(processor.resample)
-    if found := options.overrides.resize_filter or _FILTERS.get(number):
-        is_torchvision = getattr(processor, "backend", None) == "torchvision"
-        return found.format(library="torchvision" if is_torchvision else "pillow")
-    raise JaxsegError(
-        f"The processor resizes with Pillow's filter {number}, which jaxseg lacks. Choose another, "
-        "as in --resize-filter pillow-bicubic."
-    )
-
-
-def _sized(resize: Resize, processor: Any) -> Resize:
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    is_cropped = getattr(processor, "do_center_crop", False)
-    is_boxed = getattr(processor, "do_pad", False) and not hasattr(processor, "size_divisor")
+    library = "torchvision" if getattr(processor, "backend", None) == "torchvision" else "pillow"
+    known = _FILTERS[library].get(number)
+    title = f"The processor's resample={number}"
+    resize = Resize(filter=resize_filter(source, known, title), at_once=True)
+    if source.options.gives_size or resize.filter != known:
+        processor.do_resize = False
+    if source.options.gives_size:
+        return resize
+    size = _sides(processor.size)
     if size.keys() == {"shortest_edge"}:
-        resize = replace(resize, shortest=size["shortest_edge"])
-    elif size.keys() == {"height", "width"} and not is_boxed:
-        size = dict(processor.crop_size) if is_cropped else size  # What the network is given.
-        resize = replace(
+        return replace(resize, shortest=size["shortest_edge"])
+    if size.keys() == {"max_height", "max_width"}:
+        limits = (size["max_height"], size["max_width"])
+        return replace(resize, size=limits, fit="inside", round_down=True)
+    if size.keys() == {"height", "width"}:
+        return replace(
             resize,
             size=(size["height"], size["width"]),
             keep_aspect=bool(getattr(processor, "keep_aspect_ratio", False)),
             multiple=getattr(processor, "ensure_multiple_of", None) or 1,
         )
-    else:
-        raise JaxsegError(
-            f"The processor fits images within {size}, which a recipe cannot. Give a size with "
-            "--resize, or run at full resolution with --scale 1."
+    source.omissions.add(f"The processor's do_resize, to {size}. --resize or --scale gives a size.")
+    processor.do_resize = False
+    return None
+
+
+def _leave_out_crop(processor: Any, resize: Resize | None, source: Source) -> None:
+    """The processor's own mask is the crop's, stretched over the picture. None can match that."""
+    processor.do_center_crop = False
+    crop = _sides(processor.crop_size)
+    is_idle = _is_fixed(resize) and _sides(processor.size) == crop
+    if not (is_idle or source.options.gives_size):
+        source.omissions.add(
+            f"The processor's do_center_crop, to {crop['height']}x{crop['width']}, which gives no "
+            "mask for the edges of a picture. Without it, the whole picture is segmented."
         )
-    notice(f"As its processor does, the model will {resize.describe()}. --scale 1 turns that off.")
-    return resize
+
+
+def _is_fixed(resize: Resize | None) -> bool:
+    """Whether every picture comes out at the size that is named."""
+    if resize is None or resize.size is None or resize.keep_aspect or resize.fit:
+        return False
+    return all(side % resize.multiple == 0 for side in resize.size)
+
+
+def _to_crop_size(processor: Any, resize: Resize | None) -> Resize | None:
+    """A network that is always given the crop's size may take no other."""
+    if resize is None or not _is_fixed(resize):
+        return resize
+    processor.size = processor.crop_size
+    crop = _sides(processor.crop_size)
+    return replace(resize, size=(crop["height"], crop["width"]))
+
+
+def _pad(processor: Any) -> list[Step]:
+    if divisor := getattr(processor, "size_divisor", None):
+        return [Pad(multiple=(divisor,))]
+    if size := _sides(getattr(processor, "pad_size", None)):
+        return [Pad((size["height"], size["width"]), centred=False)]
+    return []
+
+
+def _check(processor: Any, steps: list[Step], channels: int, source: Source) -> None:
+    """Processors give the same settings other meanings, and have settings of their own."""
+    if not processor.do_resize:
+        steps = [step for step in steps if not isinstance(step, Resize)]
+    name = type(processor).__name__
+    generator = np.random.default_rng(0)
+    for size in _TRIAL_SIZES:
+        picture = generator.integers(256, size=(*size, channels), dtype=np.uint8)
+        try:
+            batch = processor(picture, return_tensors="pt", input_data_format="channels_last")
+            expected = batch["pixel_values"][0].movedim(0, -1).numpy()
+        except Exception as error:  # It raises many kinds.
+            source.omissions.add(f"Whatever {name} does: it fails on a picture ({gist(error)}).")
+            return
+        canvas = Canvas(picture)
+        before(Recipe(tuple(steps)), canvas)
+        if not _agree(np.asarray(canvas.pixels), expected):
+            settings = [
+                key for key in dir(processor) if key[:3] == "do_" and _does(processor, key[3:])
+            ]
+            source.omissions.add(
+                f"Part of what {name} does with {', '.join(settings) or 'its settings'}. The "
+                "usual meaning of those gives other pixels."
+            )
+            return
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    return np.abs(actual - expected).mean() <= _TOLERANCE * np.ptp(expected.astype(np.float32))

@@ -14,6 +14,10 @@ from jaxseg.errors import JaxsegError, notice, working
 from jaxseg.recipe.overrides import Overrides
 
 _CPU_DEVICES = 4
+_OTHER_FORMATS = (
+    *(".onnx", ".pth", ".pt", ".pt2", ".ts", ".ckpt", ".bin", ".safetensors", ".pkl"),
+    *(".h5", ".keras", ".pb", ".tflite", ".msgpack", ".npz", ".json", ".zip", ".tar", ".gz"),
+)
 
 
 @recipe_flags
@@ -31,6 +35,10 @@ def convert(
         str | None,
         typer.Option(metavar="JSON", help="""Its arguments, such as '{"classes": 2}'."""),
     ] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Of several sets of weights, which: such as params_ema."),
+    ] = None,
     model_output: Annotated[
         str | None,
         typer.Option(
@@ -44,6 +52,12 @@ def convert(
     postprocessing: Annotated[
         Path | None, typer.Option(help="nnU-Net: apply this postprocessing.pkl to every mask.")
     ] = None,
+    skip_unsupported: Annotated[
+        bool,
+        typer.Option(
+            "--skip-unsupported", help="Go on without the source's steps that cannot be followed."
+        ),
+    ] = False,
     trust: Trust = False,
     overwrite: Overwrite = False,
     *,
@@ -57,6 +71,11 @@ def convert(
     out = out or _beside(Path(source))
     if Path(source).resolve().is_relative_to(out.resolve()):
         raise JaxsegError(f"Writing {out} would replace {source} itself. Choose another -o.")
+    if out.suffix.lower() in _OTHER_FORMATS:
+        raise JaxsegError(
+            f"convert writes a model folder, which is not a {out.suffix} file. Name it as in "
+            f"-o {out.with_suffix('.jaxseg')}."
+        )
     check_writable(out, overwrite=overwrite)
     require_torch()
     with working("Starting JAX and PyTorch"):
@@ -67,7 +86,17 @@ def convert(
         from jaxseg.converters.source import Options
         from jaxseg.inference.snapshot import gathers
 
-    options = Options(model, arguments, trust, shape, model_output, overrides, postprocessing)
+    options = Options(
+        model=model,
+        model_args=arguments,
+        trust=trust,
+        input_shape=shape,
+        output=model_output,
+        overrides=overrides,
+        postprocessing=postprocessing,
+        weights=weights,
+        skip_unsupported=skip_unsupported,
+    )
     result, check = convert.convert(hub.locate(source), options, devices)
     if found := gathers(result, (1, *check.size, result.in_channels)):
         lines = "".join(f"\n  {line}" for line in found)
@@ -84,7 +113,7 @@ def convert(
 def _beside(source: Path) -> Path:
     """`model.pth` gives `model.jaxseg` beside it, and a Hub name gives a folder here."""
     if source.is_file():
-        return source.with_suffix(".jaxseg")
+        return source.with_name(source.name.removesuffix(".index.json")).with_suffix(".jaxseg")
     if source.is_dir():
         source = source.resolve() if source.name in ("", "..") else source
         return source.parent / f"{source.name}.jaxseg"

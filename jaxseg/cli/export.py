@@ -7,7 +7,10 @@ import typer
 
 from jaxseg.atomic import check_writable
 from jaxseg.cli.options import Overwrite
-from jaxseg.errors import notice
+from jaxseg.errors import JaxsegError, notice
+
+# The endings under which people expect what `torch.save` or safetensors writes.
+_ENDINGS = (".pth", ".pt", ".bin", ".ckpt", ".pth.tar", ".pt.tar", ".safetensors")
 
 
 def export(
@@ -21,6 +24,7 @@ def export(
     """Write a model's weights as a PyTorch state dict. They keep their original names."""
     from jaxseg.converters import require_torch
 
+    _check_suffix(out)
     check_writable(out, overwrite=overwrite)
     require_torch()
     from jaxseg.converters.export import state_dict, write
@@ -37,3 +41,14 @@ def export(
             f"scripts, add state['mask_values'] = {values}."
         )
     print(f"Wrote {len(weights)} tensors to {out}")
+
+
+def _check_suffix(out: Path) -> None:
+    """Any other suffix promises another format, unless it is a number, as in `model.10`."""
+    if out.name.lower().endswith(_ENDINGS) or not any(map(str.isalpha, out.suffix)):
+        return
+    raise JaxsegError(
+        f"export writes a PyTorch state dict, and cannot write a {out.suffix} file. Use -o "
+        f"{out.with_suffix('.pth')} or a .safetensors name. For another format, load that into "
+        "the model's class and export it from PyTorch."
+    )

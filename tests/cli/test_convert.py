@@ -90,6 +90,8 @@ def test_a_named_class_with_a_step_that_gathers(tmp_path):
         (["notes.txt"], "not a PyTorch checkpoint"),
         (["empty"], "Give the checkpoint file inside it"),
         (["model.pth", "-o", "model.pth", "--overwrite"], "would replace model.pth"),
+        (["model.pth", "-o", "model.onnx"], "not a .onnx file"),
+        (["model.pth", "--weights", "ema"], "no weights called 'ema'"),
         (["model.pth", "--model-args", "{classes: 2}"], "--model-args is not valid JSON"),
         (["model.pth", "--model-args", '{"classes": 2}'], "would be ignored"),
         (["model.pth", "--input-shape", "1x64x64"], "--input-shape"),
@@ -101,6 +103,15 @@ def test_mistakes_leave_nothing_behind(tmp_path, state, arguments, message):
     (tmp_path / "notes.txt").write_text("epoch 1: loss 0.3")
     (tmp_path / "empty").mkdir()
     assert_refused(run_cli("convert", *arguments), message, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["u.onnx", "u.ONNX", "u.pt2", "u.npz", "u.h5", "u.pth.gz", "u.tar"]
+)
+def test_export_refuses_a_name_that_promises_another_format(tmp_path, name):
+    result = run_cli("export", tmp_path / "model", "-o", tmp_path / name)
+    assert_refused(result, "PyTorch state dict", tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 @needs_torch

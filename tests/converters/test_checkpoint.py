@@ -73,9 +73,9 @@ def test_objects_beside_the_weights_are_never_run(tmp_path, trust, zip_format):
     state = networks.small().state_dict()
     contents = {"hook": Touch(tmp_path / "ran"), "best": np.float32(1), "state_dict": state}
     path = saved(tmp_path, contents, _use_new_zipfile_serialization=zip_format)
-    found = checkpoint.read(path, trust=trust)
-    assert_same_bits(found.weights(), state)
-    assert found.skipped == ("shutil.copyfile",)
+    stored = checkpoint.read(path, trust=trust)
+    assert_same_bits(stored.state_dicts[0].tensors, state)
+    assert stored.skipped == ("shutil.copyfile",)
     assert not (tmp_path / "ran").exists()
 
 
@@ -90,12 +90,3 @@ def test_a_pickle_runs_only_with_trust(tmp_path, zip_format):
     assert family == "pickled"
     networks.assert_same_outputs(network.modules[0], contents["model"])
     assert (tmp_path / "ran").exists()
-
-
-def test_of_two_state_dicts_the_choice_is_reported(tmp_path, caplog):
-    state = networks.small().state_dict()
-    zeros = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    found = checkpoint.read(saved(tmp_path, {"ema": zeros, "model": state}))
-    found.report()
-    assert_same_bits(found.weights(), state)
-    assert "under ['model'], not ['ema']" in caplog.text

@@ -59,6 +59,23 @@ def test_trained_weights_are_not_rounded_back_to_half(caplog):
     assert "giving float32" in caplog.text
 
 
+class Gain(nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 2, 1)
+        self.gain = torch.ones(2, 1, 1, requires_grad=True)
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def test_a_trained_tensor_outside_the_state_dict_is_not_lost():
+    model = jaxseg.from_torch(Gain(), SHAPE)
+    Gain().load_state_dict(jaxseg.to_torch(model), strict=True)
+    gain = named_weights(model)["gain"]
+    gain.set_value(gain[...] * 3)
+    assert torch.equal(jaxseg.to_torch(model)["gain"], torch.full((2, 1, 1), 3.0))
+
+
 def test_each_fold_comes_back(tmp_path):
     import jax
 

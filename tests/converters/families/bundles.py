@@ -10,6 +10,7 @@ import yaml
 
 from jaxseg.converters.families import bundle_recipe
 from jaxseg.converters.families.bundle_config import Config
+from jaxseg.converters.omissions import Omissions
 
 
 def step(name, keys="image", **arguments):
@@ -79,7 +80,7 @@ def write_bundle(root, settings, network=None, name="inference.json"):
 
 
 def recipe_of(root, settings):
-    return bundle_recipe.read(Config(write_bundle(root, settings))).recipe(3)
+    return bundle_recipe.read(Config(write_bundle(root, settings)), Omissions()).recipe(3)
 
 
 def their_parts(settings, *names):

@@ -12,6 +12,7 @@ from PIL import Image
 from jaxseg.converters.families import bundle_recipe
 from jaxseg.converters.families.bundle_config import Config
 from jaxseg.converters.families.configs import malformed
+from jaxseg.converters.omissions import Omissions
 from jaxseg.errors import JaxsegError
 from jaxseg.io import open_image
 from jaxseg.pipeline.intake import Intake, prepare
@@ -261,7 +262,7 @@ def test_a_damaged_config_gives_a_recipe_or_a_clear_error(tmp_path):
         path.write_text(json.dumps(settings))
         try:
             with malformed(path, "the config"):
-                recipe = bundle_recipe.read(Config(path)).recipe(3)
+                recipe = bundle_recipe.read(Config(path), Omissions()).recipe(3)
             recipe.describe()
         except JaxsegError:
             refused += 1

@@ -70,16 +70,17 @@ def test_references_are_followed_as_monai_follows_them(tmp_path):
         (config([step("GaussianSmoothd", sigma=1)]), "GaussianSmoothd"),
         (config([{**SPACING, "keys": "Image"}]), "nothing loads"),
         (config([step("scripts.Mine", "other")]), "scripts.Mine"),
-        (config([{**SPACING, "mode": 3}]), "Spacingd' with mode=3"),
+        (config([{**SPACING, "mode": 3}]), "Spacingd' at .*, with mode=3"),
         (config([{**CROP, "select_fn": "$lambda x: x > 9"}]), "select_fn"),
         (config([step("CastToTyped", dtype="$torch.uint8")]), "dtype"),
         (config([{**SPACING, "pixdim": "$np.ones(3)"}]), "2::pixdim is the Python.*--trust"),
-        (config(post=[LARGEST, ARGMAX]), "KeepLargest.*no AsDiscrete.*transforms::0"),
+        (config(post=[LARGEST, ARGMAX]), "KeepLargest.*transforms::0.*no AsDiscrete"),
         (config(post=[ARGMAX, step("Lambdad", "pred", func="$lambda x: x + 1")]), "x \\+ 1"),
         (config([step("CastToTyped", dtype="uint8"), step("Clicksd")]), "'Clicksd' at pre.*::3"),
         (config([{**CROP, "mode": "minimum"}]), "mode='minimum'"),
         (config(network_def={"_target_": "UNet", "depth": 3}), "Remove network_def::depth"),
         (config(inferer={"_target_": "PatchInferer"}), "PatchInferer"),
+        (config(evaluator={"_target_": "scripts.Ensemble"}), "scripts.Ensemble"),
         (config(side="@side"), "circular"),
         (config(side="@nothing"), "refers to nothing"),
         (config(side="@a0", a30=1, **{f"a{i}": [f"@a{i + 1}"] * 2 for i in range(30)}), "limits"),
@@ -89,6 +90,15 @@ def test_what_cannot_be_reproduced_is_named(tmp_path, settings, message):
     write_bundle(tmp_path, settings)
     with pytest.raises(JaxsegError, match=message):
         families.load(Source(tmp_path))
+
+
+def test_one_flag_goes_on_without_every_step_that_is_named(tmp_path, caplog):
+    write_bundle(tmp_path, config([step("GaussianSmoothd"), SPACING, {**CROP, "mode": "minimum"}]))
+    with pytest.raises(JaxsegError, match="--skip-unsupported"):
+        families.load(Source(tmp_path))
+    recipe = families.load(Source(tmp_path, Options(skip_unsupported=True)))[1].recipe
+    assert "GaussianSmoothd" in caplog.text and "CropForegroundd" in caplog.text
+    assert recipe == recipe_of(tmp_path, config([SPACING]))
 
 
 def test_the_bundles_code_runs_only_with_trust(tmp_path):

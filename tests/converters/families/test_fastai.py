@@ -65,7 +65,7 @@ def test_other_arguments_are_read_from_the_weights(tmp_path, norm, arguments):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_an_exported_learner_brings_its_own_steps(tmp_path, caplog):
+def test_an_exported_learner_brings_its_own_steps(tmp_path):
     from fastai.vision.augment import Resize
 
     learn = learner(tmp_path, Resize((32, 64), method="squish"), blur=True)
@@ -73,7 +73,6 @@ def test_an_exported_learner_brings_its_own_steps(tmp_path, caplog):
     with pytest.raises(jaxseg.JaxsegError, match="--trust"):
         rebuild(tmp_path / "export.pkl")
     model = networks.convert(tmp_path / "export.pkl", trust=True)
-    assert "not applied" not in caplog.text
     assert_same_bits(jaxseg.to_torch(model), learn.model.state_dict())
 
     # fastai leaves its mask at the network's size, so compare on a picture that has that size.

@@ -393,6 +393,25 @@ def test_what_is_not_covered_is_refused_by_name(tmp_path, changes, message):
         families.load(Source(tmp_path))
 
 
+def test_a_step_that_is_not_covered_can_be_left_out(tmp_path):
+    write_results(tmp_path, *described(preprocessor_name="Mine"), {0: fresh_weights()})
+    with pytest.raises(JaxsegError, match="--skip-unsupported"):
+        families.load(Source(tmp_path))
+    recipe = families.load(Source(tmp_path, Options(skip_unsupported=True)))[1].recipe
+    write_results(tmp_path / "usual", *described(), {0: fresh_weights()})
+    assert recipe == families.load(Source(tmp_path / "usual"))[1].recipe
+
+
+def test_a_class_of_the_users_own_keeps_the_plans_procedure_and_each_fold(tmp_path):
+    folds = {fold: torch.nn.Conv3d(2, 3, 1).state_dict() for fold in (0, 1)}
+    write_results(tmp_path, *described(), folds, "MyTrainer")
+    (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.Conv3d(2, 3, 1)")
+    network = families.load(Source(tmp_path, Options(model=f"{tmp_path}/net.py:net")))[1]
+    assert network.recipe.window.blend == "nnunet"
+    for module, state in zip(network.modules, folds.values(), strict=True):
+        assert torch.equal(module.weight, state["weight"])
+
+
 def test_damaged_plans_give_a_recipe_or_a_clear_error():
     refused = 0
     for both in mutations(list(described(labels=REGIONS)), 800):

@@ -7,7 +7,7 @@ smp = pytest.importorskip("segmentation_models_pytorch")
 
 import jaxseg
 from jaxseg.converters import hub
-from jaxseg.recipe import Normalize, Rescale
+from jaxseg.recipe import Normalize, Rescale, Resize
 from tests.converters import networks
 from tests.converters.networks import assert_same_outputs, rebuild, saved
 from tests.helpers import run_cli
@@ -79,18 +79,24 @@ def copied(pretrained, folder, **changes):
     return folder
 
 
-def test_a_hub_name_with_its_normalisation(tmp_path, monkeypatch, caplog, pretrained):
+def test_a_hub_name_with_its_pipeline(tmp_path, monkeypatch, pretrained):
     steps = [
         {"__class_fullname__": "Resize", "height": 512, "width": 512},
+        {"__class_fullname__": "albumentations.augmentations.transforms.CLAHE"},
         {"__class_fullname__": "Normalize", "mean": [120], "std": [60], "max_pixel_value": 1.0},
     ]
-    pipeline = json.dumps({"transform": {"transforms": steps}})
+    pipeline = json.dumps({"transform": {"__class_fullname__": "Compose", "transforms": steps}})
     (copied(pretrained, tmp_path) / "albumentations_config_eval.json").write_text(pipeline)
     models = {"someone/roads-v1.2": tmp_path}
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: models[name])
-    network = rebuild(hub.locate("someone/roads-v1.2"))[1]
-    assert network.recipe.steps == (Rescale(0, 1), Normalize((120,), (60,)))
-    assert "not Resize" in caplog.text
+    folder = hub.locate("someone/roads-v1.2")
+    resize = Resize(size=(512, 512), filter="opencv-linear")
+    arguments = {"encoder_name": "tu-mobilenetv3_small_050", "encoder_weights": None, "classes": 3}
+    for options in ({}, {"model": "segmentation_models_pytorch:Linknet", "model_args": arguments}):
+        with pytest.raises(jaxseg.JaxsegError, match=r"(?s)CLAHE.*--skip-unsupported"):
+            rebuild(folder, **options)
+        network = rebuild(folder, skip_unsupported=True, **options)[1]
+        assert network.recipe.steps == (resize, Rescale(0, 1), Normalize((120,), (60,)))
     with pytest.raises(jaxseg.JaxsegError, match="Cannot fetch"):
         hub.locate("someone/absent")
     with pytest.raises(jaxseg.JaxsegError, match="does not exist"):

@@ -14,6 +14,7 @@ from jaxseg import JaxsegError
 from jaxseg.converters import hub
 from jaxseg.recipe.overrides import Overrides
 from jaxseg.recipe.resampling import resized_shape, resizer
+from tests.converters.families.procedures import SIZES, network_input, noise
 from tests.converters.networks import convert, rebuild
 from tests.helpers import run_cli
 from tests.torch_helpers import calibrate, from_torch, to_torch
@@ -162,9 +163,74 @@ def test_an_older_processors_file_and_a_hub_name(folder, monkeypatch, caplog):
     old = {"feature_extractor_type": "MobileViTFeatureExtractor", "size": 544, "crop_size": 512}
     (folder / "preprocessor_config.json").write_text(json.dumps(old))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: folder)
-    channels, resize, _ = rebuild(hub.locate("someone/segformer"))[1].recipe.steps
+    with pytest.raises(JaxsegError, match=r"(?s)do_center_crop, to 512x512.*--skip-unsupported"):
+        rebuild(hub.locate("someone/segformer"))
+    channels, resize, _ = rebuild(folder, skip_unsupported=True)[1].recipe.steps
     assert (channels.order, resize.shortest) == ((2, 1, 0), 544)
-    assert "centre crop is not applied" in caplog.text and "--scale 1" in caplog.text
+    assert "--scale 1" in caplog.text
+    rebuild(folder, overrides=Overrides(scale=1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("Segformer", {**SQUARE, "do_center_crop": True, "crop_size": 50}),  # It never crops.
+        ("Segformer", {"size": {"max_height": 70, "max_width": 90}, "resample": 0}),
+        ("MobileViT", {"size": 60, "do_center_crop": False, "do_normalize": True}),
+        ("DPT", {"do_resize": False, "do_pad": True, "size_divisor": 32}),
+        ("Beit", {**SQUARE, "do_center_crop": True, "crop_size": 96, "do_rescale": False}),
+        ("ViT", {"size": 40, "do_pad": True, "pad_size": {"height": 48, "width": 64}}),
+    ],
+)
+def test_the_network_is_given_what_the_processor_gives_it(folder, kind, settings):
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    processor.save_pretrained(folder)
+    recipe = rebuild(folder)[1].recipe
+    for size in SIZES:
+        expected = from_torch(processor(noise(size), return_tensors="pt").pixel_values)[0]
+        np.testing.assert_allclose(network_input(recipe, noise(size)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (None, "no preprocessor_config.json"),
+        ({"image_processor_type": "ConvNextImageProcessor"}, "ConvNextImageProcessor"),
+        ({"image_processor_type": "UnheardOfImageProcessor"}, "fails to load"),
+        (
+            {
+                "image_processor_type": "SegformerImageProcessor",
+                "size": {"shortest_edge": 64, "longest_edge": 80},
+            },
+            "do_resize",
+        ),
+    ],
+)
+def test_a_processor_that_cannot_be_followed_stops_the_conversion(folder, settings, message):
+    path = folder / "preprocessor_config.json"
+    path.write_text(json.dumps(settings)) if settings else path.unlink()
+    with pytest.raises(JaxsegError, match=rf"(?s){message}.*--skip-unsupported"):
+        rebuild(folder)
+    rebuild(folder, skip_unsupported=True)
+
+
+@pytest.mark.parametrize("name", ["do_reduce_labels", "reduce_labels"])
+@pytest.mark.parametrize("is_combined", [False, True])
+def test_reduced_labels_are_noted(folder, name, is_combined):
+    assert not rebuild(folder)[1].recipe.reduce_labels
+    settings = {"image_processor_type": "SegformerImageProcessor", name: True}
+    file = folder / ("processor_config.json" if is_combined else "preprocessor_config.json")
+    file.write_text(json.dumps({"image_processor": settings} if is_combined else settings))
+    assert rebuild(folder)[1].recipe.reduce_labels
+
+
+def test_layers_that_the_config_lacks_are_not_dropped(folder):
+    config = transformers.AutoConfig.from_pretrained(folder, depths=[1, 1, 1, 2])
+    shallow = (folder / "config.json").read_text()
+    transformers.AutoModelForSemanticSegmentation.from_config(config).save_pretrained(folder)
+    (folder / "config.json").write_text(shallow)
+    with pytest.raises(JaxsegError, match=r"config\.json has no layer"):
+        rebuild(folder)
 
 
 def test_a_filter_that_is_lacking_can_be_replaced(folder):

@@ -1,0 +1,132 @@
+"""What a fastai `Learner` does around its model in `learn.predict`, as a recipe."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from jaxseg.converters.families.picture_steps import PictureSteps, resize_filter
+from jaxseg.converters.source import Source
+from jaxseg.recipe import Centre, Normalize, Recipe, Rescale, Resize, Step, UnitRange
+from jaxseg.recipe.steps import Border, Filter
+
+_BORDERS: dict[str, Border] = {"zeros": "constant", "border": "edge", "reflection": "reflect"}
+# By Pillow's number for each.
+_FILTERS: dict[int, Filter] = {0: "pillow-nearest", 2: "pillow-bilinear", 3: "pillow-bicubic"}
+# These act on Pillow's pictures only, and let a batch of tensors pass.
+_ON_PICTURES = ("Resize", "RatioResize", "RandomResizedCrop", "CropPad", "RandomCrop")
+_ON_MASKS_OR_TYPES = ("ToTensor", "AddMaskCodes")
+
+
+def recipe_of(learner: Any, source: Source) -> Recipe:
+    loader = learner.dls.valid
+    _check_loading(loader, source)
+    picture = PictureSteps(source)
+    is_tensor = False
+    for transform in (*loader.after_item.fs, *loader.before_batch.fs, *loader.after_batch.fs):
+        name = _own_name(transform)
+        is_tensor |= name == "ToTensor"
+        steps: list[Step] | None
+        if name in _ON_PICTURES:
+            steps = [] if is_tensor else _on_picture(transform, name, source)
+        else:
+            steps = _on_tensor(transform, name, picture.size)
+        title = f"fastai's {name}" if name else f"The learner's own {_title(transform)}"
+        if steps is None:
+            source.omissions.add(f"{title}, as it is set up here." if name else f"{title}.")
+        else:
+            picture.add(title, *steps)
+    recipe = picture.recipe()
+    if _own_name(learner.loss_func) == "BCEWithLogitsLossFlat":
+        # This loss decodes each output on its own.
+        return replace(recipe, decision="multilabel", threshold=learner.loss_func.thresh)
+    return recipe
+
+
+def _own_name(value: Any) -> str | None:
+    """The name of a class of fastai's own. A subclass or a function may do anything."""
+    kind = type(value)
+    return kind.__name__ if kind.__module__.startswith("fastai.") else None
+
+
+def _title(transform: Any) -> str:
+    """A function becomes a plain `Transform`, which keeps the function's name."""
+    name = type(transform).__name__
+    return str(transform.name) if name == "Transform" else name
+
+
+def _check_loading(loader: Any, source: Source) -> None:
+    """What comes before a picture is opened only finds its file."""
+    inputs = getattr(loader.dataset, "tls", None)
+    if inputs is None:
+        source.omissions.add("How the learner's own dataset reads and prepares a picture.")
+        return
+    titles = [_title(transform) for transform in inputs[0].tfms.fs]
+    first = titles.index("PILBase.create") + 1 if "PILBase.create" in titles else 0
+    for title in titles[first:]:
+        source.omissions.add(f"The learner's own {title}, with which it loads a picture.")
+
+
+def _on_picture(transform: Any, name: str, source: Source) -> list[Step]:
+    def resize(**target: Any) -> Resize:
+        number = int(transform.resamples[0])
+        title = f"fastai's {name} with Pillow's filter {number}"
+        return Resize(filter=resize_filter(source, _FILTERS.get(number), title), **target)
+
+    if name == "RatioResize":
+        return [resize(longest=transform.max_sz, round_down=True)]
+    width, height = transform.size
+    size = (height, width)
+    border = _BORDERS[getattr(transform, "pad_mode", "zeros")]
+    if name in ("CropPad", "RandomCrop"):
+        return [Centre(size, border=border)]
+    if name == "RandomResizedCrop":
+        # In validation it squishes to a larger size, by a multiple of 8, and takes the middle.
+        extra = 8 * math.ceil(max(size) * transform.val_xtra / 8)
+        return [resize(size=(height + extra, width + extra)), Centre(size)]
+    if transform.method == "squish":
+        return [resize(size=size)]
+    fit: Any = "around" if transform.method == "pad" else "inside"
+    return [Centre(size, fit, border), resize(size=size)]
+
+
+def _on_tensor(transform: Any, name: str | None, size: tuple[int, ...] | None) -> list[Step] | None:
+    """The steps for a picture that has reached `size`. None if the transform has no counterpart."""
+    from fastai.vision.augment import AffineCoordTfm
+
+    if name == "IntToFloatTensor":
+        return [UnitRange() if transform.div == 255 else Rescale(0, transform.div or 1)]
+    if name == "Normalize":
+        statistics = (transform.mean, transform.std)
+        if any(max(tensor.shape[-2:]) > 1 for tensor in statistics):
+            return None
+        return [Normalize(*(tensor.flatten().tolist() for tensor in statistics))]
+    # These set their own `split_idx` at each call, so it does not tell when they act.
+    if isinstance(transform, AffineCoordTfm):
+        return _affine(transform, size) if name else None
+    if name == "RandomResizedCropGPU":
+        return _crop_and_resize(transform, size)
+    is_for_training = transform.split_idx == 0
+    return [] if is_for_training or name in _ON_MASKS_OR_TYPES else None
+
+
+def _affine(transform: Any, size: tuple[int, ...] | None) -> list[Step] | None:
+    """In validation, a flip, a rotation, a zoom or a warp only resamples."""
+    # With no size to reach, it changes only a picture that is over twice as tall as it is wide.
+    if transform.size is None and size is not None and size[0] <= 2 * size[1]:
+        return []
+    is_aligned = bool(transform.align_corners)
+    if transform.mode != "bilinear" or (transform.pad_mode == "zeros" and not is_aligned):
+        return None if transform.size else []
+    target = transform.cp_size or (0, 0)
+    return [Resize(size=target, filter="fastai-bilinear", align_corners=is_aligned)]
+
+
+def _crop_and_resize(transform: Any, size: tuple[int, ...] | None) -> list[Step] | None:
+    """In validation, it crops only what has an aspect outside its range."""
+    if transform.mode != "bilinear" or transform.valid_scale != 1:
+        return None
+    resize = Resize(size=tuple(transform.size), filter="fastai-bilinear", align_corners=True)
+    narrowest, widest = transform.ratio
+    if narrowest == widest == 1:
+        return [Centre((1, 1), "inside"), resize]
+    return [resize] if size and narrowest <= size[1] / size[0] <= widest else None
