@@ -35,6 +35,10 @@ class _Together:
     cleanup: ExitStack
     waiting: list[tuple[Path, Path, bool]] = field(default_factory=list)
 
+    def where(self, path: Path) -> Path:
+        """Where what will be at `path` is now."""
+        return next((finished for finished, target, _ in self.waiting if target == path), path)
+
 
 _group: ContextVar[_Together | None] = ContextVar("jaxseg_outputs", default=None)
 
@@ -60,11 +64,14 @@ def check_writable(path: str | os.PathLike[str], *, overwrite: bool = False) -> 
 
 
 @contextmanager
-def atomic(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterator[Path]:
+def atomic(
+    path: str | os.PathLike[str], *, overwrite: bool = False, first: bool = False
+) -> Iterator[Path]:
     """Give a temporary path at which to make a file or a folder, and move it to `path` after.
 
     The temporary path is absolute, does not exist yet, and has the same name as `path`, so
-    libraries that choose a format by suffix work. Parent folders are made as needed.
+    libraries that choose a format by suffix work. Parent folders are made as needed. Inside
+    `all_or_none`, what is `first` is moved before the outputs that wait.
 
         with atomic("mask.png") as temporary:
             image.save(temporary)
@@ -78,7 +85,8 @@ def atomic(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterator
         group.cleanup.enter_context(_removed_after(scratch))
         with explaining_full_disk(path, scratch):
             yield scratch / target.name
-        group.waiting.append((scratch / target.name, Path(path), overwrite))
+        place = 0 if first else len(group.waiting)
+        group.waiting.insert(place, (scratch / target.name, Path(path), overwrite))
 
 
 @contextmanager

@@ -30,6 +30,13 @@ def content_digest(paths: Iterable[Path]) -> str:
     return digest(contents)
 
 
+def tree_digest(path: Path) -> str:
+    """Of a file's bytes, or of a folder's files with their names, such as a Zarr store's chunks."""
+    files = files_in([path]) if path.is_dir() else [path]
+    names = [file.relative_to(path).as_posix() for file in files]
+    return digest([names, content_digest(files)])
+
+
 def stamp_digest(paths: Iterable[Path]) -> str:
     """Of the places, sizes and times of files that are too large to read for this alone."""
     return digest(

@@ -361,8 +361,11 @@ def test_a_folder_that_gets_its_own_masks_does_not_have_them_segmented():
     assert run(words).out.count("Wrote") == 3
     before, again = contents("both"), run(words)
     assert again.code == 0 and "Skipped 3 of 3" in again.err and contents("both") == before
-    # Only its name says that a.png is a mask.
-    assert "would replace the input" in run(f"{words} --overwrite").err
+    assert run(f"{words} --overwrite").out.count("Wrote") == 3
+    # Now only its name says that a.png is a mask.
+    Image.fromarray(PHOTO).save("both/a.png")
+    for flags in ("", "--overwrite"):
+        assert "a.png has the name of the mask of both/a.jpg" in run(f"{words} {flags}").err
 
 
 def test_notices_and_warnings_are_plain_lines_even_after_a_model_is_saved(monkeypatch):

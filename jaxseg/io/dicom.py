@@ -59,7 +59,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     rows, columns, colours = first.shape
 
     def decode(box: Box) -> np.ndarray:
-        return _volume(stack).transpose(2, 1, 0, 3)[box]
+        return _volume(stack, wanted).transpose(2, 1, 0, 3)[box]
 
     return Image(
         name,
@@ -128,7 +128,7 @@ def _step(stack: Stack, name: str) -> np.ndarray:
     return step
 
 
-def _volume(stack: Stack) -> np.ndarray:
+def _volume(stack: Stack, wanted: Wanted) -> np.ndarray:
     """`(slices, rows, columns, colours)`, in one type that holds the values of every slice."""
     by_file = defaultdict(list)
     for at, frame in enumerate(stack.frames):
@@ -137,9 +137,21 @@ def _volume(stack: Stack) -> np.ndarray:
     for path, frames in by_file.items():
         with reading(printable(path)):
             dataset = dicom_stacks.library().dcmread(path, force=True)
+            _check_mosaic(dataset, printable(path), wanted)
             stored = _stored(dataset, printable(path))
             planes |= {at: _values(stored[one.index], one, dataset) for at, one in frames}
     return np.stack([planes.pop(at) for at in range(len(stack.frames))])
+
+
+def _check_mosaic(dataset: Any, name: str, wanted: Wanted) -> None:
+    if "MOSAIC" not in (dataset.get("ImageType") or ()):
+        return
+    if wanted.spatial_dims == 3:
+        raise JaxsegError(
+            f"{name} is a Siemens mosaic, whose slices lie side by side in one picture, but the "
+            "model takes volumes. Convert it to NIfTI with dcm2niix."
+        )
+    notice("A Siemens mosaic is read as one picture. For a volume, convert it with dcm2niix.")
 
 
 def _stored(dataset: Any, name: str) -> np.ndarray:
@@ -154,8 +166,6 @@ def _stored(dataset: Any, name: str) -> np.ndarray:
         dataset.file_meta.TransferSyntaxUID = syntax
     count = dicom_stacks.frame_count(dataset)
     dataset.add_new("NumberOfFrames", "IS", count)
-    if "MOSAIC" in (dataset.get("ImageType") or ()):
-        notice("A Siemens mosaic is read as one picture. For a volume, convert it with dcm2niix.")
     try:
         pixels = pydicom.pixels.pixel_array(dataset, allow_excess_frames=False)
     except (RuntimeError, ValueError, AttributeError):

@@ -140,8 +140,11 @@ def read_mask(path: str | os.PathLike[str], spatial_dims: int, axes: str | None 
 
 def write_image(
     path: Path, pixels: Pixels, like: Image, *, overwrite: bool = False, nodata: float | None = None
-) -> None:
-    """Write `((z,) y, x, channels)` atomically, with the geometry of the image that it is of."""
+) -> list[Path]:
+    """Write `((z,) y, x, channels)` atomically, with the geometry of the image that it is of.
+
+    Returns the output's files: its own, and any that place it on a map.
+    """
     check_output_name(path)
     like = replace(like, nodata=nodata)
     is_map = format_of(path) in ("tiff", "picture")
@@ -155,6 +158,7 @@ def write_image(
             if not (beside.is_file() and beside.read_bytes() == data):
                 with atomic(beside, overwrite=overwrite) as other:
                     other.write_bytes(data)
+    return [path, *sidecars]
 
 
 def _module(kind: str) -> Any:

@@ -47,7 +47,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def read(path: Path, name: str, wanted: Wanted) -> Image:
     if path.suffix.lower() == ".vrt":
-        _check_sources(path, set())
+        mosaic_files(path)  # It refuses a mosaic that names anything else.
     with _opened(path) as dataset:
         dtype, kinds = np.result_type(*dataset.dtypes), [one.name for one in dataset.colorinterp]
         flags = {flag.name for flag in dataset.mask_flag_enums[0]}
@@ -112,9 +112,11 @@ def _place(dataset: Any) -> places.Place | None:
     return places.Place(found) if found else None
 
 
-def _check_sources(path: Path, seen: set[Path]) -> None:
-    """A mosaic can name servers as well as files. Only pictures on this machine are read."""
+def mosaic_files(path: Path, seen: set[Path] | None = None) -> list[Path]:
+    """A mosaic and its parts. It can name servers, but only pictures on this machine are read."""
+    seen = set() if seen is None else seen
     seen.add(path.resolve())
+    files = [path]
     for element in ElementTree.parse(path).iter():
         flags = {key.lower(): value for key, value in element.attrib.items()}
         names = (element.tag.rpartition("}")[2], flags.get("key", ""))
@@ -134,5 +136,8 @@ def _check_sources(path: Path, seen: set[Path]) -> None:
                 f"{printable(path)} is made from {printable(source)}, which is not a TIFF, JPEG, "
                 "PNG, JPEG 2000, Erdas or VRT file. Make one GeoTIFF with gdal_translate."
             )
-        if not is_picture and source.resolve() not in seen:
-            _check_sources(source, seen)
+        if is_picture:
+            files.append(source)
+        elif source.resolve() not in seen:
+            files += mosaic_files(source, seen)
+    return list(dict.fromkeys(files))

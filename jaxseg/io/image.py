@@ -44,6 +44,7 @@ class Image:
         levels: The coarser levels of a pyramid, finest first.
         is_time_lapse: Its Z is time.
         is_lossy: Its values were changed by compression.
+        as_declared: The image with its file's own spacing, if the user has given another.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Image:
     levels: tuple["Image", ...] = ()
     is_time_lapse: bool = False
     is_lossy: bool = False
+    as_declared: "Image | None" = None
 
     @property
     def spatial_axes(self) -> str:
@@ -124,10 +126,10 @@ class Image:
         rows = zip("XYZ", sizes[::-1], finest[::-1], self.shape[::-1], strict=False)
         spacing = self.spacing | {axis: size * fine / own for axis, size, fine, own in rows}
         if self.affine is None:
-            return replace(self, spacing=spacing, unit=self.unit or "µm")
+            return replace(self, spacing=spacing, unit=self.unit or "µm", as_declared=self)
         lengths = np.linalg.norm(self.affine[:3, :3], axis=0)
         factors = [spacing.get(axis, old) / old for axis, old in zip("XYZ", lengths, strict=True)]
-        return replace(self, spacing=spacing, affine=self.affine * [*factors, 1])
+        return replace(self, spacing=spacing, affine=self.affine * [*factors, 1], as_declared=self)
 
     def reduced(self, stored: Pixels, valid: Callable[[Box], np.ndarray] | None) -> "Image":
         """A coarser level, which covers the same extent. `valid` is its own mask, if it has one."""

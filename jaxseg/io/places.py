@@ -22,6 +22,9 @@ TAGS = {
     _POLYNOMIALS: "d",
 }
 _PIXEL_IS_POINT = (1025, 0, 1, 2)
+_GEOGRAPHIC_SYSTEM = 2048
+_PROJECTED_SYSTEM = 3072
+_USER_DEFINED = 32767
 _TO_CENTRE = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
 _SIDECARS = (".wld", ".prj", ".aux.xml", ".msk", ".ovr")
 
@@ -52,6 +55,14 @@ class Place:
         else:
             return None
         return matrix @ np.linalg.inv(_TO_CENTRE) if self._counts_from_centre else matrix
+
+    @property
+    def epsg(self) -> int | None:
+        """The code of the coordinate system, if the tags name one."""
+        keys = tuple(self.tags.get(_KEYS, ()))
+        values = {keys[at]: keys[at + 3] for at in range(4, len(keys) - 3, 4)}
+        code = values.get(_PROJECTED_SYSTEM, values.get(_GEOGRAPHIC_SYSTEM))
+        return None if code in (0, _USER_DEFINED) else code
 
     @property
     def _counts_from_centre(self) -> bool:
@@ -108,6 +119,14 @@ def noted_nodata(path: Path) -> float | None:
     """The nodata value that GDAL keeps beside a file that has no room for it."""
     text = _gdal_notes(path).findtext("PAMRasterBand/NoDataValue")
     return float(text) if text else None
+
+
+def sidecars_of(path: Path) -> list[Path]:
+    """The files beside a picture that give its place, its nodata or its overviews."""
+    named = _world_names(path) if path.suffix else []
+    named += [path.with_suffix(end) for end in (".wld", ".prj")]
+    named += [path.with_name(path.name + end) for end in (".aux.xml", ".msk", ".ovr")]
+    return [file for name in named if (file := _existing([name]))]
 
 
 def is_sidecar(path: Path) -> bool:

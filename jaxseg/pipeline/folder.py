@@ -6,11 +6,11 @@ Small images are read several at a time, so that they can share a program and ta
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import jax
@@ -18,12 +18,13 @@ import numpy as np
 
 from jaxseg.atomic import DiskFullError, all_or_none, locked
 from jaxseg.display import printable
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, working
+from jaxseg.identity import digest, tree_digest
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import Image, formats, write_image
 from jaxseg.io.overlay import overlay
 from jaxseg.lazy import Lazy, Pixels, thinned
-from jaxseg.pipeline import nodata, streaming
+from jaxseg.pipeline import nodata, records, streaming
 from jaxseg.pipeline.intake import Intake, prepare
 from jaxseg.pipeline.result import Result, decision_for, infer
 from jaxseg.pipeline.scratch import Scratch
@@ -36,10 +37,12 @@ from jaxseg.sharding.hosts import from_each_process
 _FAILURES = (JaxsegError, OSError, MemoryError)
 _THUMBNAIL_PIXELS = 2**24
 _SMALL_PIXELS = 2**21
+_SHOWN = 5
 _READ_AHEAD_IMAGES, _READ_AHEAD_VALUES = 32, 2**25
 
-# An image, and its canvas unless it is to be streamed. Or else what went wrong in reading it.
-Read = Future[tuple[Image, Canvas | None]]
+# An image, its canvas unless it is to be streamed, and its job if that is needed. Or else what went
+# wrong in reading it.
+Read = Future[tuple[Image, Canvas | None, records.Job]]
 Decide = Callable[[], np.ndarray]
 
 
@@ -86,15 +89,43 @@ class FolderRun:
                 yield behind.result()
 
     def _remaining(self, tasks: Sequence[Task]) -> list[Task]:
-        paths = [path for task in tasks for path in task.outputs.values()]
-        wanted = np.array([self.overwrite or not os.path.lexists(path) for path in paths])
-        needed = iter(from_each_process(wanted)[0])
-        return [
-            replace(
-                task, outputs={kind: path for kind, path in task.outputs.items() if next(needed)}
+        """Without the outputs that are done. The first process looks, and tells the others."""
+        needed = np.ones(sum(len(task.outputs) for task in tasks), bool)
+        stale: list[str] = []
+        if jax.process_index() == 0 and not self.overwrite:
+            paths = [path for task in tasks for path in task.outputs.values()]
+            needed = np.array([not os.path.lexists(path) for path in paths])
+            with working("Checking the outputs that exist"):
+                stale = [problem for task in tasks for problem in self._stale(task)]
+        if from_each_process(len(stale))[0]:
+            more = f"...and {len(stale) - _SHOWN} more.\n" if len(stale) > _SHOWN else ""
+            raise JaxsegError(
+                "".join(f"{problem}.\n" for problem in stale[:_SHOWN])
+                + f"{more}Outputs exist that this job did not write, so nothing was done. Redo all "
+                "with --overwrite, remove those to redo only them, or choose another folder."
             )
+        is_needed = iter(from_each_process(needed)[0])
+        return [
+            replace(task, outputs={k: path for k, path in task.outputs.items() if next(is_needed)})
             for task in tasks
         ]
+
+    def _stale(self, task: Task) -> list[str]:
+        """A sentence on each output that exists, and is not what this job would write."""
+        existing = {kind: path for kind, path in task.outputs.items() if os.path.lexists(path)}
+        try:
+            job = self._job(task) if existing else {}
+        except (JaxsegError, OSError) as error:
+            return [f"{printable(task.case.files[0])} cannot be compared: {error}".rstrip(".")]
+        reasons = {path: records.why_stale(path, kind, job) for kind, path in existing.items()}
+        return [f"{printable(path)} {reason}" for path, reason in reasons.items() if reason]
+
+    def _job(self, task: Task) -> records.Job:
+        return self._run_digests | records.input_digests(task.case)
+
+    @cached_property
+    def _run_digests(self) -> records.Job:
+        return records.run_digests(self.runner, self.intake)
 
     def _read_several(self, unread: Iterator[Task]) -> list[tuple[Task, Read]]:
         """The next task and, while they are small, some more."""
@@ -133,12 +164,14 @@ class FolderRun:
                 calls |= zip(batches, later, strict=True)
         return calls
 
-    def _read(self, task: Task) -> tuple[Image, Canvas | None]:
+    def _read(self, task: Task) -> tuple[Image, Canvas | None, records.Job]:
         image = task.case.open(self.intake.wanted)
         self._check_pictures(task, image)
-        if streaming.suits(self.intake, image, task.outputs):
-            return image, None
-        return image, prepare(self.intake, image)
+        is_streamed = streaming.suits(self.intake, image, task.outputs)
+        # Before the pixels are read, so that a change meanwhile makes the output stale.
+        needs_job = task.in_folder or is_streamed or jax.process_count() > 1
+        job = self._job(task) if needs_job else {}
+        return image, None if is_streamed else prepare(self.intake, image), job
 
     def _check_pictures(self, task: Task, image: Image) -> None:
         """Refuse a PNG that could not hold its output, before the work rather than after."""
@@ -158,42 +191,52 @@ class FolderRun:
         """Run the network, and give the host's work that is left, which raises if this failed."""
         try:
             readable = from_each_process(np.array(read.exception() is None)).all()
-            image, canvas = read.result()
+            image, canvas, job = read.result()
             if not readable:
                 raise JaxsegError(f"Another process could not read {image.name}.")
+            if len(set(from_each_process(int(digest(job)[:7], 16)))) > 1:
+                raise JaxsegError(
+                    f"The hosts differ in {image.name}, the model or the flags. Give all of them "
+                    "the same."
+                )
             if canvas is None:
-                result = streaming.stream(self.runner, self.intake, image, task, self.progress)
+                result = streaming.stream(self.runner, self.intake, image, task, job, self.progress)
             else:
                 recipe, keep = self.intake.recipe, task.needs_logits
                 result = infer(self.runner, recipe, canvas, keep, self.progress, decide)
-            return partial(self._finish, task.outputs, image, result)
+            return partial(self._finish, task, job, image, result)
         except _FAILURES as error:
             failed: Future[None] = Future()
             failed.set_exception(error)
             return failed.result
 
-    def _finish(self, outputs: Mapping[str, Path], image: Image, result: Result) -> None:
+    def _finish(self, task: Task, job: records.Job, image: Image, result: Result) -> None:
         """Write the outputs. What was streamed to disk is kept until that has worked."""
         is_written = False
         try:
             if jax.process_index() == 0:
-                self._write(outputs, image, result)
+                self._write(task, job, image, result)
             is_written = True
         finally:
             if isinstance(result.output, Scratch):
                 result.output.close(keep=not is_written)
 
-    def _write(self, outputs: Mapping[str, Path], image: Image, result: Result) -> None:
-        with all_or_none():
-            for kind, path in outputs.items():
-                if kind == "overlay":
-                    picture = _overlay(image, nodata.marked(image, result.classes, 0))
-                    plain = Image(image.name, picture, picture.dtype, "YXC")
-                    write_image(path, picture, plain, overwrite=self.overwrite)
-                else:
-                    pixels, value = _output(kind, image, result)
-                    like = image.enlarged(pixels.shape[:-1])
-                    write_image(path, pixels, like, overwrite=self.overwrite, nodata=value)
+    def _write(self, task: Task, job: records.Job, image: Image, result: Result) -> None:
+        with all_or_none() as pending:
+            outputs = task.outputs.items()
+            files = {kind: self._write_one(kind, path, image, result) for kind, path in outputs}
+            for kind, path in outputs if task.in_folder else ():
+                digests = {file.name: tree_digest(pending.where(file)) for file in files[kind]}
+                records.Record(kind, job, digests).write(path)
+
+    def _write_one(self, kind: str, path: Path, image: Image, result: Result) -> list[Path]:
+        if kind == "overlay":
+            picture = _overlay(image, nodata.marked(image, result.classes, 0))
+            plain = Image(image.name, picture, picture.dtype, "YXC")
+            return write_image(path, picture, plain, overwrite=self.overwrite)
+        pixels, value = _output(kind, image, result)
+        like = image.enlarged(pixels.shape[:-1])
+        return write_image(path, pixels, like, overwrite=self.overwrite, nodata=value)
 
 
 def _output(kind: str, image: Image, result: Result) -> tuple[Pixels, float | None]:

@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.identity import array_digest, digest, stamp_digest
+from jaxseg.identity import digest
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import Image, formats
 from jaxseg.lazy import Pixels, boxes
-from jaxseg.models.identity import network_digest
-from jaxseg.models.weights import named_weights
 from jaxseg.pipeline.intake import Intake, prepare
+from jaxseg.pipeline.records import Job
 from jaxseg.pipeline.result import Result, decision_for, grid_for
 from jaxseg.pipeline.scratch import Scratch
 from jaxseg.pipeline.tasks import Task
@@ -48,7 +47,12 @@ def suits(intake: Intake, image: Image, outputs: Mapping[str, Path]) -> bool:
 
 
 def stream(
-    runner: NetworkRunner, intake: Intake, image: Image, task: Task, progress: Progress | None
+    runner: NetworkRunner,
+    intake: Intake,
+    image: Image,
+    task: Task,
+    job: Job,
+    progress: Progress | None,
 ) -> Result:
     """Run the network over an image. The result's output is a `Scratch`, beside the task's own."""
     recipe, classes = intake.recipe, runner.model.classes
@@ -67,7 +71,8 @@ def stream(
     first = next(iter(task.outputs.values()))
     scratch = Scratch(
         folder=None if jax.process_index() else first.with_name(f".{first.name}.jaxseg-partial"),
-        key=_identity(runner, intake, task, decides),
+        # On several hosts, the others could not tell which boxes to skip.
+        key=secrets.token_hex() if jax.process_count() > 1 else digest([job, decides]),
         shape=(*size, channels),
         chunks=tuple(1 if axis == canvas.slice_axis else edge for axis in range(len(canvas.shape))),
         dtype=after.class_type(classes) if decides else np.float32,
@@ -109,20 +114,3 @@ def _box_size(grid: WindowGrid, chunks: Sequence[int], channels: int) -> list[in
         1 if axis == grid.slice_axis else chunk * math.ceil(max(edge - 2 * size, size) / chunk)
         for axis, (size, chunk) in enumerate(zip(grid.size, chunks, strict=True))
     ]
-
-
-def _identity(runner: NetworkRunner, intake: Intake, task: Task, decides: bool) -> str:
-    """Everything that decides what a run computes."""
-    if jax.process_count() > 1:  # The other processes could not tell which boxes to skip.
-        return secrets.token_hex()
-    weights = named_weights(runner.model).values()
-    return digest(
-        {
-            "network": network_digest(runner.model),
-            "weights": [array_digest(np.asarray(variable[...])) for variable in weights],
-            "precision": runner.precision,
-            "image": stamp_digest(task.case.files),
-            "reading and recipe": repr(intake),
-            "decides": decides,
-        }
-    )

@@ -1,5 +1,6 @@
 """Deciding which file gets each output of each image, before any work is done."""
 
+import itertools
 import os
 import unicodedata
 from collections import Counter
@@ -9,9 +10,10 @@ from pathlib import Path
 
 from jaxseg.atomic import check_writable
 from jaxseg.display import printable
-from jaxseg.errors import JaxsegError, notice
+from jaxseg.errors import JaxsegError
 from jaxseg.io import Case, find_cases, formats
 from jaxseg.io.cases import is_folder
+from jaxseg.pipeline.records import is_output
 from jaxseg.recipe import Recipe
 
 
@@ -21,7 +23,7 @@ class Task:
 
     case: Case
     outputs: Mapping[str, Path]
-    in_folder: bool = False  # So an output that exists is done, rather than in the way.
+    in_folder: bool = False  # So its outputs are recorded, and a rerun skips them.
 
     @property
     def needs_logits(self) -> bool:
@@ -57,32 +59,35 @@ def plan_tasks(
             elif kind == "mask":
                 paths[kind] = _default(case, name, end, folders, recipe)
         tasks.append(Task(case, paths, several))
-    # What only looks like an old output may be somebody's image, so --overwrite spares it.
-    _check(tasks, found if overwrite else cases, overwrite)
+    _check(tasks, cases, overwrite)
     return tasks
 
 
 def _without_outputs(
     cases: list[Case], outputs: Mapping[str, Path | None], recipe: Recipe
 ) -> list[Case]:
-    """Leave out what an earlier run wrote among its inputs: `a.png`, if that is `a.jpg`'s mask."""
-    written = set()
-    for kind, folder in outputs.items():
-        if folder is None or _names_a_file(folder):
-            continue
-        folder = folder.resolve()
-        for case in cases:
-            names = (case.name, _longer(case.name, case))
-            paths = {folder / (name + _suffix(kind, case, recipe)) for name in names}
-            written |= paths - {case.files[0].resolve()}
-    kept = [case for case in cases if case.files[0].resolve() not in written]
-    if not 0 < len(kept) < len(cases):
-        return cases
-    example = next(case.files[0] for case in cases if case.files[0].resolve() in written)
-    notice(
-        f"Taking {len(cases) - len(kept)} file(s), such as {printable(example)}, for the outputs "
-        "of an earlier run, since they have those names. If they are images, choose another -o."
-    )
+    """Leave out what earlier runs wrote among the inputs, if this one writes there too."""
+    folders = {
+        kind: path.resolve()
+        for kind, path in outputs.items()
+        if path is not None and not _names_a_file(path)
+    }
+    written = {
+        case
+        for case in cases
+        if case.files[0].parent.resolve() in folders.values() and is_output(case.files[0])
+    }
+    kept = [case for case in cases if case not in written] or cases
+    inputs = {case.files[0].resolve(): case for case in kept}
+    for case, (kind, folder) in itertools.product(kept, folders.items()):
+        for name in (case.name, _longer(case.name, case)):
+            other = inputs.get(folder / (name + _suffix(kind, case, recipe)), case)
+            if other != case:
+                raise JaxsegError(
+                    f"{printable(other.files[0])} has the name of the {kind} of "
+                    f"{printable(case.files[0])}, but is not recorded as one. If it is an image, "
+                    "write the outputs to another folder. If it is an old output, remove it."
+                )
     return kept
 
 

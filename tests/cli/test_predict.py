@@ -83,7 +83,7 @@ def test_a_folder_of_ordinary_files_with_a_bad_one_and_a_rerun(saved):
     assert "bad\\x1b[2J.png" in first.err
     assert "\x1b" not in first.err
     assert first.err.count("0..65535") == 1
-    masks = sorted(Path("out").iterdir())
+    masks = sorted(Path("out").glob("[!.]*"))
     assert len(masks) == 6
     for path in masks:
         assert_array_equal((np.load if path.suffix == ".npy" else read)(path), logits.argmax(-1))

@@ -1,0 +1,62 @@
+"""All the files that an image is read from, for telling whether it has changed."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from jaxseg.display import printable
+from jaxseg.io import formats, places
+from jaxseg.io.cases import Case
+from jaxseg.io.image import is_dicom, reading
+
+_DATA_FILE = re.compile(
+    r"^(?:ElementDataFile\s*=|data ?file:)\s*(.*)", re.MULTILINE | re.IGNORECASE
+)
+
+
+def source_files(case: Case) -> list[Path]:
+    """A Zarr store counts as one file."""
+    spacing = [case.files[0].with_name(case.name + ".json")] if case.numbered else []
+    paths = [source for path in case.files for source in _sources(path)] + spacing
+    return [path for path in paths if path.exists()]
+
+
+def _sources(path: Path) -> list[Path]:
+    with reading(printable(path)):
+        if path.is_dir() and not formats.is_zarr(path):
+            return [file for file in sorted(path.glob("[!.]*")) if is_dicom(file)]
+        if formats.suffix(path) in (".mhd", ".nhdr"):
+            return [path, *_detached_pixels(path)]
+        if formats.suffix(path) == ".vrt":
+            from jaxseg.io.gdal import mosaic_files
+
+            return [file for one in mosaic_files(path) for file in (one, *places.sidecars_of(one))]
+        if formats.format_of(path) == "tiff":
+            return [path, *places.sidecars_of(path), *_other_ome_files(path)]
+        is_map = formats.format_of(path) in ("picture", "gdal")
+        return [path, *places.sidecars_of(path)] if is_map else [path]
+
+
+def _detached_pixels(header: Path) -> list[Path]:
+    """A header names one file, a list of them, or a pattern such as `slice%03d.raw 1 90 1`."""
+    text = header.read_text("utf-8", "surrogateescape")
+    if not (match := _DATA_FILE.search(text)):
+        return []
+    name = match[1].strip()
+    if name.split()[:1] == ["LIST"]:
+        return [header.parent / line.strip() for line in text[match.end() :].strip().splitlines()]
+    if numbered := re.fullmatch(r"(.*%\d*d\S*)\s+(\d+)\s+(\d+)\b.*", name):
+        first, last = sorted(map(int, numbered.groups()[1:]))
+        return [header.parent / (numbered[1] % number) for number in range(first, last + 1)]
+    return [header.parent / name]
+
+
+def _other_ome_files(path: Path) -> list[Path]:
+    """An OME-TIFF may keep some of its planes in other files."""
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        xml = file.ome_metadata
+    elements = ElementTree.fromstring(xml).iterfind(".//{*}UUID[@FileName]") if xml else ()
+    names = {element.attrib["FileName"] for element in elements} - {path.name}
+    return [path.parent / name for name in sorted(names)]
