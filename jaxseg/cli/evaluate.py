@@ -32,6 +32,9 @@ def evaluate(
     image_suffix: file_flags.ImageSuffix = None,
     mask_suffix: file_flags.MaskSuffix = None,
     skip_unlabelled: file_flags.SkipUnlabelled = False,
+    align_by_header: file_flags.AlignByHeader = None,
+    already_reduced: file_flags.AlreadyReduced = False,
+    data_range: file_flags.DataRange = None,
     devices: options.Devices = None,
     mesh: options.MeshSizes = None,
     memory: options.Memory = None,
@@ -56,15 +59,23 @@ def evaluate(
     reading = file_flags.parse_reading(series, level, nodata, input_spacing)
     network = options.open_model(model, trust, overrides, layout)
     predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
-    pairing = Pairing(image_suffix, mask_suffix, skip_unlabelled)
+    pairing = Pairing(
+        image_suffix, mask_suffix, skip_unlabelled, file_flags.parse_align(align_by_header)
+    )
     pairs = find_pairs(images, masks, network.recipe.channel_files, pairing)
     intake = Intake.of(network, axes, reading)
     if network.recipe.decision == "none":
-        found = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes))
-        facts = [("PSNR", f"{_shown(found['psnr'], 2)} dB")]
+        found = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes), data_range)
+        peak = (
+            "each image's range"
+            if found["data_range"] is None
+            else f"a range of {found['data_range']:g}"
+        )
+        psnr = f"{_shown(found['psnr'], 2)} dB, over {peak} (from {found['data_range_from']})"
+        facts = [("PSNR", psnr)]
         facts += [(name.upper(), _shown(found[name])) for name in ("l1", "mse")]
     else:
-        folders = Folders(pairs, intake, network.classes, parse_label(ignore))
+        folders = Folders(pairs, intake, network.classes, parse_label(ignore), already_reduced)
         found = score(predictor, folders, tolerance)
         facts = _facts(found)
     count = ("Images", str(len(found["images"])))
@@ -84,7 +95,7 @@ def _facts(found: dict[str, Any]) -> list[tuple[str, str]]:
 
     facts = [(title, _shown(found[name])) for name, title in _TITLES.items()]
     facts.append(("Mean over images", means(found)))
-    for number, (name, scores) in enumerate(found["classes"].items()):
+    for name, scores in found["classes"].items():
         lines = [
             f"Dice {_shown(scores['dice'])}, IoU {_shown(scores['iou'])}",
             f"mean over images: {means(scores)}",
@@ -93,7 +104,7 @@ def _facts(found: dict[str, Any]) -> list[tuple[str, str]]:
             lines.append(
                 f"HD95 leaves out {scores['unmatched']} image(s) where only one mask has it"
             )
-        if not number:
+        if name == found["background"]:
             lines[0] += " (the background, which the figures above leave out)"
         facts.append((f"Class {name}", "\n".join(lines)))
     within = f"in {found['unit']}, and surface Dice is within {found['tolerance']:g}"

@@ -9,6 +9,7 @@ from jaxseg.errors import JaxsegError
 
 if TYPE_CHECKING:
     from jaxseg.io.axes import Reading
+    from jaxseg.training.grids import Align
 
 Series = Annotated[
     str | None,
@@ -34,6 +35,31 @@ MaskSuffix = Annotated[
 SkipUnlabelled = Annotated[
     bool, typer.Option("--skip-unlabelled", help="Leave out images that have no mask.")
 ]
+AlignByHeader = Annotated[
+    bool | None,
+    typer.Option(
+        "--align-by-header/--align-by-pixel",
+        help="Where a mask has its image's shape but another header: resample it, or pair pixels.",
+        show_default=False,
+    ),
+]
+AlreadyReduced = Annotated[
+    bool,
+    typer.Option(
+        "--already-reduced",
+        help="For a model that reduces labels: these masks hold the classes, and not class + 1.",
+    ),
+]
+DataRange = Annotated[
+    float | None,
+    typer.Option(min=0, help="The peak of PSNR, such as 4095. Default: that of the targets' type."),
+]
+
+
+def parse_align(by_header: bool | None) -> "Align":
+    if by_header is None:
+        return None
+    return "header" if by_header else "pixel"
 
 
 def parse_reading(

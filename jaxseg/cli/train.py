@@ -84,6 +84,9 @@ def train(
     image_suffix: file_flags.ImageSuffix = None,
     mask_suffix: file_flags.MaskSuffix = None,
     skip_unlabelled: file_flags.SkipUnlabelled = False,
+    align_by_header: file_flags.AlignByHeader = None,
+    already_reduced: file_flags.AlreadyReduced = False,
+    data_range: file_flags.DataRange = None,
     devices: options.Devices = None,
     mesh: options.MeshSizes = None,
     memory: options.Memory = None,
@@ -133,8 +136,12 @@ def train(
             masks=masks,
             axes=axes,
             reading=file_flags.parse_reading(series, level, nodata, input_spacing),
-            pairing=Pairing(image_suffix, mask_suffix, skip_unlabelled),
+            pairing=Pairing(
+                image_suffix, mask_suffix, skip_unlabelled, file_flags.parse_align(align_by_header)
+            ),
             ignore=parse_label(ignore),
+            already_reduced=already_reduced,
+            data_range=data_range,
             weight_maps=weight_maps,
             holdout=Holdout.of(validation, seed, fold, validation_images, validation_masks),
             batch_size=batch_size,

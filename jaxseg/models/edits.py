@@ -93,13 +93,13 @@ def _edits(node: Any, blank: Any, path: GraphPath, seen: dict[int, str]) -> Iter
             yield f"{name} was added"
         elif node != blank:
             yield f"{name} is {node!r}, and not {blank!r}"
-    elif not isinstance(node, nnx.Variable if isinstance(blank, nnx.Variable) else type(blank)):
-        yield f"{name} was removed" if node is None else f"{name} is now a {type(node).__name__}"
-    elif isinstance(blank, nnx.Variable):
+    elif isinstance(blank, nnx.Variable) and isinstance(node, nnx.Variable):
         if (first := seen.setdefault(id(node), name)) != name:
             yield f"{name} is tied to {first}"
         if (shape := jax.numpy.shape(node.get_value())) != blank.shape:
             yield f"{name} has the shape {shape}, and not {blank.shape}"
+    elif not isinstance(node, type(blank)):
+        yield f"{name} was removed" if node is None else f"{name} is now a {type(node).__name__}"
     else:
         yield from _own_edits(node, blank, path)
         for key, expected in vars(blank).items():
@@ -107,7 +107,7 @@ def _edits(node: Any, blank: Any, path: GraphPath, seen: dict[int, str]) -> Iter
                 yield from _edits(getattr(node, key, None), expected, (*path, key), seen)
 
 
-def _own_edits(node: nnx.Module, blank: nnx.Module, path: GraphPath) -> Iterator[str]:
+def _own_edits(node: Any, blank: Any, path: GraphPath) -> Iterator[str]:
     """Code that was replaced, and weights that were added. Other additions are never read."""
     for key in dir(type(blank)):
         method = inspect.getattr_static(type(blank), key)

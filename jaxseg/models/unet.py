@@ -183,7 +183,7 @@ class UNet(Model):
         self.head = layers.Conv(channels, classes, 1, **shared)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "head" and isinstance(value, layers.Conv):
+        if name == "head" and hasattr(self, "head") and isinstance(value, layers.Conv):
             self.classes = value.weight.shape[0]
         super().__setattr__(name, value)
 

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -23,15 +23,33 @@ _KEYS = (("image", "label"), ("image", "mask"), ("data", "target"))
 _READ_AHEAD = 3
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BatchSource:
     """An iterable of batches. Labels equal to `ignore` become ones that never count."""
 
     batches: Iterable[Any]
     ignore: int | None = None
     inputs: int = 1
+    # The type in which the last batch's labels came, before they were converted.
+    label_type: np.dtype = field(default=np.dtype(np.float32), init=False)
+    # A pass that `peek` began, and how many batches it took.
+    _begun: tuple[Iterator[Batch], int] | None = field(default=None, init=False)
+
+    @property
+    def is_iterator(self) -> bool:
+        return isinstance(self.batches, Iterator)
+
+    def peek(self, count: int) -> Iterator[Batch]:
+        """The first batches. A pass that skips them goes on from there, in the same order."""
+        batches = self.one_pass()
+        yield from itertools.islice(batches, count)
+        self._begun = batches, count
 
     def one_pass(self, skip: int = 0) -> Iterator[Batch]:
+        begun = self._begun
+        self._begun = None
+        if begun and skip >= begun[1]:
+            return itertools.islice(begun[0], skip - begun[1], None)
         grain = sys.modules.get("grain")
         if grain and isinstance(self.batches, grain.MapDataset):
             rest = self.batches[skip:] if skip else self.batches
@@ -41,7 +59,8 @@ class BatchSource:
         return map(self._checked, found)
 
     def _checked(self, batch: Any) -> Batch:
-        arrays, sizes = _converted(batch, self.ignore, self.inputs), parts.true_sizes(batch)
+        arrays, self.label_type = _converted(batch, self.ignore, self.inputs)
+        sizes = parts.true_sizes(batch)
         return arrays if sizes is None else parts.Ragged.of(arrays, sizes)
 
     def endless(self, start: Position) -> Iterator[tuple[Position, Batch]]:
@@ -51,7 +70,7 @@ class BatchSource:
             for index, batch in enumerate(self.one_pass(skip), skip):
                 is_empty = False
                 yield (epoch, index), batch
-            if isinstance(self.batches, Iterator) or (is_empty and not skip):
+            if self.is_iterator or (is_empty and not skip):
                 return
 
     def length(self) -> int | None:
@@ -61,7 +80,8 @@ class BatchSource:
             return None
 
 
-def _converted(batch: Any, ignore: int | None, inputs: int) -> Batch:
+def _converted(batch: Any, ignore: int | None, inputs: int) -> tuple[Batch, np.dtype]:
+    """The batch, and the type that its scored labels had."""
     if isinstance(batch, Mapping):
         keys = next((keys for keys in _KEYS if {*keys} <= {*batch}), ())
         batch = [batch[key] for key in (*keys, "weight_map") if key in batch]
@@ -90,7 +110,11 @@ def _converted(batch: Any, ignore: int | None, inputs: int) -> Batch:
     x = (image, *others) if others else image
     if ignore is not None:
         labels = jax.tree.map(lambda a: np.where(a == ignore, UNCOUNTED, a), labels)
-    return (x, labels) if len(batch) == 2 else (x, labels, _weight_map(batch[2], image, masks[0]))
+    weights = [_weight_map(each, image, masks[0]) for each in batch[2:]]
+    scored = parts.mask((x, labels))
+    pairs = zip(jax.tree.leaves(labels), jax.tree.leaves(given[1]), strict=True)
+    original = next(before for after, before in pairs if after is scored)
+    return (x, labels, *weights), _array(original[:1]).dtype
 
 
 def _shaped(given: Any) -> Any:

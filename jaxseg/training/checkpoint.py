@@ -4,9 +4,13 @@ Arrays are stored whole, so any mesh can resume. A checkpoint is written under a
 then renamed, and the one before it is kept. docs/training.md describes the format.
 """
 
+import errno
+import itertools
 import json
+import os
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +29,9 @@ from jaxseg.training.step import State
 FORMAT, VERSION = "jaxseg-checkpoint", 1
 _KEPT = 2
 # Settings that are not simply compared.
-RECIPE, BATCHES = "the recipe", "the batches"
+RECIPE = "the recipe"
+BATCHES = "the batches"
+NETWORK = "the network"
 # These change the result a little, but are how a run that ran out of memory or range is saved.
 _MAY_CHANGE = ("--precision", "--accumulate")
 
@@ -40,6 +46,7 @@ class Progress:
         rates: The learning rate of each, where it is known.
         validations: A row for each, with its "step".
         best: The tensors at the best validation so far, which was at `best_step`.
+        fingerprint: For a run of `fit`, the digests of its call.
     """
 
     positions: list[Any]
@@ -48,6 +55,7 @@ class Progress:
     best_step: int | None = None
     best: Tensors | None = None
     rates: list[float | None] = field(default_factory=list)
+    fingerprint: dict[str, Any] | None = None
 
     @property
     def step(self) -> int:
@@ -67,8 +75,12 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Newest first."""
-        found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
-        return sorted(found, key=lambda path: -int(path.name[5:]))
+        # A folder that cannot be listed must raise. `glob` would make it look like a new run's.
+        try:
+            paths = [p for p in self.folder.iterdir() if re.fullmatch(r"step-\d+", p.name)]
+        except FileNotFoundError:
+            return []
+        return sorted(paths, key=lambda path: -int(path.name[5:]))
 
     def save(self, state: State, progress: Progress, alone: bool = False) -> None:
         """`alone`, every other checkpoint is removed once this one is whole."""
@@ -99,14 +111,20 @@ class Checkpoints:
         for number, path in enumerate(paths):
             try:
                 found = self._read(path, shapes)
-            except _Damaged as error:
+            except (_Damaged, OSError) as error:
+                if isinstance(error, OSError) or _is_the_disks_fault(error):
+                    raise JaxsegError(
+                        f"Cannot read the checkpoint {path} ({str(error)[:400]}). It may be sound, "
+                        "so it is left as it is. Try again, or move it out of the folder to resume "
+                        "from the one before."
+                    ) from error
                 notice(f"The checkpoint {path} is damaged ({str(error)[:200]}).")
                 continue
             for damaged in paths[:number] if jax.process_index() == 0 else ():
-                shutil.rmtree(damaged)
+                _set_aside(damaged)
             return found
         if paths:
-            raise JaxsegError(f"No checkpoint in {self.folder} can be read. {_AGAIN}")
+            raise JaxsegError(f"No checkpoint in {self.folder} can be read. {AGAIN}")
         return None
 
     def _read(self, path: Path, shapes: State) -> tuple[State, Progress]:
@@ -123,6 +141,7 @@ class Checkpoints:
             sets = {key: _arrays(path, key, blanks[key], record["arrays"][key]) for key in blanks}
             losses = sets["history"]["losses"].tolist()
             kept = {name: record[name] for name in ("validations", "best_step")}
+            kept["fingerprint"] = record.get("fingerprint")
             kept["rates"] = record.get("rates", [None] * len(losses))
             progress = Progress(record["positions"], losses, **kept, best=sets.get("best"))
         except JaxsegError:
@@ -136,12 +155,13 @@ class Checkpoints:
         before, now = record["settings"], json.loads(json.dumps(self.settings))
         # A setting that an earlier release did not record cannot be compared.
         shared = [name for name in before if name in now]
+        if record.get("fingerprint"):
+            # That compares the code itself. A UNet with a new head has other arguments once loaded.
+            shared.remove(NETWORK)
         changed = [n for n in shared if not _is_same(n, before[n], now[n], record["step"])]
         if set(changed) - set(_MAY_CHANGE):
             changed = [name for name in changed if name not in _MAY_CHANGE]
-            raise JaxsegError(
-                f"{self.folder.parent} holds a run that differs in {', '.join(changed)}. {_AGAIN}"
-            )
+            raise another_run(self.folder.parent, changed)
         for name in changed:
             notice(f"The run goes on with {name} {now[name]}, where it had {before[name]}.")
         stored = {name: tuple(shape) for name, (shape, _) in record["arrays"]["state"].items()}
@@ -149,11 +169,28 @@ class Checkpoints:
         if odd := sorted(stored.items() ^ wanted.items()):
             raise JaxsegError(
                 f"{self.folder.parent} holds a run of another model or optimiser: they differ in "
-                f"{odd[0][0]}. {_AGAIN}"
+                f"{odd[0][0]}. {AGAIN}"
             )
 
 
-_AGAIN = "Choose another folder, or start again with --overwrite (in Python, overwrite=True)."
+AGAIN = "Choose another folder, or start again with --overwrite (in Python, overwrite=True)."
+
+
+def another_run(folder: Path, changed: Sequence[str]) -> JaxsegError:
+    return JaxsegError(f"{folder} holds a run that differs in {', '.join(changed)}. {AGAIN}")
+
+
+def _is_the_disks_fault(error: Exception) -> bool:
+    """TensorStore has one type of error, which quotes the system's if there was one."""
+    codes = errno.errorcode.keys() - {errno.ENOENT}
+    return any(os.strerror(code) in str(error) for code in codes)
+
+
+def _set_aside(path: Path) -> None:
+    """A failing disk can look like damage. Under this name, no later save replaces or prunes it."""
+    names = (path.with_name(f"damaged-{number}-{path.name}") for number in itertools.count(1))
+    aside = path.rename(next(name for name in names if not name.exists()))
+    notice(f"It is kept as {aside}.")
 
 
 def _is_same(name: str, before: Any, now: Any, step: int) -> bool:

@@ -67,14 +67,18 @@ class Batches:
 
     def validation(self) -> grain.MapDataset:
         """One example at a time. With a crop, tiles of that size cover it."""
-        tiles = [
+        tiles = grain.MapDataset.source(self.tiles())
+        return tiles.map(lambda tile: self._stacked([self._cut(*tile)]))
+
+    def tiles(self) -> list[tuple[Example, Size]]:
+        """The example and the corner of each validation batch."""
+        return [
             (example, corner)
             for example in self._examples
             for corner in itertools.product(
                 *map(range, itertools.repeat(0), example.shape, self._cropped(example.shape))
             )
         ]
-        return grain.MapDataset.source(tiles).map(lambda tile: self._stacked([self._cut(*tile)]))
 
     def shapes(self) -> list[list[jax.ShapeDtypeStruct]]:
         """Those of a training batch's arrays, at each of the sizes."""
@@ -105,7 +109,7 @@ class Batches:
         slack = example.shape - size
         corner = rng.integers(slack + 1)
         if has_classes and slack.any() and rng.random() < _ON_FOREGROUND:
-            inside = np.flatnonzero((labels > 0).any(-1))
+            inside = np.flatnonzero((labels >= int(self._folders.has_background)).any(-1))
             if len(inside):
                 centre = np.unravel_index(rng.choice(inside), example.shape)
                 corner = (centre - size // 2).clip(0, slack)

@@ -1,6 +1,7 @@
 """Scoring what `predict` would write against the true masks or images."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,26 +14,37 @@ from jaxseg.pipeline.result import infer
 from jaxseg.predictor import Predictor
 from jaxseg.training import metrics
 from jaxseg.training.folders import Folders
+from jaxseg.training.grids import MICRONS
 from jaxseg.training.image_pairs import ImagePairs
+from jaxseg.training.masks import COLOUR
 from jaxseg.training.surfaces import surface_scores
 
 Scores = dict[str, Any]
 _OF_A_CASE = ("dice", "hd95", "surface_dice")
 _MEANS = ("mean_dice", "hd95", "surface_dice")
-_MICRONS = {"µm": 1.0, "mm": 1e3, "m": 1e6}
 
 
 def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> Scores:
-    """Scores for each class and each image. Those of all classes leave out the background.
+    """Scores for each class and each image. Those of all classes leave out any background.
 
     "dice", "iou" and "foreground_accuracy" pool all pixels. The others are means over the images.
     """
     recipe, names = folders.intake.recipe, folders.class_names()
-    images, total, unit = {}, np.zeros((3, len(names))), ""
+    labels = folders.labels
+    if labels.is_guessed and max(labels.values) >= COLOUR and len(names) > 2:
+        raise JaxsegError(
+            "The masks hold colours, and the model does not say which class each is. List them "
+            f"in its order of classes, as in --label-values '{','.join(labels.names())}'."
+        )
+    scored = partial(metrics.scores, include_background=not folders.has_background)
+    images = {}
+    total = np.zeros((3, len(names)))
+    units: list[str] = []
     for pair in folders.examples:
         image, canvas = folders.open(pair)
         chosen = in_memory(infer(predictor, recipe, canvas).classes)
-        spacing, unit = _spacing(image, unit)
+        spacing, unit = _spacing(image, units[0] if units else None)
+        units.append(unit)
         counts, classes = [], {}
         masks = _masks(chosen, folders.truth(pair, image), len(names), recipe.decision)
         for name, (ours, theirs) in zip(names, masks, strict=True):
@@ -42,9 +54,7 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
                 {"dice": dice} | surface_scores(ours, theirs, spacing, tolerance)
             )
         total += np.transpose(counts)
-        images[pair.image.name] = metrics.plain(metrics.scores(np.transpose(counts))) | {
-            "classes": classes
-        }
+        images[pair.image.name] = metrics.plain(scored(np.transpose(counts))) | {"classes": classes}
     if not total[2].any():
         raise JaxsegError("No pixel of the masks counts, so there is no score. Check --ignore.")
     if (only := metrics.only_class(total)) is not None:
@@ -54,19 +64,31 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
         | _over_cases([image["classes"][name] for image in images.values()])
         for i, name in enumerate(names)
     }
+    units = list(dict.fromkeys(units))
+    if len(units) > 1:
+        notice(
+            f"The images are measured in {' and '.join(units)}, so their distances have no mean. "
+            "Give one spacing with --input-spacing."
+        )
+        classes = {name: each | dict.fromkeys(_MEANS[1:]) for name, each in classes.items()}
+    foreground = names[1:] if folders.has_background else names
     return {
-        **metrics.plain(metrics.scores(total)),
-        **{key: _mean(classes[name][key] for name in names[1:]) for key in _MEANS},
-        "unit": unit,
+        **metrics.plain(scored(total)),
+        **{key: _mean(classes[name][key] for name in foreground) for key in _MEANS},
+        "background": names[0] if folders.has_background else None,
+        "unit": " or ".join(units),
         "tolerance": tolerance,
         "classes": classes,
         "images": images,
     }
 
 
-def evaluate_images(predictor: Predictor, pairs: ImagePairs) -> Scores:
-    """Each image's errors in its own units, and their means."""
+def evaluate_images(
+    predictor: Predictor, pairs: ImagePairs, data_range: float | None = None
+) -> Scores:
+    """Each image's errors in its own units, and their means. "data_range" is the peak of PSNR."""
     images = {}
+    ranges = []
     for pair in pairs.examples:
         image, canvas = pairs.open(pair)
         ours = in_memory(infer(predictor, pairs.intake.recipe, canvas).mask())
@@ -79,12 +101,25 @@ def evaluate_images(predictor: Predictor, pairs: ImagePairs) -> Scores:
         ours, theirs = (array[weights[..., 0] > 0].astype(float) for array in (ours, theirs))
         if theirs.size:
             squared = np.mean((ours - theirs) ** 2)
-            psnr = metrics.psnr(float(squared), float(np.ptp(theirs)))
+            peak = (
+                metrics.DataRange(data_range, "--data-range") if data_range else pairs.ranges[pair]
+            )
+            ranges.append(peak)
             images[pair.image.name] = metrics.plain(
-                {"psnr": psnr, "l1": abs(ours - theirs).mean(), "mse": squared}
+                {
+                    "psnr": metrics.psnr(float(squared), peak.size),
+                    "data_range": peak.size,
+                    "l1": abs(ours - theirs).mean(),
+                    "mse": squared,
+                }
             )
     means = {key: _mean(each[key] for each in images.values()) for key in ("psnr", "l1", "mse")}
-    return means | {"images": images}
+    sizes = {peak.size for peak in ranges}
+    return means | {
+        "data_range": sizes.pop() if len(sizes) == 1 else None,
+        "data_range_from": " and ".join(dict.fromkeys(peak.source for peak in ranges)),
+        "images": images,
+    }
 
 
 def _masks(chosen: np.ndarray, truth: np.ndarray, classes: int, decision: str) -> Iterable[Any]:
@@ -98,18 +133,13 @@ def _masks(chosen: np.ndarray, truth: np.ndarray, classes: int, decision: str) -
         yield (chosen[..., output] > 0) & (truth[..., output] >= 0), truth[..., output] > 0
 
 
-def _spacing(image: Image, unit: str) -> tuple[list[float], str]:
-    """An image's spacing in `unit`, which the first image sets."""
+def _spacing(image: Image, unit: str | None) -> tuple[list[float], str]:
+    """An image's spacing and its unit, which is `unit` if it can be converted to that."""
     own = (image.unit or ("mm" if image.kind == "medical" else "µm")) if image.spacing else "pixels"
-    spacing, unit = [image.spacing.get(axis, 1.0) for axis in image.spatial_axes], unit or own
-    if own in _MICRONS and unit in _MICRONS:
-        return [size * _MICRONS[own] / _MICRONS[unit] for size in spacing], unit
-    if own != unit:
-        notice(
-            f"Some images are measured in {unit} and some in {own}, so the mean distances mix the "
-            "two. Give one spacing with --input-spacing."
-        )
-    return spacing, unit
+    spacing = [image.spacing.get(axis, 1.0) for axis in image.spatial_axes]
+    if own in MICRONS and unit in MICRONS:
+        return [size * MICRONS[own] / MICRONS[unit] for size in spacing], unit
+    return spacing, own
 
 
 def _over_cases(cases: list[Scores]) -> Scores:

@@ -32,6 +32,8 @@ class Example:
 class PairedFiles:
     """Reads every pair once, and reports all that is wrong by file name."""
 
+    has_background = True  # Otherwise class 0 is a class like any other.
+
     def __init__(self, pairs: Sequence[Pair], intake: Intake) -> None:
         self.intake = intake
         self._cache: dict[Pair, Arrays] = {}
@@ -76,7 +78,7 @@ class PairedFiles:
             image, canvas = self.open(pair)
             self._survey(pair, image, canvas)
             if pair.weights:
-                read_weights(pair.weights, image, self.intake.wanted)
+                read_weights(pair, image, self.intake.wanted)
         except JaxsegError as error:
             is_named = any(path.name in str(error) for path in pair.files)
             return error if is_named else JaxsegError(f"{pair.image.files[0]}: {error}")

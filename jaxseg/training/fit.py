@@ -8,19 +8,23 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, notice
 from jaxseg.identity import array_digest, digest
+from jaxseg.models.base import Model
+from jaxseg.models.edits import first_edit
 from jaxseg.models.identity import network_digest
 from jaxseg.sharding.mesh import Layout
 from jaxseg.training import losses
 from jaxseg.training.batches import BatchSource
-from jaxseg.training.checkpoint import BATCHES
+from jaxseg.training.checkpoint import BATCHES, NETWORK
+from jaxseg.training.fingerprint import Fingerprint
 from jaxseg.training.groups import Optimizers, grouped
 from jaxseg.training.loop import Feed, Loop, Schedule
 from jaxseg.training.network import Patterns, PureModel
 from jaxseg.training.reports import Callback
 from jaxseg.training.run import Run
 from jaxseg.training.step import Loss, StepOptions
+from jaxseg.training.tally import Scoring
 from jaxseg.training.trainer import Trainer
 
 
@@ -39,6 +43,7 @@ def fit(
     every: int | None = None,
     monitor: str = "dice",
     patience: int | None = None,
+    data_range: float | None = None,
     run: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     mesh: Layout | None = None,
@@ -83,7 +88,10 @@ def fit(
         monitor: What makes a model the best: "dice", "iou", "foreground_accuracy" or "loss".
             Where the labels are images, "psnr" takes the place of the first three.
         patience: Stop after this many validations with no improvement.
+        data_range: The peak of PSNR. Default: the range of the labels' type, as in scikit-image, or
+            that of their values if they are floats beyond -1 and 1.
         run: A folder for checkpoints, the model, metrics and a plot. The same call resumes it.
+            One with other first weights, code or batches is refused.
         overwrite: Start `run` again, and do not resume it.
         mesh: A mesh, or a list of devices to split by batch and then by space. Default: the mesh
             that is set, or else all devices.
@@ -102,7 +110,8 @@ def fit(
         A row for each step, with "step", "loss" and, from an optimiser that is made with
         `optax.inject_hyperparams`, "learning_rate". A step that ended in a validation also has
         "validation_loss", and "dice", "iou", "foreground_accuracy" and each class's "dice_0",
-        "dice_1"..., or else "psnr". It has "only_class" if the model predicts no other.
+        "dice_1"..., or else "psnr" and its "data_range". It has "only_class" if the model predicts
+        no other.
     """
     network = PureModel(model)
     groups = grouped(network, optimizer, freeze, train_norms)
@@ -129,14 +138,25 @@ def fit(
     folder = None
     if run is not None:
         settings = {
-            "the network": network_digest(model),
+            NETWORK: network_digest(model),
             "monitor": monitor,
             "ignore": ignore,
+            "having validation": held_out is not None,
+            "which optimiser each batch is for": [active for _, active in feeds],
             "--precision": precision,
             "--accumulate": accumulate,
         }
         folder = Run(run, settings | _data_settings(feeds, held_out), overwrite)
     loop = Loop(trainer, feeds, held_out, schedule, folder)
+    loop.scoring = Scoring(data_range=data_range)
+    if folder:
+        sources = [each for each, _ in feeds] + ([held_out] if held_out else [])
+        loop.fingerprint = Fingerprint(trainer, sources, (steps, epochs), folder.folder)
+        if isinstance(model, Model) and (edit := first_edit(model)):
+            notice(
+                f"{folder.folder} will have checkpoints but no model folder, which cannot hold "
+                f"this model: {edit}. The same call gives the model the run's weights."
+            )
     loop.callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, loop.callbacks)):
         raise JaxsegError(
@@ -147,7 +167,7 @@ def fit(
 
 
 def _data_settings(feeds: list[Feed], held_out: BatchSource | None) -> dict[str, Any]:
-    """Digests of batches that are in lists. A loader may give others each time, by design."""
+    """Digests of all batches that are in lists. Of a loader, `Fingerprint` takes a sample."""
 
     def digests(source: BatchSource) -> list[str]:
         return [

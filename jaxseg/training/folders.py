@@ -8,8 +8,8 @@ from jaxseg.io import Image
 from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.training.examples import Arrays, PairedFiles
-from jaxseg.training.labels import Labels, code
-from jaxseg.training.masks import read_codes, read_weights
+from jaxseg.training.labels import Labels, code, unlabelled_values
+from jaxseg.training.masks import NO_DATA, read_codes, read_weights
 from jaxseg.training.pairs import Pair
 
 
@@ -17,11 +17,19 @@ class Folders(PairedFiles):
     """`outputs` is the model's, or None if the masks are to say how many classes there are."""
 
     def __init__(
-        self, pairs: Sequence[Pair], intake: Intake, outputs: int | None, ignore: int | None
+        self,
+        pairs: Sequence[Pair],
+        intake: Intake,
+        outputs: int | None,
+        ignore: int | None,
+        already_reduced: bool = False,
     ) -> None:
         self._outputs = outputs
         count = outputs and intake.recipe.label_count(outputs)
         self._known = {*map(code, intake.recipe.labels or range(count or 0)), ignore or 0}
+        if unlabelled := unlabelled_values(intake.recipe, already_reduced):
+            self._known |= {*unlabelled, count or 0}
+        self.has_background = not unlabelled
         # For each channel of a pair's mask: its values, and how many pixels have each.
         self._found: dict[Pair, list[tuple[np.ndarray, np.ndarray]]] = {}
         super().__init__(pairs, intake)
@@ -29,7 +37,7 @@ class Folders(PairedFiles):
             pair.mask: {value for held, _ in self._found[pair] for value in held.tolist()}
             for pair in pairs
         }
-        self.labels = Labels.of(values, intake.recipe, count, ignore)
+        self.labels = Labels.of(values, intake.recipe, count, ignore, already_reduced)
 
     def truth(self, pair: Pair, image: Image) -> np.ndarray:
         """The classes on the image's own grid."""
@@ -47,6 +55,8 @@ class Folders(PairedFiles):
     def class_names(self) -> list[str]:
         """Background first. Each output of a multilabel model is a class."""
         recipe, names = self.intake.recipe, self.labels.names()
+        if not (self.has_background or recipe.labels):
+            names = list(map(str, range(len(names))))
         if recipe.decision == "multilabel":
             names = ["background", *map(str, range(self._outputs or 1))]
         return list(recipe.names) if recipe.names and len({*recipe.names}) == len(names) else names
@@ -64,11 +74,11 @@ class Folders(PairedFiles):
             labels = np.where(labels < 0, labels, labels >= painted)
         if pair.weights is None:
             return (labels,)
-        return labels, canvas.onto_values(
-            read_weights(pair.weights, image, self.intake.wanted)
-        ).clip(0)
+        return labels, canvas.onto_values(read_weights(pair, image, self.intake.wanted)).clip(0)
 
     def _codes(self, pair: Pair, image: Image) -> np.ndarray:
         recipe = self.intake.recipe
         channels = (self._outputs or 1) if recipe.decision == "multilabel" else 1
-        return read_codes(pair.mask, image, recipe, self.intake.wanted, channels, self._known)
+        background = code((recipe.labels or [0])[0]) if self.has_background else NO_DATA
+        wanted = self.intake.wanted
+        return read_codes(pair, image, recipe, wanted, channels, self._known, background)

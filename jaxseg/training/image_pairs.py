@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxseg.display import by
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Image, open_image
 from jaxseg.io.axes import Reading
@@ -15,8 +14,12 @@ from jaxseg.recipe.canvas import Canvas
 from jaxseg.recipe.regrid import Turn
 from jaxseg.recipe.zoom import zoomed_moves
 from jaxseg.training.examples import Arrays, PairedFiles
-from jaxseg.training.masks import check_orientation, read_weights
+from jaxseg.training.grids import regridding
+from jaxseg.training.masks import read_weights
+from jaxseg.training.metrics import DataRange
 from jaxseg.training.pairs import Pair, refuse
+
+_STEP = 2.0**20
 
 
 class ImagePairs(PairedFiles):
@@ -27,11 +30,15 @@ class ImagePairs(PairedFiles):
     Attributes:
         outputs: The targets' channels. Given None, it is taken from them.
         zoom: How many times larger they are, along each of the network's axes.
+        ranges: What each target's PSNR is measured against.
+        gains: For each pair, how far the network's channels move for one of the target's units.
     """
 
     def __init__(self, pairs: Sequence[Pair], intake: Intake, outputs: int | None) -> None:
         self._outputs = outputs
         self._forms: dict[Pair, tuple[int, tuple[int, ...]]] = {}
+        self.ranges: dict[Pair, DataRange] = {}
+        self.gains: dict[Pair, np.ndarray] = {}
         super().__init__(pairs, intake)
         self.outputs, self.zoom = self._forms[pairs[0]]
         odd = [pair for pair in pairs if self._forms[pair] != self._forms[pairs[0]]]
@@ -41,25 +48,24 @@ class ImagePairs(PairedFiles):
         )
 
     def truth(self, pair: Pair, image: Image) -> tuple[np.ndarray, np.ndarray]:
-        """The target as it is stored, and how much each of its pixels counts."""
+        """The target's values on the image's extent, and how much each of its pixels counts."""
         wanted = replace(self.intake.wanted, reading=Reading(nodata=self.intake.reading.nodata))
         target = open_image(pair.mask, replace(wanted, channels=self._outputs or wanted.channels))
-        if len(target.shape) != len(image.shape) or np.mod(target.shape, image.shape).any():
-            raise JaxsegError(
-                f"{target.name} is {by(target.shape)}, but {image.name} is {by(image.shape)}. A "
-                "target has its image's size, or a whole multiple of it."
-            )
-        check_orientation(target, image)
+        regrid = regridding(target, image, pair.align, may_be_finer=True)
         values, gaps = target.read_with_gaps()
         values = fit_channels(target, values, self._outputs or values.shape[-1] - target.alpha)
+        self.ranges[pair] = DataRange.of(values.dtype, values if gaps is None else values[~gaps])
+        gaps = np.zeros(target.shape, bool) if gaps is None else gaps
+        # A pixel that is interpolated from one without data has none either.
+        gaps = regrid(gaps[..., None].view(np.uint8), 1, order=1) > 1e-3
         weights = np.ones((*image.shape, 1), np.float32)
         if pair.weights:
-            weights = read_weights(pair.weights, image, self.intake.wanted)
+            weights = read_weights(pair, image, self.intake.wanted)
         if image.has_nodata:
             weights[image.read_with_gaps()[1]] = 0
-        for axis, count in enumerate(np.floor_divide(target.shape, image.shape)):
+        for axis, count in enumerate(np.floor_divide(regrid.shape, image.shape)):
             weights = weights.repeat(count, axis)
-        return values, weights if gaps is None else np.where(gaps[..., None], 0, weights)
+        return regrid(values, 0, order=1), np.where(gaps, 0, weights)
 
     def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
         values, _ = self._targets(pair, image, canvas)
@@ -67,6 +73,10 @@ class ImagePairs(PairedFiles):
         if canvas.slice_axis is not None and zoom.pop(canvas.slice_axis) != 1:
             raise JaxsegError(f"{pair.mask} has more slices than its image, but the model is 2-D.")
         self._forms[pair] = values.shape[-1], tuple(zoom)
+        assert canvas.units is not None
+        # A large step, since the offset costs a small one its digits.
+        low, high = canvas.units.to_network(np.outer([0, _STEP], np.ones(values.shape[-1])))
+        self.gains[pair] = (high - low) / _STEP
 
     def _targets(self, pair: Pair, image: Image, canvas: Canvas) -> Arrays:
         values, weights = self.truth(pair, image)

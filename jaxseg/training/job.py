@@ -17,8 +17,10 @@ from flax import nnx
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.identity import content_digest
+from jaxseg.io import Case
 from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.formats import stem
+from jaxseg.io.sources import source_files
 from jaxseg.models.base import Model
 from jaxseg.models.identity import network_digest
 from jaxseg.models.unet import UNet
@@ -30,7 +32,7 @@ from jaxseg.sharding.mesh import Layout
 from jaxseg.store import checksum
 from jaxseg.training import losses, reports
 from jaxseg.training.batches import BatchSource
-from jaxseg.training.checkpoint import RECIPE
+from jaxseg.training.checkpoint import NETWORK, RECIPE
 from jaxseg.training.dataset import Batches, Sampling
 from jaxseg.training.examples import PairedFiles
 from jaxseg.training.folders import Folders
@@ -42,6 +44,7 @@ from jaxseg.training.pairs import Pair, Pairing, find_pairs, with_weight_maps
 from jaxseg.training.run import Run
 from jaxseg.training.split import Holdout
 from jaxseg.training.step import Loss, StepOptions
+from jaxseg.training.tally import Scoring
 from jaxseg.training.trainer import Trainer
 
 _WIDTHS = {2: (32, 64, 128, 256, 512), 3: (32, 64, 128, 256)}
@@ -62,6 +65,8 @@ class Data:
     reading: Reading
     pairing: Pairing
     ignore: int | None
+    already_reduced: bool
+    data_range: float | None
     weight_maps: Path | None
     holdout: Holdout
     batch_size: int | None
@@ -115,12 +120,13 @@ class Learning:
             for key, peak in (self.rates | {"*": self.learning_rate}).items()
         }
 
-    def criterion(self, model: Model) -> Loss:
+    def criterion(self, model: Model, has_background: bool) -> Loss:
         is_softmax = model.classes > 1 and model.recipe.decision == "argmax"
         entropy = losses.cross_entropy if is_softmax else losses.binary_cross_entropy
-        parts = [
-            entropy if name == "ce" else getattr(losses, name) for name in self.loss.split("+")
-        ]
+        named: dict[str, Loss] = {"ce": entropy}
+        for name in () if has_background else ("dice", "tversky"):
+            named[name] = partial(getattr(losses, name), include_background=True)
+        parts = [named.get(name) or getattr(losses, name) for name in self.loss.split("+")]
         if self.compares_images:
             return partial(losses.added, parts=parts)
         return partial(losses.added, parts=parts, weights=self.class_weights)
@@ -181,7 +187,7 @@ class TrainingJob:
         if self.learning.compares_images:
             files, recipe = ImagePairs(pairs, intake, outputs), intake.recipe
         else:
-            files = Folders(pairs, intake, outputs, data.ignore)
+            files = Folders(pairs, intake, outputs, data.ignore, data.already_reduced)
             recipe = files.labels.recorded(recipe)
             for name, some in (("training", training), ("validation", held_out)):
                 if some and not files.pixel_counts(some).any():
@@ -199,18 +205,15 @@ class TrainingJob:
         training, held_out = (
             [e for pair in pairs for e in files.examples[pair]] for pairs in split
         )
-        batches, validation = Batches(files, training, sampling, model.fit_size), None
-        if held_out:
-            validation = BatchSource(
-                Batches(files, held_out, sampling, model.fit_size).validation()
-            )
+        batches = Batches(files, training, sampling, model.fit_size)
+        validation = Batches(files, held_out, sampling, model.fit_size) if held_out else None
         notice(
             f"Training on {len(training)} examples, {sampling.batch_size} a step, at "
             f"{' or '.join(map(by, batches.sizes))}. Validating on {len(held_out)}."
         )
         network = PureModel(model)
         groups = grouped(network, learning.optimizers(steps), learning.freeze, learning.train_norms)
-        options = replace(self.options, loss=learning.criterion(model))
+        options = replace(self.options, loss=learning.criterion(model, files.has_background))
         epoch = math.ceil(len(training) / sampling.batch_size)
         every = self.schedule.every or min(max(epoch, steps // 20), 1000)
         names = {
@@ -221,15 +224,24 @@ class TrainingJob:
         loop = Loop(
             Trainer(network, groups, layout, options, self.halos),
             feeds=[(BatchSource(batches.training(steps)), None)],
-            validation=validation,
+            validation=BatchSource(validation.validation()) if validation else None,
             schedule=replace(self.schedule, every=every),
             run=Run(self.out, settings, self.overwrite, split=names),
         )
         loop.rate = jax.jit(one_cycle(learning.learning_rate, steps))
+        loop.scoring = self._scoring(files, validation)
         loop.class_names = files.class_names() if isinstance(files, Folders) else ()
         # A budget that is refused is refused now, and for the largest size, not hours from now.
         loop.upcoming = batches.shapes()[-1:]
         return loop
+
+    def _scoring(self, files: Folders | ImagePairs, validation: Batches | None) -> Scoring:
+        if isinstance(files, Folders) or validation is None:
+            return Scoring(include_background=not files.has_background)
+        pairs = [example.pair for example, _ in validation.tiles()]
+        widest = max(files.ranges[pair].size for pair in pairs)
+        gains = [files.gains[pair] for pair in pairs]
+        return Scoring(data_range=self.data.data_range or widest, gains=gains)
 
     def _settings(
         self, network: PureModel, folders: PairedFiles, sampling: Sampling, held_out: Sequence[Pair]
@@ -241,7 +253,7 @@ class TrainingJob:
         ]
         settings = {
             "the model that it began from": _digest(list(map(checksum, network.read().values()))),
-            "the network": self._network_digest(network.model),
+            NETWORK: self._network_digest(network.model),
             RECIPE: network.model.recipe.to_json(),
             "the images": _digest(files),
             "the images' contents": _contents([f for p in pairs for f in p.image.files]),
@@ -261,6 +273,9 @@ class TrainingJob:
             "--validation-images": _digest([pair.image.name for pair in held_out])
             if self.data.holdout.folders
             else None,
+            "the files that go with the images and masks": _companions(pairs),
+            "--align-by-header or --align-by-pixel": self.data.pairing.align,
+            "--already-reduced": self.data.already_reduced,
             "--ignore": self.data.ignore,
             "--monitor": self.schedule.monitor,
         }
@@ -280,6 +295,14 @@ def _contents(paths: Sequence[Path]) -> str:
     """A digest of files, with the pixels and the spacings that some formats keep beside them."""
     beside = [path.with_name(stem(path) + end) for path in paths for end in _SIDECARS]
     return content_digest([*paths, *beside])
+
+
+def _companions(pairs: Sequence[Pair]) -> str:
+    """A digest of world files, a mosaic's parts and the like, which `_contents` leaves out."""
+    others = [path for pair in pairs for path in (pair.mask, pair.weights) if path]
+    cases = [pair.image for pair in pairs] + [Case(path.name, (path,)) for path in others]
+    sources = ((path, case.files) for case in cases for path in source_files(case))
+    return content_digest(path for path, own in sources if {path, path.parent}.isdisjoint(own))
 
 
 def _digest(value: Any) -> int:

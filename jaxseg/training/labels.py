@@ -51,25 +51,42 @@ def _shown(value: int) -> str:
 
 @dataclass(frozen=True)
 class Labels:
-    """The value of each class, and one that does not count."""
+    """The value of each class, and one that does not count.
+
+    Attributes:
+        unlabelled: Further values that do not count. Masks that have any have no background.
+        is_guessed: Nothing but their order says which value is which of the model's classes.
+    """
 
     values: tuple[int, ...]
     ignore: int | None
+    unlabelled: tuple[int, ...] = ()
+    is_guessed: bool = False
 
     @classmethod
     def of(
-        cls, found: Mapping[Path, set[int]], recipe: Recipe, count: int | None, ignore: int | None
+        cls,
+        found: Mapping[Path, set[int]],
+        recipe: Recipe,
+        count: int | None,
+        ignore: int | None,
+        already_reduced: bool = False,
     ) -> "Labels":
         """Check the values `found` in each mask against `count` classes, or else count them."""
         found = {path: held - {NO_DATA} for path, held in found.items()}
         files = Counter(value for values in found.values() for value in values - {ignore})
+        unlabelled = unlabelled_values(recipe, already_reduced)
+        is_guessed = False
         if recipe.labels:
             values = tuple(map(code, recipe.labels))
+        elif unlabelled:
+            values = _consecutive(files, count, already_reduced)
         elif count is None:
             values = _discovered(files, found)
         else:
             values = _assumed(files, count)
-        labels = cls(values, ignore)
+            is_guessed = values != tuple(range(count))
+        labels = cls(values, ignore, unlabelled, is_guessed)
         known = few(map(_shown, values), 20)
         problems = [
             f"{printable(path)} holds the unknown label {few(map(_shown, odd), 5)}."
@@ -88,7 +105,7 @@ class Labels:
 
     def recorded(self, recipe: Recipe) -> Recipe:
         """The recipe of a model that writes masks like those it has learnt from."""
-        if recipe.labels or self.values == tuple(range(len(self.values))):
+        if recipe.labels or self.unlabelled or self.values == tuple(range(len(self.values))):
             return recipe
         is_colour = max(self.values) >= COLOUR
         return replace(
@@ -99,11 +116,32 @@ class Labels:
         return [_shown(value) for value in self.values]
 
     def _table(self, held: set[int]) -> dict[int, int]:
-        table = {value: number for number, value in enumerate(self.values)} | {NO_DATA: UNCOUNTED}
+        table = dict.fromkeys((NO_DATA, *self.unlabelled), UNCOUNTED)
+        table |= {value: number for number, value in enumerate(self.values)}
         # Two classes are written as 0 and 1, or as 0 and 255, whichever a tool prefers.
-        if self.values in ((0, 1), (0, 255)) and not held - {self.ignore} >= {1, 255}:
+        is_binary = self.values in ((0, 1), (0, 255)) and not self.unlabelled
+        if is_binary and not held - {self.ignore} >= {1, 255}:
             table |= {1: 1, 255: 1}
         return table if self.ignore is None else table | {self.ignore: UNCOUNTED}
+
+
+def unlabelled_values(recipe: Recipe, already_reduced: bool) -> tuple[int, ...]:
+    """Hugging Face's processors reduce labels by making 0 into 255, and taking 1 from the rest."""
+    if not recipe.reduce_labels or recipe.decision != "argmax":
+        return ()
+    return (255,) if already_reduced else (0, 255)
+
+
+def _consecutive(files: Counter[int], count: int | None, already_reduced: bool) -> tuple[int, ...]:
+    """The values of a recipe that reduces labels."""
+    first = 0 if already_reduced else 1
+    if not already_reduced:
+        notice(
+            "This model's masks hold each class plus 1, and 0 and 255 do not count "
+            "(reduce_labels). If these hold the classes themselves, pass --already-reduced."
+        )
+    highest = max((value for value in files if value < 255), default=first)
+    return tuple(range(first, first + count if count else highest + 1))
 
 
 def _assumed(files: Counter[int], count: int) -> tuple[int, ...]:

@@ -15,12 +15,16 @@ from jaxseg import stopping
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.runtime.budget import explaining_exhaustion
 from jaxseg.sharding.hosts import from_each_process
+from jaxseg.store import checksum
 from jaxseg.training import losses, parts, reports
 from jaxseg.training.batches import Batch, BatchSource
-from jaxseg.training.checkpoint import Progress
+from jaxseg.training.checkpoint import AGAIN, Progress
+from jaxseg.training.fingerprint import Fingerprint
+from jaxseg.training.network import Tensors
 from jaxseg.training.reports import Callback
 from jaxseg.training.run import METRICS, Run, history
-from jaxseg.training.tally import Tally
+from jaxseg.training.step import State
+from jaxseg.training.tally import Scoring, Tally
 from jaxseg.training.trainer import ADVICE, Active, Shaped, Trainer
 
 # A source of batches, and the groups that it updates.
@@ -85,6 +89,8 @@ class Loop:
         self.trainer, self.feeds, self.validation = trainer, feeds, validation
         self.schedule, self.run = schedule.suited(trainer.functions.compares_images), run
         self.callbacks: Sequence[Callback] = ()
+        self.fingerprint: Fingerprint | None = None
+        self.scoring = Scoring()
         self.class_names: Sequence[str] = ()
         # The learning rate at each step from 0, if that is not in the optimiser's state.
         self.rate: Callable[[int], Any] | None = None
@@ -99,6 +105,7 @@ class Loop:
             state = None
             if self.run and (found := self.run.open(self.trainer.spread.shapes)):
                 state, self.progress = found
+                self._check_resumable(self.run, state)
                 notice(f"Resuming {self.run.folder} after step {self.progress.step}.")
             self._saved_step = self.progress.step
             self._has_labels = self.progress.step > 0
@@ -109,18 +116,31 @@ class Loop:
                     self._train()
         return history(self.progress)
 
+    def _check_resumable(self, run: Run, state: State) -> None:
+        progress = self.progress
+        if self.fingerprint:
+            held = filter(None, [state["model"], progress.best])
+            self.fingerprint.resume(progress.fingerprint, held)
+        is_past_epochs = tuple(progress.positions[0]) > (self.schedule.epochs or math.inf, 0)
+        if is_past_epochs or progress.step > (self.schedule.steps or math.inf):
+            raise JaxsegError(
+                f"{run.folder} holds a run of {progress.step} steps, which is longer than this one "
+                f"is to be. To go on with it, ask for at least as many. Otherwise: {AGAIN}"
+            )
+
     def _has_unsaved_work(self) -> bool:
         """Several processes always stop together, whatever this one has."""
         return self.progress.step > self._saved_step or jax.process_count() > 1
 
     def _train(self) -> None:
         """Take the steps, and leave the model and the run's folder as they should be."""
-        trainer, network = self.trainer, self.trainer.network
+        trainer = self.trainer
+        first_step = self.progress.step
         try:
             with _bar(self._total(), self.progress.step) as advance:
                 self._steps(advance)
         except stopping.Stopped:
-            network.write(trainer.tensors(), network.model)
+            self._give_to_model(trainer.tensors())
             if self.run and self.progress.step > self._saved_step and self._has_labels:
                 self._save(publish=True)
                 notice(f"Saved step {self.progress.step}. The same command resumes from there.")
@@ -130,12 +150,22 @@ class Loop:
             # A step that was cut short has given its buffers away.
             held = jax.tree.leaves(trainer.state)
             if jax.process_count() == 1 and not any(array.is_deleted() for array in held):
-                network.write(trainer.tensors(), network.model)
+                self._give_to_model(trainer.tensors())
             raise
+        if self.progress.step == first_step:
+            if self.fingerprint:
+                self.fingerprint.check_result()
+            notice("The run had finished already, so no step was taken.")
         tensors = self.progress.best or trainer.tensors()
-        network.write(tensors, network.model)
+        self._give_to_model(tensors)
         if self.run:
-            self.run.publish(network, tensors, self.progress)
+            self.run.publish(trainer.network, tensors, self.progress)
+
+    def _give_to_model(self, tensors: Tensors) -> None:
+        network = self.trainer.network
+        network.write(tensors, network.model)
+        if self.fingerprint:
+            self.fingerprint.note_weights(tensors)
 
     def _steps(self, advance: Callable[[float], None]) -> None:
         progress = self.progress
@@ -159,6 +189,11 @@ class Loop:
             is_last = progress.step + 1 == self.schedule.steps
             ahead = None if is_last else next(stream, None)
             loss, rate = self._loss(jax.device_get(results), batches), self._learning_rate()
+            if self.fingerprint:
+                for (source, _), (_, index), batch in zip(
+                    self.feeds, positions, batches, strict=True
+                ):
+                    self.fingerprint.note_batch(source, index, batch)
             progress.rates.append(rate)
             progress.losses.append(loss)
             taken = [(epoch, index + 1) for epoch, index in positions]
@@ -182,6 +217,7 @@ class Loop:
     def _start_step(self, batches: Sequence[Batch]) -> list[dict[str, jax.Array]]:
         """Each feed takes its turn. All are compiled first, so no signal stops a step half way."""
         _stop_if_asked()
+        _require_same_on_hosts(batches)
         turns = [(batch, active) for batch, (_, active) in zip(batches, self.feeds, strict=True)]
         for batch, active in turns:
             self.trainer.step_for(batch, active, parts.true_sizes(batch))
@@ -282,6 +318,8 @@ class Loop:
         state = trainer.spread.fetch(trainer.state)
         if not all(np.isfinite(state["model"][n]).all() for n in trainer.network.parameters):
             raise self._not_finite("A parameter", progress.step, "Lower the learning rate.")
+        if self.fingerprint:
+            progress.fingerprint = self.fingerprint.for_checkpoint(state["model"])
         self.run.save(state, progress)
         if publish:
             is_news = progress.best_step is None or progress.best_step >= self._saved_step
@@ -290,9 +328,13 @@ class Loop:
         self._saved_step = progress.step
 
     def _validate(self, source: BatchSource) -> dict[str, Any]:
-        tally, has_labels = Tally(), False
-        for batch in source.one_pass():
+        tally = Tally(self.scoring)
+        has_labels = False
+        for index, batch in enumerate(source.one_pass()):
             _stop_if_asked()
+            _require_same_on_hosts([batch])
+            if self.fingerprint:
+                self.fingerprint.note_batch(source, index, batch)
             has_labels = has_labels or self._counts(batch)
             results = self.trainer.validate(*batch, sizes=parts.true_sizes(batch))
             if not all(np.isfinite(part["loss"]) for part in results):
@@ -304,7 +346,9 @@ class Loop:
             raise JaxsegError("There are no validation batches. Give a list or a loader of them.")
         if not has_labels:
             raise JaxsegError(NOTHING_COUNTS.format("validation"))
-        return {"step": self.progress.step, **tally.row()}
+        row = tally.row(source.label_type)
+        tally.rescale(self.progress.validations, row)
+        return {"step": self.progress.step, **row}
 
     def _is_due(self, has_new_epoch: bool) -> bool:
         """Whether it is time to validate and to write a checkpoint."""
@@ -333,6 +377,18 @@ def _stop_if_asked() -> None:
     """Every process stops here, if any has had a signal."""
     if from_each_process(stopping.is_requested()).any():
         raise stopping.Stopped
+
+
+def _require_same_on_hosts(batches: Sequence[Batch]) -> None:
+    """Each host places its own shards of a batch, so unlike batches would be cut and mixed."""
+    if jax.process_count() == 1:
+        return
+    total = sum(checksum(array) for batch in batches for array in jax.tree.leaves(tuple(batch)))
+    if len(set(from_each_process(total % 2**31))) > 1:
+        raise JaxsegError(
+            "The hosts have different batches, but each needs the whole of the same one. Seed any "
+            "shuffling and augmentation alike, and use no DistributedSampler."
+        )
 
 
 @contextmanager

@@ -94,13 +94,18 @@ def dice(
     weights: Weights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
+    include_background: bool = False,
 ) -> jax.Array:
-    """One less the soft Dice over the whole batch, averaged over all classes but the background."""
+    """One less the soft Dice over the whole batch, averaged over the classes.
+
+    Class 0 is left out, unless `include_background` says that it is a class like any other.
+    """
 
     def score(both: jax.Array, predicted: jax.Array, actual: jax.Array) -> jax.Array:
         return (2 * both + _SMOOTH) / (predicted + actual + _SMOOTH)
 
-    return _overlap_loss(score, as_maps(logits, labels, weight_map), weights, ignore)
+    maps = as_maps(logits, labels, weight_map)
+    return _overlap_loss(score, maps, weights, ignore, include_background)
 
 
 def tversky(
@@ -112,6 +117,7 @@ def tversky(
     weights: Weights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
+    include_background: bool = False,
 ) -> jax.Array:
     """As `dice`, but false positives weigh `alpha` and false negatives `beta`, and not a half."""
 
@@ -119,7 +125,8 @@ def tversky(
         wrong = alpha * (predicted - both) + beta * (actual - both)
         return (both + _SMOOTH) / (both + wrong + _SMOOTH)
 
-    return _overlap_loss(score, as_maps(logits, labels, weight_map), weights, ignore)
+    maps = as_maps(logits, labels, weight_map)
+    return _overlap_loss(score, maps, weights, ignore, include_background)
 
 
 def dice_cross_entropy(
@@ -186,13 +193,18 @@ def _focus(wrong: jax.Array, gamma: float) -> jax.Array | int:
 
 
 def _overlap_loss(
-    score: Callable[..., jax.Array], maps: Sequence[Any], weights: Weights, ignore: int | None
+    score: Callable[..., jax.Array],
+    maps: Sequence[Any],
+    weights: Weights,
+    ignore: int | None,
+    include_background: bool,
 ) -> jax.Array:
     outputs = maps[0].shape[-1]
 
     def terms(logits: jax.Array, targets: Targets) -> list[jax.Array]:
         activate = jax.nn.softmax if targets.exclusive else jax.nn.sigmoid
-        return [part[..., int(targets.exclusive) :] for part in targets.overlap(activate(logits))]
+        first = int(targets.exclusive and not include_background)
+        return [part[..., first:] for part in targets.overlap(activate(logits))]
 
     def finish(*sums: jax.Array) -> jax.Array:
         scores = score(*sums)

@@ -1,6 +1,5 @@
 """Reading a mask file as one number for each pixel, as people really save them."""
 
-import itertools
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image, open_image
 from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.image import fit_channels
 from jaxseg.recipe import Recipe
+from jaxseg.training.grids import regridding
+from jaxseg.training.pairs import Pair
 
 # A colour is held as one number above every grey value, so that the two kinds are treated alike.
 COLOUR = 2**32
@@ -22,15 +22,21 @@ _GREY_SPREAD = 24  # How far JPEG may move the channels of a grey pixel apart.
 
 
 def read_codes(
-    path: Path,
+    pair: Pair,
     image: Image,
     recipe: Recipe,
     wanted: Wanted,
     channels: int,
     known: Collection[int],
+    background: int,
 ) -> np.ndarray:
-    """A mask as `(*spatial, channels)` numbers. Values in `known` are never taken for blur."""
-    mask = _open(path, image, wanted, channels)
+    """A mask as `(*spatial, channels)` numbers, on its image's grid.
+
+    Values in `known` are never taken for blur. Beyond its edge, a mask holds its nodata if it has
+    one, and otherwise `background`.
+    """
+    mask = _open(pair.mask, image, wanted, channels)
+    regrid = regridding(mask, image, pair.align)
     if mask.nodata == 0:  # As rasterising tools declare by default.
         notice("A mask declares 0 as nodata, but it is taken as a class. --ignore 0 leaves it out.")
         mask = replace(mask, nodata=None)
@@ -41,22 +47,27 @@ def read_codes(
     held = np.unique(codes)
     if not set(held.tolist()) <= set(known) and _is_blurred(mask, codes, held):
         codes = _thresholded(mask, codes)
-    image_gaps = image.read_with_gaps()[1] if image.has_nodata else None
-    for where in (gaps, image_gaps):
-        if where is not None and where.any():
-            codes = np.where(where[..., None], np.int64(NO_DATA), codes)
-    return codes
+    codes = regrid(_without(codes, gaps), background if gaps is None else NO_DATA)
+    return _without(codes, image.read_with_gaps()[1] if image.has_nodata else None)
 
 
-def read_weights(path: Path, image: Image, wanted: Wanted) -> np.ndarray:
-    """A weight map as `(*spatial, 1)` floats, with the values that the file stores."""
-    weights = _open(path, image, wanted, 1)
+def _without(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:
+    if gaps is None or not gaps.any():
+        return codes
+    return np.where(gaps[..., None], np.int64(NO_DATA), codes)
+
+
+def read_weights(pair: Pair, image: Image, wanted: Wanted) -> np.ndarray:
+    """A weight map's stored values as `(*spatial, 1)` floats. Beyond its edge they are 0."""
+    assert pair.weights is not None
+    weights = _open(pair.weights, image, wanted, 1)
+    regrid = regridding(weights, image, pair.align)
     values = fit_channels(weights, weights.read(raw=True), 1).astype(np.float32)
     if values.min() < 0:
         raise JaxsegError(
             f"{weights.name} holds {values.min():g}, but a weight cannot be negative."
         )
-    return values
+    return regrid(values, 0, order=1)
 
 
 def _open(path: Path, image: Image, wanted: Wanted, channels: int) -> Image:
@@ -64,57 +75,12 @@ def _open(path: Path, image: Image, wanted: Wanted, channels: int) -> Image:
     axes = axes if axes is None or channels > 1 else axes.upper().replace("C", "")
     axes = axes if len(image.shape) == 3 or channels > 1 else None
     stored = wanted.stored or image.is_time_lapse  # Either way, frames pass for slices.
-    is_respaced = wanted.reading.spacing is not None
     wanted = Wanted(len(image.shape), channels, axes, slices=True, stored=stored)
     mask = open_image(path, wanted)
     for number, level in enumerate(mask.levels, 1):  # The image may be one level of a pyramid.
         if level.shape == image.shape != mask.shape:
             mask = open_image(path, replace(wanted, reading=Reading(level=number)))
-    if mask.shape != image.shape:
-        raise JaxsegError(
-            f"{mask.name} is {by(mask.shape)}, but {image.name} is {by(image.shape)}."
-        )
-    check_orientation(mask, image)
-    if not is_respaced:  # Or the user has said that the headers are wrong.
-        _report_another_grid(mask, image)
     return mask
-
-
-def check_orientation(mask: Image, image: Image) -> None:
-    if mask.affine is None or image.affine is None:
-        return
-    ours, theirs = (
-        a[:3, :3] / np.linalg.norm(a[:3, :3], axis=0) for a in (mask.affine, image.affine)
-    )
-    if abs(ours - theirs).max() > 0.1:
-        raise JaxsegError(
-            f"{mask.name} is oriented differently from {image.name}. Resample it to the image's "
-            "grid, or give it the image's header if the voxels do match."
-        )
-
-
-def _report_another_grid(mask: Image, image: Image) -> None:
-    ours: np.ndarray | None
-    theirs: np.ndarray | None
-    if mask.affine is not None and image.affine is not None:
-        ours, theirs = mask.affine, image.affine
-    elif mask.place and image.place:
-        ours, theirs = mask.place.matrix, image.place.matrix
-    elif mask.spacing and image.spacing and mask.unit == image.unit:
-        shared = [a for a in "XYZ"[: len(image.shape)] if a in mask.spacing and a in image.spacing]
-        ours, theirs = (np.diag([*(one.spacing[a] for a in shared), 1]) for one in (mask, image))
-    else:
-        return
-    if ours is None or theirs is None:
-        return
-    ends = [(0, size - 1) for size in (*image.shape[::-1], 1)][: len(ours) - 1]
-    corners = np.array([(*corner, 1) for corner in itertools.product(*ends)]).T
-    if (off := abs(np.linalg.pinv(theirs) @ (ours - theirs) @ corners).max()) > 0.5:
-        notice(
-            f"{mask.name} is on another grid than {image.name}: by their origins and spacings, "
-            f"pixels lie up to {off:.3g} apart. They are paired one to one, so resample the mask "
-            "unless only its header is wrong."
-        )
 
 
 def _whole(mask: Image, values: np.ndarray) -> np.ndarray:

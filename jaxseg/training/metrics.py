@@ -4,13 +4,15 @@ Each is taken over the whole batch and leaves out the background. Dice and IoU a
 the classes that the mask or the labels hold. With no foreground to score, the result is NaN.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.training.targets import Targets, as_maps, over_targets
+from jaxseg.ops.numerics import widened
+from jaxseg.training.targets import Targets, as_maps, from_sums, over_targets
 
 __all__ = ["dice", "foreground_accuracy", "iou"]
 
@@ -68,8 +70,40 @@ def only_class(counted: np.ndarray) -> int | None:
     return int(found[0]) if len(found) == 1 and np.delete(actual, found).any() else None
 
 
+@dataclass(frozen=True)
+class DataRange:
+    """The peak of PSNR, and in a few words where it comes from."""
+
+    size: float
+    source: str
+
+    @staticmethod
+    def of(dtype: np.dtype, values: np.ndarray) -> "DataRange":
+        """As scikit-image takes it from a type. It has none for floats beyond -1 and 1."""
+        low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+        is_whole = dtype.kind in "iu"
+        least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_whole else (-1, 1)
+        if low < least or high > most:
+            return DataRange(high - low, "the target's own values, since floats have no limit")
+        return DataRange(float(most if low >= 0 else most - least), f"the type {dtype.name}")
+
+
+def squared_errors(output: jax.Array, target: jax.Array, weight_map: Any = None) -> jax.Array:
+    """For each channel, the mean squared difference from a target image."""
+
+    def terms(output: jax.Array, target: jax.Array, weight: Any = 1) -> list[jax.Array]:
+        errors = jnp.square(widened(output) - target)
+        share = jnp.broadcast_to(jnp.asarray(weight, errors.dtype), errors.shape)
+        return [errors * share, share]
+
+    def means(total: jax.Array, weight: jax.Array) -> jax.Array:
+        return total / jnp.where(weight > 0, weight, 1)
+
+    return from_sums(terms, means, as_maps(output, target, weight_map))
+
+
 def psnr(squared_error: float, peak: float) -> float:
-    """In decibels, from the mean squared error and the range of the true values."""
+    """In decibels, from the mean squared error and the size of a `DataRange`."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return float(10 * np.log10(np.float64(peak) ** 2 / squared_error))
 
@@ -79,9 +113,10 @@ def plain(found: dict[str, Any]) -> dict[str, Any]:
     return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
 
 
-def scores(counted: Any) -> dict[str, Any]:
+def scores(counted: Any, include_background: bool = False) -> dict[str, Any]:
     """Every metric from `counts`, which may be summed over batches first. NumPy's or JAX's."""
-    xp, (both, predicted, actual) = counted.__array_namespace__(), counted[:, 1:]
+    xp = counted.__array_namespace__()
+    both, predicted, actual = counted if include_background else counted[:, 1:]
     areas = predicted + actual
 
     def share(part: Any, whole: Any) -> Any:

@@ -46,7 +46,9 @@ class PureModel:
             self._structures[train], state = nnx.split(copy)
         self._tree, leaves = jax.tree.structure(state), _named(state)
         self._names = list(leaves)
-        self._keys = {name: jax.random.key_impl(a) for name, a in leaves.items() if _is_key(a)}
+        self.random_keys = {
+            name: jax.random.key_impl(a) for name, a in leaves.items() if _is_key(a)
+        }
         parameters = _named(nnx.state(model, nnx.Param))
         self.parameters = [n for n, a in parameters.items() if jnp.issubdtype(a.dtype, jnp.inexact)]
         # The converted models, by what their tensors' names begin with. A module may hold several.
@@ -160,12 +162,14 @@ class PureModel:
     def _tensors(self, model: nnx.Module) -> Tensors:
         leaves = _named(nnx.state(model))
         return {
-            name: jax.random.key_data(leaves[name]) if name in self._keys else leaves[name]
+            name: jax.random.key_data(leaves[name]) if name in self.random_keys else leaves[name]
             for name in self._names
         }
 
     def _state(self, tensors: Mapping[str, Any]) -> Any:
-        keys = {n: jax.random.wrap_key_data(tensors[n], impl=i) for n, i in self._keys.items()}
+        keys = {
+            n: jax.random.wrap_key_data(tensors[n], impl=i) for n, i in self.random_keys.items()
+        }
         return jax.tree.unflatten(self._tree, [keys.get(n, tensors[n]) for n in self._names])
 
 

@@ -11,6 +11,7 @@ from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Case, find_cases, formats
 from jaxseg.io.cases import is_folder
+from jaxseg.training.grids import Align
 
 _CITYSCAPES = r"gt(?:fine|coarse)_"
 _MASK = rf"{_CITYSCAPES}label(?:train)?ids|masks?|p|l|labels?|seg|segmentation|gt|manual1?"
@@ -26,6 +27,7 @@ class Pair:
     image: Case
     mask: Path
     weights: Path | None = None
+    align: Align = None
 
     @property
     def files(self) -> list[Path]:
@@ -34,11 +36,12 @@ class Pair:
 
 @dataclass(frozen=True)
 class Pairing:
-    """What the names of images and of masks end in, and whether an image may lack a mask."""
+    """What the names of images and of masks end in, if a mask may be missing, and how it lies."""
 
     image_suffix: str | None = None
     mask_suffix: str | None = None
     skip_unlabelled: bool = False
+    align: Align = None
 
 
 def find_pairs(
@@ -65,7 +68,7 @@ def find_pairs(
             if more_images or more_masks:
                 files = _files([image, *more_images, mask, *more_masks])
                 problems.append(f"{', '.join(files)} share a name.")
-            pairs.append(Pair(image, mask.files[0]))
+            pairs.append(Pair(image, mask.files[0], align=pairing.align))
         cases, others = ([c for left in table.values() for c in left] for table in (ours, theirs))
     if cases and pairs and pairing.skip_unlabelled:
         notice(f"Skipping {len(cases)} image(s) without a mask, such as {_files(cases)[0]}.")

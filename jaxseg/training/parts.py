@@ -96,23 +96,23 @@ def cropped(part: Part, size: Size) -> Part:
     return jax.tree.map(start, tuple(part))
 
 
-def _with_channels(part: Part) -> Part:
+def with_channels(part: Part) -> Part:
     return jax.tree.map(lambda a, is_flat: a[..., None] if is_flat else a, tuple(part), flat(part))
 
 
 def padded(described: Part, mesh: Mesh) -> Part:
     """The shapes and shardings that `placed` gives."""
-    arrays = _with_channels(blanks(described))
+    arrays = with_channels(blanks(described))
     return jax.tree.map(lambda array: transfer.padded(array.shape, array.dtype, mesh), arrays)
 
 
 def placed(part: Part, mesh: Mesh) -> Part:
-    return jax.tree.map(lambda array: transfer.place(array, mesh), _with_channels(part))
+    return jax.tree.map(lambda array: transfer.place(array, mesh), with_channels(part))
 
 
 def trimmed(on_devices: Part, described: Part) -> Part:
     """Inside jit, without the padding of `placed`."""
-    real = _with_channels(blanks(described))
+    real = with_channels(blanks(described))
     return jax.tree.map(lambda array, like: transfer.trim(array, like.shape), on_devices, real)
 
 
@@ -122,7 +122,7 @@ def constrained(part: Part) -> Part:
 
 def split(part: Part) -> tuple[dict[str, Any], list[Any]]:
     """For tiles: the arrays that each gets whole, by name, and the maps."""
-    rank, arrays = image(part).ndim, jax.tree.leaves(_with_channels(part))
+    rank, arrays = image(part).ndim, jax.tree.leaves(with_channels(part))
     whole = {_name(number): array for number, array in enumerate(arrays) if array.ndim != rank}
     return whole, [array for array in arrays if array.ndim == rank]
 

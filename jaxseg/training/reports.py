@@ -31,7 +31,7 @@ def tell_shares(folders: Folders, pairs: Sequence[Pair]) -> None:
     listed = ", ".join(f"{printable(name)}: {100 * share:.3g}%" for name, share in each)
     notice(f"Each class's share of the training masks: {listed}.")
     commonest = int(shares[0].argmax())
-    if commonest and not is_multilabel:
+    if commonest and not is_multilabel and folders.has_background:
         values = folders.labels.names()
         values.insert(0, values.pop(commonest))
         notice(
@@ -47,7 +47,9 @@ def line(loss: float, row: Row, names: Sequence[str], is_best: bool) -> str:
     for key, value in row.items():
         if value is None or key in ("step", "only_class"):
             continue
-        if key.startswith("dice_"):
+        if key == "data_range":
+            figures[-1] += f" over a range of {value:g}"
+        elif key.startswith("dice_"):
             classes.append(f"{class_name(int(key[5:]), names)}: {value:.4f}")
         else:
             figures.append(f"{key.replace('_', ' ')} {value:.4f}")

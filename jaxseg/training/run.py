@@ -14,7 +14,7 @@ from flax import nnx
 from jaxseg import store
 from jaxseg.atomic import all_or_none, atomic, explaining_full_disk, locked, remove
 from jaxseg.errors import JaxsegError
-from jaxseg.models.base import Model
+from jaxseg.models.edits import first_edit
 from jaxseg.sharding.hosts import from_each_process
 from jaxseg.training.checkpoint import Checkpoints, Progress
 from jaxseg.training.network import PureModel, Tensors
@@ -38,7 +38,8 @@ class Run:
         overwrite: bool = False,
         split: dict[str, list[str]] | None = None,
     ) -> None:
-        self.folder, self._overwrite, self._split = Path(folder), overwrite, split
+        self.folder = Path(folder)
+        self._split = split
         self._is_replacing = overwrite  # The checkpoints in the folder are still another run's.
         self.checkpoints = Checkpoints(self.folder / "checkpoints", settings)
 
@@ -94,7 +95,7 @@ class Run:
         """Write the metrics and their plot, and the model if there are tensors for it."""
         if jax.process_index():
             return
-        can_store = isinstance(network.model, Model)
+        can_store = first_edit(network.model) is None
         with all_or_none():
             if tensors is not None and can_store:
                 model = nnx.clone(network.model)
@@ -108,7 +109,7 @@ class Run:
                 with atomic(self.folder / "split.json", overwrite=True) as path:
                     text = json.dumps(self._split, indent=1, ensure_ascii=False)
                     path.write_text(text, encoding="utf-8", errors="backslashreplace")
-        if self._overwrite and not can_store:  # It would be the replaced run's.
+        if not can_store:  # One that is there would not have this run's weights.
             remove(self.folder / store.RUN_MODEL)
 
 

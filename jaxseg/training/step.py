@@ -140,21 +140,21 @@ class StepFunctions:
 
     def validate(self, tensors: Tensors, part: Part, flat: Part) -> dict[str, jax.Array]:
         """The loss and what the metrics are made from, in eval mode."""
-        outputs = self._forward(part[0], tensors, False)[0]
-        found = {"loss": self._criterion(outputs, part, flat)}
+        outputs = self.forward(part[0], tensors, False)[0]
+        found = {"loss": self.criterion(outputs, part, flat)}
         maps = self._aligned(outputs.heads[0], part)
         if self.compares_images:
-            return found | {"mse": _called(losses.mse, *maps)}
+            return found | {"mse": metrics.squared_errors(*maps)}
         return found | {"counts": metrics.counts(maps[0], maps[1])}
 
     def loss_and_buffers(
         self, tensors: Tensors, part: Part, flat: Part
     ) -> tuple[jax.Array, Tensors]:
         """The forward half of a step, built from `ops` alone, so that it has a graph."""
-        outputs, left = self._forward(part[0], tensors, True)
+        outputs, left = self.forward(part[0], tensors, True)
         buffers = self.buffers(tensors).items()
         kept = {name: cast(left[name], array.dtype, is_map=False) for name, array in buffers}
-        return self._criterion(outputs, part, flat), kept
+        return self.criterion(outputs, part, flat), kept
 
     def _gradients(
         self,
@@ -189,11 +189,11 @@ class StepFunctions:
     def loss(self, trained: Tensors, rest: Tensors, part: Part, flat: Part, level: str) -> Any:
         """With `flat` and `level` given, a `LossOf`."""
         part = parts.constrained(part)
-        forward = rematerialised(lambda x, new, old: self._forward(x, old | new, True), level)
-        outputs, left = forward(part[0], trained, rest)
-        return self._criterion(outputs, part, flat), left
+        run = rematerialised(lambda x, new, old: self.forward(x, old | new, True), level)
+        outputs, left = run(part[0], trained, rest)
+        return self.criterion(outputs, part, flat), left
 
-    def _forward(self, inputs: Any, tensors: Tensors, train: bool) -> tuple[Outputs, Tensors]:
+    def forward(self, inputs: Any, tensors: Tensors, train: bool) -> tuple[Outputs, Tensors]:
         if self.options.shard_weights:
             tensors = jax.tree.map(replicate, tensors)
         dtype = resolve_precision(self.options.precision)[0]
@@ -206,7 +206,7 @@ class StepFunctions:
         pairs = [self.network.aligned(logits, target, shape) for target in targets]
         return [pairs[0][0], *(target for _, target in pairs)]
 
-    def _criterion(self, outputs: Outputs, part: Part, flat: Part) -> jax.Array:
+    def criterion(self, outputs: Outputs, part: Part, flat: Part) -> jax.Array:
         """A user's own loss gets whole arrays, with a channel axis only if they came with one."""
         loss = self.options.loss
         if losses.is_built_in(loss):

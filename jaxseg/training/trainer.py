@@ -58,7 +58,7 @@ class Trainer:
         self.network, self.groups, self.options = network, groups, options
         self.functions = StepFunctions(network, groups, options)
         self.runtime = Runtime(layout, options.memory, options.precision, halos)
-        shapes = jax.eval_shape(self._first_state, network.read())
+        shapes = jax.eval_shape(self.first_state, network.read())
         self.spread = Spread(shapes, make_mesh(devices=self.runtime.devices), options.shard_weights)
         self._weights = replace(self.spread, shapes=shapes["model"])
         self._steps: dict[tuple[Hashable, Active], CompiledStep | TiledStep] = {}
@@ -76,7 +76,7 @@ class Trainer:
             return
 
         def first(tensors: Tensors) -> State:
-            return self.spread.pad(self._first_state(self._weights.trim(tensors)))
+            return self.spread.pad(self.first_state(self._weights.trim(tensors)))
 
         with self.runtime.tracing(self.spread.mesh):
             make = jax.jit(first, out_shardings=self.spread.shardings(), donate_argnums=0)
@@ -107,7 +107,7 @@ class Trainer:
             return [found]
         batch = tuple(without_padding(batch, sizes))
         if (key := parts.key(batch)) not in self._validations:
-            self._validations[key] = self._validation(self._part_shapes(batch))
+            self._validations[key] = self._validation(self.part_shapes(batch))
         return [self._validations[key](part) for part in self._parts(batch)]
 
     def _validation(self, shapes: Part) -> Callable[[Part], Any]:
@@ -153,7 +153,7 @@ class Trainer:
 
         if not self._has_graph:
             return cheapest(self.runtime, whole, tiles=None)
-        part, numbers, model = self._part_shapes(batch), self._numbers(active), self.network.model
+        part, numbers, model = self.part_shapes(batch), self._numbers(active), self.network.model
         trains_all = len(self.functions.trained(numbers)) == len(self.network.parameters)
         least = None
         if trains_all and not model.has_several:
@@ -208,7 +208,7 @@ class Trainer:
     ) -> CompiledStep:
         """The jitted step, `(state, parts) -> (state, result)`, which donates the state."""
         batch = (x, labels) if weight_map is None else (x, labels, weight_map)
-        count, shapes = self._count(parts.image(batch).shape[0]), self._part_shapes(batch)
+        count, shapes = self._count(parts.image(batch).shape[0]), self.part_shapes(batch)
         mesh = self.runtime.mesh_for(parts.image(shapes).shape)
         loss_of = partial(self.functions.loss, flat=parts.flat(shapes), level=level)
 
@@ -219,7 +219,7 @@ class Trainer:
         spread, arguments = replace(self.spread, mesh=mesh), [[parts.padded(shapes, mesh)] * count]
         return CompiledStep(lower_step(step, arguments, spread, self.runtime, halos), level)
 
-    def _first_state(self, tensors: Tensors) -> State:
+    def first_state(self, tensors: Tensors) -> State:
         optimizers = [g.optimizer.init({n: tensors[n] for n in g.names}) for g in self.groups]
         return {"model": tensors, "optimizer": optimizers, "scale": dict(FIRST_SCALE)}
 
@@ -234,5 +234,5 @@ class Trainer:
     def _parts(self, batch: Part) -> list[Part]:
         return parts.cut(batch, self._count(len(parts.image(batch))))
 
-    def _part_shapes(self, batch: Part) -> Part:
+    def part_shapes(self, batch: Part) -> Part:
         return parts.shapes(self._parts(parts.blanks(batch))[0])

@@ -8,6 +8,7 @@ import nibabel
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import jaxseg
 from jaxseg.training.split import Holdout
@@ -28,7 +29,9 @@ def test_train_predict_evaluate_and_resume(tmp_path):
 
     assert run_cli("predict", run, tmp_path / "images", "-o", tmp_path / "out").code == 0
     ours, truth = (
-        np.concatenate([np.ravel(Image.open(path)) for path in sorted((tmp_path / name).iterdir())])
+        np.concatenate(
+            [np.ravel(Image.open(path)) for path in sorted(tmp_path.glob(f"{name}/*.png"))]
+        )
         for name in ("out", "masks")
     )
     scores = json.loads(run_cli("evaluate", run / "model.jaxseg", *data, "--json").out)
@@ -193,5 +196,41 @@ def test_a_denoiser_is_trained_and_scored_by_psnr(tmp_path):
         Path(each).name for each in json.loads((run / "split.json").read_text())["validation"]
     )
     ours, truth = (np.float64(Image.open(f / name)) for f in (tmp_path / "out", data[3]))
-    psnr = 10 * np.log10(np.ptp(truth) ** 2 / np.square(ours - truth).mean())
+    psnr = 10 * np.log10(255**2 / np.square(ours - truth).mean())
     assert float(rows_of(run)[-1]["psnr"]) == pytest.approx(psnr, abs=0.2) and psnr > 18
+
+
+def test_a_model_that_reduces_labels_learns_class_0_as_any_other(tmp_path):
+    model = small_unet(1, widths=(4,), norm=None)
+    model.recipe = jaxseg.recipe.Recipe(reduce_labels=True)
+    jaxseg.save(model, tmp_path / "start.jaxseg")
+    data = write_pairs(tmp_path, [(12, 16)], values=(0, 1, 2, 255))
+    held = write_pairs(tmp_path / "held", [(12, 16)], values=(0, 1, 2, 255))
+    flags = ("--steps", 1, "--batch-size", 1, "--no-flip", "--loss", "dice", "--devices", 1)
+    folders = ("--validation-images", held[1], "--validation-masks", held[3])
+    run = tmp_path / "run"
+    result = run_cli("train", tmp_path / "start.jaxseg", *data, "-o", run, *flags, *folders)
+    assert result.code == 0 and jaxseg.load(run).recipe == model.recipe, result.err
+
+    pixels, mask = (np.asarray(Image.open(folder / "0.png")) for folder in data[1::2])
+    counts = (mask == 1) | (mask == 2)
+    chances = softmax(model(np.float32(pixels / 255)[None, ..., None])[0], -1)[counts]
+    truth = np.eye(2)[mask[counts] - 1]
+    dice = 2 * (chances * truth).sum(0) / (chances + truth).sum(0)
+    (row,) = rows_of(run)
+    assert float(row["loss"]) == pytest.approx(1 - dice.mean(), abs=1e-5)
+    each = [float(row["dice_0"]), float(row["dice_1"])]
+    assert float(row["dice"]) == pytest.approx(np.mean(each))
+
+
+def test_both_commands_offer_a_flag_for_each_meaning_of_a_moved_mask(tmp_path, model):
+    data = write_pairs(tmp_path, [(12, 16)])
+    for folder, east in zip(data[1::2], (0, 4), strict=True):
+        (folder / "0.pgw").write_text(f"1 0 0 -1 {east} 0")
+    assert "--align-by-pixel" in run_cli("train", model, *data, "-o", tmp_path / "run").err
+    assert "--align-by-header" in run_cli("evaluate", model, *data).err
+    header, pixel = (
+        run_cli("evaluate", model, *data, "--devices", 1, f"--align-by-{meaning}")
+        for meaning in ("header", "pixel")
+    )
+    assert header.code == pixel.code == 0 and header.out != pixel.out

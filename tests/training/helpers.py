@@ -49,7 +49,7 @@ def tiled(trained):
     """The trainer, made to step in tiles even where recomputing would do."""
 
     def search(data, active):
-        step = trained._tiler.step(trained._part_shapes(data), trained._numbers(active))
+        step = trained._tiler.step(trained.part_shapes(data), trained._numbers(active))
         assert step, "no tiles fit"
         return step
 

@@ -5,12 +5,15 @@ from types import SimpleNamespace
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 from scipy.ndimage import gaussian_filter
 
+from jaxseg.errors import JaxsegError
 from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.evaluate import evaluate
+from jaxseg.training.evaluate import evaluate, evaluate_images
 from jaxseg.training.folders import Folders
+from jaxseg.training.image_pairs import ImagePairs
 from jaxseg.training.pairs import find_pairs
 from jaxseg.training.surfaces import surface_scores
 
@@ -54,6 +57,71 @@ def test_a_model_that_predicts_one_class_is_named(tmp_path, caplog):
     truth = blobs((9, 9, 9), 0)[0]
     scores(tmp_path, [(np.ones_like(truth), truth)], (1, 1, 1))
     assert "predicts only one class, 1" in caplog.text
+
+
+def pictures(folder, *cases):
+    """Each case is an image and its mask, and perhaps options for writing both."""
+    for i, (image, mask, *options) in enumerate(cases):
+        for name, array in (("images", image), ("masks", mask)):
+            (folder / name).mkdir(exist_ok=True)
+            tifffile.imwrite(folder / name / f"{i}.tif", array, **dict(*options))
+    return find_pairs(folder / "images", folder / "masks")
+
+
+@pytest.mark.parametrize("already_reduced", [False, True])
+def test_reduced_labels_are_hugging_faces_and_have_no_background(tmp_path, already_reduced):
+    stored = np.uint8([[0, 1, 1, 2], [255, 2, 3, 3]])
+    reduced = np.uint8([[255, 0, 0, 1], [255, 1, 2, 2]])
+    predicted = np.float32([[2, 0, 1, 1], [0, 1, 2, 2]])
+    pairs = pictures(tmp_path, (predicted, reduced if already_reduced else stored))
+    intake = Intake(Recipe(reduce_labels=True), 2, 1)
+    files = Folders(pairs, intake, 3, None, already_reduced)
+    result = evaluate(COPIER, files)
+    each = {name: scores["dice"] for name, scores in result["classes"].items()}
+    assert each == pytest.approx({"0": 2 / 3, "1": 4 / 5, "2": 1})
+    assert result["dice"] == result["mean_dice"] == pytest.approx(np.mean([*each.values()]))
+    assert files.labels.recorded(intake.recipe) == intake.recipe
+
+
+def test_colours_in_no_known_order_are_not_scored(tmp_path):
+    truth = blobs((16, 16), 0)[0]
+    pairs = pictures(tmp_path, (np.float32(truth), np.uint8(255 * np.eye(3))[truth]))
+    with pytest.raises(JaxsegError, match="--label-values '#0000ff,#00ff00,#ff0000'"):
+        evaluate(COPIER, Folders(pairs, Intake(Recipe(), 2, 1), 3, None))
+
+
+def test_distances_in_pixels_and_in_microns_have_no_mean(tmp_path):
+    ours, truth = blobs((16, 16), 0)
+    case = np.float32(ours), np.uint8(truth)
+    scaled = {"imagej": True, "resolution": (2, 2), "metadata": {"unit": "um"}}
+    pairs = pictures(tmp_path, case, (*case, scaled))
+    result = evaluate(COPIER, Folders(pairs, Intake(Recipe(), 2, 1), 3, None))
+    assert result["hd95"] is result["surface_dice"] is None and result["mean_dice"] > 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        ("uint8", 90, 130),
+        ("uint16", 0, 4000),
+        ("int16", 5, 900),
+        ("int16", -900, 900),
+        ("float32", 0.2, 0.6),
+        ("float32", -0.2, 0.6),
+    ],
+)
+def test_psnr_is_scikit_images(tmp_path, dtype, low, high):
+    reference = pytest.importorskip("skimage.metrics").peak_signal_noise_ratio
+    image, target = np.random.default_rng(0).uniform(low, high, (2, 9, 11)).astype(dtype)
+    files = ImagePairs(
+        pictures(tmp_path, (image, target)), Intake(Recipe((), decision="none"), 2, 1), 1
+    )
+    same = SimpleNamespace(output_size=lambda shape, *_: shape[1:-1], decide=lambda x, _: x)
+    result = evaluate_images(same, files)
+    assert result["psnr"] == pytest.approx(reference(target, image), rel=1e-5)
+    assert result["data_range_from"] == f"the type {dtype}"
+    expected = reference(target, image, data_range=77)
+    assert evaluate_images(same, files, 77)["psnr"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -180,3 +180,17 @@ def test_a_pytorch_loss_points_to_spatial_parallel():
     for loss in (torch.nn.CrossEntropyLoss(), lambda y, labels: torch.mean(y - labels)):
         with pytest.raises(jaxseg.JaxsegError, match="SpatialParallel"):
             jaxseg.fit(Own(), optax.sgd(0.1), [batch()], loss=loss)
+
+
+def test_validation_psnr_is_scikit_images_and_a_resumed_run_has_one_range(tmp_path):
+    reference = pytest.importorskip("skimage.metrics").peak_signal_noise_ratio
+    x = BATCHES[0][0]
+    data = [(x, np.uint8(x * 5 + 50))]
+    model = Own(classes=1)
+    options = {"batches": data, "validation": data, "loss": jaxseg.losses.l1, "run": tmp_path}
+    (first,) = fit(model, **options)
+    model.eval()
+    expected = reference(np.float32(data[0][1]), np.asarray(model(x)), data_range=255)
+    assert (first["psnr"], first["data_range"]) == (pytest.approx(expected, rel=1e-5), 255)
+    again, _ = fit(model, steps=2, data_range=25.5, **options)
+    assert again["psnr"] == pytest.approx(expected - 20, abs=1e-4)

@@ -73,11 +73,10 @@ def test_thin_tiny_and_noisy_classes_are_no_blur(root):
         assert labels(root)[0] == tuple(np.unique(mask))
 
 
-def save_volumes(root, mask, affine=None, dtype=None):
+def save_volumes(root, mask, dtype=None):
     image = nibabel.Nifti1Image(np.ones(mask.shape, np.float32), np.eye(4))
     nibabel.save(image, root / "images" / "a.nii")
-    affine = np.eye(4) if affine is None else affine
-    nibabel.save(nibabel.Nifti1Image(mask, affine, dtype=dtype), root / "masks" / "a.nii")
+    nibabel.save(nibabel.Nifti1Image(mask, np.eye(4), dtype=dtype), root / "masks" / "a.nii")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16])
@@ -91,24 +90,13 @@ def test_labels_that_storage_has_rounded_are_whole(root, dtype):
         labels(root, 3)
 
 
-@pytest.mark.parametrize(
-    ("spacing", "shift", "is_off"), [(1, 0.01, False), (2, 0, True), (1, 3, True)]
-)
-def test_a_volumes_mask_on_another_grid_is_reported(root, caplog, spacing, shift, is_off):
-    affine = np.diag([spacing, 1.0, 1, 1])
-    affine[2, 3] = shift
-    save_volumes(root, np.uint8(np.arange(720).reshape(8, 9, 10) % 2), affine)
-    labels(root, 3)
-    assert ("a.nii is on another grid" in caplog.text) == is_off
-
-
-def test_a_maps_nodata_does_not_count_and_a_shifted_mask_is_reported(root, caplog):
+def test_a_maps_nodata_does_not_count(root):
     image, mask = np.ones((48, 48), np.float32), DISC // 255
     image[:5], mask[:5], mask[-3:] = -9999, 77, 99
     tifffile.imwrite(root / "images" / "a.tif", image, extratags=geotiff_tags(-9999))
-    tifffile.imwrite(root / "masks" / "a.tif", mask, extratags=geotiff_tags(99, east=500_040))
+    tifffile.imwrite(root / "masks" / "a.tif", mask, extratags=geotiff_tags(99))
     values, classes = labels(root)
-    assert values == (0, 1) and "up to 4 apart" in caplog.text
+    assert values == (0, 1)
     assert_array_equal(classes, np.where(mask > 1, -1, mask.astype(int)))
     tifffile.imwrite(root / "masks" / "a.tif", DISC, extratags=geotiff_tags(0))
     assert labels(root)[0] == (0, 255)
