@@ -117,7 +117,9 @@ def uncompiled(name: str) -> str:
 
 def _prefixes(name: str) -> Iterator[str]:
     yield ""
-    yield from (name[: i + 1] for i, letter in enumerate(name) if letter == ".")
+    for end, letter in enumerate(name, 1):
+        if letter == "." or (letter == "_" and f".{name[:end]}".endswith(".ema_")):
+            yield name[:end]
 
 
 def _spare_names(weights: Weights, wanted: Collection[str]) -> Iterator[str]:

@@ -127,7 +127,7 @@ def _holds_weights(items: Mapping[str, Any], keys: tuple[str, ...]) -> bool:
     return any("." in name or name == "weight" for name in tensors)
 
 
-def _module_state(module: Any, depth: int = 0) -> dict[str, Any]:
+def _module_state(module: Any, parents: tuple[int, ...] = ()) -> dict[str, Any]:
     """The state dict of a module, or of the stand-in for one."""
     if isinstance(module, torch.nn.Module):
         return module.state_dict()
@@ -135,9 +135,10 @@ def _module_state(module: Any, depth: int = 0) -> dict[str, Any]:
     unsaved = attributes.get("_non_persistent_buffers_set", ())
     held = _items(attributes.get("_parameters")) | _items(attributes.get("_buffers"))
     state = {name: value for name, value in held.items() if name not in unsaved}
-    # No network is this deep, but a module may refer back to its parent.
-    children = _items(attributes.get("_modules")) if depth < 32 else {}
-    for prefix, child in children.items():
-        for name, value in _module_state(child, depth + 1).items():
+    parents = (*parents, id(module))
+    for prefix, child in _items(attributes.get("_modules")).items():
+        if id(child) in parents:
+            continue
+        for name, value in _module_state(child, parents).items():
             state[f"{prefix}.{name}"] = value
     return {name: value for name, value in state.items() if value is not None}

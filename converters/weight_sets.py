@@ -33,7 +33,7 @@ class WeightSet:
 
     Attributes:
         home: The key of the state dict that holds them.
-        prefix: What their names start with there, up to and including a dot.
+        prefix: What their names start with there, such as `model.` or `ema_`.
         tensors: The weights, without that prefix.
     """
 
@@ -44,7 +44,7 @@ class WeightSet:
     @property
     def key(self) -> str:
         """What `--weights` calls them."""
-        return joined(self.home, self.prefix.removesuffix("."))
+        return joined(self.home, self.prefix.rstrip("._"))
 
 
 @dataclass(frozen=True)
@@ -251,7 +251,7 @@ def _shown(key: str) -> str:
 
 
 def _normalised(key: str) -> str:
-    return state.uncompiled(f"{key}.").strip(".")
+    return state.uncompiled(f"{key}.").lstrip(".").rstrip("._")
 
 
 def _for_inference(contents: Any) -> str | None:

@@ -39,7 +39,7 @@ def load(source: Source) -> Rebuilt:
         config = read_config(folder / "config.json")
     else:
         config = _infer(under(source.weights, _ANCHOR), source)
-    sets = source.weight_sets(shards.weights_in(source.path) if source.path.is_dir() else None)
+    sets = source.weight_sets(_weights_file(source.path))
     name = str(config.pop("_model_class"))
     if (factory := smp.MODEL_ARCHITECTURES_MAPPING.get(name.lower())) is None:
         raise JaxsegError(
@@ -83,6 +83,13 @@ def _folder(source: Source) -> Path | None:
     folder = shards.saved_folder(source.path)
     config = folder / "config.json"
     return folder if config.is_file() and "_model_class" in read_config(config) else None
+
+
+def _weights_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    saved = [path / name for name in shards.SAVED_NAMES if (path / name).is_file()]
+    return saved[0] if saved else shards.weights_in(path)
 
 
 def _check(config: dict[str, Any], factory: type, path: Path) -> None:

@@ -147,9 +147,8 @@ def _check(processor: Any, steps: list[Step], channels: int, source: Source) -> 
         canvas = Canvas(picture)
         before(Recipe(tuple(steps)), canvas)
         if not _agree(np.asarray(canvas.pixels), expected):
-            settings = [
-                key for key in dir(processor) if key[:3] == "do_" and _does(processor, key[3:])
-            ]
+            actions = [key.removeprefix("do_") for key in dir(processor) if key.startswith("do_")]
+            settings = [f"do_{action}" for action in actions if _does(processor, action)]
             source.omissions.add(
                 f"Part of what {name} does with {', '.join(settings) or 'its settings'}. The "
                 "usual meaning of those gives other pixels."

@@ -137,12 +137,6 @@ _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
         "0,255|'#000000,#ff0000'",
         "What the mask holds for each class, background first.",
     ),
-    "reduce_labels": (
-        "--reduce-labels",
-        lambda text, _: bool(("no", "yes").index(text.lower())),
-        "yes|no",
-        "Whether true masks hold class + 1, with 0 and 255 unlabelled.",
-    ),
 }
 
 

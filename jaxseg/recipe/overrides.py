@@ -19,10 +19,7 @@ _KINDS: tuple[tuple[type[Step], ...], ...] = (
     (steps.Normalize,),
     (steps.Pad,),
 )
-_PLAIN = (
-    *("volume_axes", "flips", "average", "activated"),
-    *("decision", "threshold", "labels", "reduce_labels"),
-)
+_PLAIN = ("volume_axes", "flips", "average", "activated", "decision", "threshold", "labels")
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,6 @@ class Overrides:
     decision: str | None = None
     threshold: float | None = None
     labels: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
-    reduce_labels: bool | None = None
 
     @property
     def given(self) -> frozenset[str]:

@@ -69,6 +69,7 @@ UNDECIDED = {
         PLAIN | prefixed("ema.", AveragedModel(small(2)).state_dict()),
         *(".", "ema.module", AVERAGE),
     ),
+    "an underscore": (PLAIN | prefixed("ema_", AVERAGE), ".", "ema", AVERAGE),
     "ema-pytorch": (
         {"step": torch.tensor(3)}
         | prefixed("online_model.", PLAIN)
