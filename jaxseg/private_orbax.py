@@ -46,7 +46,9 @@ def write_arrays(path: Path, sets: dict[str, dict[str, np.ndarray]]) -> None:
 
     alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     options = alone if jax.process_count() > 1 else ocp.options.MultiprocessingOptions()
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, multiprocessing_options=options)
+    # `read_arrays` opens this layout itself, so it must not follow Orbax's defaults.
+    layout: dict[str, Any] = {"use_ocdbt": True, "use_zarr3": False}
+    handler = ocp.PyTreeCheckpointHandler(**layout, multiprocessing_options=options)
     # Orbax refuses empty arrays, and there is nothing in them to keep.
     tree = {key: {k: v for k, v in arrays.items() if v.size} for key, arrays in sets.items()}
     with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
