@@ -132,6 +132,7 @@ ZOO = {
         f"smp {name}": _flat(partial(_smp, name, "resnet34"), odd=False)
         for name in ("UnetPlusPlus", "FPN", "DeepLabV3Plus", "PSPNet")
     },
+    "smp Linknet, densenet121": _flat(partial(_smp, "Linknet", "densenet121"), odd=False),
     "smp Segformer": _flat(partial(_smp, "Segformer", "mit_b0"), odd=False),
     "MONAI UNet": _solid(partial(_monai, "UNet", 3, 1, 3, (16, 32, 64, 128), (2, 2, 2), 3, 3, 2)),
     "MONAI BasicUNet": _solid(partial(_monai, "BasicUNet", 3, 1, 3), odd=True),

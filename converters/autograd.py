@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -19,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from jaxseg.converters import lines, markers, nested, torch_private
+from jaxseg.converters.threads import replaced_here
 from jaxseg.converters.torch_private import tree_leaves, tree_map
 
 _RANDOM = re.compile(r"dropout|^rand|bernoulli|^normal|^uniform|rrelu|multinomial")
@@ -101,7 +101,7 @@ class Following(TorchFunctionMode):
                 is_checkpoint = issubclass(function, CheckpointFunction)
                 follow = self._reentrant_checkpoint if is_checkpoint else self._function
                 forward = partial(self._as_outside, partial(follow, function, function.forward))
-                undo.enter_context(mock.patch.object(function, "forward", staticmethod(forward)))
+                undo.enter_context(replaced_here(function, "forward", forward))
             undo.enter_context(torch_private.plain_checkpoints(self._checkpoint))
             for part in self.module.modules():
                 self._follow_backward_hooks(part, undo)

@@ -1,43 +1,77 @@
 """Finding every way through a module's code that the input's size decides."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jaxseg.converters import mending, sizes
+from jaxseg.converters import failures, mending, sizes
 from jaxseg.converters.capture import Capture, Subject, capture_at
-from jaxseg.converters.conditions import Kind, to_path
+from jaxseg.converters.conditions import Condition, Kind, to_path
+from jaxseg.display import by
 from jaxseg.graph import guards
 
-# The most graphs that a mode stores, and the most exports that finding them may take.
+# The search is bounded by counts and never by time, so that every machine stores the same graphs.
+# These are the most graphs that a mode stores, the most exports that finding them may take, and the
+# most ops in all those exports together.
 MOST_GRAPHS = 16
-_MOST_EXPORTS = 48
-# Where each export is slow, the search ends after this many seconds instead.
-MOST_SECONDS = 180
+MOST_EXPORTS = 48
+MOST_OPS = 12_000
 # Above this many positions, a training step is compared on one example if the model allows it.
 _MOST_TO_TRAIN = 2**19
 
 
 def explore(subject: Subject, first: Capture) -> list[Capture]:
     """Capture at one size after another that no capture so far accounts for."""
-    found: list[Capture] = []
-    capture: Capture | None = first
+    captures: list[Capture] = []
+    capture = first
     tried = {first.size}
-    deadline = time.monotonic() + MOST_SECONDS
-    while capture is not None:
-        if found and capture.translation and _differs(subject, capture):
-            capture = Capture(capture.size, capture.conditions, capture.recorder)
-        found += mending.widened(subject, capture, partial(_accounted, found))
-        is_full = len(_graphs(found)) >= MOST_GRAPHS or len(tried) >= _MOST_EXPORTS
-        if is_full or time.monotonic() >= deadline:
-            break
-        size = next((s for s in _unaccounted(found, 1 + len(tried)) if s not in tried), None)
-        capture = None if size is None else capture_at(subject, size)
-        tried.add(size or first.size)
-    return found
+    while True:
+        if captures and capture.translation and _differs(subject, capture):
+            wrong = f"the graph that jaxseg captured at {by(capture.size[1:])} differs from PyTorch"
+            capture = Capture(capture.size, capture.conditions, capture.recorder, limit=wrong)
+        captures += mending.widened(subject, capture, partial(_accounted, captures))
+        if _is_spent(captures, exports=len(tried)):
+            return captures
+        size = next((s for s in _unaccounted(captures, 1 + len(tried)) if s not in tried), None)
+        if size is None:
+            return captures
+        capture = capture_at(subject, size)
+        tried.add(size)
+
+
+def _is_spent(captures: Sequence[Capture], exports: int) -> bool:
+    translations = [capture.translation for capture in captures if capture.translation]
+    # An export that failed has no graph, and is counted as one as large as the first.
+    failed = len(captures) - len(translations)
+    ops = sum(len(each.graph["nodes"]) for each in [*translations, *translations[:1] * failed])
+    return len(_graphs(captures)) >= MOST_GRAPHS or exports >= MOST_EXPORTS or ops >= MOST_OPS
+
+
+def limit(captures: Sequence[Capture]) -> str | None:
+    """Why some size that PyTorch may take has no graph, if that is jaxseg's doing."""
+    if captures[0].limit:
+        return captures[0].limit
+    if uncaptured(captures) is None:
+        return None
+    for capture in captures:
+        if capture.limit:
+            return capture.limit
+        if capture.error is not None and not capture.is_rejected:
+            return f"capture failed at {by(capture.size[1:])}{failures.place(capture.error)}"
+    if fixed_number(captures) is not None:
+        return None
+    return (
+        f"jaxseg's search for branches on the size ends at {MOST_GRAPHS} graphs, {MOST_EXPORTS} "
+        f"exports or {MOST_OPS:,} ops"
+    )
+
+
+def fixed_number(captures: Sequence[Capture]) -> Condition | None:
+    """Where the model's code took a size as a plain number, with too many values to capture."""
+    conditions = captures[0].conditions
+    return next((c for c in conditions if c.kind == Kind.FIXED and c.number != "batch"), None)
 
 
 def _differs(subject: Subject, capture: Capture) -> bool:
@@ -108,4 +142,5 @@ def to_json(captures: Sequence[Capture]) -> dict[str, Any]:
             paths.append(to_path(capture.conditions, graphs.index(capture.translation.graph)))
         elif capture.is_rejected:
             paths.append(to_path(capture.conditions, None))
-    return {"graphs": graphs, "paths": paths}
+    reason = limit(captures)
+    return {"graphs": graphs, "paths": paths, **({"limit": reason} if reason else {})}

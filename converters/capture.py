@@ -3,12 +3,10 @@
 import contextlib
 import io
 import logging
-import math
-import time
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch.export import Dim, ExportedProgram
 
 from jaxseg.converters import (
     conditions,
+    failures,
     lines,
     markers,
     nested,
@@ -28,9 +27,10 @@ from jaxseg.converters import (
 )
 from jaxseg.converters.autograd import Following
 from jaxseg.converters.conditions import Condition, Recorder
-from jaxseg.converters.messages import gist
+from jaxseg.converters.copying import Copy
 from jaxseg.converters.outputs import Head
 from jaxseg.converters.patches import exportable
+from jaxseg.converters.randomness import converting, seeded
 from jaxseg.converters.replay import replay
 from jaxseg.converters.signature import Signature
 from jaxseg.converters.sizes import MOST_TO_RUN
@@ -38,9 +38,6 @@ from jaxseg.converters.tensors import PREFIX, TensorTable
 from jaxseg.converters.translate import Translation, translate
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.program import StoredGraph
-
-# Seconds after which a capture with open sizes gives way to one at a fixed size.
-_PATIENCE = 300
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,8 @@ class Subject:
             return False
         try:
             self.run(self.example(size))
-        except Exception:  # The model's own code may raise anything.
-            return True
+        except Exception as error:  # The model's own code may raise anything.
+            return not failures.is_out_of_memory(error)
         return False
 
     def differs(self, translation: Translation, size: Sequence[int]) -> bool:
@@ -89,10 +86,11 @@ class Subject:
             return False
         graph = StoredGraph.from_json(translation.graph, self.tensors.arrays)
         try:
-            with torch.no_grad(), reference.seeded():
+            with torch.no_grad(), seeded():
                 tensors = self.tensors.in_torch(self.dtype)
                 actual, _ = replay(graph, self.signature.inputs(x), tensors)
-        except Exception:  # Where a graph does not hold, it may fail in any op.
+        except Exception as error:  # Where a graph does not hold, it may fail in any op.
+            failures.stop_if_out_of_memory(error)
             return True
         return not reference.are_close(actual, expected)
 
@@ -108,17 +106,19 @@ class Capture:
         unfollowed: The backward passes and hooks that the graph lacks.
         onlookers: The hooks on tensors that only look at a gradient.
         template: The module's outputs, emptied.
+        limit: Why jaxseg has no graph here, or one for this size alone, though PyTorch would run.
     """
 
     size: tuple[int, ...]
     conditions: list[Condition]
     recorder: Recorder
     translation: Translation | None = None
-    error: Exception | None = None
+    error: BaseException | None = None
     is_rejected: bool = False
     unfollowed: Sequence[str] = ()
     onlookers: Sequence[str] = ()
     template: Any = None
+    limit: str | None = None
 
     @property
     def guards(self) -> list[str]:
@@ -129,19 +129,8 @@ class Capture:
         return "width" in self.recorder.names.values()
 
 
-class _Wrapper(torch.nn.Module):
-    def __init__(self, subject: Subject, recorder: Recorder) -> None:
-        super().__init__()
-        self.add_module(PREFIX, subject.module)
-        # Export undoes what `forward` does to a module's attributes, so this holds them apart.
-        self.call = _Call(subject, recorder)
-
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.call(x)
-
-
 class _Call:
-    """One call of the module under export.
+    """One call under export of `module`, which is a copy of the subject's.
 
     Attributes:
         template: What the module gave, emptied.
@@ -149,9 +138,11 @@ class _Call:
         positions: Where each slot of `fields` is among the results.
     """
 
-    def __init__(self, subject: Subject, recorder: Recorder) -> None:
-        self.subject, self.recorder = subject, recorder
-        self.following = Following(subject.module, subject.has_backward)
+    def __init__(self, subject: Subject, module: torch.nn.Module, recorder: Recorder) -> None:
+        self.subject = subject
+        self.module = module
+        self.recorder = recorder
+        self.following = Following(module, subject.has_backward)
         self.template: Any = None
         self.fields: dict[str, Any] = {}
         self.positions: dict[str, int] = {}
@@ -160,7 +151,7 @@ class _Call:
         subject = self.subject
         self.recorder.name_sizes(x)
         with self.recorder.recording(), open_sizes.OpenSizes():
-            call = partial(subject.signature.call, subject.module, self._inputs(x))
+            call = partial(subject.signature.call, self.module, self._inputs(x))
             outputs = self.following.run(call)
             fields = subject.head.fields(outputs)
         self.template, self.fields = nested.emptied(outputs), nested.emptied(fields)
@@ -179,6 +170,17 @@ class _Call:
         return inputs
 
 
+class _Wrapper(torch.nn.Module):
+    def __init__(self, call: _Call) -> None:
+        super().__init__()
+        self.add_module(PREFIX, call.module)
+        # Export undoes what `forward` does to a module's attributes, so this holds them apart.
+        self.call = call
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.call(x)
+
+
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Export logs, warns and prints partial graphs. Its errors say all that a user needs."""
@@ -194,61 +196,63 @@ def quietly() -> Iterator[None]:
 
 def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> Capture:
     """Capture the path that an input of `(batch, *spatial)` takes."""
-    size, recorder = tuple(map(int, size)), Recorder(subject.opened)
-    wrapper = _Wrapper(subject, recorder)
-    call, translation, failure = wrapper.call, None, None
-    try:
-        with quietly():
-            program = _export(subject, wrapper, size, any_size)
-            with recorder.recording():
-                translation = translate(
-                    program, subject.tensors.name_of, call.fields, call.positions
-                )
-    except conditions.SizeFixed as fixed:
-        subject.opened.append(fixed.namespace)
+    size = tuple(map(int, size))
+    translation = None
+    failure = None
+    with converting(), exportable(subject.module, subject.train, subject.dtype) as copy:
+        recorder = Recorder([copy.copy_of(namespace) for namespace in subject.opened])
+        call = _Call(subject, copy.module, recorder)
+        try:
+            with quietly():
+                program = _export(call, size, any_size)
+                with recorder.recording():
+                    name_of = partial(_stored_name, subject.tensors, copy)
+                    translation = translate(program, name_of, call.fields, call.positions)
+        except conditions.SizeFixed as fixed:
+            subject.opened.append(copy.original_of(fixed.namespace))
+            failure = fixed
+        except (Exception, conditions.TooIntricate) as error:  # Export may raise anything.
+            failures.stop_if_out_of_memory(error)
+            failure = error
+    if isinstance(failure, conditions.SizeFixed):
         return capture_at(subject, size, any_size)
-    except Exception as error:  # The model's own code may raise anything.
-        failure = error
     with quietly():
-        found = conditions.judged(recorder, size, subject.raises)
-    is_rejected = failure is not None and _is_rejection(failure, subject, size)
+        judged = conditions.judged(recorder, size, subject.raises)
     return Capture(
         size,
-        found,
+        judged,
         recorder,
         translation,
         error=failure,
-        is_rejected=is_rejected,
+        is_rejected=failure is not None and _is_rejection(failure, subject, size),
         unfollowed=call.following.unfollowed,
         onlookers=call.following.onlookers,
         template=call.template,
     )
 
 
-def _export(
-    subject: Subject, wrapper: _Wrapper, size: Sequence[int], any_size: bool
-) -> ExportedProgram:
+def _export(call: _Call, size: Sequence[int], any_size: bool) -> ExportedProgram:
     """Export undecomposed, with the batch and the spatial sizes left open where they can be."""
-    x = torch.empty(size[0], subject.channels, *size[1:], dtype=subject.dtype)
+    x = torch.empty(size[0], call.subject.channels, *size[1:], dtype=call.subject.dtype)
     open_axes = dict.fromkeys([0, *range(2, x.dim() if any_size else 2)], Dim.AUTO)
-    deadline = time.monotonic() + (_PATIENCE if any_size else math.inf)
-
-    def check_time(*_: Any) -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError("reasoning about sizes took too long")
-
-    with exportable(subject.module, subject.train, subject.dtype) as undo, torch.enable_grad():
-        undo.enter_context(reference.seeded())
-        undo.enter_context(torch_private.sizes_may_be_one())
-        undo.enter_context(torch_private.without_op_cache())
-        undo.enter_context(open_sizes.opened(subject.opened))
-        for part in subject.module.modules():
-            undo.enter_context(part.register_forward_pre_hook(check_time))
-        return torch.export.export(wrapper, (x,), dynamic_shapes=(open_axes,), strict=False)
+    with (
+        torch.enable_grad(),
+        seeded(has_data=False),
+        torch_private.sizes_may_be_one(),
+        torch_private.without_op_cache(),
+        torch_private.without_solving_for_sizes(),
+        open_sizes.opened(call.recorder.opened),
+    ):
+        return torch.export.export(_Wrapper(call), (x,), dynamic_shapes=(open_axes,), strict=False)
 
 
-def _is_rejection(error: Exception, subject: Subject, size: Sequence[int]) -> bool:
-    if isinstance(error, TimeoutError):
+def _stored_name(tensors: TensorTable, copy: Copy, target: str, tensor: torch.Tensor) -> str:
+    """The table holds the module's own tensors, and export saw their copies."""
+    return tensors.name_of(target, copy.original_of(tensor))
+
+
+def _is_rejection(error: BaseException, subject: Subject, size: Sequence[int]) -> bool:
+    if isinstance(error, conditions.TooIntricate):
         return False
     if sizes.positions(size) <= MOST_TO_RUN:
         return subject.raises(size)
@@ -260,24 +264,32 @@ def _is_rejection(error: Exception, subject: Subject, size: Sequence[int]) -> bo
 def first_capture(
     subject: Subject, spatial: Sequence[int], batches: Sequence[int] = (2, 1)
 ) -> Capture:
-    """The most general capture that works at a size. Raises JaxsegError if none does.
+    """The most general capture that works at a size. Raises JaxsegError if none does."""
+    if stand_ins.has_other_windows(subject.module):
+        limit = "jaxseg has no stand-in that matches this Swin's window attention"
+    else:
+        capture = _with_any_batch(subject, spatial, batches, any_size=True)
+        if capture.error is None:
+            return capture
+        limit = f"torch.export failed with the size left open{failures.place(capture.error)}"
+    capture = _with_any_batch(subject, spatial, batches, any_size=False)
+    if capture.error is not None:
+        raise failures.not_captured(capture.error, capture.is_rejected) from capture.error
+    return replace(capture, limit=limit)
+
+
+def _with_any_batch(
+    subject: Subject, spatial: Sequence[int], batches: Sequence[int], any_size: bool
+) -> Capture:
+    """The first capture that works, or else the last that failed.
 
     At a batch of 1, export cannot tell the batch from a broadcast, so that is best tried last.
     """
-    errors = []
-    for any_size in (False,) if stand_ins.has_other_windows(subject.module) else (True, False):
-        for batch in batches:
-            capture = capture_at(subject, (batch, *spatial), any_size)
-            if capture.error is None:
-                return capture
-            if isinstance(capture.error, JaxsegError):
-                raise capture.error
-            errors.append(capture.error)
-            if not capture.is_rejected and not any("batch" in guard for guard in capture.guards):
-                break
-    line = lines.of_error(errors[-1])
-    raise JaxsegError(
-        f"torch.export cannot capture this model at {line} ({gist(errors[-1])}). The usual cause "
-        "is code that branches on a tensor's values, or calls NumPy. Write it with tensor ops "
-        "such as torch.where."
-    ) from errors[-1]
+    for batch in batches:
+        capture = capture_at(subject, (batch, *spatial), any_size)
+        if isinstance(capture.error, JaxsegError):
+            raise capture.error
+        may_be_the_batch = capture.is_rejected or any("batch" in text for text in capture.guards)
+        if capture.error is None or not may_be_the_batch:
+            break
+    return capture

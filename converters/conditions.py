@@ -20,6 +20,8 @@ from jaxseg.graph import guards
 _CHECKS = ("_verify_batch_size", "_verify_spatial_size", "_unpool_output_size")
 # A number that takes more values than this, as the size varies, is not worth a graph for each.
 _FEW_VALUES = 16
+# The most `Recorder.effort` that one capture may take. The largest in the zoo takes a twentieth.
+MOST_EFFORT = 1_000_000
 
 
 class Kind(Enum):
@@ -78,18 +80,28 @@ class SizeFixed(BaseException):
         self.namespace = namespace
 
 
+class TooIntricate(BaseException):
+    """Export has done as much reasoning about sizes as one capture may.
+
+    It is no `Exception`, so that the handlers of the model and of export let it pass.
+    """
+
+
 class Recorder:
     """Collects the conditions of one capture, in order.
 
     Attributes:
         names: What guards call each of export's symbols.
         opened: The globals in which `int` and its like are replaced already.
+        effort: The terms in all the formulas that export has decided so far. Its time grows with
+            this count, which is the same on every machine.
     """
 
     def __init__(self, opened: Sequence[dict[str, Any]] = ()) -> None:
         self.names: dict[Any, str] = {}
         self.input_shape: Sequence[Any] = ()
         self.opened = opened
+        self.effort = 0
         self._found: dict[str, Condition] = {}
 
     @property
@@ -115,6 +127,9 @@ class Recorder:
             yield
 
     def _note(self, asked: Any, value: Any, is_new: bool, frame: FrameType) -> None:
+        self.effort += sum(1 for _ in sympy.preorder_traversal(asked))
+        if self.effort > MOST_EFFORT:
+            raise TooIntricate("the formulas for its sizes grew too long to reason about")
         if not asked.free_symbols <= self.names.keys():
             return
         call = torch_private.call_in_progress(frame)

@@ -12,7 +12,9 @@ import jax
 import torch
 
 from jaxseg.converters import export, families, nested, outputs, reference, script
+from jaxseg.converters.copying import Copy
 from jaxseg.converters.outputs import Head
+from jaxseg.converters.randomness import converting
 from jaxseg.converters.signature import Signature
 from jaxseg.converters.source import Options, Rebuilt, Source
 from jaxseg.converters.verify import Check, verify
@@ -58,7 +60,9 @@ def convert_module(
         raise JaxsegError("kwargs are fixed, so they hold no tensors. List those in input_shape.")
     examples = [torch.empty(2, *shape), *map(_example, others, range(len(others)))]
     options = Options(input_shape=tuple(shape), output=output)
-    return _convert(Rebuilt((module,)), options, None, Signature.of(examples, kwargs))[0]
+    # From here on the caller's module is not even read, so another thread may go on training it.
+    snapshot = Copy(reference.unwrap(module))
+    return _convert(Rebuilt((snapshot.module,)), options, None, Signature.of(examples, kwargs))[0]
 
 
 def _example(described: Sequence[int] | torch.Tensor, seed: int) -> torch.Tensor:
@@ -79,6 +83,7 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
+@converting()
 @_collecting_rarely()
 def _convert(
     network: Rebuilt,

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import torch
 
-from jaxseg.converters import branches, reference, sizes, train_check, train_output
+from jaxseg.converters import branches, failures, reference, sizes, train_check, train_output
 from jaxseg.converters.capture import Capture, Subject, first_capture
 from jaxseg.converters.conditions import Kind
 from jaxseg.converters.outputs import Head
+from jaxseg.converters.randomness import converting
 from jaxseg.converters.signature import Signature
 from jaxseg.converters.tensors import TensorTable, float_type
 from jaxseg.display import by, few
@@ -22,6 +23,7 @@ from jaxseg.models.imported import Imported
 Json = dict[str, Any]
 
 
+@converting()
 def import_module(
     module: torch.nn.Module,
     input_shape: Sequence[int],
@@ -36,7 +38,7 @@ def import_module(
 
     first = first_capture(subject, spatial)
     captures = branches.explore(subject, first)
-    _tell_of_sizes(captures)
+    _tell_of_sizes(_narrowing(captures))
     training, record = _train_mode(subject, captures)
     if record.refusal:
         notice(f"The model predicts as in PyTorch, but cannot be trained. {record.refusal}")
@@ -63,20 +65,29 @@ def build(tensors: TensorTable, **fields: Any) -> Imported:
     return model
 
 
-def _tell_of_sizes(captures: Sequence[Capture]) -> None:
-    first = captures[0]
-    fixed = [c for c in first.conditions if c.kind == Kind.FIXED and c.number != "batch"]
+def _narrowing(captures: Sequence[Capture]) -> str | None:
+    """Which sizes will be refused though PyTorch may take them, and why."""
+    traced = by(captures[0].size[1:])
+    limit = branches.limit(captures)
+    fixed = branches.fixed_number(captures)
+    if fixed and limit:
+        return f"Only inputs such as {traced} were captured, because {limit}."
     if fixed:
-        where = f" at {fixed[0].line}" if fixed[0].line else ""
-        notice(
+        where = f" at {fixed.line}" if fixed.line else ""
+        return (
             f"The model's code uses the input's size as a plain number{where}, so its graph is "
-            f"fixed to inputs such as {by(first.size[1:])}."
+            f"fixed to inputs such as {traced}."
         )
-    elif (size := branches.uncaptured(captures)) and size[0] == first.size[0]:
+    size = branches.uncaptured(captures)
+    if size is None or size[0] != captures[0].size[0]:
+        return None
+    return f"Some sizes, such as {by(size[1:])}, were not captured, because {limit}."
+
+
+def _tell_of_sizes(narrowing: str | None, prefix: str = "") -> None:
+    if narrowing:
         notice(
-            f"The model's code depends on the input's size, and not every branch was captured (the "
-            f"limit is {branches.MOST_GRAPHS}, or {branches.MOST_SECONDS} seconds of searching). "
-            f"Some sizes, such as {by(size[1:])}, will be refused. --input-shape (in Python, "
+            f"{prefix}{narrowing} Other sizes will be refused. --input-shape (in Python, "
             "input_shape) chooses one that is sure to work."
         )
 
@@ -89,25 +100,27 @@ def _is_separable(subject: Subject, captures: Sequence[Capture]) -> bool:
     x = subject.example((6, *spatial))
     try:
         whole, part = (subject.head.of(subject.run(y)) for y in (x, x[-2:]))
-    except Exception:  # The model's own code may raise anything.
+    except Exception as error:  # The model's own code may raise anything.
+        failures.stop_if_out_of_memory(error)
         return False
     return reference.is_close(part, whole[-2:])
 
 
 def _train_mode(subject: Subject, evaluating: Sequence[Capture]) -> tuple[Json, TrainingRecord]:
     """The graphs to train with, and how their steps compare with the module's."""
-    captures, activated, remark = evaluating, None, ""
     try:
-        head, activated = train_output.find(
-            subject, subject.example(branches.step_size(evaluating[0]))
-        )
+        x = subject.example(branches.step_size(evaluating[0]))
+        head, activated = train_output.find(subject, x)
     except Exception as error:  # The model's own code may raise anything.
-        return branches.to_json(captures), _refused(train_check.failure(error))
+        return branches.to_json(evaluating), TrainingRecord(_failing(train_check.failure(error)))
     subject = replace(subject, head=head, train=True)
+    captures = evaluating
+    not_captured = None
     try:
         captures = branches.explore(subject, first_capture(subject, evaluating[0].size[1:]))
     except JaxsegError as error:  # The eval-mode graph may still do the same.
-        remark = f" In train mode: {error}"
+        failures.stop_if_out_of_memory(error)
+        not_captured = f"Its train mode differs from its eval mode, and was not captured. {error}"
 
     mode = branches.to_json(captures)
     verdicts: list[train_check.Verdict] = []
@@ -115,10 +128,13 @@ def _train_mode(subject: Subject, evaluating: Sequence[Capture]) -> tuple[Json, 
         capture = next(c for c in captures if c.translation and c.translation.graph is data)
         verdict = _compare(subject, capture, is_first=not verdicts)
         if verdict.difference:
-            if capture.unfollowed and not remark:
-                remark = f" It lacks {few(dict.fromkeys(capture.unfollowed))}."
-            return mode, _refused(verdict.difference, remark)
+            is_explained = not_captured and not verdict.has_failed
+            return mode, TrainingRecord(
+                not_captured if is_explained else _refusal(verdict, capture)
+            )
         verdicts.append(verdict)
+    if _narrowing(captures) != _narrowing(evaluating):
+        _tell_of_sizes(_narrowing(captures), prefix="For training: ")
     unreached = tuple(verdict.unreached for verdict in verdicts)
     return mode, TrainingRecord(None, verdicts[0].frozen, unreached, activated)
 
@@ -133,8 +149,17 @@ def _compare(subject: Subject, capture: Capture, is_first: bool) -> train_check.
     return train_check.compare(subject, graph, size)
 
 
-def _refused(difference: str, remark: str = "") -> TrainingRecord:
-    return TrainingRecord(
-        f"Compared with PyTorch, {difference}.{remark} Rewrite that with plain tensor ops and "
-        "convert the model again, or train it in PyTorch."
+def _refusal(verdict: train_check.Verdict, capture: Capture) -> str:
+    if verdict.is_our_fault:
+        return f"{verdict.difference}. {failures.ours()}"
+    if verdict.has_failed:
+        return _failing(str(verdict.difference))
+    lacks = f" It lacks {few(dict.fromkeys(capture.unfollowed))}." if capture.unfollowed else ""
+    return (
+        f"Compared with PyTorch, {verdict.difference}.{lacks} Rewrite that with plain tensor ops "
+        "and convert the model again, or train it in PyTorch."
     )
+
+
+def _failing(failure: str) -> str:
+    return f"In PyTorch, on the CPU, {failure}. Fix that, and convert the model again."

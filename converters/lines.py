@@ -12,10 +12,12 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_NOT_THE_MODEL = tuple(Path(str(file)).parent for file in (torch.__file__, np.__file__, __file__))
+_LIBRARIES = (torch.__file__, np.__file__, sympy.__file__, __file__)
+_NOT_THE_MODEL = tuple(Path(str(file)).parent for file in _LIBRARIES)
 
 
 @cache
@@ -31,16 +33,17 @@ def named(file: str, line: int | str) -> str:
     return f"{'/'.join(Path(file).parts[-2:])}:{line}"
 
 
-def of_trace(trace: str) -> str:
+def of_trace(trace: str, only_models: bool = False) -> str:
     """The innermost line of a printed stack that is the model's, or else PyTorch's."""
     frames = [f for f in _FRAME.findall(trace) if Path(__file__).parent not in Path(f[0]).parents]
     theirs = [frame for frame in frames if is_models(frame[0])]
-    return named(*(theirs or frames)[-1]) if frames else ""
+    candidates = theirs if theirs or only_models else frames
+    return named(*candidates[-1]) if candidates else ""
 
 
-def of_error(error: BaseException) -> str:
+def of_error(error: BaseException, only_models: bool = False) -> str:
     """The model's line that an error came from."""
-    return of_trace("".join(traceback.format_tb(error.__traceback__)[1:]))
+    return of_trace("".join(traceback.format_tb(error.__traceback__)[1:]), only_models)
 
 
 def models_frame(frame: FrameType | None) -> FrameType | None:

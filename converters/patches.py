@@ -1,4 +1,7 @@
-"""Temporary changes that let one capture of a model serve every size."""
+"""Changes to a copy of a model that let one capture serve every size.
+
+A patch that changes a library, and not the copy, puts its undoing on the stack that it is given.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from jaxseg.converters import stand_ins
+from jaxseg.converters import reference, references, stand_ins
+from jaxseg.converters.copying import Copy
 from jaxseg.converters.markers import call_with_open_sizes
-from jaxseg.converters.reference import borrowed
+from jaxseg.converters.threads import replaced_here
 
 
 def _fastai_block(block: Any, undo: ExitStack) -> None:
@@ -21,8 +25,7 @@ def _fastai_block(block: Any, undo: ExitStack) -> None:
     def always_resize(_: nn.Module, inputs: Any, up: torch.Tensor) -> torch.Tensor:
         return F.interpolate(up, block.hook.stored.shape[-2:], mode="nearest")
 
-    undo.enter_context(block.shuf.register_forward_hook(always_resize))
-    undo.callback(setattr, block.hook, "stored", block.hook.stored)
+    block.shuf.register_forward_hook(always_resize)
 
 
 def _fastai_resize(layer: Any, undo: ExitStack) -> None:
@@ -48,8 +51,8 @@ def _monai_upcat(block: Any, undo: ExitStack) -> None:
     def note_skip(_: nn.Module, args: Any, kwargs: Any) -> None:
         skips.append(args[1] if len(args) > 1 else kwargs["x_e"])
 
-    undo.enter_context(block.register_forward_pre_hook(note_skip, with_kwargs=True))
-    undo.enter_context(block.upsample.register_forward_hook(pad_to_skip))
+    block.register_forward_pre_hook(note_skip, with_kwargs=True)
+    block.upsample.register_forward_hook(pad_to_skip)
 
 
 def _monai_swin(model: Any, undo: ExitStack) -> None:
@@ -74,13 +77,13 @@ def _timm_positions(model: Any, undo: ExitStack) -> None:
         grid = F.interpolate(grid, new_size, mode="bicubic", antialias=True)
         return torch.cat([tokens, grid.movedim(1, -1).flatten(1, 2)], 1)
 
-    undo.enter_context(mock.patch("timm.models.vision_transformer.resample_abs_pos_embed", resized))
+    library = sys.modules["timm.models.vision_transformer"]
+    undo.enter_context(replaced_here(library, "resample_abs_pos_embed", resized))
 
 
 def _smp_model(model: Any, undo: ExitStack) -> None:
     """smp skips its own size check during export, so the graph would lack those guards."""
-    check = model.register_forward_pre_hook(lambda _, args: model.check_input_shape(args[0]))
-    undo.enter_context(check)
+    model.register_forward_pre_hook(lambda _, args: model.check_input_shape(args[0]))
 
 
 def _same_padding(layer: Any, undo: ExitStack) -> None:
@@ -96,7 +99,8 @@ def _same_padding(layer: Any, undo: ExitStack) -> None:
             shape[axis] += total * gap
         return call_with_open_sizes("constant_pad_nd.default", x, [x, amounts, 0], shape)
 
-    undo.enter_context(mock.patch(f"{type(layer).__module__}.apply_tf_padding", padded))
+    library = sys.modules[type(layer).__module__]
+    undo.enter_context(replaced_here(library, "apply_tf_padding", padded))
 
 
 def _torchvision_normalize(layer: Any, undo: ExitStack) -> None:
@@ -136,17 +140,18 @@ _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
 
 
 @contextmanager
-def exportable(module: nn.Module, train: bool | None, dtype: torch.dtype) -> Iterator[ExitStack]:
-    """Patch a module, set its mode and put its floats on the CPU as `dtype`. Then undo it all."""
-    replaced = stand_ins.find(module)
-    with borrowed(module, train, dtype) as undo:
-        for part in module.modules():
+def exportable(module: nn.Module, train: bool | None, dtype: torch.dtype) -> Iterator[Copy]:
+    """A patched copy of a module, in a mode, and with its floats as `dtype`."""
+    copy = reference.prepared(module, train, dtype)
+    with ExitStack() as undo:
+        undo.callback(references.drop_fake_tensors, copy.shared_state)
+        for part in copy.module.modules():
             if patch := _PATCHES.get(stand_ins.kind(part)):
                 patch(part, undo)
-        for block, stand_in in replaced.items():
-            stand_in.install(block, undo)
+        for block, stand_in in stand_ins.find(module).items():
+            stand_in.install(copy.copy_of(block))
         if masking := sys.modules.get("transformers.masking_utils"):
             # Under export it would build a mask of all pairs of tokens, which hides none of them.
             name = "is_torchdynamo_exporting"
             undo.enter_context(mock.patch.object(masking, name, lambda: False, create=True))
-        yield undo
+        yield copy

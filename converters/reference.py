@@ -1,17 +1,18 @@
 """Running the original PyTorch module, on the CPU, without changing it."""
 
-import copy
 import math
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from jaxseg.converters import failures
+from jaxseg.converters.copying import Copy
 from jaxseg.converters.messages import gist
+from jaxseg.converters.randomness import seeded
 from jaxseg.converters.signature import Signature
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError
@@ -101,61 +102,20 @@ def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
                     yield name, tensor
 
 
-@contextmanager
-def borrowed(
-    module: torch.nn.Module, train: bool | None, dtype: torch.dtype
-) -> Iterator[ExitStack]:
-    """Set a module's mode, and give it copies of its tensors, on the CPU with floats as `dtype`.
+def prepared(module: torch.nn.Module, train: bool | None, dtype: torch.dtype) -> Copy:
+    """A copy of a module to run, in a mode, and with its floats as `dtype`.
 
-    With `train` None, each part stays in the mode that it has. All is undone after, with whatever
-    is added to the stack. A copy of the module would not do, because hooks that are closures go on
-    using the original.
+    With `train` None, each part stays in the mode that it has.
     """
-    with ExitStack() as undo:
-        for part in module.modules():
-            # A forward pass may leave tensors in attributes, as spectral norm's does.
-            for held in (vars(part), *vars(part).values()):
-                if isinstance(held, dict):
-                    undo.callback(held.update, dict(held))
-                    undo.callback(held.clear)
-                elif isinstance(held, list):
-                    undo.callback(held.__setitem__, slice(None), list(held))
-        plain = [tensor for _, tensor in plain_tensors(module)]
-        for tensor in (*module.parameters(), *module.buffers(), *plain):
-            _lend(tensor, dtype, undo)
-        # An exported program has one mode, and refuses to change it.
-        with suppress(NotImplementedError):
-            if train is not None:
-                module.train(train)
-        yield undo
-
-
-def _lend(tensor: torch.Tensor, dtype: torch.dtype, undo: ExitStack) -> None:
-    if tensor.is_leaf:
-        undo.callback(_restore_autograd, tensor, tensor.requires_grad, tensor.grad)
-        tensor.grad = None
-    undo.callback(setattr, tensor, "data", tensor.data)
-    tensor.data = tensor.data.to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
-
-
-def _restore_autograd(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:
-    if not tensor.is_leaf:  # A buffer that was updated in place from a tensor with a gradient.
-        tensor.detach_()
-    tensor.requires_grad_(requires_grad)
-    tensor.grad = grad
-
-
-@contextmanager
-def seeded(seed: int = 0) -> Iterator[None]:
-    """Draw the same random numbers in PyTorch each time, and leave all generators as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    copy = Copy(module)
+    for tensor in held_tensors(copy.module).values():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+    # An exported program has one mode, and refuses to change it.
+    with suppress(NotImplementedError):
+        if train is not None:
+            copy.module.train(train)
+    return copy
 
 
 def run(
@@ -166,20 +126,21 @@ def run(
     signature: Signature = ONE_IMAGE,
 ) -> Any:
     """The module's outputs in the type of `x`, with its parameters times `gain`."""
-    with ExitStack() as stack, torch.no_grad(), warnings.catch_warnings():
+    copy = prepared(module, train, x.dtype)
+    if gain != 1:
+        for parameter in copy.module.parameters():
+            parameter.data = parameter.data * gain
+    with nullcontext() if train is False else seeded():
+        return call(copy, x, signature)
+
+
+def call(copy: Copy, x: torch.Tensor, signature: Signature = ONE_IMAGE) -> Any:
+    """The outputs of a prepared copy, which keeps whatever the call changes in it."""
+    # TorchScript's profiling costs more than the one run that it would speed up.
+    with torch.no_grad(), torch.jit.optimized_execution(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if isinstance(module, torch.jit.ScriptModule):
-            module = copy.deepcopy(module).to("cpu", x.dtype).train(bool(train))
-            # Profiling costs more than the one run that it would speed up.
-            stack.enter_context(torch.jit.optimized_execution(False))
-        else:
-            stack.enter_context(borrowed(module, train, x.dtype))
-        if train is not False:
-            stack.enter_context(seeded())
-        for parameter in module.parameters() if gain != 1 else ():
-            parameter.data.mul_(gain)
         # Some models scale their input in place.
-        return signature.call(module, signature.inputs(x.clone()))
+        return signature.call(copy.module, signature.inputs(x.clone()))
 
 
 def gives_probabilities(output_with_gain: Callable[[float], torch.Tensor]) -> bool:
@@ -208,6 +169,7 @@ def first_run(
         try:
             return trial, run(module, probe(trial), signature=signature)
         except Exception as error:  # The model's own code may raise anything.
+            failures.stop_if_out_of_memory(error)
             errors.append(error)
     raise JaxsegError(
         f"The model fails in PyTorch on an input of {by(shapes[0])}"

@@ -1,14 +1,14 @@
 """Which blocks of a model have a stand-in that has been seen to give the block's own answer."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from jaxseg.converters import nested, reference
+from jaxseg.converters import failures, nested, reference
+from jaxseg.converters.randomness import seeded
 from jaxseg.converters.swin import STAND_INS, StandIn
 
 # For each block that was compared: whether its stand-in agreed.
@@ -53,15 +53,16 @@ def _maps(channels: int, window: Sequence[int]) -> list[torch.Tensor]:
 
 def _agrees(block: nn.Module, stand_in: StandIn) -> bool:
     def result(arguments: tuple[Any, ...], is_replaced: bool) -> torch.Tensor:
-        # Each call borrows the block anew, because some change their own window.
-        with reference.borrowed(block, False, torch.float32), ExitStack() as undo:
-            if is_replaced:
-                stand_in.install(block, undo)
-            return next(iter(nested.tensors(block(*arguments)).values()))
+        # Each call has a new copy, because some blocks change their own window.
+        copy = reference.prepared(block, False, torch.float32)
+        if is_replaced:
+            stand_in.install(copy.module)
+        return next(iter(nested.tensors(copy.module(*arguments)).values()))
 
     try:
-        with torch.no_grad(), reference.seeded():
+        with torch.no_grad(), seeded():
             trials = stand_in.trials(block, _maps)
             return all(reference.is_close(result(t, True), result(t, False)) for t in trials)
-    except Exception:  # Another version of the library may fail in any way.
+    except Exception as error:  # Another version of the library may fail in any way.
+        failures.stop_if_out_of_memory(error)
         return False

@@ -6,10 +6,8 @@ A library may change, so `stand_ins` gives one only after comparing it with the 
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -25,14 +23,10 @@ Maps = Callable[[int, Sequence[int]], list[Tensor]]
 
 @dataclass(frozen=True)
 class StandIn:
-    """`install` changes a block. `trials` gives the arguments of calls to compare it on."""
+    """`install` changes a block's copy. `trials` gives the arguments of calls to compare it on."""
 
-    install: Callable[[Any, ExitStack], None]
+    install: Callable[[Any], None]
     trials: Callable[[Any, Maps], list[tuple[Any, ...]]]
-
-
-def _replace(owner: Any, name: str, function: Callable[..., Any], undo: ExitStack) -> None:
-    undo.enter_context(mock.patch.object(owner, name, function))
 
 
 def _heads(qkv: Tensor, heads: int) -> Sequence[Tensor]:
@@ -80,7 +74,7 @@ def _classic_v2(attention: Any, x: Tensor, windows: Windows) -> Tensor:
     return windows.joined(attention.proj_drop(attention.proj(y)))
 
 
-def _monai_layer(layer: Any, undo: ExitStack) -> None:
+def _monai_layer(layer: Any) -> None:
     """The layer makes the mask for all its blocks, so it is replaced with them."""
 
     def attention_of(block: Any) -> Callable[..., Tensor]:
@@ -94,12 +88,12 @@ def _monai_layer(layer: Any, undo: ExitStack) -> None:
         return (x if layer.downsample is None else layer.downsample(x)).movedim(-1, 1)
 
     for block in layer.blocks:
-        _replace(block, "forward_part1", attention_of(block), undo)
-    _replace(layer, "forward", forward, undo)
+        block.forward_part1 = attention_of(block)
+    layer.forward = forward
 
 
 def _timm_block(attend: Callable[..., Tensor]) -> StandIn:
-    def install(block: Any, undo: ExitStack) -> None:
+    def install(block: Any) -> None:
         original, is_fixed = block._attn, block.attn_mask is not None
 
         def attention(x: Tensor) -> Tensor:
@@ -108,7 +102,7 @@ def _timm_block(attend: Callable[..., Tensor]) -> StandIn:
             windows = Windows(x, block.window_size, block.shift_size, partition.SHIFT_FIRST)
             return attend(block.attn, x, windows)
 
-        _replace(block, "_attn", attention, undo)
+        block._attn = attention
 
     def trials(block: Any, maps: Maps) -> list[tuple[Any, ...]]:
         found = maps(block.dim, block.window_size)
@@ -119,7 +113,7 @@ def _timm_block(attend: Callable[..., Tensor]) -> StandIn:
     return StandIn(install, trials)
 
 
-def _torchvision_attention(attention: Any, undo: ExitStack) -> None:
+def _torchvision_attention(attention: Any) -> None:
     is_3d, is_v2 = len(attention.window_size) == 3, hasattr(attention, "logit_scale")
     rule = partition.SHRUNK if is_3d else partition.AXIS_UNSHIFTED
 
@@ -136,10 +130,10 @@ def _torchvision_attention(attention: Any, undo: ExitStack) -> None:
         y = F.linear(y, attention.proj.weight, attention.proj.bias)
         return windows.joined(F.dropout(y, attention.dropout, attention.training))
 
-    _replace(attention, "forward", forward, undo)
+    attention.forward = forward
 
 
-def _transformers_layer(layer: Any, undo: ExitStack) -> None:
+def _transformers_layer(layer: Any) -> None:
     attention, side = layer.attention, layer.window_size
 
     def forward(tokens: Tensor, size: Any, always_partition: bool = False, **_: Any) -> Any:
@@ -156,10 +150,10 @@ def _transformers_layer(layer: Any, undo: ExitStack) -> None:
         tokens = tokens + layer.drop_path(y.view(tokens.shape))
         return layer.dropout(layer.mlp(layer.layernorm_after(tokens))) + tokens, None
 
-    _replace(layer, "forward", forward, undo)
+    layer.forward = forward
 
 
-def _transformers_layer_v2(layer: Any, undo: ExitStack) -> None:
+def _transformers_layer_v2(layer: Any) -> None:
     attention, layout = layer.attention.self, ([layer.window_size] * 2, [layer.shift_size] * 2)
     heads = attention.num_attention_heads
 
@@ -176,7 +170,7 @@ def _transformers_layer_v2(layer: Any, undo: ExitStack) -> None:
         y = layer.layernorm_after(layer.output(layer.intermediate(tokens)))
         return (tokens + layer.drop_path(y),)
 
-    _replace(layer, "forward", forward, undo)
+    layer.forward = forward
 
 
 def _as_tokens(maps: Sequence[Tensor], *more: Any) -> list[tuple[Any, ...]]:
@@ -205,10 +199,10 @@ def _padded(x: Tensor, multiples: Sequence[int], last: int) -> Tensor:
     return call_with_open_sizes("constant_pad_nd.default", x, [x, amounts, 0], shape)
 
 
-def _merging(merging: Any, undo: ExitStack) -> None:
+def _merging(merging: Any) -> None:
     """Its own padding then adds nothing, and needs no branch."""
     forward = merging.forward
-    _replace(merging, "forward", lambda x: forward(_padded(x, [2] * (x.dim() - 2), -2)), undo)
+    merging.forward = lambda x: forward(_padded(x, [2] * (x.dim() - 2), -2))
 
 
 def _merging_trials(merging: Any, maps: Maps) -> list[tuple[Any, ...]]:
@@ -216,7 +210,7 @@ def _merging_trials(merging: Any, maps: Maps) -> list[tuple[Any, ...]]:
     return [(x,) for x in maps(merging.dim, [2] * dims)]
 
 
-def _transformers_merging(merging: Any, undo: ExitStack) -> None:
+def _transformers_merging(merging: Any) -> None:
     is_v2 = len(merging.norm.weight) == merging.reduction.out_features
 
     def forward(tokens: Tensor, size: Any) -> Tensor:
@@ -227,11 +221,11 @@ def _transformers_merging(merging: Any, undo: ExitStack) -> None:
         x = x.view(batch, count, 2, 2, channels).transpose(2, 3).flatten(2)
         return merging.norm(merging.reduction(x)) if is_v2 else merging.reduction(merging.norm(x))
 
-    _replace(merging, "forward", forward, undo)
+    merging.forward = forward
 
 
-def _transformers_patches(patches: Any, undo: ExitStack) -> None:
-    _replace(patches, "maybe_pad", lambda x, *_: _padded(x, patches.patch_size, -1), undo)
+def _transformers_patches(patches: Any) -> None:
+    patches.maybe_pad = lambda x, *_: _padded(x, patches.patch_size, -1)
 
 
 def _channels_first(maps: Sequence[Tensor]) -> list[tuple[Any, ...]]:

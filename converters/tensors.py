@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import torch
 
+from jaxseg.converters.copying import identity
 from jaxseg.converters.reference import plain_tensors
 from jaxseg.errors import JaxsegError
 
@@ -37,7 +38,7 @@ class TensorTable:
         self._names: dict[Any, str] = {}
         self.nameless: list[str] = []
         self.has_outsiders = False
-        self._attributes = {_identity(tensor): name for name, tensor in attributes}
+        self._attributes = {identity(tensor): name for name, tensor in attributes}
         for name, tensor in {**state, **parameters}.items():
             if isinstance(tensor, torch.Tensor):
                 held = self._add(name, tensor, "parameter" if name in parameters else "buffer")
@@ -53,7 +54,7 @@ class TensorTable:
         return TensorTable({**state, **dict(module.named_buffers())}, dict(parameters), plain)
 
     def _add(self, name: str, tensor: torch.Tensor, kind: str) -> str:
-        held = self._names.setdefault(_identity(tensor) or name, name)
+        held = self._names.setdefault(identity(tensor) or name, name)
         if held == name:
             self._store(name, tensor, kind)
         return held
@@ -68,10 +69,10 @@ class TensorTable:
         name = self.aliases.get(name, name)
         if self.kinds.get(name, "constant") != "constant":
             return name
-        if (identity := _identity(tensor)) in self._names:
-            return self._names[identity]
-        if identity and identity in self._attributes:
-            return self._add(self._attributes[identity], tensor, "constant")
+        if (values := identity(tensor)) in self._names:
+            return self._names[values]
+        if values and values in self._attributes:
+            return self._add(self._attributes[values], tensor, "constant")
         # Export numbers constants afresh for each capture, so they are matched by value.
         array = _array("a constant", tensor)
         self.has_outsiders |= tensor.requires_grad
@@ -100,12 +101,6 @@ def float_type(tensors: Iterable[torch.Tensor]) -> torch.dtype:
     """The type that floats are stored in."""
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if is_double and jax.enable_x64.value else torch.float32
-
-
-def _identity(tensor: torch.Tensor) -> Any:
-    if tensor.layout != torch.strided or not tensor.numel():
-        return None
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _array(name: str, tensor: torch.Tensor) -> np.ndarray:

@@ -16,11 +16,15 @@ import torch
 import torch.fx.experimental._config as symbolic_config
 import torch.utils.checkpoint
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
+
+from jaxseg.converters.threads import replaced_here
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 tree_map, tree_map_only, tree_leaves = pytree.tree_map, pytree.tree_map_only, pytree.tree_leaves
@@ -36,6 +40,61 @@ def sizes_may_be_one() -> AbstractContextManager[Any]:
 def without_op_cache() -> AbstractContextManager[Any]:
     """With open sizes, looking up an op's result costs export more than working it out again."""
     return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
+def without_solving_for_sizes() -> AbstractContextManager[Any]:
+    """Skip export's last step, which solves the guards to suggest ranges for the sizes.
+
+    Capture keeps the guards as they are, and SymPy's solver fails on some ordinary ones.
+    """
+    from torch.export import _trace  # Slow to import, and not needed for every conversion.
+
+    def freeze(fake_mode: Any, **_: Any) -> None:
+        fake_mode.shape_env.frozen = True
+
+    return replaced_here(_trace, "produce_guards_and_solve_constraints", freeze)
+
+
+def is_fake(value: Any) -> bool:
+    """Whether this is one of the tensors without data that export runs a model on."""
+    return issubclass(type(value), FakeTensor)
+
+
+def as_class(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
+    """A tensor in a subclass. Unlike `as_subclass`, this makes no view, whose type must stay."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+def ignoring_subclasses() -> AbstractContextManager[Any]:
+    """Let ops on a subclass of `Tensor` run none of that class's own code."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+class DrawingFrom(TorchDispatchMode):
+    """Makes this thread's random ops use a generator, unless they are given one."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator = generator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and importing the compiler would take seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        names = [argument.name for argument in func._schema.arguments]
+        if "generator" not in names:
+            # Such an op, as `rand_like` is, calls another that does take a generator.
+            with self:
+                cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+                return func.redispatch(cpu, *args, **kwargs)
+        if len(args) <= names.index("generator") and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self.generator}
+        return func(*args, **kwargs)
 
 
 def expression(size: Any) -> Any:
@@ -120,7 +179,9 @@ def watching_sizes(listener: Listener) -> Iterator[None]:
         return call
 
     with ExitStack() as undo:
-        for name in ("guard_bool", "guard_int", "guard_float", "guard_size_oblivious"):
+        # Not every release has the last of these.
+        names = ("guard_bool", "guard_int", "guard_float", "guard_size_oblivious")
+        for name in filter(vars(SymNode).__contains__, names):
             undo.enter_context(mock.patch.object(SymNode, name, watched(getattr(SymNode, name))))
         yield
 
@@ -167,6 +228,11 @@ def set_grad_enabled_unseen(enabled: bool) -> None:
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     """What `register_hook` has added to a tensor."""
     return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `register_post_accumulate_grad_hook` has added to a tensor."""
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 @contextmanager
@@ -238,6 +304,7 @@ def plain_checkpoints(
     """Make `checkpoint(use_reentrant=False)` a plain call, inside `around(a way to repeat it)`."""
 
     def stand_in(*_: Any, **__: Any) -> Iterator[None]:
+        # A generator starts at the first `next`, so the frame above is that of `checkpoint`.
         caller = sys._getframe(1).f_locals
         function, args, kwargs = caller["function"], caller["args"], caller["kwargs"]
         with around(lambda: function(*args, **kwargs)):
@@ -245,7 +312,7 @@ def plain_checkpoints(
 
     names = (f"_checkpoint_without_reentrant_generator{end}" for end in ("_impl", ""))
     name = next(name for name in names if hasattr(torch.utils.checkpoint, name))
-    with mock.patch.object(torch.utils.checkpoint, name, stand_in):
+    with replaced_here(torch.utils.checkpoint, name, stand_in):
         yield
 
 

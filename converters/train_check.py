@@ -1,6 +1,5 @@
 """Comparing training steps of a captured graph with the module's own, both in PyTorch."""
 
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,13 +8,13 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jaxseg.converters import lines, reference
+from jaxseg.converters import failures, lines, randomness, reference
 from jaxseg.converters.capture import Subject
 from jaxseg.converters.messages import gist
+from jaxseg.converters.randomness import seeded
 from jaxseg.converters.replay import Tensors, replay
 from jaxseg.graph.program import StoredGraph
 from jaxseg.graph.structure import input_name
@@ -39,19 +38,28 @@ class StepResult:
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a graph differs from its module, if it does, and what else the steps showed."""
+    """How a graph differs from its module, if it does, and what else the steps showed.
+
+    Attributes:
+        has_failed: Whether a step raised an error, so that there was nothing to compare.
+        is_our_fault: Whether the error came from the graph or the comparison, and not the module.
+    """
 
     difference: str | None = None
     frozen: tuple[str, ...] = ()
     unreached: tuple[str, ...] = ()
+    has_failed: bool = False
+    is_our_fault: bool = False
 
 
 def compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
     """Take the same steps in both. A step that fails is a difference too."""
     try:
         return _compare(subject, graph, size)
-    except Exception as error:  # The model's own code may raise anything.
-        return Verdict(failure(error))
+    except Exception as error:  # A graph that is wrong may fail in any op.
+        failures.stop_if_out_of_memory(error)
+        difference = f"jaxseg could not repeat its training step ({gist(error)})"
+        return Verdict(difference, has_failed=True, is_our_fault=True)
 
 
 def _compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
@@ -60,13 +68,18 @@ def _compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdi
     with warnings.catch_warnings(), torch.set_grad_enabled(subject.has_backward):
         warnings.simplefilter("ignore")
         # A model that takes a logarithm or a root needs positive values.
-        if not subject.head.of(subject.run(x)).isfinite().all():
+        try:
+            is_finite = subject.head.of(subject.run(x)).isfinite().all()
+        except Exception as error:  # The model's own code may raise anything.
+            return Verdict(failure(error), has_failed=True)
+        if not is_finite:
             x = reference.probes(subject.channels, size, 0.1, 1.0).to(x.dtype)
         verdict = _Comparison(subject, graph, x)()
-        if verdict.difference:
+        if verdict.difference and not verdict.has_failed:
             # Not every model runs in float64.
             with suppress(RuntimeError), _DrawingIn(subject.dtype):
-                verdict = _Comparison(subject, graph, x.double())()
+                precise = _Comparison(subject, graph, x.double())()
+                verdict = verdict if precise.has_failed else precise
     return verdict
 
 
@@ -86,7 +99,12 @@ class _DrawingIn(TorchFunctionMode):
 
 class _Comparison:
     def __init__(self, subject: Subject, graph: StoredGraph, x: torch.Tensor) -> None:
-        self.subject, self.module, self.graph, self.x = subject, subject.module, graph, x
+        self.subject = subject
+        self.graph = graph
+        self.x = x
+        self.copy = reference.prepared(subject.module, subject.train, x.dtype)
+        self.module = self.copy.module
+        self.own_generators = self.copy.instances(randomness.PYTHON_GENERATORS)
         self.written = {node.writes for node in graph.nodes}
         kinds = subject.tensors.kinds
         self.parameters = [name for name in kinds if kinds[name] == "parameter"]
@@ -95,23 +113,25 @@ class _Comparison:
     def __call__(self) -> Verdict:
         tensors = self.subject.tensors.in_torch(self.x.dtype)
         unreached = set(self.parameters)
-        with reference.borrowed(self.module, self.subject.train, self.x.dtype):
-            before = self._attributes()
-            for step, scale in enumerate(self._steps(before)):
-                with reference.seeded(step):
-                    generators = _generators()
+        before = self._attributes()
+        for step, scale in enumerate(self._steps(before)):
+            with seeded(step):
+                generators = self._generators()
+                try:
                     expected = self._module_step(scale)
-                    if _generators() != generators:
-                        return Verdict(self._python_randomness())
-                actual = self._graph_step(tensors, scale, step)
-                nudged = partial(self._graph_step, tensors, scale * _NUDGE, step)
-                held = self._held()
-                frozen = tuple(name for name in self.parameters if not held[name].requires_grad)
-                if difference := self._difference(actual, expected, frozen, nudged):
-                    return Verdict(difference + (self._state(before) if step else ""), frozen)
-                tensors = actual.tensors
-                absent = {name: actual if name in frozen else expected for name in unreached}
-                unreached = {name for name, own in absent.items() if own.gradients[name] is None}
+                except Exception as error:  # The model's own code may raise anything.
+                    return Verdict(failure(error), has_failed=True)
+                if self._generators() != generators:
+                    return Verdict(self._python_randomness())
+            actual = self._graph_step(tensors, scale, step)
+            nudged = partial(self._graph_step, tensors, scale * _NUDGE, step)
+            held = self._held()
+            frozen = tuple(name for name in self.parameters if not held[name].requires_grad)
+            if difference := self._difference(actual, expected, frozen, nudged):
+                return Verdict(difference + (self._state(before) if step else ""), frozen)
+            tensors = actual.tensors
+            absent = {name: actual if name in frozen else expected for name in unreached}
+            unreached = {name for name, own in absent.items() if own.gradients[name] is None}
         return Verdict(None, frozen, tuple(name for name in self.parameters if name in unreached))
 
     def _steps(self, before: Mapping[Any, Any]) -> Iterator[float]:
@@ -154,7 +174,7 @@ class _Comparison:
     def _graph_step(self, tensors: Tensors, scale: float, seed: int) -> StepResult:
         leaves = {name: tensors[name].detach().requires_grad_() for name in self._real(tensors)}
         inputs, varied = self._inputs()
-        with reference.seeded(seed):
+        with seeded(seed):
             outputs, left = replay(self.graph, inputs, tensors | leaves)
             _backward(outputs, scale)
         leaves |= varied
@@ -245,14 +265,17 @@ class _Comparison:
             )
         return ""
 
+    def _generators(self) -> list[bytes]:
+        return randomness.python_state(self.own_generators)
+
     def _python_randomness(self) -> str:
-        line = self._line_that_changes(_generators)
+        line = self._line_that_changes(self._generators)
         return (
             f"the output depends on Python's or NumPy's random numbers, at {line}. Use torch.rand"
         )
 
     def _line_that_changes(self, snapshot: Callable[[], Any]) -> str:
-        with reference.seeded(), lines.changing(snapshot) as found, suppress(Exception):
+        with seeded(), lines.changing(snapshot) as found, suppress(Exception):
             self._module_step(1.0)
         return next(iter(found), "")
 
@@ -287,11 +310,7 @@ def _fingerprint(value: Any) -> Any:
     return value
 
 
-def _generators() -> Any:
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position
-
-
 def failure(error: Exception) -> str:
-    """A step that could not be taken, as a difference."""
+    """A step that the module itself could not take, as a difference."""
+    failures.stop_if_out_of_memory(error)
     return f"a training step fails at {lines.of_error(error)} ({gist(error)})"

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from jaxseg.converters import outputs, reference
-from jaxseg.converters.capture import Subject, quietly
+from jaxseg.converters.capture import Subject
 from jaxseg.converters.outputs import Head
+from jaxseg.converters.randomness import seeded
 from jaxseg.errors import JaxsegError
 
 # What eval mode may do to train mode's output, or undo.
@@ -26,14 +27,14 @@ def find(subject: Subject, x: torch.Tensor) -> tuple[Head, bool | None]:
 
     That is None if the two modes agree on it, so that the recipe decides for both.
     """
-    module = subject.module
     expected = subject.head.of(subject.run(x))
     # With norms and dropout as in eval mode, the right head matches the eval output exactly.
-    with reference.borrowed(module, True, x.dtype), reference.seeded(), torch.no_grad(), quietly():
-        for part in module.modules():
-            if isinstance(part, _MODAL):
-                part.eval()
-        found = subject.signature.call(module, subject.signature.inputs(x.clone()))
+    copy = reference.prepared(subject.module, True, x.dtype)
+    for part in copy.module.modules():
+        if isinstance(part, _MODAL):
+            part.eval()
+    with seeded():
+        found = reference.call(copy, x, subject.signature)
     heads = outputs.heads(found, x.shape)
     if not heads:
         raise JaxsegError(f"it returns {outputs.describe(outputs.tensors(found))}, and no map")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxseg.converters import reference, sizes
+from jaxseg.converters import failures, reference, sizes
+from jaxseg.converters.copying import Copy
 from jaxseg.converters.messages import gist
 from jaxseg.converters.outputs import Head
 from jaxseg.converters.signature import Signature
@@ -54,11 +55,14 @@ def verify(
 ) -> Check:
     """Compare `model` with the `module` it was made from at `input_shape`. Raise if they differ."""
 
-    def original(x: torch.Tensor) -> Arrays:
-        found = head.kept(reference.run(module, x, signature=signature))
+    def outputs_of(copy: Copy, x: torch.Tensor) -> Arrays:
+        outputs = head.kept(reference.call(copy, x, signature))
         # Beside its scores, a model's own choice of classes may fall either way at a tie.
-        scores = {name: y for name, y in found.items() if y.is_floating_point()}
-        return {name: _as_array(y, x.dim()) for name, y in (scores or found).items()}
+        scores = {name: y for name, y in outputs.items() if y.is_floating_point()}
+        return {name: _as_array(y, x.dim()).copy() for name, y in (scores or outputs).items()}
+
+    def original(x: torch.Tensor) -> Arrays:
+        return outputs_of(reference.prepared(module, False, x.dtype), x)
 
     def check_at(x: torch.Tensor, expected: Arrays) -> Check:
         inputs = [_as_array(each, x.dim()) for each in signature.inputs(x)]
@@ -67,6 +71,15 @@ def verify(
 
     channels, *traced = input_shape
     x, expected = _example(original, channels, _sizes(model, tuple(traced)))
+    # A converted model remembers nothing between calls, so the module must not either.
+    copy = reference.prepared(module, False, x.dtype)
+    outputs_of(copy, x)
+    if _error(outputs_of(copy, x), expected) > TOLERANCE:
+        raise JaxsegError(
+            "The PyTorch model gives different outputs for the same input in eval mode, so no "
+            "conversion could agree with it. Turn off its dropout, its noise, or whatever it "
+            "keeps from one call to the next."
+        )
     check = check_at(x, expected)
     for size in _other_branches(model, x.shape[2:]):
         check_at(*_example(original, channels, [size]))
@@ -106,11 +119,6 @@ def compare(
     size = tuple(x.shape[2:])
     check = Check(size, devices, _error(actual, expected), TOLERANCE)
     if not check.error <= check.limit:
-        if _error(original(x), expected) > TOLERANCE:
-            raise JaxsegError(
-                "The PyTorch model gives different outputs for the same input in eval mode, so a "
-                "conversion cannot be checked. Turn off its dropout or noise."
-            )
         with suppress(RuntimeError):  # Not every model runs in float64.
             precise = {name: y for name, y in original(x.double()).items() if name in expected}
             limit = max(TOLERANCE, ROUNDING_FACTOR * _error(expected, precise))
@@ -133,6 +141,7 @@ def _example(
                 if all(np.isfinite(y).all() for y in expected.values()):
                     return x, expected
         except Exception as error:  # The model's own check of its input, of any type.
+            failures.stop_if_out_of_memory(error)
             failure = gist(error)
             continue
         failure = "its output has NaN or infinite values, as after training that diverged"
@@ -169,7 +178,5 @@ def _error(actual: Arrays, expected: Arrays) -> float:
 
 def _differs(how: str) -> JaxsegError:
     return JaxsegError(
-        f"The converted model differs from PyTorch ({how}), so it is not used. If the model's "
-        "code depends on the input's size or values, simplify that part. Otherwise this is a "
-        "fault in jaxseg: please report it, with the model's code."
+        f"The converted model differs from PyTorch ({how}), so it is not used. {failures.ours()}"
     )

@@ -35,6 +35,11 @@ def load(source: Source) -> Rebuilt:
 
 def read(path: Path, *, trust: bool) -> Any:
     """Load the file. Unless trusted, it may do nothing but compute."""
+    if not hasattr(torch.jit, "load"):
+        raise JaxsegError(
+            f"{path} is TorchScript, which PyTorch {torch.__version__} no longer loads. Convert "
+            "it with an earlier one: pip install 'jaxseg[convert]'"
+        )
     try:
         if not trust:
             _check_text(path)

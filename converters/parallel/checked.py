@@ -12,6 +12,7 @@ from jaxseg.converters import branches, lines, mending, nested, torch_private, t
 from jaxseg.converters.capture import Capture, Subject, capture_at, first_capture
 from jaxseg.converters.messages import gist
 from jaxseg.converters.parallel import onlookers
+from jaxseg.converters.randomness import seeded
 from jaxseg.converters.replay import replay
 from jaxseg.display import by, few
 from jaxseg.errors import JaxsegError, notice
@@ -128,7 +129,7 @@ def _reached(
     named = {n: t for n, t in tensors.items() if subject.tensors.kinds[n] == "parameter"}
     named |= {input_name(number): x for number, x in enumerate(inputs)}
     names = {id(x.requires_grad_()): name for name, x in named.items() if x.is_floating_point()}
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with seeded(), torch.enable_grad():
         outputs = replay(graph, inputs, tensors)[0]
     return {
         name: frozenset(names[id(leaf)] for leaf in torch_private.leaves_behind(y))

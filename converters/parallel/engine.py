@@ -18,6 +18,7 @@ from jaxseg.converters.parallel.checked import Checked, checked
 from jaxseg.converters.parallel.crossing import to_jax
 from jaxseg.converters.parallel.program import KEY, GraphFunction, check_compiled, jax_inputs
 from jaxseg.converters.parallel.step import ADVICE, ShardedCall
+from jaxseg.converters.randomness import converting
 from jaxseg.converters.signature import Signature
 from jaxseg.converters.tensors import TensorTable
 from jaxseg.errors import JaxsegError, notice
@@ -124,7 +125,7 @@ class Engine:
                 f"SpatialParallel captures and compiles the model again whenever {name} changes. "
                 "Keep a number that changes often in a buffer, or pass it as a tensor."
             )
-        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with converting(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             found = self._capture(signature, x, has_backward)
         # Running the module may have changed what its hooks hold, so the key is taken anew.
         self._captures[settings.settings(self.module, signature, has_backward)] = [*known, found]

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 import torch
 
-from jaxseg.converters import reference, verify
+from jaxseg.converters import verify
 from jaxseg.converters.capture import Subject
 from jaxseg.converters.parallel.checked import Checked
 from jaxseg.converters.parallel.crossing import to_jax
+from jaxseg.converters.randomness import seeded
 from jaxseg.converters.replay import replay
 from jaxseg.graph.context import Context
 from jaxseg.graph.interpret import Interpreter
@@ -75,7 +76,7 @@ def check_compiled(subject: Subject, checked: Checked, runtime: Runtime) -> None
 
     def in_pytorch(x: torch.Tensor, seed: int = 0) -> dict[str, np.ndarray]:
         inputs, tensors = subject.signature.inputs(x), subject.tensors.in_torch(x.dtype)
-        with torch.no_grad(), reference.seeded(seed):
+        with torch.no_grad(), seeded(seed):
             outputs = replay(checked.graph, inputs, tensors)[0]
         return {name: y.numpy() for name, y in outputs.items() if y.is_floating_point()}
 

@@ -136,10 +136,15 @@ class StoredGraph:
 
 @dataclass(frozen=True)
 class Mode:
-    """The model in eval or in train mode: its graphs, and the paths that choose among them."""
+    """The model in eval or in train mode: its graphs, and the paths that choose among them.
+
+    Attributes:
+        limit: Why some sizes have no graph, if the cause is in jaxseg and not in the model.
+    """
 
     graphs: tuple[StoredGraph, ...]
     paths: tuple[CodePath, ...]
+    limit: str | None = None
 
     def graph_number(self, size: Sequence[int]) -> int | None:
         """Which graph holds for `(batch, *spatial)`, if any does."""
@@ -217,7 +222,7 @@ class Program:
         paths = tuple(map(_path, data["paths"]))
         if {path.graph for path in paths} - {None} != set(range(len(graphs))) or not graphs:
             raise JaxsegError("The graph's paths do not lead to its graphs.")
-        return Mode(graphs, paths)
+        return Mode(graphs, paths, str(data["limit"]) if "limit" in data else None)
 
 
 def _from_version_1(data: Mapping[str, Any]) -> dict[str, Any]:

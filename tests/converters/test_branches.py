@@ -62,17 +62,17 @@ def test_beyond_the_limit_a_size_is_refused_with_those_that_work(monkeypatch, ca
 
     monkeypatch.setattr(branches, "MOST_GRAPHS", 2)
     model = import_module(WithConv(stepped), (2, 20, 28))
-    assert "the limit is 2" in caplog.text
+    assert "ends at 2 graphs" in caplog.text
     with pytest.raises(JaxsegError, match=r"test_branches.py:\d+.*work include 899x28") as refusal:
         Predictor(model).logits(picture((1, 1000, 28, 2)))
     assert "PyTorch" not in str(refusal.value)
 
 
-def test_a_search_that_runs_out_of_time_keeps_what_it_found(monkeypatch, caplog):
-    monkeypatch.setattr(branches, "MOST_SECONDS", 0)
+def test_a_search_that_has_exported_its_share_of_ops_keeps_what_it_found(monkeypatch, caplog):
+    monkeypatch.setattr(branches, "MOST_OPS", 1)
     module = WithConv(lambda conv, x: conv(x) * (1 if x.shape[2] < 70 else 2))
     model = import_module(module, (2, 20, 28))
-    assert "0 seconds of searching" in caplog.text
+    assert "exports or 1 ops" in caplog.text
     x = picture((1, 69, 31, 2))
     assert error(Predictor(model).logits(x), run(module, x)) < 1e-5
     with pytest.raises(JaxsegError, match="work include 69x28"):

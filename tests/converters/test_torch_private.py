@@ -7,6 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 from torch.utils.checkpoint import checkpoint
 
 from jaxseg.converters import torch_private
@@ -43,6 +44,17 @@ def test_export_keeps_no_results_of_ops():
     assert FakeTensorMode.cache_info().misses == 0
     exported(lambda conv, x: conv(x) + 1)
     assert FakeTensorMode.cache_info().misses > 0
+
+
+def test_export_solves_nothing(monkeypatch):
+    def fail(_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(DimConstraints, "solve", fail)
+    with torch_private.without_solving_for_sizes():
+        exported(lambda conv, x: conv(x))
+    with pytest.raises(NotImplementedError):
+        exported(lambda conv, x: conv(x))
 
 
 def test_a_composite_op_decomposes():

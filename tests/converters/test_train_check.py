@@ -10,6 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 import jaxseg
@@ -164,8 +165,9 @@ def test_a_gradient_that_is_only_rounding_needs_no_steps_in_float64():
     module = nn.Sequential(nn.Conv2d(2, 8, 1), nn.BatchNorm2d(8), nn.ELU(inplace=True))
     nn.init.constant_(module[0].bias, 10)
     types = set()
-    module.register_forward_pre_hook(lambda _, inputs: types.add(inputs[0].dtype))
-    assert import_module(module, (2, 48, 64)).program.training.refusal is None
+    # A hook of the module's own would be copied with it, and fill a copy of the set.
+    with register_module_forward_pre_hook(lambda _, inputs: types.add(inputs[0].dtype)):
+        assert import_module(module, (2, 48, 64)).program.training.refusal is None
     assert types == {torch.float32}
 
 
