@@ -42,6 +42,7 @@ def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple
     return model, check
 
 
+@reference.default_modes()
 def convert_module(
     module: Any, input_shape: Sequence[Any], output: str | int | None, kwargs: Mapping[str, Any]
 ) -> Any:

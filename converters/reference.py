@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,15 @@ def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
                     yield name, tensor
+
+
+@contextmanager
+def default_modes() -> Iterator[None]:
+    """Set aside the caller's inference mode, autocast and default device."""
+    is_on_cpu = torch.get_default_device().type == "cpu"
+    device = nullcontext() if is_on_cpu else torch.device("cpu")
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), device:
+        yield
 
 
 def prepared(module: torch.nn.Module, train: bool | None, dtype: torch.dtype) -> Copy:

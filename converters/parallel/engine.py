@@ -125,7 +125,7 @@ class Engine:
                 f"SpatialParallel captures and compiles the model again whenever {name} changes. "
                 "Keep a number that changes often in a buffer, or pass it as a tensor."
             )
-        with converting(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with converting(), reference.default_modes():
             found = self._capture(signature, x, has_backward)
         # Running the module may have changed what its hooks hold, so the key is taken anew.
         self._captures[settings.settings(self.module, signature, has_backward)] = [*known, found]

@@ -108,6 +108,16 @@ def test_a_size_that_memory_does_not_allow_is_not_taken_for_one_that_pytorch_rej
         model.fit_size((9, 9))
 
 
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
+def test_the_callers_modes_change_nothing(mode):
+    module = WithConv(lambda conv, x: conv(x))
+    with mode():
+        model = jaxseg.from_torch(module, SHAPE)
+    assert model.program == import_module(module, SHAPE).program
+
+
 def test_too_much_reasoning_about_sizes_is_counted_and_told(monkeypatch, caplog):
     monkeypatch.setattr(conditions, "MOST_EFFORT", 8)
     import_module(WithConv(lambda conv, x: F.max_pool2d(conv(x), 2) * (x.shape[2] > 3)), SHAPE)
