@@ -6,7 +6,8 @@ cannot be told, the call may train on, with a notice, but never just takes the r
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.identity import array_digest, digest
 from jaxseg.training import parts
 from jaxseg.training.batches import Batch, BatchSource
-from jaxseg.training.checkpoint import AGAIN, another_run
+from jaxseg.training.checkpoint import AGAIN, Progress, another_run
 from jaxseg.training.network import Tensors
 from jaxseg.training.step import StepOptions
 from jaxseg.training.traces import trace_digests, versions
@@ -31,9 +32,9 @@ _SAMPLED_BATCHES = 32
 _SEARCHED_BATCHES = 128
 _NETWORK, _LOSS, _OPTIMISER = "what the network computes", "the loss", "the optimiser or its rate"
 
-# The first weights of a run, and others that it has left in a model of this process. After an
-# interruption, those may be newer than any checkpoint.
-_left_in_models: set[tuple[str, str]] = set()
+# A run's folder and first weights, and others that it has left in a model of this process. After
+# an interruption, those may be newer than any checkpoint.
+_left_in_models: set[tuple[Path, str, str]] = set()
 
 
 @dataclass
@@ -84,7 +85,9 @@ class Fingerprint:
 
     def note_weights(self, tensors: Tensors) -> None:
         """The model is given these, so it may come back with them to resume."""
-        _left_in_models.add((self._digests.weights[0], self._weights(tensors)))
+        _left_in_models.add(
+            (self._folder.resolve(), self._digests.weights[0], self._weights(tensors))
+        )
 
     def for_checkpoint(self, tensors: Tensors) -> dict[str, Any]:
         """The digests as JSON, for a checkpoint of these tensors."""
@@ -94,24 +97,15 @@ class Fingerprint:
             self._trace()
         return asdict(digests)
 
-    def resume(self, stored: dict[str, Any] | None, held: Iterable[Tensors]) -> None:
-        """Refuse another call's checkpoint. `held` are its last and its best tensors."""
-        digests = self._digests
-        (present,) = digests.weights
-        if stored is None:
-            digests.weights += map(self._weights, held)
-            notice(
-                f"An earlier jaxseg began {self._folder}, and did not record its first weights, "
-                "loss, optimiser or loaders. They are taken to be this call's."
-            )
-            return
-        before = Digests(**stored)
-        if present not in before.weights and (before.weights[0], present) not in _left_in_models:
-            raise another_run(self._folder, ["the weights that it began from"])
-        self._digests = replace(before, length=digests.length)
-        self._trace()
-        if changed := self._changed_code(before) or self._changed_data(before):
-            raise another_run(self._folder, changed)
+    def resume(self, progress: Progress, tensors: Tensors, first_loss: Callable[[], float]) -> None:
+        """Refuse another call's checkpoint, which has this progress and these tensors.
+
+        `first_loss` takes this call's first step. It is used only if the checkpoint has no digests.
+        """
+        if progress.fingerprint is None:
+            self._compare_first_step(progress, tensors, first_loss)
+        else:
+            self._compare(Digests(**progress.fingerprint))
         for doubt in self._doubts:
             notice(f"The run goes on, although {doubt}.")
 
@@ -123,6 +117,30 @@ class Fingerprint:
                 f"{self._doubts[0]}. If it is this one, open it with jaxseg.load, or ask for more "
                 f"steps. If not: {AGAIN}"
             )
+
+    def _compare_first_step(
+        self, progress: Progress, tensors: Tensors, first_loss: Callable[[], float]
+    ) -> None:
+        weights = self._digests.weights
+        weights += map(self._weights, filter(None, [tensors, progress.best]))
+        notice(f"An earlier jaxseg began {self._folder}, so its optimiser cannot be compared.")
+        if weights[0] in weights[1:]:
+            return
+        if math.isclose(first_loss(), progress.losses[0], rel_tol=1e-3):
+            return
+        if all(isinstance(source.batches, list | tuple) for source in self._sources):
+            raise another_run(self._folder, ["its first weights, loss or precision"])
+        self._doubts.append("its first step had another loss than this call's would")
+
+    def _compare(self, before: Digests) -> None:
+        (present,) = self._digests.weights
+        was_left = (self._folder.resolve(), before.weights[0], present) in _left_in_models
+        if not (was_left or present in before.weights):
+            raise another_run(self._folder, ["the weights that it began from"])
+        self._digests = replace(before, length=self._digests.length)
+        self._trace()
+        if changed := self._changed_code(before) or self._changed_data(before):
+            raise another_run(self._folder, changed)
 
     def _weights(self, tensors: Tensors) -> str:
         """Running statistics are left out, since any call in train mode moves them."""

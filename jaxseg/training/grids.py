@@ -88,7 +88,7 @@ def regridding(file: Image, image: Image, align: Align, may_be_finer: bool = Fal
     frames = _frames(file, image, could_pair)
     if could_pair:
         # A finer file often has its image's header, which then says nothing of its own pixels.
-        if frames is None or (frames.are_equal and align is None):
+        if frames is None or (frames.are_equal and file.shape != image.shape and align is None):
             return Regridding(file.shape)
         if align == "pixel" or not (how := _disagreement(file, image, frames)):
             return Regridding(file.shape)

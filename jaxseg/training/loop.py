@@ -102,6 +102,8 @@ class Loop:
 
     def __call__(self) -> list[dict[str, Any]]:
         with self.run.locked() if self.run else nullcontext():
+            if jax.process_count() > 1:
+                _require_same_on_hosts(self.trainer.network.read(), "weights")
             state = None
             if self.run and (found := self.run.open(self.trainer.spread.shapes)):
                 state, self.progress = found
@@ -119,14 +121,23 @@ class Loop:
     def _check_resumable(self, run: Run, state: State) -> None:
         progress = self.progress
         if self.fingerprint:
-            held = filter(None, [state["model"], progress.best])
-            self.fingerprint.resume(progress.fingerprint, held)
+            self.fingerprint.resume(progress, state["model"], self._first_loss)
         is_past_epochs = tuple(progress.positions[0]) > (self.schedule.epochs or math.inf, 0)
         if is_past_epochs or progress.step > (self.schedule.steps or math.inf):
             raise JaxsegError(
                 f"{run.folder} holds a run of {progress.step} steps, which is longer than this one "
                 f"is to be. To go on with it, ask for at least as many. Otherwise: {AGAIN}"
             )
+
+    def _first_loss(self) -> float:
+        """The loss of the step that a new run would begin with. The model is left as it is."""
+        batches = [batch for source, _ in self.feeds for batch in source.peek(1)]
+        if len(batches) < len(self.feeds):
+            return math.nan
+        self.trainer.start()
+        loss = float(self._start_step(batches)[0]["loss"])
+        self.trainer.state = {}
+        return loss
 
     def _has_unsaved_work(self) -> bool:
         """Several processes always stop together, whatever this one has."""
@@ -217,7 +228,7 @@ class Loop:
     def _start_step(self, batches: Sequence[Batch]) -> list[dict[str, jax.Array]]:
         """Each feed takes its turn. All are compiled first, so no signal stops a step half way."""
         _stop_if_asked()
-        _require_same_on_hosts(batches)
+        _require_same_on_hosts([tuple(batch) for batch in batches], "batches")
         turns = [(batch, active) for batch, (_, active) in zip(batches, self.feeds, strict=True)]
         for batch, active in turns:
             self.trainer.step_for(batch, active, parts.true_sizes(batch))
@@ -332,7 +343,7 @@ class Loop:
         has_labels = False
         for index, batch in enumerate(source.one_pass()):
             _stop_if_asked()
-            _require_same_on_hosts([batch])
+            _require_same_on_hosts(tuple(batch), "validation batches")
             if self.fingerprint:
                 self.fingerprint.note_batch(source, index, batch)
             has_labels = has_labels or self._counts(batch)
@@ -379,15 +390,15 @@ def _stop_if_asked() -> None:
         raise stopping.Stopped
 
 
-def _require_same_on_hosts(batches: Sequence[Batch]) -> None:
-    """Each host places its own shards of a batch, so unlike batches would be cut and mixed."""
+def _require_same_on_hosts(arrays: Any, what: str) -> None:
+    """Each host places its own shards of an array, so unlike arrays would be cut and mixed."""
     if jax.process_count() == 1:
         return
-    total = sum(checksum(array) for batch in batches for array in jax.tree.leaves(tuple(batch)))
+    total = sum(map(checksum, jax.tree.leaves(arrays)))
     if len(set(from_each_process(total % 2**31))) > 1:
         raise JaxsegError(
-            "The hosts have different batches, but each needs the whole of the same one. Seed any "
-            "shuffling and augmentation alike, and use no DistributedSampler."
+            f"The hosts have different {what}, but each needs the whole of the same ones. Give all "
+            "of them one seed, and use no DistributedSampler."
         )
 
 

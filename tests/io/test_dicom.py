@@ -125,6 +125,13 @@ def test_radiographs_are_so_many_images_and_monochrome1_is_inverted(tmp_path):
     assert_array_equal(first.open(Wanted()).read()[0, ..., 0], 4095 - STORED[0])
 
 
+def test_a_mosaic_is_a_picture_and_not_a_volume(tmp_path):
+    save(tmp_path / "a.dcm", STORED[0], ImageType=["ORIGINAL", "PRIMARY", "MOSAIC"])
+    with pytest.raises(JaxsegError, match=r"Siemens mosaic.*dcm2niix"):
+        opened(tmp_path / "a.dcm").read()
+    assert_array_equal(opened(tmp_path / "a.dcm", spatial_dims=2).read()[0, ..., 0], STORED[0])
+
+
 def test_a_cine_loop_is_not_a_volume(tmp_path):
     save(tmp_path / "a.dcm", STORED, uid.UltrasoundMultiFrameImageStorage, FrameTime=30)
     with pytest.raises(JaxsegError, match=r"time.*--axes XYZ"):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 import jaxseg
 from jaxseg import private_orbax
 from jaxseg.errors import JaxsegError
-from tests.helpers import small_unet
+from jaxseg.training import loop
+from tests.helpers import randomise, small_unet
 from tests.training.helpers import Own, batch, tensors, worst
 
 BATCHES = [batch(seed=seed) for seed in range(3)]
@@ -100,6 +102,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_its_checkpoint(tmp_pa
 def test_the_first_format_still_resumes(tmp_path):
     """The fixture is `fit(Own(0.3), steps=2, validation=BATCHES[:1], run=...)`. Never remake it."""
     run = shutil.copytree(FIXTURE, tmp_path / "run")
+    with pytest.raises(JaxsegError, match="differs in its first weights"):
+        fit(randomise(Own(0.3), seed=1), steps=2, run=run, validation=BATCHES[:1])
     resumed = fit(Own(0.3), steps=4, run=run, validation=BATCHES[:1])
     expected = fit(Own(0.3), steps=4)
     np.testing.assert_allclose(*([row["loss"] for row in h] for h in (resumed, expected)), 1e-4)
@@ -194,3 +198,10 @@ def test_validation_psnr_is_scikit_images_and_a_resumed_run_has_one_range(tmp_pa
     assert (first["psnr"], first["data_range"]) == (pytest.approx(expected, rel=1e-5), 255)
     again, _ = fit(model, steps=2, data_range=25.5, **options)
     assert again["psnr"] == pytest.approx(expected - 20, abs=1e-4)
+
+
+def test_hosts_that_began_from_other_weights_are_refused(monkeypatch):
+    monkeypatch.setattr(loop, "jax", mock.Mock(wraps=jax, process_count=lambda: 2))
+    monkeypatch.setattr(loop, "from_each_process", lambda value: np.array([value, value + 1]))
+    with pytest.raises(JaxsegError, match="hosts have different weights"):
+        fit(Own())
