@@ -198,7 +198,7 @@ def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> 
     """Capture the path that an input of `(batch, *spatial)` takes."""
     size = tuple(map(int, size))
     translation = None
-    failure = None
+    failure: BaseException | None = None
     with converting(), exportable(subject.module, subject.train, subject.dtype) as copy:
         recorder = Recorder([copy.copy_of(namespace) for namespace in subject.opened])
         call = _Call(subject, copy.module, recorder)

@@ -140,7 +140,7 @@ class _Copier:
         return new
 
     def _stateful(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
         if issubclass(kind, np.ndarray):
@@ -156,8 +156,8 @@ class _Copier:
             self._unfilled.append(partial(self._fill_cell, cell, value))
             return cell
         base = _builtin_base(kind)
-        if base is partial:
-            new = partial.__new__(self._class(kind), value.func)
+        if issubclass(kind, partial):
+            new = base.__new__(self._class(kind), value.func)
         elif base in (object, SimpleNamespace, _RANDOM_BASE, *_DICTS, list, deque, set, bytearray):
             new = base.__new__(self._class(kind))
         else:
@@ -176,7 +176,7 @@ class _Copier:
             base.extend(new, self._each(base.__iter__(old)))
         elif base is deque:
             deque.__init__(new, self._each(deque.__iter__(old)), old.maxlen)
-        elif base is partial:
+        elif isinstance(old, partial):
             state = (self.copy(old.func), self.copy(old.args), self._by_name(old.keywords), None)
             base.__setstate__(new, state)
         elif base is _RANDOM_BASE:
@@ -184,10 +184,11 @@ class _Copier:
         self._fill_attributes(new, old)
 
     def _fill_attributes(self, new: Any, old: Any) -> None:
-        if type(old).__dictoffset__:
+        kind: Any = type(old)
+        if kind.__dictoffset__:
             attributes = self._by_name(object.__getattribute__(old, "__dict__"))
             object.__getattribute__(new, "__dict__").update(attributes)
-        for slot in _slots(type(old)):
+        for slot in _slots(kind):
             with suppress(AttributeError):  # A slot may be empty.
                 slot.__set__(new, self.copy(slot.__get__(old)))
 
@@ -207,9 +208,10 @@ class _Copier:
         items = self._each(base.__iter__(old))
         if all(new is item for new, item in zip(items, base.__iter__(old), strict=True)):
             return old
-        if _builtin_base(type(old)) is not base:  # PyTorch's named results, such as that of `max`.
-            return type(old)(items)
-        new = base.__new__(type(old), items)
+        kind: Any = type(old)
+        if _builtin_base(kind) is not base:  # One of PyTorch's named results, as `max` gives.
+            return kind(items)
+        new = base.__new__(kind, items)
         self._unfilled.append(partial(self._fill_attributes, new, old))
         return new
 
@@ -332,7 +334,7 @@ def identity(tensor: torch.Tensor) -> Any:
 
 
 @cache
-def _builtin_base(kind: Any) -> type:
+def _builtin_base(kind: Any) -> Any:
     """The class written in C that decides how an object lies in memory."""
     while kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE:
         if type(vars(kind).get("__new__")) is BuiltinMethodType:

@@ -17,7 +17,7 @@ import jaxseg
 from tests.helpers import run_cli
 from tests.scratch import ROOT, fill
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -82,7 +82,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_and_notebook():
     readme = PAGES[0].read_text("utf-8")
-    assert not [path.name for path in PAGES[1:] + NOTEBOOKS if f"/{path.name})" not in readme]
+    assert not [path.name for path in PAGES[1:] + NOTEBOOKS if f"{path.name})" not in readme]
 
 
 def test_the_api_page_has_every_public_name():

@@ -244,19 +244,21 @@ class Imported(Model):
         position = min(position, len(path.guards) - 1)
         where = f" at {path.lines[position]}" if path.lines[position] else ""
         cause = f"This model's code depends on the input's size (`{path.guards[position]}`{where})"
+        if self._mode.limit:
+            cause = f"When this model was converted, {self._mode.limit}"
         if self._mode.graph_number((self.program.traced[0], *size[1:])) is not None:
             batches = [
                 n for n in range(1, 65) if self._mode.graph_number((n, *size[1:])) is not None
             ]
             return JaxsegError(
-                f"{cause}, and what it does with a batch of {size[0]} was not captured. Use a "
-                f"batch of {', '.join(map(str, batches[:8]))}."
+                f"{cause}, and what the model does with a batch of {size[0]} was not captured. "
+                f"Use a batch of {', '.join(map(str, batches[:8]))}."
             )
         near = [self._nearest(size, larger) for larger in (False, True)]
         working = [by(each) for each in dict.fromkeys([*near, self.traced_size]) if each]
         return JaxsegError(
-            f"{cause}, and what it does at {by(size[1:])} was not captured. Sizes that work "
-            f"include {', '.join(working)}. Convert it again with --input-shape "
+            f"{cause}, and what the model does at {by(size[1:])} was not captured. Sizes that "
+            f"work include {', '.join(working)}. Convert it again with --input-shape "
             f"{by((self.in_channels, *size[1:]))} (in Python, input_shape), or run it in windows, "
             f"with --window {working[0]}."
         )
