@@ -203,7 +203,7 @@ def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> 
         recorder = Recorder([copy.copy_of(namespace) for namespace in subject.opened])
         call = _Call(subject, copy.module, recorder)
         try:
-            with quietly():
+            with quietly(), torch_private.tracing_this_thread_alone():
                 program = _export(call, size, any_size)
                 with recorder.recording():
                     name_of = partial(_stored_name, subject.tensors, copy)

@@ -18,13 +18,14 @@ import torch.utils.checkpoint
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
+from torch.fx._symbolic_trace import _Patcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
 
-from jaxseg.converters.threads import replaced_here
+from jaxseg.converters.threads import here_or_elsewhere, replaced_here
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 tree_map, tree_map_only, tree_leaves = pytree.tree_map, pytree.tree_map_only, pytree.tree_leaves
@@ -53,6 +54,17 @@ def without_solving_for_sizes() -> AbstractContextManager[Any]:
         fake_mode.shape_env.frozen = True
 
     return replaced_here(_trace, "produce_guards_and_solve_constraints", freeze)
+
+
+def tracing_this_thread_alone() -> AbstractContextManager[Any]:
+    """The tracer replaces `nn.Module.__call__`, and would follow other threads' modules too."""
+    patch_method = _Patcher.patch_method
+
+    def patch(patcher: Any, owner: type, name: str, method: Any, **options: Any) -> None:
+        either = here_or_elsewhere(method, getattr(owner, name))
+        patch_method(patcher, owner, name, either, **options)
+
+    return mock.patch.object(_Patcher, "patch_method", patch)
 
 
 def is_fake(value: Any) -> bool:

@@ -1,6 +1,8 @@
 """Each fails if PyTorch moves a private detail that capture relies on."""
 
 import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -55,6 +57,24 @@ def test_export_solves_nothing(monkeypatch):
         exported(lambda conv, x: conv(x))
     with pytest.raises(NotImplementedError):
         exported(lambda conv, x: conv(x))
+
+
+def test_another_threads_modules_are_not_traced():
+    def callers(conv, x):
+        return [frame.name for frame in traceback.extract_stack()]
+
+    other = WithConv(callers)
+    stacks = []
+
+    def meanwhile(conv, x):
+        with ThreadPoolExecutor() as pool:
+            stacks.append(pool.submit(other, None).result())
+        return conv(x)
+
+    exported(meanwhile)
+    with torch_private.tracing_this_thread_alone():
+        exported(meanwhile)
+    assert ["call_module" in stack for stack in stacks] == [True, False]
 
 
 def test_a_composite_op_decomposes():
