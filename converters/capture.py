@@ -1,11 +1,7 @@
 """Capturing one way through a module's code, with `torch.export`, at one size."""
 
-import contextlib
-import io
-import logging
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -35,6 +31,7 @@ from jaxseg.converters.replay import replay
 from jaxseg.converters.signature import Signature
 from jaxseg.converters.sizes import MOST_TO_RUN
 from jaxseg.converters.tensors import PREFIX, TensorTable
+from jaxseg.converters.threads import quietly
 from jaxseg.converters.translate import Translation, translate
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.program import StoredGraph
@@ -179,19 +176,6 @@ class _Wrapper(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.call(x)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Export logs, warns and prints partial graphs. Its errors say all that a user needs."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
 
 
 def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> Capture:

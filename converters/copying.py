@@ -7,16 +7,19 @@ writing to the original. This copy is built from each object's fields alone.
 
 import copy
 import enum
+import gc
 import random
+import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import (
     BuiltinMethodType,
     CellType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -28,13 +31,16 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from jaxseg.converters import references, torch_private
+from jaxseg.converters import torch_private
+from jaxseg.converters.references import CACHED_FUNCTION, References, is_installed, items_of
 from jaxseg.errors import JaxsegError
 
 # These are resources, constants or training data. A copy refers to the same ones as its original.
 _SHARED_TYPES = (type, ModuleType, enum.Enum, Dataset, DataLoader, np.memmap)
 _SHARED_PACKAGES = ("asyncio", "concurrent", "logging", "multiprocessing", "threading", "typing")
 _NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
+_WEAK_REFERENCES = (weakref.ref, weakref.WeakMethod)
+_ALWAYS_COPIED = (torch.nn.Module, torch.Tensor)
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, object})
 # A NumPy array of more bytes than this is data. The copy gets a read-only view of it.
 _LARGEST_ARRAY = 2**26
@@ -50,25 +56,21 @@ class Copy:
 
     Attributes:
         module: The copy.
-        shared_state: The containers and caches that both modules' code reaches through a global
-            name or a class attribute.
+        references: What the module's code reaches through global names and class attributes.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
         with torch.inference_mode(False), torch_private.ignoring_subclasses():
             copier = _Copier()
             self.module: torch.nn.Module = copier.run(module)
-            own = references.named_by(c for c in copier.code if not references.is_installed(c))
-            libraries = references.named_by(filter(references.is_installed, copier.code))
-            # Code may also reach what was copied through a global name. In a script that is a part
-            # of the model, and the name must lead to the copy. In a library it is a constant, such
-            # as a sentinel, and must stay itself. Both are known only now, so copy again.
-            constants = copier.mutable.intersection(map(id, libraries))
-            if constants or not copier.mutable.isdisjoint(map(id, own)):
-                copier = _Copier(held=copier.mutable - constants, constants=constants)
+            self.references = References.of(copier.code)
+            # What the model's code reaches by other ways is known only now, so it may take a
+            # second copy to keep those ways right.
+            held, constants = _held_and_constants(copier, self.references)
+            if constants or not held.isdisjoint(map(id, self.references.direct)):
+                copier = _Copier(held, constants)
                 self.module = copier.run(module)
         self._pairs = copier.pairs
-        self.shared_state = list(filter(references.is_state, [*own, *libraries]))
 
     def copy_of(self, original: Any) -> Any:
         """What stands for an object in the copy. A shared object stands for itself."""
@@ -105,6 +107,7 @@ class _Copier:
         self._unfilled: deque[Callable[[], None]] = deque()
         self._unhashed: list[Callable[[], None]] = []
         self._classes: dict[type, type] = {}
+        self._methods: dict[type, dict[str, FunctionType]] = {}
         self._values: dict[Any, torch.Tensor] = {}
 
     def run(self, module: torch.nn.Module) -> Any:
@@ -132,7 +135,7 @@ class _Copier:
             return self._function(value)
         if issubclass(kind, tuple | frozenset):
             return self._immutable_collection(value)
-        if kind in (MethodType, BuiltinMethodType, weakref.ref, *weakref.ProxyTypes):
+        if kind in (MethodType, BuiltinMethodType, *_WEAK_REFERENCES, *weakref.ProxyTypes):
             return self._pointer(value)
         new = self._stateful(value)
         if new is not value:
@@ -144,7 +147,11 @@ class _Copier:
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
         if issubclass(kind, np.ndarray):
-            return _array(value)
+            return self._array(value)
+        if kind is MappingProxyType:
+            return MappingProxyType(self.copy(gc.get_referents(value)[0]))
+        if kind is CACHED_FUNCTION and not _is_published(value):
+            return lru_cache(**value.cache_parameters())(self.copy(value.__wrapped__))
         if kind is torch.Generator:
             return value.clone_state()
         if issubclass(kind, torch.jit.ScriptModule):
@@ -187,7 +194,9 @@ class _Copier:
         kind: Any = type(old)
         if kind.__dictoffset__:
             attributes = self._by_name(object.__getattribute__(old, "__dict__"))
-            object.__getattribute__(new, "__dict__").update(attributes)
+            methods = self._redirected_methods(kind).items()
+            bound = {name: MethodType(method, new) for name, method in methods}
+            object.__getattribute__(new, "__dict__").update(bound | attributes)
         for slot in _slots(kind):
             with suppress(AttributeError):  # A slot may be empty.
                 slot.__set__(new, self.copy(slot.__get__(old)))
@@ -222,9 +231,9 @@ class _Copier:
         if type(old) is BuiltinMethodType:
             owner = self.copy(old.__self__)
             return old if owner is old.__self__ else getattr(owner, old.__name__)
-        if type(old) is weakref.ref:
+        if type(old) in _WEAK_REFERENCES:
             target = old()
-            return old if target is None else weakref.ref(self.copy(target))
+            return old if target is None else type(old)(self.copy(target))
         try:
             return weakref.proxy(self.copy(old.__repr__.__self__))
         except ReferenceError:
@@ -233,9 +242,9 @@ class _Copier:
     def _function(self, old: FunctionType) -> FunctionType:
         self.code.append(old)
         is_redirected = self._names_what_is_held(old)
-        has_state = old.__closure__ or old.__defaults__ or old.__kwdefaults__ or vars(old)
-        if not is_redirected and not has_state:
+        if not is_redirected and not _has_state(old):
             return old
+        self.mutable.add(id(old))
         namespace = self._namespace(old.__globals__) if is_redirected else old.__globals__
         new = FunctionType(old.__code__, namespace, old.__name__, None, self.copy(old.__closure__))
 
@@ -247,10 +256,10 @@ class _Copier:
         self._unfilled.append(fill)
         return new
 
-    def _names_what_is_held(self, code: Any) -> bool:
-        if not self._held or references.is_installed(code):
+    def _names_what_is_held(self, function: FunctionType) -> bool:
+        if not self._held or is_installed(function):
             return False
-        return any(id(value) in self._held for value in references.named_by([code]))
+        return any(id(value) in self._held for value in References.of([function]).direct)
 
     def _namespace(self, old: dict[str, Any]) -> dict[str, Any]:
         """A function's globals, in which the names of the model's objects lead to their copies."""
@@ -268,22 +277,41 @@ class _Copier:
         return self.pairs[id(old)][1]
 
     def _class(self, kind: type) -> type:
-        """The class of a copy. It is a subclass only if a method would act on the original."""
+        """The class of a copy. It is a subclass only where a special method must be replaced."""
         if kind not in self._classes:
             self.code += kind.__mro__
-            overrides: dict[str, Any] = {}
-            members = {n: m for owner in kind.__mro__[::-1] for n, m in vars(owner).items()}
-            for name, member in members.items():
-                is_method = type(member) is FunctionType and name != "__init__"
-                if is_method and self._names_what_is_held(member):
-                    overrides[name] = self.copy(member)
+            methods = self._redirected_methods(kind)
+            special = {name: methods[name] for name in methods if name.startswith("__")}
             # A finaliser would close the files and delete the folders that the two share.
             if hasattr(kind, "__del__"):
-                overrides["__del__"] = lambda _: None
-            fields = {**overrides, "__module__": kind.__module__, "__slots__": ()}
+                special["__del__"] = lambda _: None
+            fields = {**special, "__module__": kind.__module__, "__slots__": ()}
             metaclass: Any = type(kind)
-            self._classes[kind] = metaclass(kind.__name__, (kind,), fields) if overrides else kind
+            self._classes[kind] = metaclass(kind.__name__, (kind,), fields) if special else kind
         return self._classes[kind]
+
+    def _redirected_methods(self, kind: type) -> dict[str, FunctionType]:
+        """Copies of the methods that would reach the original through a global name."""
+        if kind not in self._methods:
+            members = {n: m for owner in kind.__mro__[::-1] for n, m in vars(owner).items()}
+            del members["__init__"]
+            self._methods[kind] = {
+                name: self.copy(member)
+                for name, member in members.items()
+                if type(member) is FunctionType and self._names_what_is_held(member)
+            }
+        return self._methods[kind]
+
+    def _array(self, old: np.ndarray) -> np.ndarray:
+        if old.nbytes > _LARGEST_ARRAY:
+            view = np.ndarray.view(old)
+            view.flags.writeable = False
+            return view
+        new = np.ndarray.copy(old, order="K")
+        if old.dtype == object:
+            for index, item in np.ndenumerate(old):
+                new[index] = self.copy(item)
+        return new
 
     def _tensor(self, old: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(old):
@@ -326,6 +354,41 @@ class _Copier:
                 new.register_post_accumulate_grad_hook(self.copy(hook))
 
 
+def _held_and_constants(copier: _Copier, references: References) -> tuple[set[int], set[int]]:
+    """The ids of what global names must be redirected to, and of what must not be copied.
+
+    An object that code reaches in a way that cannot be redirected, as a sentinel or the key of a
+    global table, has to stay itself. Otherwise the copy could take another branch than the model.
+    """
+    settings = (v for v in references.indirect if not issubclass(type(v), _ALWAYS_COPIED))
+    constants = set(map(id, settings))
+    # A hook often records into a global container, and a script may list its layers in one.
+    hooks = References.of(code for code in copier.code if type(code) is FunctionType)
+    records = [value for value in hooks.direct if issubclass(type(value), dict | list | set)]
+    tables = [
+        value
+        for value in references.direct
+        if any(id(item) in copier.mutable for item in items_of(value) if id(item) not in constants)
+    ]
+    held = copier.mutable.union(map(id, [*records, *tables]))
+    return held - constants, held & constants
+
+
+def _has_state(function: FunctionType) -> bool:
+    """Any other function is shared, so that `self.activation is F.relu` holds in the copy too."""
+    if _is_published(function) and is_installed(function):
+        return False
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values = [*defaults, *vars(function).values()]
+    return bool(function.__closure__) or any(type(value) not in _PLAIN for value in values)
+
+
+def _is_published(function: Any) -> bool:
+    """Whether a function can be imported by its name."""
+    module = sys.modules.get(function.__module__)
+    return getattr(module, getattr(function, "__name__", ""), None) is function
+
+
 def identity(tensor: torch.Tensor) -> Any:
     """What two tensors have in common if they are the same values in memory. None if unknown."""
     if tensor.layout != torch.strided or not tensor.numel():
@@ -357,14 +420,6 @@ def _slots(kind: type) -> list[Any]:
 def _insert(base: Any, table: Any, items: list[tuple[Any, Any]]) -> None:
     for key, item in items:
         base.__setitem__(table, key, item)
-
-
-def _array(old: np.ndarray) -> np.ndarray:
-    if old.nbytes <= _LARGEST_ARRAY:
-        return np.ndarray.copy(old, order="K")
-    view = np.ndarray.view(old)
-    view.flags.writeable = False
-    return view
 
 
 def _script(old: torch.jit.ScriptModule) -> torch.jit.ScriptModule:

@@ -7,12 +7,12 @@ import torch
 from torch.export import ExportedProgram
 
 from jaxseg.converters import conditions, nested, reference, torch_private
-from jaxseg.converters.capture import quietly
 from jaxseg.converters.conditions import Condition, Kind, Recorder
 from jaxseg.converters.importer import build
 from jaxseg.converters.outputs import Head
 from jaxseg.converters.replay import replay
 from jaxseg.converters.tensors import TensorTable
+from jaxseg.converters.threads import quietly
 from jaxseg.converters.translate import Translation, translate
 from jaxseg.display import by
 from jaxseg.errors import notice

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from jaxseg.converters import reference, references, stand_ins
+from jaxseg.converters import reference, stand_ins
 from jaxseg.converters.copying import Copy
 from jaxseg.converters.markers import call_with_open_sizes
 from jaxseg.converters.threads import replaced_here
@@ -144,7 +144,7 @@ def exportable(module: nn.Module, train: bool | None, dtype: torch.dtype) -> Ite
     """A patched copy of a module, in a mode, and with its floats as `dtype`."""
     copy = reference.prepared(module, train, dtype)
     with ExitStack() as undo:
-        undo.callback(references.drop_fake_tensors, copy.shared_state)
+        undo.enter_context(copy.references.without_fake_tensors())
         for part in copy.module.modules():
             if patch := _PATCHES.get(stand_ins.kind(part)):
                 patch(part, undo)

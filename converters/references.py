@@ -4,15 +4,82 @@ import dis
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cache
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from jaxseg.converters import torch_private
 
+CACHED_FUNCTION = type(cache(len))
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-_CACHED_FUNCTION = type(cache(len))
+# A container with more items than this is data, and is not searched for constants.
+_MOST_ITEMS = 1000
+
+
+@dataclass
+class References:
+    """What some functions and classes refer to, with the functions that those call in turn.
+
+    Attributes:
+        direct: What the user's own code reads through a global name, which a copy can redirect.
+        indirect: What is read in a way that cannot be redirected: by a library, as an attribute
+            of a module or a class, or from a global container.
+        homes: The user's own classes, and the globals of the user's own functions.
+    """
+
+    direct: list[Any] = field(default_factory=list)
+    indirect: list[Any] = field(default_factory=list)
+    homes: list[Any] = field(default_factory=list)
+
+    @staticmethod
+    def of(code: Iterable[Any]) -> "References":
+        references = References()
+        pending = list(dict.fromkeys(code))
+        seen = set(pending)
+        while pending:
+            for function in references._add(pending.pop()):
+                if function not in seen:
+                    seen.add(function)
+                    pending.append(function)
+        return references
+
+    def _add(self, code: Any) -> list[FunctionType]:
+        """Note what one function or class refers to, and give the functions to follow from it."""
+        is_own = not is_installed(code)
+        if isinstance(code, type):
+            values = _attributes(code)
+            self.indirect += values
+            self.homes += [code] if is_own else []
+            return [value for value in values if type(value) is FunctionType]
+        global_names, all_names = _names(code.__code__)
+        values = [code.__globals__.get(name) for name in global_names]
+        (self.direct if is_own else self.indirect).extend(values)
+        if not is_own:
+            return []
+        self.homes.append(code.__globals__)
+        parts = [part for value in values for part in _parts(value, all_names)]
+        self.indirect += parts
+        return [v for v in (*values, *parts) if type(v) is FunctionType and not is_installed(v)]
+
+    @contextmanager
+    def without_fake_tensors(self) -> Iterator[None]:
+        """Undo what a model caches outside itself under export, which its next call would read."""
+        places = {id(value): value for value in (*self.direct, *self.indirect, *self.homes)}
+        with ExitStack() as undo:
+            for place in places.values():
+                kind = type(place)
+                if issubclass(kind, dict):
+                    undo.callback(_restore_table, place, dict(dict.items(place)))
+                elif issubclass(kind, list):
+                    undo.callback(_restore_list, place)
+                elif issubclass(kind, type) and not is_installed(place):
+                    undo.callback(_restore_class, place, dict(vars(place)))
+                elif kind is CACHED_FUNCTION:
+                    undo.callback(place.cache_clear)
+            yield
 
 
 def is_installed(code: Any) -> bool:
@@ -24,23 +91,20 @@ def is_installed(code: Any) -> bool:
     return str(file).startswith(_INSTALLED)
 
 
-def named_by(code: Iterable[Any]) -> list[Any]:
-    """The values of these classes' attributes, and of the global names in these functions.
+def items_of(value: Any) -> list[Any]:
+    """The keys and values in a small container. Anything else has none."""
+    for base in (dict, list, tuple, set, frozenset):
+        if issubclass(type(value), base) and base.__len__(value) <= _MOST_ITEMS:
+            items = list(base.__iter__(value))
+            return [*items, *dict.values(value)] if base is dict else items
+    return []
 
-    A function that is named is followed if it is a method, or lies in the same file as its caller.
-    """
-    values: dict[int, Any] = {}
-    pending = list(dict.fromkeys(code))
-    while pending:
-        current = pending.pop()
-        is_class = isinstance(current, type)
-        for value in _attributes(current) if is_class else _globals(current):
-            is_function = type(value) is FunctionType
-            is_near = is_function and (is_class or value.__globals__ is current.__globals__)
-            if is_near and id(value) not in values:
-                pending.append(value)
-            values[id(value)] = value
-    return list(values.values())
+
+def _parts(value: Any, names: Iterable[str]) -> list[Any]:
+    """What a function that uses these names may take from a module, a class or a container."""
+    if issubclass(type(value), ModuleType | type):
+        return [vars(value).get(name) for name in names]
+    return items_of(value)
 
 
 def _attributes(kind: type) -> list[Any]:
@@ -49,37 +113,41 @@ def _attributes(kind: type) -> list[Any]:
     return [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members]
 
 
-def _globals(function: FunctionType) -> list[Any]:
-    return [function.__globals__.get(name) for name in _global_names(function.__code__)]
-
-
-def is_state(value: Any) -> bool:
-    """Whether code could leave a tensor in this."""
-    return issubclass(type(value), dict | list | _CACHED_FUNCTION)
-
-
-def drop_fake_tensors(state: Iterable[Any]) -> None:
-    """Remove what a model cached while it was exported, which its next real call would read."""
-    for container in state:
-        if isinstance(container, dict):
-            for key, value in list(dict.items(container)):
-                if _has_fake_tensor(value):
-                    del container[key]
-        elif isinstance(container, list):
-            for index, value in reversed(list(enumerate(container))):
-                if _has_fake_tensor(value):
-                    del container[index]
+def _restore_table(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    for key in _keys_made_fake(dict(dict.items(table)), before):
+        if key in before:
+            table[key] = before[key]
         else:
-            container.cache_clear()
+            del table[key]
 
 
-def _has_fake_tensor(value: Any) -> bool:
-    return any(map(torch_private.is_fake, torch_private.tree_leaves(value)))
+def _restore_class(kind: type, before: dict[str, Any]) -> None:
+    for name in _keys_made_fake(dict(vars(kind)), before):
+        if name in before:
+            setattr(kind, name, before[name])
+        else:
+            delattr(kind, name)
+
+
+def _restore_list(items: list[Any]) -> None:
+    for index in reversed(_keys_made_fake(dict(enumerate(items)), {})):
+        del items[index]
+
+
+def _keys_made_fake(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    """Only these are undone, so that whatever another thread has stored meanwhile stays."""
+    changed = [key for key, value in now.items() if value is not before.get(key)]
+    return [k for k in changed if any(map(torch_private.is_fake, [now[k], *items_of(now[k])]))]
 
 
 @cache
-def _global_names(code: CodeType) -> frozenset[str]:
-    """The globals that a function reads, or that a function inside it does."""
-    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    inner = [_global_names(constant) for constant in code.co_consts if type(constant) is CodeType]
-    return frozenset(names.union(*inner))
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that a function or one inside it reads, and then all the names that they use."""
+    reads = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            inner_reads, inner_names = _names(constant)
+            reads |= inner_reads
+            names |= inner_names
+    return frozenset(reads), frozenset(names)

@@ -1,8 +1,11 @@
 """Replacing a library's function for one thread, while the others go on using the library's."""
 
+import logging
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from functools import wraps
 from typing import Any
 from unittest import mock
@@ -29,3 +32,27 @@ def replaced_here(
     either = here_or_elsewhere(replacement, getattr(owner, name))
     is_method = isinstance(owner, type)
     return mock.patch.object(owner, name, staticmethod(either) if is_method else either)
+
+
+class _SilentHere:
+    """A stream that drops what the thread that made it writes."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.write = here_or_elsewhere(len, lambda text: stream.write(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Export logs, warns and prints partial graphs. Its errors say all that a user needs."""
+    is_enabled = here_or_elsewhere(lambda *_: False, logging.Logger.isEnabledFor)
+    with (
+        mock.patch.object(logging.Logger, "isEnabledFor", is_enabled),
+        redirect_stderr(_SilentHere(sys.stderr)),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield

@@ -27,9 +27,7 @@ def working(what: str) -> Iterator[None]:
     if not logger.isEnabledFor(logging.INFO):
         yield
         return
-    # Straight to the handlers, since capture switches all logging off while it runs.
-    record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, "%s...", (what,), None)
-    timer = threading.Timer(_PATIENCE, logger.callHandlers, [record])
+    timer = threading.Timer(_PATIENCE, logger.info, ["%s...", what])
     timer.daemon = True
     timer.start()
     try:
@@ -44,14 +42,11 @@ class _Console(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._seen: set[str] = set()
-        self._stderr = sys.stderr
 
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._seen:
             self._seen.add(message)
-            # Capture hides PyTorch's own chatter by swapping `sys.stderr`.
-            stream = self._stderr if record.levelno == logging.INFO else sys.stderr
-            print(message, file=stream, flush=True)
+            print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -245,7 +245,9 @@ class Imported(Model):
         where = f" at {path.lines[position]}" if path.lines[position] else ""
         cause = f"This model's code depends on the input's size (`{path.guards[position]}`{where})"
         if self._mode.limit:
-            cause = f"When this model was converted, {self._mode.limit}"
+            # A guard with no line is capture's own, and tells nothing about the model's code.
+            limit = f"When this model was converted, {self._mode.limit}"
+            cause = f"{cause}. {limit}" if where else limit
         if self._mode.graph_number((self.program.traced[0], *size[1:])) is not None:
             batches = [
                 n for n in range(1, 65) if self._mode.graph_number((n, *size[1:])) is not None

@@ -3,6 +3,7 @@
 import gc
 import io
 import itertools
+import logging
 import random
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from random import uniform
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -203,10 +204,19 @@ def tensor_in_an_object(net):
     return noting(lambda net, y: net.statistics.calls.add_(1))
 
 
+def layers_behind_wrappers(net):
+    net.extra = nn.BatchNorm2d(2)
+    net.by_name = MappingProxyType({"extra": net.extra})
+    net.grid = np.array([net.extra], object)
+    net.cached = lru_cache(lambda: net.extra)
+    net.weak = weakref.WeakMethod(net.extra.forward)
+    return lambda net, y: net.weak()(net.cached()(net.grid[0](net.by_name["extra"](y))))
+
+
 HABITS = [
     *(read_only_config, nested_records, counters, own_generators, skip_through_a_closure),
     *(skip_through_a_weak_reference, hook_that_is_a_partial, gradients_and_half_precision),
-    *(weight_norm_and_a_lock, tensor_in_an_object),
+    *(weight_norm_and_a_lock, tensor_in_an_object, layers_behind_wrappers),
 ]
 
 
@@ -286,6 +296,69 @@ def test_code_that_reaches_the_model_by_a_global_name_reaches_the_copy():
         model = import_module(module, SHAPE)
     assert "int" not in names
     assert error(model(X), run(module, X)) <= 1e-5
+
+
+FEATURES = []
+
+
+def test_a_hook_that_records_into_a_global_records_nothing():
+    module = WithConv(lambda conv, x: conv(x))
+    module.conv.register_forward_hook(lambda _, __, y: FEATURES.append(y.detach()))
+    run(module, X)
+    with unchanged(FEATURES):
+        jaxseg.from_torch(module, SHAPE)
+
+
+def shifted(y, shifts=(1,)):
+    return y + shifts[0]
+
+
+STYLES = ModuleType("styles")
+STYLES.fast = SimpleNamespace(name="fast")
+GAINS = {nn.functional.relu: 2, shifted: 3}
+
+
+class Comparing(nn.Conv2d):
+    usual = SimpleNamespace()
+
+    def __init__(self):
+        super().__init__(2, 2, 1)
+        self.functions = [nn.functional.relu, nn.functional.max_pool2d, shifted]
+        self.styles = [STYLES.fast, self.usual]
+
+    def forward(self, x):
+        relu, pool, shift = self.functions
+        same = [relu is nn.functional.relu, pool is nn.functional.max_pool2d, shift is shifted]
+        same += [self.styles[0] is STYLES.fast, self.styles[1] is Comparing.usual]
+        return super().forward(x) * GAINS[relu] * GAINS[shift] + all(same)
+
+
+def test_what_code_compares_by_identity_is_the_same_in_the_copy():
+    module = Comparing()
+    assert error(jaxseg.from_torch(module, SHAPE)(X), run(module, X)) <= 1e-5
+
+
+_LAST_RAMP = None
+
+
+class Rebinding(nn.Conv2d):
+    ramp = None
+
+    def forward(self, x):
+        global _LAST_RAMP
+        width = x.shape[3]
+        if Rebinding.ramp is None or len(Rebinding.ramp) != width or len(x) > 1:
+            Rebinding.ramp = torch.linspace(0, 1, width)
+            _LAST_RAMP = (width, Rebinding.ramp)
+        return super().forward(x) + Rebinding.ramp
+
+
+def test_export_leaves_no_fake_tensor_under_a_name_that_the_model_rebinds():
+    module = Rebinding(2, 2, 1)
+    model = import_module(module, SHAPE)
+    assert type(Rebinding.ramp) is type(_LAST_RAMP[1]) is torch.Tensor
+    x = picture((2, 12, 16, 2))
+    assert error(model(x), run(module, x)) <= 1e-5
 
 
 _RAMPS = {}
@@ -393,6 +466,16 @@ def test_another_thread_can_use_the_model_meanwhile():
     assert error(model(X), run(module, X)) <= 1e-5
     for result in results:
         torch.testing.assert_close(result, expected)
+
+
+def test_another_threads_logs_and_messages_arrive(caplog, capsys):
+    def speak():
+        logging.getLogger("worker").error("logged")
+        print("printed", file=sys.stderr)
+
+    with repeating(speak) as calls:
+        import_module(WithConv(dropping), SHAPE)
+    assert caplog.messages.count("logged") == capsys.readouterr().err.count("printed") == len(calls)
 
 
 def test_two_threads_can_convert_at_once():
