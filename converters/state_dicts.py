@@ -16,7 +16,9 @@ _MOST_LEVELS = 6
 _BOOKKEEPING = re.compile(r"opt($|_|im|s)|sched|scaler|loops|rng", re.IGNORECASE)
 # Lightning stores a module here if it was an argument, beside its weights in the state dict.
 _ARGUMENTS = ("hyper_parameters", "hparams")
-_AVERAGES = {"ema", "swa", "shadow", "average", "averaged"}
+_AVERAGES = {"ema", "swa", "shadow", "average", "averaged", "emas"}
+# Alone, "avg" would also match the moments of an optimiser.
+_AVERAGED_MODEL = re.compile(r"(model|net|weights|params)_?avg|avg_?(model|net|weights|params)")
 _TRAINING_AIDS = re.compile(
     r".*loss(es)?|criteri(on|a)|metrics?|perceptual|lpips|fid|vgg|aux(iliary)?"
     r"|(net)?d|disc|discriminators?|critic"
@@ -83,7 +85,7 @@ def joined(*keys: str) -> str:
 
 def names_average(key: str) -> bool:
     """Whether a key says that its weights are a running average, as `params_ema` does."""
-    return not _AVERAGES.isdisjoint(_words(key))
+    return not _AVERAGES.isdisjoint(_words(key)) or bool(_AVERAGED_MODEL.search(key.lower()))
 
 
 def names_training_aid(key: str) -> bool:

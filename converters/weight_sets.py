@@ -67,7 +67,7 @@ class WeightSets:
         cls, checkpoint: Checkpoint, key: str | None, for_inference: str | None = None
     ) -> "WeightSets":
         checkpoint.require_weights()
-        state_dicts = {one.key: one.tensors for one in checkpoint.state_dicts}
+        state_dicts = {one.key: _suffix_as_prefix(one.tensors) for one in checkpoint.state_dicts}
         if for_inference not in state_dicts:
             for_inference = _for_inference(checkpoint.contents)
         return cls(checkpoint.path, state_dicts, key, for_inference).renamed(state.uncompiled)
@@ -254,13 +254,30 @@ def _normalised(key: str) -> str:
     return state.uncompiled(f"{key}.").lstrip(".").rstrip("._")
 
 
+def _suffix_as_prefix(tensors: Weights) -> Weights:
+    """Averages that are called `name_ema` become `ema.name`, if every kernel has one.
+
+    Where only a few have, as in a vector quantiser, they are buffers of the network itself.
+    """
+    averages = {f"{name}_ema" for name in tensors} & tensors.keys()
+    kernels = [name for name in _layers(tensors) if name not in averages]
+    if not kernels or any(f"{name}_ema" not in averages for name in kernels):
+        return tensors
+    return {
+        f"ema.{name.removesuffix('_ema')}" if name in averages else name: tensor
+        for name, tensor in tensors.items()
+    }
+
+
 def _for_inference(contents: Any) -> str | None:
     """Two formats move the average to `state_dict` as they save, and the plain weights aside."""
     if not isinstance(contents, Mapping) or "state_dict" not in contents:
         return None
     aside = contents.get("ema_state_dict")
-    is_mmengine = isinstance(aside, Mapping) and (
-        "steps" in aside or ("meta" in contents and any(str(n)[:7] == "module." for n in aside))
+    is_mmengine = (
+        isinstance(aside, Mapping)
+        and torch.is_tensor(aside.get("steps"))
+        and all(name == "steps" or str(name).startswith("module.") for name in aside)
     )
     is_lightning = "current_model_state" in contents and "averaging_state" in contents
     return "state_dict" if is_mmengine or is_lightning else None

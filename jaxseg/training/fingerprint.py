@@ -30,6 +30,7 @@ from jaxseg.training.trainer import Trainer
 _SAMPLED_BATCHES = 32
 # A loader that shuffles is read this far for the examples that a run began with.
 _SEARCHED_BATCHES = 128
+_SEARCHED_PASSES = 12
 _NETWORK, _LOSS, _OPTIMISER = "what the network computes", "the loss", "the optimiser or its rate"
 
 # A run's folder and first weights, and others that it has left in a model of this process. After
@@ -43,6 +44,8 @@ class Digests:
 
     Attributes:
         weights: The first weights, and then those of each checkpoint.
+        start: All the first tensors, with running statistics.
+        sizes: For each source of batches, how many it has, if it is a loader that says.
         examples: For each source of batches, the examples in each of its first batches.
         length: The `steps` and `epochs` that were asked for.
         shapes: Those of the batch for which the code was traced.
@@ -50,6 +53,8 @@ class Digests:
     """
 
     weights: list[str]
+    start: str
+    sizes: list[int | None]
     examples: list[list[list[str]]]
     length: list[int | None]
     shapes: Any = None
@@ -70,8 +75,14 @@ class Fingerprint:
         self._trainer = trainer
         self._sources = sources
         self._folder = folder
-        first = self._weights(trainer.network.read())
-        self._digests = Digests([first], [[] for _ in sources], list(length))
+        tensors = trainer.network.read()
+        self._digests = Digests(
+            weights=[self._weights(tensors)],
+            start=digest({name: array_digest(array) for name, array in tensors.items()}),
+            sizes=[None if _is_list(source) else source.length() for source in sources],
+            examples=[[] for _ in sources],
+            length=list(length),
+        )
         self._doubts: list[str] = []
 
     def note_batch(self, source: BatchSource, index: int, batch: Batch) -> None:
@@ -128,15 +139,18 @@ class Fingerprint:
             return
         if math.isclose(first_loss(), progress.losses[0], rel_tol=1e-3):
             return
-        if all(isinstance(source.batches, list | tuple) for source in self._sources):
+        if all(map(_is_list, self._sources)):
             raise another_run(self._folder, ["its first weights, loss or precision"])
         self._doubts.append("its first step had another loss than this call's would")
 
     def _compare(self, before: Digests) -> None:
         (present,) = self._digests.weights
         was_left = (self._folder.resolve(), before.weights[0], present) in _left_in_models
-        if not (was_left or present in before.weights):
+        if not (was_left or present in before.weights[1:] or self._digests.start == before.start):
             raise another_run(self._folder, ["the weights that it began from"])
+        pairs = zip(self._digests.sizes, before.sizes, strict=True)
+        if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+            raise another_run(self._folder, ["the batches"])
         self._digests = replace(before, length=self._digests.length)
         self._trace()
         if changed := self._changed_code(before) or self._changed_data(before):
@@ -210,6 +224,11 @@ class Fingerprint:
         digests.versions = versions()
 
 
+def _is_list(source: BatchSource) -> bool:
+    """A run's settings already hold a digest of each batch that it used from a list."""
+    return isinstance(source.batches, list | tuple)
+
+
 def _blanks(shapes: Any) -> Any:
     """A batch of the shapes that `note_batch` wrote down. JSON has made its tuples into lists."""
     if isinstance(shapes, dict):
@@ -232,13 +251,17 @@ def _has_sample(source: BatchSource, sample: list[list[str]]) -> bool | None:
         return True
     if source.is_iterator:
         return None
-    first, second = (
-        list(map(_examples, itertools.islice(source.one_pass(), _SEARCHED_BATCHES)))
-        for _ in range(2)
-    )
-    if _flat(sample) <= _flat(first) and len(sample[0]) in map(len, first):
-        return True
-    return False if _flat(first) == _flat(second) else None
+    # A loader may drop other examples in each pass, so several passes are pooled.
+    passes: list[set[str]] = []
+    for _ in range(_SEARCHED_PASSES):
+        batches = list(map(_examples, itertools.islice(source.one_pass(), _SEARCHED_BATCHES)))
+        passes.append(_flat(batches))
+        if _flat(sample) <= set().union(*passes) and len(sample[0]) in map(len, batches):
+            return True
+        is_partial = len(batches) == _SEARCHED_BATCHES
+        if len(passes) > 1 and (is_partial or passes[-1].isdisjoint(passes[0])):
+            break
+    return False if all(examples == passes[0] for examples in passes) else None
 
 
 def _flat(batches: list[list[str]]) -> set[str]:

@@ -141,8 +141,8 @@ def _doubt(file: Image, image: Image, frames: _Frames, may_be_finer: bool) -> st
             return "their headers give spacings but no position"
     if frames.are_equal and sorted(file.shape) == sorted(image.shape):
         return "they have one header, so the axes seem to be swapped"
-    if frames.are_equal and may_be_finer and np.greater(file.shape, image.shape).any():
-        return "they have one header, so it may be finer or cover more"
+    if frames.are_equal:
+        return "they have one header, which may have been copied onto a crop or another scale"
     return None
 
 

@@ -61,6 +61,17 @@ UNDECIDED = {
         {"state_dict": PLAIN, "ema_state_dict": AVERAGE},
         *("state_dict", "ema_state_dict", AVERAGE),
     ),
+    "steps, but not mmengine's": (
+        {"state_dict": PLAIN, "ema_state_dict": {"steps": 10, "shadow": AVERAGE}},
+        *("state_dict", "ema_state_dict.shadow", AVERAGE),
+    ),
+    "meta, but not mmengine's": (
+        {"meta": {}, "state_dict": PLAIN, "ema_state_dict": AveragedModel(small(2)).state_dict()},
+        *("state_dict", "ema_state_dict.module", AVERAGE),
+    ),
+    "a suffix": (PLAIN | {f"{name}_ema": t for name, t in AVERAGE.items()}, ".", "ema", AVERAGE),
+    "avg": ({"model": PLAIN, "model_avg": PARAMETERS}, "model", "model_avg", COMPLETED),
+    "several rates": ({"model": PLAIN, "emas": [PARAMETERS]}, "model", "emas.0", COMPLETED),
     "prefixes": (
         {"state_dict": prefixed("model.", PLAIN) | prefixed("ema._orig_mod.", AVERAGE)},
         *("state_dict.model", "state_dict.ema", AVERAGE),

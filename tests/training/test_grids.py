@@ -39,7 +39,7 @@ def pair(align=None):
 def classes(rank=3, align=None, recipe=None, **reading):
     intake = Intake(recipe or Recipe(), rank, 1, reading=Reading(**reading))
     files = Folders([pair(align)], intake, 3, None)
-    return files.truth(pair(align), files.open(pair())[0])[..., 0]
+    return files.truth(pair(align), files.open(pair(align))[0])[..., 0]
 
 
 def save_nifti(path, array, affine=AFFINE):
@@ -111,7 +111,12 @@ def test_headers_that_agree_or_say_nothing_need_none():
 
 @pytest.mark.parametrize(
     ("stored", "affine", "cause"),
-    [(VOLUME[1:], moved((99, 0, 0)), "wholly outside"), (VOLUME.T, AFFINE, "seem to be swapped")],
+    [
+        (VOLUME[1:], moved((99, 0, 0)), "wholly outside"),
+        (VOLUME.T, AFFINE, "seem to be swapped"),
+        (VOLUME[2:], AFFINE, "copied onto a crop"),
+        (VOLUME[::2, ::2], AFFINE, "another scale"),
+    ],
 )
 def test_a_header_that_cannot_be_right_is_refused(stored, affine, cause):
     save_nifti("images/a.nii", VOLUME)
@@ -123,7 +128,7 @@ def test_a_header_that_cannot_be_right_is_refused(stored, affine, cause):
 def test_beyond_its_edge_a_mask_holds_the_backgrounds_value():
     save_nifti("images/a.nii", VOLUME)
     save_nifti("masks/a.nii", 2 - VOLUME[:5])
-    assert not classes(recipe=Recipe(labels=(2, 1, 0)))[5:].any()
+    assert not classes(align="header", recipe=Recipe(labels=(2, 1, 0)))[5:].any()
 
 
 @pytest.mark.parametrize("nodata", [None, 99])

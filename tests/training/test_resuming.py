@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import os
 import shutil
 import subprocess
@@ -63,6 +64,11 @@ def history(original):
     return original[1]
 
 
+def with_other_mean(model):
+    model.norm.running_mean[...] += 5
+    return model
+
+
 def with_eps(model, norm):
     norm(model).eps = 0.1
     return model
@@ -73,6 +79,7 @@ def with_eps(model, norm):
     ("change", "cause"),
     [
         (lambda: {"model": randomise(Own(), seed=1)}, "the weights that it began from"),
+        (lambda: {"model": with_other_mean(Own())}, "the weights that it began from"),
         (lambda: {"model": with_eps(Own(), lambda m: m.norm)}, "what the network computes"),
         (lambda: {"model": Own(dropout=0.5)}, "what the network computes"),
         (lambda: {"optimizer": optax.adam(0.031)}, "the optimiser or its rate"),
@@ -102,6 +109,24 @@ def test_a_finished_run_gives_its_result_only_to_its_own_call(history):
         fit(steps=1)
     with pytest.raises(JaxsegError, match="finished run that may be another"):
         fit(batches=iter(INVERTED))
+
+
+class Dropping(Loader):
+    """It knows its length, and leaves another batch out of each pass."""
+
+    def __len__(self):
+        return len(self.batches) - 1
+
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), len(self))
+
+
+def test_a_loader_that_drops_its_last_batch_is_known_again_and_one_that_grew_is_not():
+    history = fit(batches=Dropping(seed=0))
+    for seed in range(1, 7):
+        assert fit(batches=Dropping(seed=seed)) == history
+    with pytest.raises(JaxsegError, match="differs in the batches"):
+        fit(batches=Dropping(BATCHES + INVERTED, seed=0))
 
 
 def test_a_random_loader_or_an_upgrade_does_not_stop_a_run(history, caplog, monkeypatch):
