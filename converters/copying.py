@@ -281,7 +281,7 @@ class _Copier:
         if kind not in self._classes:
             self.code += kind.__mro__
             methods = self._redirected_methods(kind)
-            special = {name: methods[name] for name in methods if name.startswith("__")}
+            special: dict[str, Any] = {n: m for n, m in methods.items() if n.startswith("__")}
             # A finaliser would close the files and delete the folders that the two share.
             if hasattr(kind, "__del__"):
                 special["__del__"] = lambda _: None

@@ -97,6 +97,7 @@ def test_the_wheel_holds_every_module_and_nothing_else(repository, wheel):
     assert names == expected
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_predicts_and_trains_without_torch_and_converts_with_it(wheel, tmp_path):
     folder = tmp_path / "work"
     expected = fill(folder)

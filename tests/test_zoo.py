@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 # CI has time for one in 2-D and one in 3-D.
-IN_CI = ("resnet34", "BasicUNet")
+IN_CI = ("resnet34", "MONAI UNet")
 
 
 def documented(name):

@@ -26,8 +26,11 @@ from torch.utils.checkpoint import checkpoint
 
 import jaxseg
 from jaxseg import JaxsegError
+from jaxseg.converters.capture import Subject, capture_at
 from jaxseg.converters.importer import import_module
+from jaxseg.converters.outputs import Head
 from jaxseg.converters.randomness import seeded
+from jaxseg.converters.tensors import TensorTable
 from tests.helpers import error, picture
 from tests.torch_helpers import WithConv, run, to_torch
 
@@ -346,19 +349,18 @@ class Rebinding(nn.Conv2d):
 
     def forward(self, x):
         global _LAST_RAMP
-        width = x.shape[3]
-        if Rebinding.ramp is None or len(Rebinding.ramp) != width or len(x) > 1:
-            Rebinding.ramp = torch.linspace(0, 1, width)
-            _LAST_RAMP = (width, Rebinding.ramp)
+        Rebinding.ramp = torch.linspace(0, 1, x.shape[3])
+        _LAST_RAMP = (x.shape[3], Rebinding.ramp)
         return super().forward(x) + Rebinding.ramp
 
 
 def test_export_leaves_no_fake_tensor_under_a_name_that_the_model_rebinds():
     module = Rebinding(2, 2, 1)
-    model = import_module(module, SHAPE)
-    assert type(Rebinding.ramp) is type(_LAST_RAMP[1]) is torch.Tensor
-    x = picture((2, 12, 16, 2))
-    assert error(model(x), run(module, x)) <= 1e-5
+    run(module, X)
+    subject = Subject(module, TensorTable.of(module, {}), 2, torch.float32, Head())
+    with unchanged(Rebinding.ramp):
+        assert capture_at(subject, (2, 12, 16)).translation
+    assert _LAST_RAMP[1] is Rebinding.ramp and torch.equal(Rebinding.ramp, torch.linspace(0, 1, 11))
 
 
 _RAMPS = {}

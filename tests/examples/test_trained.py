@@ -30,6 +30,7 @@ def assert_same(logits, expected, mask, margin):
     assert (np.abs(margin[mask != (margin > 0)]) <= 2 * error).all()
 
 
+@pytest.mark.exhaustive
 def test_the_brain_extractor_on_the_mni_template(tmp_path):
     path = trained.brain_extractor()
     result = run_cli("convert", path, "-o", tmp_path / "model.jaxseg")

@@ -153,6 +153,7 @@ def test_the_3d_reference_fits_four_cards(precision, documented):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_3d_reference_fits_four_cpu_devices():
     """A halo's gradient, held at its block's full size, would add 0.43 GiB. A block has eight."""
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)

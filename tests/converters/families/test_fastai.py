@@ -85,6 +85,7 @@ def test_an_exported_learner_brings_its_own_steps(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_saved_weights_convert_and_load_back_into_the_learner(tmp_path):
     learn = learner(tmp_path, self_attention=True, act_cls=torch.nn.Mish)
     before = {name: tensor.clone() for name, tensor in learn.model.state_dict().items()}
