@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxseg.converters.copying import identity
+from jaxseg.converters.copier import identity
 from jaxseg.converters.reference import plain_tensors
 from jaxseg.errors import JaxsegError
 
