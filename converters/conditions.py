@@ -20,7 +20,7 @@ from jaxseg.graph import guards
 _CHECKS = ("_verify_batch_size", "_verify_spatial_size", "_unpool_output_size")
 # A number that takes more values than this, as the size varies, is not worth a graph for each.
 _FEW_VALUES = 16
-# The most `Recorder.effort` that one capture may take. The largest in the zoo takes a twentieth.
+# The most `Recorder.effort` that one capture may take. A Linknet on densenet121 takes 46,000.
 MOST_EFFORT = 1_000_000
 
 

@@ -1,6 +1,5 @@
 """Giving the weights back to PyTorch, under the names and in the types that they came in."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import require_model
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.weights import named_weights
+from jaxseg.store import checksum
 
 
 def record(member: nnx.Module, stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _changed(unlisted: Mapping[str, nnx.Variable], checksums: Mapping[str, int])
 
 
 def _checksum(variable: nnx.Variable) -> int:
-    return zlib.crc32(np.asarray(variable[...]).tobytes())
+    return checksum(np.asarray(variable[...]))
 
 
 def _fold(model: Any, fold: int | None) -> Any:

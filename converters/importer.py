@@ -38,8 +38,9 @@ def import_module(
 
     first = first_capture(subject, spatial)
     captures = branches.explore(subject, first)
-    _tell_of_sizes(_narrowing(captures))
-    training, record = _train_mode(subject, captures)
+    narrowing = _narrowing(captures)
+    _tell_of_sizes(narrowing)
+    training, record = _train_mode(subject, captures, narrowing)
     if record.refusal:
         notice(f"The model predicts as in PyTorch, but cannot be trained. {record.refusal}")
     evaluating = branches.to_json(captures)
@@ -106,8 +107,13 @@ def _is_separable(subject: Subject, captures: Sequence[Capture]) -> bool:
     return reference.is_close(part, whole[-2:])
 
 
-def _train_mode(subject: Subject, evaluating: Sequence[Capture]) -> tuple[Json, TrainingRecord]:
-    """The graphs to train with, and how their steps compare with the module's."""
+def _train_mode(
+    subject: Subject, evaluating: Sequence[Capture], told: str | None
+) -> tuple[Json, TrainingRecord]:
+    """The graphs to train with, and how their steps compare with the module's.
+
+    `told` is what the user has heard of eval mode's sizes, which is not said again.
+    """
     try:
         x = subject.example(branches.step_size(evaluating[0]))
         head, activated = train_output.find(subject, x)
@@ -133,8 +139,8 @@ def _train_mode(subject: Subject, evaluating: Sequence[Capture]) -> tuple[Json, 
                 not_captured if is_explained else _refusal(verdict, capture)
             )
         verdicts.append(verdict)
-    if _narrowing(captures) != _narrowing(evaluating):
-        _tell_of_sizes(_narrowing(captures), prefix="For training: ")
+    if (narrowing := _narrowing(captures)) != told:
+        _tell_of_sizes(narrowing, prefix="For training: ")
     unreached = tuple(verdict.unreached for verdict in verdicts)
     return mode, TrainingRecord(None, verdicts[0].frozen, unreached, activated)
 

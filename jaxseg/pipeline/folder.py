@@ -32,7 +32,7 @@ from jaxseg.pipeline.tasks import Task
 from jaxseg.pipeline.windows import Progress
 from jaxseg.recipe import after
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.sharding.hosts import from_each_process
+from jaxseg.sharding.hosts import from_each_process, hosts_differ
 
 _FAILURES = (JaxsegError, OSError, MemoryError)
 _THUMBNAIL_PIXELS = 2**24
@@ -194,7 +194,7 @@ class FolderRun:
             image, canvas, job = read.result()
             if not readable:
                 raise JaxsegError(f"Another process could not read {image.name}.")
-            if len(set(from_each_process(int(digest(job)[:7], 16)))) > 1:
+            if hosts_differ(int(digest(job)[:7], 16)):
                 raise JaxsegError(
                     f"The hosts differ in {image.name}, the model or the flags. Give all of them "
                     "the same."

@@ -148,3 +148,8 @@ def from_each_process(value: Any) -> np.ndarray:
     if jax.process_count() == 1:
         return np.asarray(value)[None]
     return private_jax.all_gather_on_hosts(np.asarray(value))
+
+
+def hosts_differ(number: int) -> bool:
+    """Whether the processes have other numbers, such as digests, that fit in 32 bits."""
+    return len(set(from_each_process(number))) > 1

@@ -27,7 +27,7 @@ from jaxseg.models.unet import UNet
 from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.overrides import Overrides
-from jaxseg.sharding.hosts import from_each_process
+from jaxseg.sharding.hosts import hosts_differ
 from jaxseg.sharding.mesh import Layout
 from jaxseg.store import checksum
 from jaxseg.training import losses, reports
@@ -279,7 +279,7 @@ class TrainingJob:
             "--ignore": self.data.ignore,
             "--monitor": self.schedule.monitor,
         }
-        if len(set(from_each_process(_digest([settings, self.schedule, self.halos])))) > 1:
+        if hosts_differ(_digest([settings, self.schedule, self.halos])):
             raise JaxsegError(
                 "The hosts differ in their files or flags. Give all of them the same."
             )

@@ -14,7 +14,7 @@ import optax
 from jaxseg import stopping
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.runtime.budget import explaining_exhaustion
-from jaxseg.sharding.hosts import from_each_process
+from jaxseg.sharding.hosts import from_each_process, hosts_differ
 from jaxseg.store import checksum
 from jaxseg.training import losses, parts, reports
 from jaxseg.training.batches import Batch, BatchSource
@@ -395,7 +395,7 @@ def _require_same_on_hosts(arrays: Any, what: str) -> None:
     if jax.process_count() == 1:
         return
     total = sum(map(checksum, jax.tree.leaves(arrays)))
-    if len(set(from_each_process(total % 2**31))) > 1:
+    if hosts_differ(total % 2**31):
         raise JaxsegError(
             f"The hosts have different {what}, but each needs the whole of the same ones. Give all "
             "of them one seed, and use no DistributedSampler."

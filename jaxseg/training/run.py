@@ -15,7 +15,7 @@ from jaxseg import store
 from jaxseg.atomic import all_or_none, atomic, explaining_full_disk, locked, remove
 from jaxseg.errors import JaxsegError
 from jaxseg.models.edits import first_edit
-from jaxseg.sharding.hosts import from_each_process
+from jaxseg.sharding.hosts import from_each_process, hosts_differ
 from jaxseg.training.checkpoint import Checkpoints, Progress
 from jaxseg.training.network import PureModel, Tensors
 from jaxseg.training.step import State
@@ -71,7 +71,7 @@ class Run:
                     remove(half_written)
         from_each_process(0)  # The others must not read what the first is about to remove.
         found = None if self._is_replacing else self.checkpoints.restore(shapes)
-        if len(set(from_each_process(found[1].step if found else 0))) > 1:
+        if hosts_differ(found[1].step if found else 0):
             raise JaxsegError(
                 f"The hosts see different checkpoints in {self.folder}. To resume, put the run on "
                 "a shared disk, or copy the first host's folder to the others."
