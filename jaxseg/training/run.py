@@ -14,6 +14,7 @@ from flax import nnx
 from jaxseg import store
 from jaxseg.atomic import all_or_none, atomic, explaining_full_disk, locked, remove
 from jaxseg.errors import JaxsegError
+from jaxseg.models.base import Model
 from jaxseg.models.edits import first_edit
 from jaxseg.sharding.hosts import from_each_process, hosts_differ
 from jaxseg.training.checkpoint import Checkpoints, Progress
@@ -40,6 +41,7 @@ class Run:
     ) -> None:
         self.folder = Path(folder)
         self._split = split
+        self._overwrite = overwrite
         self._is_replacing = overwrite  # The checkpoints in the folder are still another run's.
         self.checkpoints = Checkpoints(self.folder / "checkpoints", settings)
 
@@ -109,7 +111,9 @@ class Run:
                 with atomic(self.folder / "split.json", overwrite=True) as path:
                     text = json.dumps(self._split, indent=1, ensure_ascii=False)
                     path.write_text(text, encoding="utf-8", errors="backslashreplace")
-        if not can_store:  # One that is there would not have this run's weights.
+        # A model folder that is there is the replaced run's, or an earlier state of this model.
+        # Beside a module of the user's own, no run has written one, so it is the user's.
+        if not can_store and (self._overwrite or isinstance(network.model, Model)):
             remove(self.folder / store.RUN_MODEL)
 
 

@@ -174,6 +174,12 @@ def test_a_model_that_no_folder_holds_still_has_its_run(caplog):
     assert "no model folder" in caplog.text and not Path("run/model.jaxseg").exists()
 
 
+def test_a_model_that_the_user_put_in_the_folder_of_their_own_modules_run_stays(history):
+    jaxseg.save(small_unet(1, widths=(4,)), "run/model.jaxseg")
+    fit(steps=3)
+    assert jaxseg.load("run/model.jaxseg").in_channels == 1
+
+
 @pytest.mark.slow
 def test_another_process_on_another_mesh_knows_the_run(history):
     code = "from tests.training.test_resuming import *; fit(mesh=jax.devices()[:2])"
