@@ -27,7 +27,7 @@ demo: $(call with,demo)
 	"$(BIN)/python" examples/demo.py demo-output
 
 test: install
-	"$(BIN)/python" -m pytest -n 2 --dist worksteal
+	"$(BIN)/python" -m pytest -n 2
 
 test-slow: install
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m 'slow and not exhaustive' --durations 20
