@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Json = dict[str, Any]
+# Names a node of the graph that is being built. Only its builder looks inside.
+Reference = Any
 # Adds a node from an op, its arguments and further fields, and gives a reference to it.
-Emit = Callable[..., Json]
+Emit = Callable[..., Reference]
 
 _RESHAPES = (
     *("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten", "unflatten"),
@@ -37,7 +39,7 @@ class Cell:
         has_gradient: False if it was made where autograd was off.
     """
 
-    value: Json
+    value: Reference
     base: "Cell | None" = None
     view: View | None = None
     stored: str | None = None
@@ -59,22 +61,22 @@ class Memory:
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
 
-    def read(self, cell: Cell) -> Json:
+    def read(self, cell: Cell) -> Reference:
         if cell.base is not None and cell.view is not None and cell.version != cell.root.version:
             cell.value = self._viewed(cell.view, self.read(cell.base), cell.view.piece)
             cell.version = cell.root.version
-        return dict(cell.value)
+        return cell.value
 
-    def write(self, cell: Cell, value: Json, is_tracked: bool) -> None:
+    def write(self, cell: Cell, value: Reference, is_tracked: bool) -> None:
         """Give a tensor, and all that share its memory, a new value.
 
         If autograd does not track the write, gradients go where they would have gone without it.
         """
         kept = value
         if not is_tracked and cell.has_gradient:
-            kept = self._emit("straight_through", [self.read(cell), dict(value)])
+            kept = self._emit("straight_through", [self.read(cell), value])
         if cell.base is not None and cell.view is not None:
-            whole = self._put_back(cell.view, self.read(cell.base), dict(value))
+            whole = self._put_back(cell.view, self.read(cell.base), value)
             self.write(cell.base, whole, is_tracked and not cell.view.op.startswith("detach"))
             cell.value, cell.version = kept, cell.root.version
             return
@@ -82,13 +84,13 @@ class Memory:
         if cell.stored is None:
             cell.value = kept
         else:
-            self._emit("alias.default", [dict(kept)], writes=cell.stored)
+            self._emit("alias.default", [kept], writes=cell.stored)
 
-    def _viewed(self, view: View, base: Json, piece: int | None) -> Json:
-        result = self._emit(view.op, [dict(base), *view.args], kwargs=view.kwargs, at=view.at)
+    def _viewed(self, view: View, base: Reference, piece: int | None) -> Reference:
+        result = self._emit(view.op, [base, *view.args], kwargs=view.kwargs, at=view.at)
         return result if piece is None else self._emit("python_getitem", [result, piece])
 
-    def _put_back(self, view: View, base: Json, part: Json) -> Json:
+    def _put_back(self, view: View, base: Reference, part: Reference) -> Reference:
         """The base, with `part` where the view looks at it."""
         name, args = view.op.partition(".")[0], view.args
         if view.piece is not None:

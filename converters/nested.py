@@ -33,12 +33,12 @@ def tensors(value: Any) -> dict[str, torch.Tensor]:
 
 def emptied(value: Any) -> Any:
     """A copy with a `Slot` for each tensor."""
-    return _mapped(value, lambda n, x: Slot(n, x.dtype) if torch.is_tensor(x) else x)
+    return mapped(value, lambda n, x: Slot(n, x.dtype) if torch.is_tensor(x) else x)
 
 
 def filled(template: Any, found: Mapping[str, Any]) -> Any:
     """The reverse of `emptied`."""
-    return _mapped(template, lambda name, x: found[name] if isinstance(x, Slot) else x)
+    return mapped(template, lambda name, x: found[name] if isinstance(x, Slot) else x)
 
 
 def to_json(template: Any) -> Any:
@@ -63,10 +63,11 @@ def _items(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _mapped(value: Any, function: Callable[[str, Any], Any], path: tuple[str, ...] = ()) -> Any:
+def mapped(value: Any, function: Callable[[str, Any], Any], path: tuple[str, ...] = ()) -> Any:
+    """A copy with `function(name, leaf)` in the place of each leaf."""
     if (items := _items(value)) is None:
         return function(".".join(path), value)
-    new = {key: _mapped(item, function, (*path, str(key))) for key, item in items}
+    new = {key: mapped(item, function, (*path, str(key))) for key, item in items}
     if isinstance(value, tuple | list):
         return type(value)(**new) if hasattr(value, "_fields") else type(value)(new.values())
     result = copy.copy(value)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jaxseg.converters import torch_private
-from jaxseg.converters.translate import RUNNING, STORAGE
+from jaxseg.converters.aten import RUNNING, STORAGE
 from jaxseg.converters.windows import IN_PYTORCH
 from jaxseg.graph.lowerings import find
 from jaxseg.graph.program import WITH_GRADIENT, Node, Ref, StoredGraph

@@ -23,10 +23,15 @@ def kind(part: nn.Module) -> tuple[str, str]:
 
 def find(module: nn.Module) -> dict[nn.Module, StandIn]:
     """The stand-ins that may be used."""
-    known = {part: STAND_INS[kind(part)] for part in module.modules() if kind(part) in STAND_INS}
-    for part in known.keys() - _verdicts.keys():
-        _verdicts[part] = _agrees(part, known[part])
-    return {part: stand_in for part, stand_in in known.items() if _verdicts[part]}
+    return {part: stand_in for part in module.modules() if (stand_in := for_block(part))}
+
+
+def for_block(block: nn.Module) -> StandIn | None:
+    """A block's own stand-in, if it has one that may be used."""
+    stand_in = STAND_INS.get(kind(block))
+    if stand_in is not None and block not in _verdicts:
+        _verdicts[block] = _agrees(block, stand_in)
+    return stand_in if _verdicts.get(block) else None
 
 
 def has_other_windows(module: nn.Module) -> bool:

@@ -1,11 +1,11 @@
-"""Every private detail of PyTorch that capture relies on.
+"""Every private detail of PyTorch that capture relies on. `parallel` has a file of its own.
 
 tests/converters/test_torch_private.py fails if one of them moves.
 """
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -206,12 +206,15 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """The function that writes an op in terms of simpler ones, if PyTorch has one."""
+    rule = torch._decomp.decomposition_table.get(op)
+    return op.decompose if rule is None and op._can_decompose() else rule
+
+
 def decomposed(node: fx.Node) -> fx.GraphModule | None:
     """A node's op in terms of simpler ones, if PyTorch knows how. It takes `all_input_nodes`."""
-    op: Any = node.target
-    rule = torch._decomp.decomposition_table.get(op)
-    if rule is None and op._can_decompose():
-        rule = op.decompose
+    rule = decomposition(node.target)
     if rule is None:
         return None
     inputs = node.all_input_nodes
@@ -247,34 +250,10 @@ def accumulation_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
-@contextmanager
-def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for tensor in tensors:
-            for table in filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)):
-                undo.enter_context(mock.patch.dict(table, clear=True))
-        yield
-
-
 def backward_hooks(module: torch.nn.Module) -> dict[str, list[Callable[..., Any]]]:
     """A module's hooks on the gradients of its "output" and "input", and the "legacy" ones."""
     full, legacy = module._get_backward_hooks()
     return {"output": module._get_backward_pre_hooks(), "input": full, "legacy": legacy}
-
-
-def forward_hook_tables(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
-    return [module._forward_pre_hooks, module._forward_hooks]
-
-
-def share_members(wrapper: torch.nn.Module, module: torch.nn.Module) -> None:
-    """Give `wrapper` the module's own tables of parameters, buffers and children."""
-    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-        vars(wrapper)[name] = vars(module)[name]
-
-
-def is_graph_retained() -> bool:
-    """Whether the backward pass that is running was given `retain_graph`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def leaves_behind(y: torch.Tensor) -> list[torch.Tensor]:

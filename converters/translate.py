@@ -14,17 +14,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from jaxseg.converters import lines, markers, nested, torch_private
+from jaxseg.converters import aten, lines, markers, nested, torch_private
 from jaxseg.converters.aliasing import Cell, Json, Memory, View
 from jaxseg.converters.torch_private import example_value
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.lowerings import knows
 from jaxseg.graph.program import COTANGENT, WITH_GRADIENT
 
-# Arguments that say where and how a tensor is stored, which changes no value.
-STORAGE = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "generator")
-# Where each norm has its running mean, with the variance and then the switch after it.
-RUNNING = {"batch_norm": 3, "instance_norm": 3}
 _CHECKS = ("_assert", "sym_constrain_range", "_check")
 _TRUTHS = re.compile(r"eq|ne|lt|le|gt|ge|logical_\w+")
 _DEEPEST_DECOMPOSITION = 6
@@ -201,21 +197,19 @@ class _Translator:
 
     def _aten(self, node: fx.Node, values: dict[fx.Node, Any], at: str) -> Any:
         target: Any = node.target
-        base, _, overload = target.__name__.partition(".")
-        if re.fullmatch(r"__i\w+__", base):
-            base = "__" + base[3:]
-        elif not base.endswith("__"):
-            base = base.removesuffix("_")
-        op = f"{base}.{overload}"
+        op = aten.graph_name(target)
+        base = op.partition(".")[0]
         example: Any = node.meta.get("val")
-        positional, named, written = _arguments(node, values)
+        passed: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        by_name, named, written = aten.arguments(target, *passed)
+        positional = list(by_name.values())
         if base.startswith("_native_batch_norm_legit"):
             return self._functional_norm(base, positional, at)
         if not knows(op) and (result := self._decomposed(node, values, (at, base))) is not None:
             return result
 
         args, kwargs = self.read(positional), {k: self.read(v) for k, v in named.items()}
-        if base in RUNNING:
+        if base in aten.RUNNING:
             return self._norm(op, positional, args, example, at)
         reference = self._emit(op, args, example, kwargs=kwargs, at=at)
         if "adaptive_max" in base:
@@ -255,7 +249,7 @@ class _Translator:
     def _norm(self, op: str, cells: list[Any], args: list[Any], example: Any, at: str) -> Cell:
         """In the graph, a norm gives its running statistics beside its output."""
         result = self._emit(op, args, at=at)
-        *running, is_training = cells[RUNNING[op.partition(".")[0]] :][:3]
+        *running, is_training = cells[aten.RUNNING[op.partition(".")[0]] :][:3]
         for piece, cell in enumerate(running, start=1):
             if is_training and cell is not None:
                 self.memory.write(cell, self._emit("python_getitem", [result, piece]), True)
@@ -299,25 +293,6 @@ class _Translator:
 
 def _is_known(op: str) -> bool:
     return knows(op) or op in (COTANGENT, WITH_GRADIENT)
-
-
-def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> tuple[list[Any], Json, Cell | None]:
-    """An ATen op's positional and keyword-only arguments, and the one that it overwrites."""
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    positional, named = [], {}
-    written: Any = None
-    for position, argument in enumerate(torch_private.schema(node.target).arguments):
-        default = None if argument.name == "dtype" else argument.default_value
-        value = args[position] if position < len(args) else kwargs.get(argument.name, default)
-        if argument.alias_info and argument.alias_info.is_write and written is None:
-            written = value
-        if argument.name in STORAGE or argument.is_out:
-            continue
-        if argument.kwarg_only:
-            named[argument.name] = value
-        else:
-            positional.append(value)
-    return positional, named, written
 
 
 def _is_view(node: fx.Node, base: str, args: list[Any]) -> bool:

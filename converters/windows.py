@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.overrides import handle_torch_function, has_torch_function
 
 from jaxseg.converters import markers
 from jaxseg.graph.partition import SHRUNK, Partition
@@ -30,7 +31,7 @@ class Windows:
         pairs = list(zip(self._size, window, strict=True))
         count = self._batch * math.prod((n + side - 1) // side for n, side in pairs)
         tokens = math.prod(torch.sym_min(n, side) if rule == SHRUNK else side for n, side in pairs)
-        return _call("to_windows", [count, tokens, x.shape[-1]], x, *self._layout)
+        return call_op("to_windows", [count, tokens, x.shape[-1]], x, *self._layout)
 
     def attend(
         self,
@@ -46,18 +47,22 @@ class Windows:
         columns. `rate` is the dropout's, and `penalty` what the shift's mask takes off a score.
         """
         options = float(scale), penalty, float(rate), self._size, *self._layout
-        return _call("window_attention", qkv[2].shape, *qkv, bias, *options).flatten(2)
+        return call_op("window_attention", qkv[2].shape, *qkv, bias, *options).flatten(2)
 
     def joined(self, x: torch.Tensor) -> torch.Tensor:
         """The reverse of `cut`."""
         shape = [self._batch, *self._size, x.shape[-1]]
-        return _call("from_windows", shape, x, self._size, *self._layout)
+        return call_op("from_windows", shape, x, self._size, *self._layout)
 
 
-def _call(name: str, shape: Sequence[Any], *args: Any) -> torch.Tensor:
+def call_op(name: str, shape: Sequence[Any], *args: Any) -> torch.Tensor:
+    """One of the three ops, whose result has `shape`. `SpatialParallel` records this call."""
     op = f"jaxseg::{name}"
     if torch.compiler.is_exporting():
         return markers.call_with_open_sizes(op, args[0], list(args), shape)
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if has_torch_function(tensors):
+        return handle_torch_function(call_op, tensors, name, shape, *args)
     return IN_PYTORCH[op](*args)
 
 

@@ -22,12 +22,12 @@ def notice(message: str) -> None:
 
 
 @contextmanager
-def working(what: str) -> Iterator[None]:
-    """If this takes long, log what it is. Commands show that, and Python only at level INFO."""
-    if not logger.isEnabledFor(logging.INFO):
+def working(what: str, level: int = logging.INFO) -> Iterator[None]:
+    """If this takes long, log what it is. Commands show every level, and Python warnings."""
+    if not logger.isEnabledFor(level):
         yield
         return
-    timer = threading.Timer(_PATIENCE, logger.info, ["%s...", what])
+    timer = threading.Timer(_PATIENCE, logger.log, [level, "%s...", what])
     timer.daemon = True
     timer.start()
     try:

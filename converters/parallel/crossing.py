@@ -3,48 +3,132 @@
 Each side gets a copy of its own, since PyTorch writes in place and JAX assumes that nobody does.
 """
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.sharding import Mesh
 
-from jaxseg.errors import JaxsegError
+from jaxseg.converters.parallel.tape import Layout
 from jaxseg.sharding import transfer
 
 
-def to_jax(tensor: torch.Tensor, floats: torch.dtype, platform: str, is_map: bool = False) -> Any:
-    """With `floats` or int32 for numbers. A map becomes channels-last."""
+@contextmanager
+def leaving_cuda_as_it_was() -> Iterator[None]:
+    """XLA makes each GPU current in turn. PyTorch would then put new tensors on the last."""
+    with ExitStack() as undo:
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+        yield
+
+
+def crosses_by_dlpack(tensor: torch.Tensor, platform: str) -> bool:
+    return tensor.is_cuda and platform == "gpu"
+
+
+def to_jax(tensor: torch.Tensor, dtype: torch.dtype, platform: str, is_map: bool = False) -> Any:
+    """A copy as `dtype`. If it `is_map`, it becomes channels-last."""
     tensor = tensor.detach().as_subclass(torch.Tensor)
-    dtype = floats if tensor.is_floating_point() else torch.int32
-    dtype = torch.bool if tensor.dtype == torch.bool else dtype
-    if tensor.dtype == torch.int64 and tensor.numel() and tensor.abs().max() >= 2**31:
-        raise JaxsegError("A tensor holds integers beyond 32 bits, and jaxseg stores int32.")
     source = tensor.movedim(1, -1) if is_map else tensor
-    device = tensor.device if tensor.is_cuda and platform == "gpu" else "cpu"
-    own = torch.empty(source.shape, dtype=dtype, device=device).copy_(source)
-    return jax.dlpack.from_dlpack(own) if own.is_cuda else own.numpy()
+    device = tensor.device if crosses_by_dlpack(tensor, platform) else "cpu"
+    return _handed_over(
+        torch.empty(source.shape, dtype=dtype, device=device).copy_(source), platform
+    )
 
 
-def to_torch(
-    array: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, is_map: bool
-) -> torch.Tensor:
-    """A contiguous tensor of `shape`. If the array `is_map`, it is channels-last."""
-    result = torch.empty(shape, dtype=dtype, device=device)
-    target = result.view(shape[0], -1, *array.shape[1:-1]).movedim(1, -1) if is_map else result
+def _handed_over(tensor: torch.Tensor, platform: str) -> Any:
+    """An array in the memory of a tensor that PyTorch will never write to again."""
+    if crosses_by_dlpack(tensor, platform):
+        # PyTorch exports only from the current GPU, and under a mesh JAX refuses a lone device.
+        current = torch.cuda.device(tensor.device if tensor.is_cuda else -1)
+        with current, jax.set_mesh(None), jax.enable_x64(True):
+            return jax.dlpack.from_dlpack(tensor)
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own.
+        return tensor.cpu().view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.cpu().numpy()
+
+
+def narrowest_type(tensor: torch.Tensor) -> torch.dtype:
+    """Its own, or int32 for int64 that fits, since JAX works in 32 bits by default."""
+    if tensor.dtype != torch.int64 or not tensor.numel():
+        return tensor.dtype
+    lowest, highest = torch.stack(tensor.aminmax()).tolist()
+    return torch.int32 if lowest >= -(2**31) and highest < 2**31 else torch.int64
+
+
+class Pack:
+    """A copy of many tensors of one type, laid end to end so that they cross in one piece."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], platform: str) -> None:
+        self.shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        self._flat = flat.to(narrowest_type(flat))
+        self.array = _handed_over(self._flat, platform)
+        self._copies: dict[Mesh, jax.Array] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self._flat.nbytes
+
+    def holds_the_same(self, other: "Pack") -> bool:
+        """Bit for bit. A tensor's version would not tell, because `.data` writes pass it by."""
+        ours = self._flat
+        theirs = other._flat
+        if (self.shapes, ours.dtype, ours.device) != (other.shapes, theirs.dtype, theirs.device):
+            return False
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[ours.itemsize]
+        return torch.equal(ours.view(bits), theirs.view(bits))
+
+    def on(self, mesh: Mesh) -> jax.Array:
+        """A copy on each device, which is sent only once."""
+        if mesh not in self._copies:
+            self._copies = {mesh: transfer.replicated(self.array, mesh)}
+        return self._copies[mesh]
+
+
+def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> torch.Tensor:
+    """A new tensor with the values of an array, which is channels-last if it `is_map`."""
+    result = torch.empty(layout.shape, dtype=layout.dtype, device=device)
+    target = result.view(len(result), -1, *array.shape[1:-1]).movedim(1, -1) if is_map else result
     if isinstance(array, transfer.OnMesh) and array.data.is_fully_addressable:
-        for shard in transfer.distinct_shards(array.data):
-            block = target[shard.index]
-            block.copy_(_seen_by_torch(shard.data)[tuple(map(slice, block.shape))])
+        shards = transfer.distinct_shards(array.data)
+        pieces = [(target[shard.index], _seen_by_torch(shard.data)) for shard in shards]
     elif isinstance(array, jax.Array) and array.is_fully_replicated:
-        target.copy_(_seen_by_torch(array.addressable_data(0)))
+        pieces = [(target, _seen_by_torch(array.addressable_data(0)))]
     else:
-        target.copy_(torch.from_numpy(np.require(array, requirements="W")))
+        pieces = [(target, _from_numpy(np.asarray(array)))]
+    for part, source in pieces:
+        part.copy_(source[tuple(map(slice, part.shape))])
+    # A copy between GPUs is only queued, and JAX would give the memory that it reads to others.
+    for gpu in {source.device for _, source in pieces if source.is_cuda}:
+        torch.cuda.current_stream(gpu).synchronize()
     return result
+
+
+def unpacked(array: Any, layouts: Sequence[Layout], device: torch.device) -> list[torch.Tensor]:
+    """The tensors that lie end to end in an array. They share one new block of memory."""
+    sizes = [math.prod(layout.shape) for layout in layouts]
+    flat = to_torch(array, Layout((sum(sizes),), (1,), layouts[0].dtype), device, is_map=False)
+    pieces = flat.split(sizes)
+    # Through `.data` they are no views to autograd, which would refuse `grad.detach_()`.
+    return [piece.view(layout.shape).data for piece, layout in zip(pieces, layouts, strict=True)]
 
 
 def _seen_by_torch(array: jax.Array) -> torch.Tensor:
     (device,) = array.devices()
+    array.block_until_ready()  # Running out of memory is reported here.
     if device.platform == "cpu" or (device.platform == "gpu" and torch.cuda.is_available()):
         return torch.from_dlpack(array)
-    return torch.from_numpy(np.array(array))
+    return _from_numpy(np.asarray(array))
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    array = np.require(array, requirements="W")
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,29 +1,36 @@
-"""The wrapper itself, which looks to PyTorch's tools as the module that it wraps."""
+"""The wrapper itself, which looks to PyTorch's tools as `DataParallel` and as the module in one."""
 
 import copy
-from collections.abc import Callable
-from functools import partial
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any, Self
 
+import jax
 import torch
 from torch import nn
 
 from jaxseg import environment
-from jaxseg.converters import torch_private
+from jaxseg.converters import nested, reference
+from jaxseg.converters.parallel import parts, torch_private
+from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.engine import Engine
+from jaxseg.converters.parallel.plan import plan_call
 from jaxseg.errors import JaxsegError
-from jaxseg.ops.numerics import resolve_precision
 from jaxseg.runtime.budget import parse_memory
-from jaxseg.sharding.mesh import Layout
+from jaxseg.runtime.plan import Plan
+from jaxseg.sharding.mesh import Layout, default_layout, devices_of
 
 environment.share_process_with_pytorch()
 
+Gpu = int | str | torch.device
 
-class SpatialParallel(nn.Module):
+
+class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
     """Splits each image or volume over the devices, where `nn.DataParallel` splits the batch.
 
     The parameters and buffers are the module's own, under their own names, so the rest of a
-    training loop stays as it is. The module is captured and checked on first use.
+    training loop stays as it is. The module's own code runs on every call.
 
     >>> import torch, jaxseg
     >>> model = jaxseg.SpatialParallel(torch.nn.Conv2d(3, 2, 3, padding=1))
@@ -32,12 +39,16 @@ class SpatialParallel(nn.Module):
     torch.Size([2, 3, 3, 3])
 
     Args:
-        module: One of its inputs is `(batch, channels, *spatial)`, in 2-D or 3-D.
-        mesh: A mesh, or a list of JAX's devices to split by batch and then by space. Default: the
-            mesh that is set on first use, or else all devices.
+        module: Works on `(batch, channels, *spatial)`, in 2-D or 3-D.
+        mesh: A mesh, or a list of devices to split by batch and then by space. Default: the mesh
+            that is set on first use, or else all devices.
+        output_device: Where the outputs go. Default: where PyTorch would have left them.
+        dim: The batch's axis, which must be 0.
+        device_ids: The devices by number, as `DataParallel` takes them, in place of `mesh`.
         memory: The most that each device may hold, such as "4GiB". Activations are recomputed as
             far as that takes, and then both passes run in tiles, with the same gradient.
-        precision: "float32", "tf32", "bfloat16" or "float16". `torch.autocast` overrides it.
+        precision: "float32", "tf32", "bfloat16" or "float16", for the ops outside any
+            `torch.autocast` block. Default: as PyTorch's own TF32 settings say.
     """
 
     module: nn.Module
@@ -45,32 +56,65 @@ class SpatialParallel(nn.Module):
     def __init__(
         self,
         module: nn.Module,
-        mesh: Layout | None = None,
+        mesh: Layout | Sequence[Gpu] | None = None,
+        output_device: Gpu | None = None,
+        dim: int = 0,
         *,
+        device_ids: Sequence[Gpu] | None = None,
         memory: str | int | None = None,
-        precision: str = "float32",
+        precision: str | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # That of `DataParallel` would move the module.
+        if dim != 0:
+            raise JaxsegError(f"SpatialParallel needs the batch on axis 0, not dim={dim}.")
+        if mesh is not None and device_ids is not None:
+            raise JaxsegError("Give SpatialParallel either a mesh or device_ids, not both.")
+        if memory is not None:
+            parse_memory(memory)
+        layout = _layout(device_ids if mesh is None else mesh)
+        engine = Engine(Devices(layout, memory, precision))
+        vars(self).update(_engine=engine, output_device=output_device, dim=dim)
+        self._wrap(module)
+
+    def _wrap(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
             raise JaxsegError(
                 f"SpatialParallel takes a torch.nn.Module in Python, not {type(module).__name__}. "
                 "For a fastai Learner, wrap learn.model. Convert TorchScript with from_torch."
             )
-        if isinstance(mesh, list | tuple) and any(isinstance(d, int | torch.device) for d in mesh):
-            raise JaxsegError("Name the devices as JAX does, such as jax.devices()[:2].")
-        resolve_precision(precision)
-        if memory is not None:
-            parse_memory(memory)
-        self.training = module.training
-        torch_private.share_members(self, module)
         # Past `nn.Module`, which would make it a child and put "module." before every name.
-        vars(self).update(module=module, _engine=Engine(module, mesh, memory, precision))
+        vars(self)["module"] = parts.unwrapped(module)
+        torch_private.share_members(self, self.module)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._engine(args, kwargs)
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        """It has the signature of the module's own, which Hugging Face's `Trainer` reads."""
+
+        @wraps(self.module.forward, updated=())
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            module = reference.unwrap(self.module)
+            return self._on_output_device(self._engine.call(module, module, args, kwargs))
+
+        return vars(self).get("forward", forward)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """How a call with these arguments would run. The module is left as it is."""
+        return plan_call(self._engine.devices, reference.unwrap(self.module), args, kwargs)
+
+    @property
+    def device_ids(self) -> list[int]:  # type: ignore[override]
+        return [device.id for device in devices_of(self._engine.devices.layout or default_layout())]
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        return self.module.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        if "module" in vars(self):
+            self.module.training = mode
 
     def train(self, mode: bool = True) -> Self:
-        self.training = mode
         self.module.train(mode)
         return self
 
@@ -86,38 +130,96 @@ class SpatialParallel(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """It also takes what `nn.DataParallel` saved."""
-        theirs = [key for key in state_dict if key.startswith(f"{prefix}module.")]
-        if not any(key.startswith("module.") for key in self.module.state_dict()):
-            for key in theirs:
-                state_dict[key.replace(f"{prefix}module.", prefix, 1)] = state_dict.pop(key)
+        state_dict = _with_metadata(state_dict)
+        self._drop_prefix(state_dict, "")
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """What a module that holds the wrapper calls."""
+        self._drop_prefix(state_dict, prefix)
         self.module._load_from_state_dict(state_dict, prefix, *args)
+
+    def _drop_prefix(self, state_dict: dict[str, Any], prefix: str) -> None:
+        if any(key.startswith("module.") for key in self.module.state_dict()):
+            return
+        for key in [key for key in state_dict if key.startswith(f"{prefix}module.")]:
+            state_dict[key.replace(f"{prefix}module.", prefix, 1)] = state_dict.pop(key)
+
+    # The module does the saving and loading, so it gets their hooks.
+
+    def register_state_dict_pre_hook(self, hook: Any) -> Any:
+        return self.module.register_state_dict_pre_hook(hook)
+
+    def register_state_dict_post_hook(self, hook: Any) -> Any:
+        return self.module.register_state_dict_post_hook(hook)
+
+    def _register_state_dict_hook(self, hook: Any) -> Any:
+        return self.module._register_state_dict_hook(hook)
+
+    def _register_load_state_dict_pre_hook(self, hook: Any, with_module: bool = False) -> Any:
+        return self.module._register_load_state_dict_pre_hook(hook, with_module)
+
+    def _on_output_device(self, result: Any) -> Any:
+        device = self.output_device
+        if device is None or (not torch.cuda.is_available() and str(device) != "cpu"):
+            return result
+        return nested.mapped(result, lambda _, y: y.to(device) if torch.is_tensor(y) else y)
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.module, name)
+        return parts.through(self._engine, getattr(self.module, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting that the module has is the module's."""
-        if "module" in vars(self) and name not in vars(self) and hasattr(self.module, name):
-            setattr(self.module, name, value)
+        if name == "module":
+            self._wrap(value)
+        elif name == "forward" or "module" not in vars(self):
+            vars(self)[name] = value
+        elif name not in vars(self) and hasattr(self.module, name):
+            setattr(self.module, name, parts.unwrapped(value))
         else:
-            super().__setattr__(name, value)
+            super().__setattr__(name, parts.unwrapped(value))
 
     def __getitem__(self, key: Any) -> Any:
         """fastai finds its groups of parameters so."""
-        return self.module[key]  # type: ignore[index]
+        return parts.through(self._engine, self.module[key])  # type: ignore[index]
 
     def __repr__(self) -> str:
         return f"SpatialParallel({self.module!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Devices belong to one process, so a pickle leaves the mesh out."""
-        engine = self._engine
-        rebuild = partial(type(self), memory=engine.memory, precision=engine.precision)
-        return rebuild, (self.module,)
+        state = super().__getstate__()
+        devices = state.pop("_engine").devices
+        return state | {"_options": {"memory": devices.memory, "precision": devices.precision}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        engine = Engine(Devices(None, **state.pop("_options")))
+        super().__setstate__(state | {"_engine": engine})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.__reduce__()[0](copy.deepcopy(self.module, memo), self._engine.layout)
+        """Programs depend on no module, so a copy shares them."""
+        other = memo[id(self)] = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        vars(other)["_engine"] = Engine(self._engine.devices)
+        return other
+
+
+def _layout(devices: Layout | Sequence[Gpu] | None) -> Layout | None:
+    """JAX's devices, where PyTorch's are named."""
+    if not isinstance(devices, Sequence) or not any(isinstance(each, Gpu) for each in devices):
+        return devices  # type: ignore[return-value]
+    numbers = [each if isinstance(each, int) else torch.device(each).index or 0 for each in devices]
+    available = jax.local_devices()
+    if missing := [number for number in numbers if not 0 <= number < len(available)]:
+        raise JaxsegError(f"There is no device {missing[0]}: JAX sees {len(available)} of them.")
+    return [available[number] for number in numbers]
+
+
+def _with_metadata(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that may be changed, with the versions that PyTorch keeps in an attribute."""
+    return copy.copy(state_dict) if isinstance(state_dict, OrderedDict) else dict(state_dict)

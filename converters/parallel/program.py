@@ -1,113 +1,231 @@
-"""A checked graph as a function for the runtime to compile."""
+"""A listing as a function for the runtime, compiled within a budget."""
 
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import logging
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jaxseg.converters import verify
-from jaxseg.converters.capture import Subject
-from jaxseg.converters.parallel.checked import Checked
-from jaxseg.converters.parallel.crossing import to_jax
-from jaxseg.converters.randomness import seeded
-from jaxseg.converters.replay import replay
+from jaxseg.converters.parallel.listing import Listing
+from jaxseg.converters.parallel.tape import LEAF, Number, line_name, mapped
+from jaxseg.display import by
+from jaxseg.errors import JaxsegError, working
 from jaxseg.graph.context import Context
 from jaxseg.graph.interpret import Interpreter
-from jaxseg.graph.results import Output
+from jaxseg.graph.lowerings import knows
+from jaxseg.graph.program import COTANGENT, WITH_GRADIENT, Node, Ref, StoredGraph
 from jaxseg.graph.rewrites import optimised
-from jaxseg.graph.structure import joined_inputs, split_inputs
-from jaxseg.ops.pointwise import cast
+from jaxseg.graph.structure import input_name
+from jaxseg.identity import digest
+from jaxseg.ops.pointwise import apply, cast
+from jaxseg.runtime import disk_cache
 from jaxseg.runtime.function import Problem, WholeFunction
 from jaxseg.runtime.runtime import Runtime
+from jaxseg.tiling.choice import within_budget
 
-# Among a function's tensors, the data of the random key.
-KEY = "<key>"
+# Outputs of up to this many numbers, such as running statistics, leave the devices together.
+_SMALL = 4096
+# The names of the tensors that hold the open numbers.
+_NUMBERS = {float: "floats", int: "integers"}
 
 
-@dataclass
-class GraphFunction:
-    """`(tensors, *maps) -> (outputs, the tensors written)`, with floats as wide as the image's.
+class Program:
+    """What runs every call that has one listing.
 
     Attributes:
-        dtype: That of the convolutions, if not the image's.
-        inputs: How many the module takes.
-        types: What each output's type was before it was widened. Known once it is traced.
+        open_numbers: The positions of the listing's numbers that it takes as inputs.
+        bundles: For each type, the positions of the outputs that it gives end to end.
+        apart: The positions of the other outputs.
     """
 
-    checked: Checked
-    dtype: Any
-    inputs: int
-    has_backward: bool
-    types: dict[str, str] = field(default_factory=dict)
+    def __init__(
+        self, listing: Listing, open_numbers: Collection[int], runtime: Runtime, narrows: bool
+    ) -> None:
+        """If it `narrows`, float32 ops outside autocast run in the runtime's 16 bits."""
+        self.listing = listing
+        self.open_numbers = sorted(open_numbers)
+        self.runtime = runtime
+        self._narrows = narrows
+        arrays = [*listing.map_shapes, *listing.pack_arrays]
+        has_doubles = any(op.dtype == "float64" for op, _ in listing.entries)
+        has_doubles |= any(array.dtype == np.float64 for array in arrays)
+        self._wide = np.dtype(np.float64 if has_doubles else np.float32)
+        self.has_64_bits = has_doubles or any(array.dtype == np.int64 for array in arrays)
+        self.has_64_bits |= self._has_long_numbers(listing.numbers)
 
-    def __call__(self, tensors: Mapping[str, Any], *maps: Any) -> tuple[dict[str, Output], Any]:
-        x, *others = joined_inputs(tensors, maps, self.inputs)
-        graph, kinds, draws = self.checked.graph, self.checked.kinds, itertools.count()
+        self.bundles: dict[str, list[int]] = {}
+        self.apart: list[int] = []
+        for position, (_, shape, dtype, has_gradient) in enumerate(listing.outputs):
+            if has_gradient or len(shape) > 1 or math.prod(shape) > _SMALL:
+                self.apart.append(position)
+            else:
+                self.bundles.setdefault(str(dtype), []).append(position)
 
-        def key() -> jax.Array:
-            return jax.random.fold_in(jax.random.wrap_key_data(tensors[KEY]), next(draws))
+        self.problem = self._problem()
+        self._done: set[str] = set()
+        with self.running("choosing"):
+            self.function = within_budget(self.problem, runtime)
 
-        varying = {None, *(name for name in kinds if kinds[name] == "parameter")}
-        run = Interpreter(graph, Context(self.dtype or x.dtype, key), varying, self.has_backward)
-        own, wanted = {name: tensors[name] for name in kinds}, list(graph.outputs.values())
-        found, written = optimised(lambda x: run([x, *others], own, wanted), x)
-        outputs = dict(zip(graph.outputs, found, strict=True))
-        self.types = {name: y.data.dtype.name for name, y in outputs.items()}
-        for name, y in outputs.items():
-            if jax.dtypes.issubdtype(y.data.dtype, np.inexact):
-                outputs[name] = replace(y, data=cast(y.data, x.dtype, y.is_map))
-        return outputs, {n: cast(value, own[n].dtype, is_map=False) for n, value in written.items()}
+    @contextmanager
+    def running(self, work: str) -> Iterator[None]:
+        """The context of any work with this program. Only the first of each kind may compile."""
+        with ExitStack() as contexts:
+            contexts.enter_context(jax.enable_x64(self.has_64_bits))
+            is_whole = self._done and isinstance(self.function, WholeFunction)
+            if work not in self._done and not is_whole:
+                batch, *size, _ = self.problem.maps[0].shape
+                what = "a training step" if self.problem.has_backward else "a forward pass"
+                wait = f"SpatialParallel is compiling {what} for a batch of {batch} at {by(size)}"
+                contexts.enter_context(working(wait, logging.WARNING))
+                contexts.enter_context(disk_cache.in_use())
+            yield
+            self._done.add(work)
+
+    def serves(self, numbers: Sequence[float]) -> bool:
+        """Whether it can run with these values of the listing's numbers."""
+        if self._has_long_numbers(numbers) and not self.has_64_bits:
+            return False
+        return self.changed(numbers).issubset(self.open_numbers)
+
+    def changed(self, numbers: Sequence[float]) -> set[int]:
+        """The positions of the numbers that differ from those that it was made with."""
+        if numbers == self.listing.numbers:
+            return set()
+        pairs = enumerate(zip(numbers, self.listing.numbers, strict=True))
+        return {position for position, (new, old) in pairs if new != old}
+
+    def _has_long_numbers(self, numbers: Sequence[float]) -> bool:
+        values = (numbers[position] for position in self.open_numbers)
+        return any(type(value) is int and abs(value) >= 2**31 for value in values)
+
+    def number_arrays(self, numbers: Sequence[float]) -> dict[str, np.ndarray]:
+        """The open numbers, as the tensors that it takes them in."""
+        values = [numbers[position] for position in self.open_numbers]
+        dtypes = {float: self._wide, int: np.int64 if self.has_64_bits else np.int32}
+        return {
+            name: np.array([value for value in values if type(value) is kind], dtypes[kind])
+            for kind, name in _NUMBERS.items()
+            if kind in map(type, values)
+        }
+
+    def _problem(self) -> Problem:
+        listing = self.listing
+        numbers = self.number_arrays(listing.numbers)
+        tensors = {pack_name(i): array for i, array in enumerate(listing.pack_arrays)}
+        packed = {pack_name(i): shapes for i, shapes in enumerate(listing.pack_shapes)}
+        fixed = [value for i, value in enumerate(listing.numbers) if i not in self.open_numbers]
+        return Problem(
+            self._run,
+            tensors | numbers,
+            listing.map_shapes or [stand_in_image(listing.dims)],
+            trained=list(map(pack_name, listing.trained_packs)),
+            varied_maps=listing.varied_maps,
+            packed=packed | {name: [()] * len(array) for name, array in numbers.items()},
+            digest=digest(repr((listing.key, fixed, self.open_numbers, self._narrows))),
+        )
+
+    def _run(self, packs: Mapping[str, Sequence[Any]], *maps: Any) -> tuple[list[Any], Any]:
+        """The outputs that are apart, and the bundles."""
+        listing = self.listing
+        graph, wanted = self._graph()
+        tensors = {f"{name}.{i}": x for name, pack in packs.items() for i, x in enumerate(pack)}
+        is_narrow = self._narrows and maps[0].dtype != np.float64
+        context = Context(self.runtime.dtype if is_narrow else self._wide, _no_key)
+        interpreter = Interpreter(graph, context, {None, *tensors}, bool(listing.trained))
+
+        def outputs(x: Any) -> tuple[list[Any], Any]:
+            results = interpreter([x, *maps[1:]], tensors, wanted)[0]
+            arrays = [
+                cast(y.data, _in_jax(dtype, y.data.dtype), y.is_map)
+                for y, (_, _, dtype, _) in zip(results, listing.outputs, strict=True)
+            ]
+            bundles = {
+                name: apply(*(arrays[position] for position in positions), fn=_end_to_end)
+                for name, positions in self.bundles.items()
+            }
+            return [arrays[position] for position in self.apart], bundles
+
+        try:
+            return optimised(outputs, maps[0])
+        except JaxsegError as error:
+            if error.__cause__ is None:
+                raise
+            raise JaxsegError(
+                f"SpatialParallel cannot split {context.where}, with the arguments that it has "
+                f"there ({error.__cause__}). Write that line with other ops."
+            ) from error.__cause__
+
+    def _graph(self) -> tuple[StoredGraph, list[Ref]]:
+        """The listing as a graph, and a reference to each output."""
+        listing = self.listing
+        open_numbers = self._number_references()
+        nodes: list[Node] = []
+        references: list[Ref] = []
+        first_number = 0
+        for (op, inputs), line in zip(listing.entries, listing.lines, strict=True):
+            if op is LEAF:
+                references.append(_leaf_reference(*inputs))
+                continue
+            if not knows(op.name) and op.name not in (COTANGENT, WITH_GRADIENT):
+                raise JaxsegError(
+                    f"SpatialParallel cannot follow {op.name}, at {line_name(line)}. Write to a "
+                    "clone, or to a slice."
+                )
+            operands = [references[position] for position in inputs]
+            numbers = [open_numbers.get(first_number + i, n) for i, n in enumerate(op.numbers)]
+            first_number += len(numbers)
+            args, kwargs = _filled([op.args, dict(op.kwargs)], operands, numbers)
+            seed = operands[-1] if op.is_random else None
+            references.append(Ref(len(nodes)))
+            nodes.append(Node(op.name, args, kwargs, line_name(line), dtype=op.dtype, seed=seed))
+        wanted = [references[position] for position, *_ in listing.outputs]
+        return StoredGraph(tuple(nodes), wanted[0]), wanted
+
+    def _number_references(self) -> dict[int, Ref]:
+        references = {}
+        for kind, name in _NUMBERS.items():
+            positions = [i for i in self.open_numbers if type(self.listing.numbers[i]) is kind]
+            references |= {position: Ref(f"{name}.{i}") for i, position in enumerate(positions)}
+        return references
 
 
-def check_compiled(subject: Subject, checked: Checked, runtime: Runtime) -> None:
-    """Compare the graph on the devices with the same graph in PyTorch, without its dropout.
-
-    The two draw different random numbers, so outputs that stay random are left out.
-    """
-    nodes = [
-        replace(node, args=[*node.args[:2], False]) if "dropout." in node.op else node
-        for node in checked.graph.nodes
-    ]
-    checked = replace(checked, graph=replace(checked.graph, nodes=tuple(nodes)))
-
-    def in_pytorch(x: torch.Tensor, seed: int = 0) -> dict[str, np.ndarray]:
-        inputs, tensors = subject.signature.inputs(x), subject.tensors.in_torch(x.dtype)
-        with torch.no_grad(), seeded(seed):
-            outputs = replay(checked.graph, inputs, tensors)[0]
-        return {name: y.numpy() for name, y in outputs.items() if y.is_floating_point()}
-
-    x = subject.example(checked.size)
-    expected = in_pytorch(x)
-    again = in_pytorch(x, seed=1) if checked.graph.is_random() else expected
-    steady = [name for name, y in expected.items() if np.array_equal(y, again[name])]
-    if not steady:
-        return
-    inputs = subject.signature.inputs(x)
-    tensors, maps = split_inputs(jax_inputs(inputs, "cpu"))
-    tensors |= {name: subject.tensors.arrays[name] for name in checked.kinds}
-    tensors[KEY] = np.zeros(2, np.uint32)
-    problem = Problem(GraphFunction(checked, None, len(inputs), False), tensors, maps)
-    program = WholeFunction(problem, runtime, "none", runtime.halo_choices[0])
-    found = program.forward(tensors, *maps)[0]
-    verify.compare(
-        actual={name: _in_pytorchs_layout(found[name]) for name in steady},
-        expected={name: expected[name] for name in steady},
-        original=in_pytorch,
-        x=x,
-        devices=len(runtime.devices),
-    )
+def pack_name(position: int) -> str:
+    return f"pack {position}"
 
 
-def jax_inputs(inputs: Sequence[torch.Tensor], platform: str) -> list[Any]:
-    """Those with as many axes as the image become channels-last."""
-    floats = torch.promote_types(inputs[0].dtype, torch.float32)
-    return [to_jax(x, floats, platform, is_map=x.dim() == inputs[0].dim()) for x in inputs]
+def stand_in_image(dims: int) -> np.ndarray:
+    """For a program that reads no image, since the runtime takes its mesh from one."""
+    return np.zeros((1,) * (dims + 2), np.float32)
 
 
-def _in_pytorchs_layout(y: Output) -> np.ndarray:
-    array = np.asarray(y.data)
-    return np.moveaxis(array, -1, 1).reshape(y.shape) if y.is_map else array
+def _leaf_reference(position: int, place: int | None = None) -> Ref:
+    if place is not None:
+        return Ref(f"{pack_name(position)}.{place}")
+    return Ref(input_name(position) if position else None)
+
+
+def _filled(arguments: Any, operands: Sequence[Ref], numbers: Sequence[Any]) -> Any:
+    def value_of(argument: Any) -> Any:
+        if isinstance(argument, Ref):
+            return operands[argument.to]  # type: ignore[index]
+        return numbers[argument.position] if isinstance(argument, Number) else argument
+
+    return mapped(value_of, arguments)
+
+
+def _in_jax(dtype: torch.dtype, computed: Any) -> Any:
+    """The type that an output leaves in. Either integer type stands for int64."""
+    return computed if dtype == torch.int64 else jnp.dtype(str(dtype).removeprefix("torch."))
+
+
+def _end_to_end(*arrays: jax.Array) -> jax.Array:
+    return jnp.concatenate([array.ravel() for array in arrays])
+
+
+def _no_key() -> jax.Array:
+    raise AssertionError("Each recorded op that draws has a seed of its own.")

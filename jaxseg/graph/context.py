@@ -15,16 +15,23 @@ class Context:
     """One run of a stored graph.
 
     Attributes:
-        dtype: The float type of convolutions and matrix products, whatever PyTorch's was.
+        default_dtype: The float type of convolutions and matrix products, whatever PyTorch's was.
         key: Gives a fresh random key.
         where: The op that is being lowered, and its source line.
         is_coordinates: Whether that op depends on neither the image nor a parameter.
+        op_dtype: The float type that the graph gives that op, if it gives one.
     """
 
-    dtype: Any
+    default_dtype: Any
     key: Callable[[], jax.Array]
     where: str = ""
     is_coordinates: bool = False
+    op_dtype: Any = None
+
+    @property
+    def dtype(self) -> Any:
+        """The float type that this op multiplies in."""
+        return self.default_dtype if self.op_dtype is None else self.op_dtype
 
     @property
     def wide(self) -> Any:

@@ -1,23 +1,27 @@
 """Running a stored graph at one shape, by lowering each PyTorch op to `ops`."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.context import Context
 from jaxseg.graph.gradients import with_gradient
 from jaxseg.graph.lowerings import find
 from jaxseg.graph.lowerings.by_parts import by_parts
-from jaxseg.graph.lowerings.products import forced
+from jaxseg.graph.lowerings.products import Product, forced
 from jaxseg.graph.program import WITH_GRADIENT, Node, Ref, StoredGraph, references
 from jaxseg.graph.results import Output
 from jaxseg.graph.structure import input_name
-from jaxseg.graph.tensor import Map, plain
+from jaxseg.graph.tensor import Map, cast, is_tensor, plain
+from jaxseg.graph.tokens import Tokens
 
 # By the input (None), a node's number or a tensor's name.
 Values = MutableMapping[Any, Any]
@@ -55,6 +59,7 @@ class Interpreter:
             with self.context.as_current():
                 self._run(self.graph.forward, values)
                 self.context.where = "the model's output"
+                self.context.op_dtype = None
                 outputs = [Output.of(_resolved(ref, values), x.ndim - 2) for ref in wanted]
         except JaxsegError:
             raise
@@ -75,12 +80,22 @@ class Interpreter:
                 self.varying |= {number, node.writes or number}
             self.context.where = f"{name} at {node.at or 'an unknown line'}"
             self.context.is_coordinates = number not in self.varying
+            self.context.op_dtype = jnp.dtype(node.dtype) if "float" in str(node.dtype) else None
             if node.op == WITH_GRADIENT:
                 values[number] = self._with_gradient(node, values)
                 continue
-            values[number] = _lowered(node, values)
+            with self._drawing(node, values):
+                values[number] = _typed(_lowered(node, values), node.dtype)
             if node.writes:
                 values[node.writes] = plain(forced(values[number]))
+
+    def _drawing(self, node: Node, values: Values) -> AbstractContextManager[None]:
+        """A context in which a node with a seed of its own draws from that."""
+        if node.seed is None:
+            return nullcontext()
+        key = jax.random.wrap_key_data(values[node.seed.to].astype(jnp.uint32))
+        draws = itertools.count()
+        return replace(self.context, key=lambda: jax.random.fold_in(key, next(draws))).as_current()
 
     def _with_gradient(self, node: Node, values: Values) -> Any:
         result, cotangent, inputs, gradients = node.args
@@ -90,7 +105,7 @@ class Interpreter:
         read = [to for number in numbers for to in self.graph.nodes[number].reads]
         needed = {*read, *references(gradients)} - {cotangent.to, *numbers}
         saved = {to: forced(values[to]) for to in sorted(needed, key=str)}
-        if self.graph.is_random(numbers):
+        if self.graph.is_random([n for n in numbers if self.graph.nodes[n].seed is None]):
             saved["random key"] = self.context.key()
 
         def backward(arriving: Any, saved: Mapping[Any, Any]) -> list[Any]:
@@ -112,6 +127,17 @@ def _lowered(node: Node, values: Values) -> Any:
     lower = partial(lowering.function, **kwargs)
     result = by_parts(node.op, lower, _resolved(node.args, values, lazy=True))
     return lower(*_resolved(node.args, values, lowering.is_lazy)) if result is None else result
+
+
+def _typed(value: Any, dtype: str | None) -> Any:
+    """A node's result in the type that the graph gives it. Either integer type stands for int64."""
+    if dtype is None or (dtype == "int64" and getattr(value, "dtype", None) == jnp.int32):
+        return value
+    if isinstance(value, Product):
+        return replace(value, result_dtype=jnp.dtype(dtype))
+    if isinstance(value, Tokens):
+        return value.each(partial(cast, dtype=jnp.dtype(dtype)), value.axis)
+    return cast(value, jnp.dtype(dtype)) if is_tensor(value) else value
 
 
 def _resolved(argument: Any, values: Values, lazy: bool = False) -> Any:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -32,17 +32,26 @@ class Ref:
 
 @dataclass(frozen=True)
 class Node:
-    """One PyTorch op. `at` is its source line. It may overwrite the tensor called `writes`."""
+    """One PyTorch op.
+
+    Attributes:
+        at: Its source line.
+        writes: The name of the tensor that it overwrites.
+        dtype: The type that it must compute in and give. A graph on disk leaves that to the run.
+        seed: Two integers that decide its random numbers, in place of the run's next key.
+    """
 
     op: str
     args: list[Any]
     kwargs: dict[str, Any]
     at: str
-    writes: str | None
+    writes: str | None = None
+    dtype: str | None = None
+    seed: Ref | None = None
 
     @property
     def reads(self) -> list[int | str | None]:
-        return list(references([self.args, list(self.kwargs.values())]))
+        return list(references([self.args, list(self.kwargs.values()), self.seed]))
 
 
 def references(argument: Any) -> Iterator[int | str | None]:
@@ -66,9 +75,9 @@ class StoredGraph:
 
     nodes: tuple[Node, ...]
     output: Ref
-    outputs: dict[str, Ref]
-    structure: Any
-    auxiliary: tuple[Ref, ...]
+    outputs: dict[str, Ref] = field(default_factory=dict)
+    structure: Any = ""
+    auxiliary: tuple[Ref, ...] = ()
 
     @staticmethod
     def from_json(data: Mapping[str, Any], tensors: Mapping[str, Any]) -> "StoredGraph":

@@ -15,6 +15,7 @@ from jaxseg.ops import cpu
 from jaxseg.ops.direct import direct
 from jaxseg.ops.fingerprint import Alike
 from jaxseg.ops.locality import Sliding, Span
+from jaxseg.ops.numerics import widened
 from jaxseg.ops.record import jitted, op
 from jaxseg.ops.route import Layer, Route, choose_route, count_halo, is_widely_dilated
 from jaxseg.ops.rows import pad, pick
@@ -71,7 +72,7 @@ def _conv(
 
     def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         # Narrowed after it is spread, so that its gradient is not summed in 16 bits.
-        y = y if bias is None else y + jnp.broadcast_to(bias, y.shape).astype(dtype)
+        y = y if bias is None else y + jnp.broadcast_to(widened(bias), y.shape).astype(dtype)
         return y if after.value is None else after.value(y)
 
     return for_each_platform(partial(_routed, parts, kernel, bias, layer, finish))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxseg.ops.numerics import precision, zero_after
+from jaxseg.ops.numerics import convolution_precision, zero_after
 from jaxseg.ops.stencil import Stencil
 from jaxseg.sharding.annotate import constrain, shard_counts
 
@@ -38,7 +38,7 @@ def direct(
             rhs_dilation=window.dilation,
             dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
             feature_group_count=groups,
-            precision=precision(),
+            precision=convolution_precision(),
         )
         total = constrain(y) if total is None else total + constrain(y)
     assert total is not None

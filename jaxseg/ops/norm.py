@@ -87,18 +87,25 @@ def running_averages(
 ) -> tuple[jax.Array, jax.Array]:
     """Update running statistics from moments of `count` values. As in PyTorch, it is unbiased."""
 
-    def updated(old: jax.Array, stats: jax.Array, count: Any, half: int) -> jax.Array:
-        count = count if isinstance(count, int) else count.astype(stats.dtype)
-        gain = count / (count - 1) if half else 1
-        seen = jax.lax.stop_gradient(stats).reshape(-1, 2, len(old)).mean(axis=0)[half]
-        return ((1 - momentum) * old + momentum * seen * gain).astype(old.dtype)
+    # The count and the momentum may be arrays, which an op must be given as arguments.
+    factors = {"count": count, "momentum": momentum}
+    arrays = {name: value for name, value in factors.items() if hasattr(value, "shape")}
+    numbers = {name: value for name, value in factors.items() if name not in arrays}
 
     def new(old: jax.Array, half: int) -> jax.Array:
-        if isinstance(count, int):
-            return apply(old, stats, fn=partial(updated, count=count, half=half))
-        return apply(old, stats, count, fn=partial(updated, half=half))
+        update = partial(_running_average, half=half, **numbers)
+        return apply(old, stats, arrays, fn=lambda old, stats, arrays: update(old, stats, **arrays))
 
     return new(mean, half=0), new(variance, half=1)
+
+
+def _running_average(
+    old: jax.Array, stats: jax.Array, *, half: int, count: Any, momentum: Any
+) -> jax.Array:
+    count = count if isinstance(count, int) else count.astype(stats.dtype)
+    gain = count / (count - 1) if half else 1
+    seen = jax.lax.stop_gradient(stats).reshape(-1, 2, len(old)).mean(axis=0)[half]
+    return ((1 - momentum) * old + momentum * seen * gain).astype(old.dtype)
 
 
 def frozen_norm(

@@ -18,6 +18,8 @@ _PRECISIONS = {
     "float16": ("float16", "highest"),
 }
 _WIDE_TYPES = {np.dtype(np.int64), np.dtype(np.float64)}
+# How GPUs convolve float32, where that differs from how they multiply matrices.
+convolving_with = jax.make_user_context(None)
 
 
 def resolve_precision(name: str) -> tuple[Any, str]:
@@ -31,6 +33,12 @@ def resolve_precision(name: str) -> tuple[Any, str]:
 def precision() -> jax.lax.Precision | None:
     """Full float32, which is not JAX's default on GPUs, unless the user has chosen otherwise."""
     return None if jax.default_matmul_precision.value else jax.lax.Precision.HIGHEST
+
+
+def convolution_precision() -> jax.lax.Precision | None:
+    """As `precision`, unless convolutions have been given one of their own."""
+    name = convolving_with.value
+    return precision() if name is None else jax.lax.Precision(name)
 
 
 def widened(x: jax.Array) -> jax.Array:

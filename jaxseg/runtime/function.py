@@ -3,8 +3,9 @@
 `tiling.function` has the same two methods, in tiles.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -31,6 +32,9 @@ class Problem:
         maps: `(batch, *spatial, channels)`, each with as many axes as the first.
         trained: The tensors whose gradients are wanted.
         varied_maps: The positions of the maps whose gradients are wanted.
+        packed: For each tensor that is many arrays laid end to end, their shapes. The function is
+            given a list of them. Hundreds of arguments would take long to send and to fetch.
+        digest: Of all else that decides the function, if its programs may be kept on disk.
     """
 
     function: Function
@@ -38,6 +42,16 @@ class Problem:
     maps: Sequence[Any]
     trained: Collection[str] = ()
     varied_maps: Collection[int] = ()
+    packed: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)
+    digest: str | None = None
+
+    def unpacked(self, tensors: Mapping[str, Any]) -> Named:
+        """The tensors as the function takes them."""
+        result = dict(tensors)
+        for name, shapes in self.packed.items():
+            pieces = jax.lax.split(tensors[name], [math.prod(shape) for shape in shapes])
+            result[name] = list(map(jax.lax.reshape, pieces, shapes))
+        return result
 
     @property
     def has_backward(self) -> bool:
@@ -48,7 +62,8 @@ class Problem:
 class Residuals:
     """What a forward call leaves on the devices for the backward one."""
 
-    arguments: list[jax.Array]
+    tensors: Named
+    maps: list[jax.Array]
     activations: list[jax.Array]
 
 
@@ -57,7 +72,7 @@ class WholeFunction:
 
     def __init__(self, problem: Problem, runtime: Runtime, level: str, halos: str) -> None:
         self._problem, self._level = problem, level
-        self._mesh = mesh = runtime.mesh_for(problem.maps[0].shape)
+        self.mesh = mesh = runtime.mesh_for(problem.maps[0].shape)
         given = (
             {name: self._blank(array, is_map=False) for name, array in problem.tensors.items()},
             [self._blank(x, is_map=True) for x in problem.maps],
@@ -72,7 +87,7 @@ class WholeFunction:
                 for a, sharding in zip(forward.lowered.out_info[2], shardings, strict=True)
             ]
             cotangents = [self._blank(y, self._is_map(y)) for y in self._floats(self._outputs)]
-            arguments = jax.tree.leaves(given), activations, cotangents
+            arguments = *given, activations, cotangents
             backward = jax.jit(self._backward, keep_unused=True)
             self.programs.append(runtime.lower(backward, arguments, mesh, halos))
 
@@ -80,31 +95,37 @@ class WholeFunction:
     def executable(self) -> Executable:
         return max(self.programs, key=lambda program: program.bytes_per_device)
 
+    @property
+    def bytes_per_device(self) -> int:
+        return self.executable.bytes_per_device
+
     def fits(self, budget: float) -> bool:
         return all(program.fits(budget) for program in reversed(self.programs))
 
     def forward(self, tensors: Mapping[str, Any], *maps: Any) -> tuple[Any, Any, Residuals]:
         """The outputs and extras, and what `backward` needs."""
-        placed = [transfer.place(x, self._mesh) for x in maps]
-        given = transfer.replicated(dict(tensors), self._mesh), placed
+        placed = [transfer.place(x, self.mesh) for x in maps]
+        given = transfer.replicated(dict(tensors), self.mesh), placed
         outputs, extras, activations = self.programs[0].compiled(*given)
         outputs = jax.tree.map(self._result, outputs, self._outputs)
-        return outputs, extras, Residuals(jax.tree.leaves(given), activations)
+        return outputs, extras, Residuals(*given, activations)
 
     def backward(self, saved: Residuals, cotangents: Any) -> tuple[Named, list[Any]]:
         """The gradients of the trained tensors and of the varied maps."""
         pairs = zip(jax.tree.leaves(cotangents), jax.tree.leaves(self._outputs), strict=True)
         placed = [
-            (transfer.place if self._is_map(y) else transfer.replicated)(cotangent, self._mesh)
+            (transfer.place if self._is_map(y) else transfer.replicated)(cotangent, self.mesh)
             for cotangent, y in pairs
             if _is_float(y)
         ]
-        gradients, of_maps = self.programs[1].compiled(saved.arguments, saved.activations, placed)
+        backward = self.programs[1].compiled
+        gradients, of_maps = backward(saved.tensors, saved.maps, saved.activations, placed)
         maps = [self._problem.maps[number] for number in self._problem.varied_maps]
         return gradients, list(map(self._result, of_maps, maps))
 
     def _forward(self, tensors: Named, placed: list[jax.Array]) -> tuple[Any, Any, list[jax.Array]]:
         problem = self._problem
+        tensors = problem.unpacked(tensors)
         maps = [transfer.trim(x, real.shape) for x, real in zip(placed, problem.maps, strict=True)]
         trained = {name: tensors[name] for name in problem.trained}
         rest = {name: array for name, array in tensors.items() if name not in trained}
@@ -148,8 +169,13 @@ class WholeFunction:
         return activations
 
     def _backward(
-        self, arguments: list[jax.Array], activations: list[jax.Array], cotangents: list[jax.Array]
+        self,
+        tensors: Named,
+        placed: list[jax.Array],
+        activations: list[jax.Array],
+        cotangents: list[jax.Array],
     ) -> tuple[Named, list[jax.Array]]:
+        arguments = jax.tree.leaves((self._problem.unpacked(tensors), placed))
         pairs = zip(activations, self._real_shapes, strict=True)
         held = [*arguments, *(transfer.trim(a, shape) if shape else a for a, shape in pairs)]
         pull_back = jax.tree.unflatten(self._structure, [held[n] for n in self._sources])
@@ -158,13 +184,16 @@ class WholeFunction:
             for cotangent, y in zip(cotangents, self._floats(self._outputs), strict=True)
         ]
         gradients, of_maps = pull_back(arriving)
-        return jax.tree.map(replicate, gradients), list(map(transfer.pad, of_maps))
+        gradients = jax.tree.map(replicate, gradients)
+        for name in filter(self._problem.packed.__contains__, self._problem.trained):
+            gradients[name] = replicate(jnp.concatenate([g.ravel() for g in gradients[name]]))
+        return gradients, list(map(transfer.pad, of_maps))
 
     def _is_map(self, array: Any) -> bool:
         return len(array.shape) == len(self._problem.maps[0].shape)
 
     def _blank(self, like: Any, is_map: bool) -> jax.ShapeDtypeStruct:
-        return (transfer.padded if is_map else transfer.whole)(like.shape, like.dtype, self._mesh)
+        return (transfer.padded if is_map else transfer.whole)(like.shape, like.dtype, self.mesh)
 
     def _leaving(self, y: jax.Array) -> jax.Array:
         return transfer.pad(y) if self._is_map(y) else replicate(y)

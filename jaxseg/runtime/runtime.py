@@ -1,8 +1,10 @@
 """Devices, precision, halos and a budget, and the programs that are compiled for them."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import jax
@@ -10,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxseg import private_jax
 from jaxseg.errors import notice, working
-from jaxseg.ops.numerics import resolve_precision
+from jaxseg.ops.numerics import convolving_with, resolve_precision
 from jaxseg.ops.route import counting_halos
 from jaxseg.ops.target import Target, checked_halos, chosen_halos, tracing_for
 from jaxseg.runtime.budget import MAX_GPU_ELEMENTS, default_budget, is_exhaustion, parse_memory
@@ -23,8 +25,18 @@ from jaxseg.stopping import interruptibly
 _notice_once = cache(notice)
 
 
+@dataclass(frozen=True)
+class Tf32:
+    """Where a GPU may round float32 to TF32. PyTorch has a setting for each."""
+
+    convolutions: bool
+    products: bool
+
+
 class Runtime:
     """Where and how programs run. `jaxseg.Predictor` describes the arguments.
+
+    A caller that follows the user's own TF32 settings gives them as `tf32`.
 
     Attributes:
         budget: The bytes that a program may hold on each device.
@@ -38,9 +50,15 @@ class Runtime:
         memory: str | int | None = None,
         precision: str = "float32",
         halos: str = "auto",
+        tf32: Tf32 | None = None,
     ) -> None:
         self.precision = precision
+        self.tf32 = tf32
         self.dtype, self._matmul = resolve_precision(precision)
+        self._convolutions = None
+        if tf32 is not None:
+            self._matmul = "high" if tf32.products else "highest"
+            self._convolutions = "high" if tf32.convolutions else "highest"
         self._layout = default_layout() if layout is None else layout
         if isinstance(self._layout, Mesh):  # In the order that every mesh made from it has.
             self.devices = devices_of(mesh_for(self._layout, (1,) * 5))
@@ -57,10 +75,10 @@ class Runtime:
         if halos == "auto" and not self.on_cpu:
             self.halo_choices.append("manual")
         advice = precision_advice(self.devices[0], precision)
-        if advice and precision == "float32":
-            _notice_once(advice)
-        elif advice:
+        if advice and precision != "float32":
             notice(advice)
+        elif advice and tf32 is None:
+            _notice_once(advice)
 
     @property
     def on_cpu(self) -> bool:
@@ -70,6 +88,12 @@ class Runtime:
     def has_fixed_mesh(self) -> bool:
         """Whether the user has said how to split."""
         return isinstance(self._layout, Mesh)
+
+    def with_budget(self, budget: int) -> "Runtime":
+        """A runtime like this one, whose programs may hold `budget` bytes on each device."""
+        other = copy.copy(self)
+        other.budget = budget
+        return other
 
     def mesh_for(self, shape: Sequence[int]) -> Mesh:
         """The mesh for inputs of shape `(batch, *spatial, channels)`."""
@@ -81,6 +105,7 @@ class Runtime:
         with (
             jax.set_mesh(mesh),
             jax.default_matmul_precision(self._matmul),
+            convolving_with(self._convolutions),
             tracing_for(self.platform, halos or self.halo_choices[0]),
         ):
             yield

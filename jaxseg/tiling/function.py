@@ -43,7 +43,8 @@ def recorded(problem: Problem, runtime: Runtime) -> tuple[Traced, ClosedJaxpr]:
 
     def record(*arrays: jax.Array) -> list[jax.Array]:
         blanks = [Placeholder(tuple(x.shape), jnp.dtype(x.dtype)) for x in problem.maps]
-        results = problem.function(dict(zip(problem.tensors, arrays, strict=True)), *blanks)
+        tensors = problem.unpacked(dict(zip(problem.tensors, arrays, strict=True)))
+        results = problem.function(tensors, *blanks)
         graph, constants = Graph.of(blanks[0], optimise((blanks, results)))
         graphs.append(graph)
         return constants

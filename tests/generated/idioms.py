@@ -27,9 +27,9 @@ def idiom(kind, setup=None):
 class Block(nn.Module):
     """One idiom, with two convolutions, a batch norm and seeded numbers to work with."""
 
-    def __init__(self, name, rng):
+    def __init__(self, idiom, rng):
         super().__init__()
-        _, self.function, setup = IDIOMS[name]
+        _, self.function, setup = idiom
         self.conv = nn.Conv2d(C, C, 3, padding=1)
         self.other = nn.Conv2d(C, C, 1)
         self.norm = nn.BatchNorm2d(C)

@@ -23,11 +23,11 @@ RATE = 0.5
 
 
 class Generated(nn.Module):
-    def __init__(self, names, head, rng):
+    def __init__(self, names, head, rng, idioms):
         super().__init__()
         self.names, self.kind = names, head
         self.stem = nn.Conv2d(2, C, 3, padding=1)
-        self.blocks = nn.ModuleList(Block(name, rng) for name in names)
+        self.blocks = nn.ModuleList(Block(idioms[name], rng) for name in names)
         self.head, self.auxiliary = nn.Conv2d(C, 3, 1), nn.Conv2d(C, 3, 1)
 
     def forward(self, x):
@@ -52,14 +52,14 @@ class Generated(nn.Module):
         return y[:, 0] if y.dim() == 5 else y
 
 
-def build(seed, names=None):
+def build(seed, names=None, idioms=IDIOMS):
     """The same module for the same seed. A copy would not do, because of its hooks."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     names = names or rng.sample(list(IDIOMS), rng.choice([2, 3, 3, 4]))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return Generated(names, rng.choice(HEADS), rng).eval()
+        return Generated(names, rng.choice(HEADS), rng, idioms).eval()
 
 
 def trial(seed, names=None):

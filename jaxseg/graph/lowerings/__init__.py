@@ -8,6 +8,7 @@ from jaxseg.graph.lowerings import (  # noqa: F401
     creation,
     indexing,
     layers,
+    losses,
     maths,
     norms,
     products,

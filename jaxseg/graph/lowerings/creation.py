@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Map, Tensor, elementwise, plain
+from jaxseg.graph.tensor import Map, Tensor, elementwise, is_tensor, plain
 from jaxseg.ops import noise
 from jaxseg.ops import pointwise as ops
 from jaxseg.ops.stencil import checked
@@ -137,31 +137,39 @@ def bernoulli(x: Tensor, chance: Any = None) -> Tensor:
     return elementwise(jnp.less, drawn, x if chance is None else chance, dtype=x.dtype)
 
 
+def _stretched(drawn: Any, scale: Any, shift: Any) -> Any:
+    return shift + scale * drawn
+
+
 @lowers("uniform", random=True)
 def uniform(x: Tensor, low: float, high: float) -> Tensor:
-    return elementwise(lambda u: low + (high - low) * u, _drawn_like(jax.random.uniform, x))
+    return elementwise(_stretched, _drawn_like(jax.random.uniform, x), high - low, low)
 
 
 @lowers("normal.default", "normal_functional", random=True)
 def normal(x: Tensor, mean: float, spread: float) -> Tensor:
-    return elementwise(lambda n: mean + spread * n, _drawn_like(jax.random.normal, x))
+    return elementwise(_stretched, _drawn_like(jax.random.normal, x), spread, mean)
 
 
-def _kept(x: Tensor, rate: float, whole_channels: bool) -> Tensor:
+def _kept(x: Tensor, rate: Any, whole_channels: bool) -> Tensor:
     """Whether each number survives dropout."""
     if whole_channels:
         shape = (*x.shape[:2], *(1,) * (x.ndim - 2))
         return jax.random.bernoulli(current.get().key(), 1 - rate, shape)
-    return elementwise(lambda u: u >= rate, _drawn_like(jax.random.uniform, x, "float32"))
+    return elementwise(jnp.greater_equal, _drawn_like(jax.random.uniform, x, "float32"), rate)
 
 
-def dropout(x: Tensor, rate: float, train: bool, whole_channels: bool = False) -> Tensor:
+def dropout(x: Tensor, rate: Any, train: bool, whole_channels: bool = False) -> Tensor:
     """JAX's random bits do not depend on the mesh, so neither does the result."""
-    if not train or not rate:
+    if not train or not (is_tensor(rate) or rate):
         return x
-    gain = 1 / (1 - rate) if rate < 1 else 0
+    if is_tensor(rate):
+        gain = jnp.where(rate < 1, 1 / (1 - rate), 0)
+    else:
+        gain = 1 / (1 - rate) if rate < 1 else 0
+    keep = _kept(x, rate, whole_channels)
     return elementwise(
-        lambda a, keep: jnp.where(keep, a * gain, 0), x, _kept(x, rate, whole_channels)
+        lambda a, keep, gain: jnp.where(keep, a * gain, 0), x, keep, gain, dtype=x.dtype
     )
 
 

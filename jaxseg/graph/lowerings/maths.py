@@ -30,6 +30,10 @@ def _leaky(x: Any, slope: Any) -> Any:
     return jnp.where(x > 0, x, x * slope)
 
 
+def _times(x: Any, alpha: Any) -> Any:
+    return x if not is_tensor(alpha) and alpha == 1 else x * alpha
+
+
 def _elu(x: Any, alpha: float, scale: float, input_scale: float) -> Any:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
 
@@ -108,9 +112,9 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     **{f"__{word}__": getattr(jnp, f"bitwise_{word}") for word in ("and", "or", "xor")},
     "max.other": jnp.maximum,
     "min.other": jnp.minimum,
-    "add": lambda a, b, alpha=1: a + (b if alpha == 1 else b * alpha),
-    "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else b * alpha),
-    "rsub": lambda a, b, alpha=1: b - (a if alpha == 1 else a * alpha),
+    "add": lambda a, b, alpha=1: a + _times(b, alpha),
+    "sub": lambda a, b, alpha=1: a - _times(b, alpha),
+    "rsub": lambda a, b, alpha=1: b - _times(a, alpha),
     "clamp": _clamp,
     "clip": _clamp,
     "clamp_min": _clamp,
@@ -155,14 +159,21 @@ _GROWING = ("exp", "exp2", "expm1", "square", "pow", "reciprocal", "rsqrt", "sin
 
 
 def unary(fn: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A function of each number in one tensor, whose other arguments are plain numbers."""
+    """A function of each number in one tensor, whose other arguments are single numbers."""
+    if any(map(is_tensor, args)):
+        return elementwise(partial(fn, **kwargs), x, *args, dtype=x.dtype if is_float(x) else None)
     if isinstance(x, Map) and is_float(x):
         return Map(activate(x.data, fn=lambda a: fn(a, *args, **kwargs)), x.groups)
     return elementwise(lambda a: fn(a, *args, **kwargs), x)
 
 
 def _broadcasting(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-    return elementwise(partial(fn, **kwargs), *args)
+    names = [name for name, value in kwargs.items() if is_tensor(value)]
+    if not names:
+        return elementwise(partial(fn, **kwargs), *args)
+    # An argument such as `alpha` is a tensor where its value changes from call to call.
+    (name,) = names
+    return elementwise(lambda *arrays: fn(*arrays[:-1], **{name: arrays[-1]}), *args, kwargs[name])
 
 
 def _on_numbers(name: str, fn: Callable[..., Any], *args: Any) -> Any:
@@ -193,8 +204,9 @@ for _name, _fn in _ON_SIZES.items():
 
 @lowers("add", lazy=True)
 def add(a: Any, b: Any, alpha: float = 1) -> Tensor:
+    is_scaled = is_tensor(alpha) or alpha != 1
     for scores, bias in ((a, b), (b, a)):
-        if isinstance(scores, Product) and scores.takes(bias) and alpha == 1:
+        if isinstance(scores, Product) and scores.takes(bias) and not is_scaled:
             return scores.with_term(forced(bias))
     return _broadcasting(_BROADCASTING["add"], forced(a), forced(b), alpha=alpha)
 
@@ -208,15 +220,15 @@ def masked_fill(x: Any, mask: Any, value: Any) -> Tensor:
 
 @lowers("mul", lazy=True)
 def mul(a: Any, b: Any) -> Tensor:
-    if isinstance(a, Product) and a.is_bare and not is_tensor(b):
+    if isinstance(a, Product) and a.can_scale(b):
         return a.scaled(b)
     return elementwise(operator.mul, forced(a), forced(b))
 
 
 @lowers("div", "true_divide", lazy=True)
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    if isinstance(a, Product) and a.is_bare and not is_tensor(b) and not rounding_mode:
-        return a.scaled(1 / b)
+    if isinstance(a, Product) and a.can_scale(b) and not rounding_mode:
+        return a.scaled(elementwise(_divide, 1.0, b) if is_tensor(b) else 1 / b)
     a, b, context = forced(a), forced(b), current.get()
     if rounding_mode:
         return elementwise(partial(_divide, rounding_mode=rounding_mode), a, b)

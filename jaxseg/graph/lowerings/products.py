@@ -3,20 +3,22 @@
 import math
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import jax.numpy as jnp
 
+from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.attention import Term, attended
 from jaxseg.graph.lowerings.contraction import contract, multiply_matrices
-from jaxseg.graph.lowerings.creation import dropout
+from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
 from jaxseg.graph.lowerings.reductions import softmax
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
     Map,
     Tensor,
+    cast,
     elementwise,
     is_local,
     is_tensor,
@@ -36,6 +38,10 @@ class Product:
 
     If the next op multiplies it by values, the steps are attention, and the matrix of all
     pairs is never built.
+
+    Attributes:
+        dtype: The float type of the op that multiplied. A later op may have another.
+        result_dtype: The type that the graph gives the latest of the steps, if it gives one.
     """
 
     left: Tensor
@@ -43,6 +49,8 @@ class Product:
     scale: float = 1
     axis: int | None = None
     terms: tuple[Term, ...] = ()
+    dtype: Any = field(default_factory=lambda: current.get().dtype)
+    result_dtype: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,7 +64,16 @@ class Product:
     def is_bare(self) -> bool:
         return self.axis is None and not self.terms
 
-    def scaled(self, factor: float) -> "Product":
+    def can_scale(self, factor: Any) -> bool:
+        """Whether this is one number, which can be applied before the product is computed."""
+        if not is_tensor(factor):
+            return self.is_bare
+        is_number = factor.ndim == 0 and not isinstance(factor, Map)
+        return self.is_bare and is_number and not isinstance(self.left, Tokens)
+
+    def scaled(self, factor: Any) -> "Product":
+        if is_tensor(factor):
+            return replace(self, left=elementwise(jnp.multiply, self.left, factor))
         return replace(self, scale=self.scale * factor)
 
     def takes(self, term: Any) -> bool:
@@ -73,11 +90,15 @@ class Product:
     def transposed(self) -> "Product":
         axis = None if self.axis is None else -3 - self.axis
         terms = tuple(Term(_swapped(values), fill) for values, fill in self.terms)
-        return Product(_swapped(self.right), _swapped(self.left), self.scale, axis, terms)
+        left = _swapped(self.right)
+        return replace(self, left=left, right=_swapped(self.left), axis=axis, terms=terms)
 
     @cached_property
     def value(self) -> Tensor:
-        y, scale = multiply_matrices(forced(self.left), forced(self.right)), self.scale
+        with replace(current.get(), op_dtype=self.dtype).as_current():
+            y = multiply_matrices(forced(self.left), forced(self.right))
+        y = y if self.result_dtype is None else cast(y, self.result_dtype)
+        scale = self.scale
         y = y if scale == 1 else elementwise(lambda a: a * scale, y)
         for values, fill in self.terms:
             y = elementwise(partial(adjusted, fill=fill), y, values)
@@ -106,7 +127,10 @@ def matmul(a: Any, b: Any) -> Any:
     if a.ndim < 3 or a.shape[:-2] != b.shape[:-2]:
         return multiply_matrices(forced(a), forced(b))
     if isinstance(a, Product) and a.axis == -1:
-        return attended(a.left, _swapped(a.right), _computed(b), a.scale, a.terms)
+        # Models compute their scores in float32 where 16 bits would overflow.
+        context = current.get()
+        with replace(context, op_dtype=jnp.promote_types(a.dtype, context.dtype)).as_current():
+            return attended(a.left, _swapped(a.right), _computed(b), a.scale, a.terms)
     if isinstance(b, Product) and b.axis == -2:
         return _swapped(matmul(b.transposed(), _swapped(_computed(a))))
     a, b = _computed(a), _computed(b)
@@ -199,4 +223,4 @@ def scaled_dot_product_attention(
 def softmax_of_product(x: Any, axis: int, dtype: Any = None) -> Any:
     if isinstance(x, Product) and x.axis is None and axis % x.ndim >= x.ndim - 2:
         return replace(x, axis=axis % x.ndim - x.ndim)
-    return softmax(forced(x), axis)
+    return softmax(forced(x) if dtype is None else cast(forced(x), resolve_dtype(dtype)), axis)

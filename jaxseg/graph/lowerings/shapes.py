@@ -13,7 +13,7 @@ from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
 from jaxseg.graph.lowerings.products import Product, forced, reorder
 from jaxseg.graph.lowerings.reductions import axes_of
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Tensor, cast, elementwise, is_float, reshape
+from jaxseg.graph.tensor import Tensor, cast, elementwise, is_float, is_tensor, reshape
 from jaxseg.ops.stencil import per_axis
 
 lowers("view", "reshape", "_unsafe_view")(lambda x, shape: shuffled(reshape(x, shape)))
@@ -28,7 +28,7 @@ lowers("detach")(lambda x: elementwise(jax.lax.stop_gradient, x) if is_float(x) 
 @lowers("dropout", lazy=True, random=True)
 def dropout_if_training(x: Any, rate: float, train: bool) -> Any:
     """Here, so that dropout which is off does not hide attention."""
-    return dropout(forced(x), rate, train) if train and rate else x
+    return dropout(forced(x), rate, train) if train and (is_tensor(rate) or rate) else x
 
 
 @lowers("flatten")

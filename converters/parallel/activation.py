@@ -1,0 +1,410 @@
+"""A tensor that has no values, and only names a step of a recording.
+
+While its call lasts, the `Recorder` sees what is done to it. Used anywhere else, it is computed,
+and from then on stands for an ordinary tensor.
+"""
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partialmethod
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from jaxseg.converters.aliasing import Cell
+from jaxseg.converters.parallel import taps, torch_private
+from jaxseg.converters.parallel.segment import Segment
+from jaxseg.converters.parallel.sources import detached
+from jaxseg.converters.parallel.tape import Layout, mapped
+from jaxseg.errors import JaxsegError
+
+if TYPE_CHECKING:
+    from jaxseg.converters.parallel.recorder import Recorder
+
+_Tensor: Any = torch.Tensor
+# What a tensor tells without its values.
+METADATA = {
+    *(getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout")),
+    *(
+        getattr(_Tensor, f"is_{name}").__get__
+        for name in ("cuda", "cpu", "meta", "sparse", "nested")
+    ),
+    *(_Tensor.size, _Tensor.dim, _Tensor.numel, _Tensor.stride, _Tensor.storage_offset),
+    *(_Tensor.is_contiguous, _Tensor.is_floating_point, _Tensor.is_complex, _Tensor.__len__),
+    *(_Tensor.element_size, _Tensor.get_device, torch.numel, torch.is_floating_point),
+}
+
+
+class _ThisThread(threading.local):
+    recorder: "Recorder | None" = None
+
+
+this_thread = _ThisThread()
+
+
+class Record:
+    """What an activation stands for.
+
+    Attributes:
+        owner: The layout of the tensor whose memory it shares, or its own.
+        tensor: Its value with its history, once that has been used outside the recording.
+        gradients: After `retain_grad`, what each backward pass has brought.
+        grad_fn: What stands for its node of the autograd graph, once that is asked for.
+    """
+
+    __slots__ = ("_held", "_segment", "cell", "grad_fn", "gradients", "layout", "owner", "tensor")
+
+    def __init__(self, segment: Segment, cell: Cell, layout: Layout, owner: Layout) -> None:
+        self._held: Segment | None = segment
+        self._segment: Callable[[], Segment | None] = weakref.ref(segment)
+        self.cell = cell
+        self.layout = layout
+        self.owner = owner
+        self.tensor: torch.Tensor | None = None
+        self.gradients: list[torch.Tensor] | None = None
+        self.grad_fn: Any = None
+
+    @property
+    def segment(self) -> Segment | None:
+        """None once `tensor` is all that is left."""
+        return self._segment()
+
+    def outlive(self, activation: "Activation") -> None:
+        """Get ready to be used after the segment has closed."""
+        segment = self.segment
+        assert segment is not None
+        number = segment.number_of(self)
+        if segment.junction is None or not segment.has_gradient(number):
+            return
+        # An `autograd.Function` looks at the history that autograd itself has for its inputs.
+        with torch.inference_mode(False), torch.enable_grad():
+            segment.junction.attach(activation, number, keeps_alive=False)
+
+    def release_if_known(self) -> None:
+        if self.tensor is not None:
+            self._held = None
+
+    def become(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self._held = None
+        self._segment = lambda: None
+
+
+class Activation(torch.Tensor):
+    """The methods here are those that are no ops, or that concern autograd."""
+
+    record: Record
+
+    @staticmethod
+    def of(
+        segment: Segment,
+        cell: Cell,
+        layout: Layout,
+        device: torch.device,
+        offset: int = 0,
+        owner: Layout | None = None,
+    ) -> "Activation":
+        activation: Any = torch_private.without_data(Activation, layout, device, offset)
+        activation.record = Record(segment, cell, layout, owner or layout)
+        segment.track(activation)
+        return activation
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in METADATA:
+            with torch_private.without_torch_function():
+                return function(*args, **kwargs)
+        if function is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
+        return function(*mapped(in_pytorch, args), **mapped(in_pytorch, kwargs))
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Compiled code, such as TorchScript's, calls ops without `__torch_function__`."""
+        kwargs = kwargs or {}
+        with torch_private.without_torch_function():
+            if this_thread.recorder is not None:
+                return this_thread.recorder.record_call(op, args, kwargs)
+            return op(*mapped(_value, args), **mapped(_value, kwargs))
+
+    def in_pytorch(self, is_late: bool = True) -> torch.Tensor:
+        """Its value with its history. That ends its segment, unless it has ended."""
+        record = self.record
+        segment = record.segment
+        if segment is not None and segment.backward_pass is not None:
+            return self.value()
+        if segment is not None and segment.is_open:
+            segment.cut()
+        if record.tensor is None:
+            assert segment is not None
+            record.tensor = segment.tensor_of(record, self.device, is_late)
+        return record.tensor
+
+    def value(self) -> torch.Tensor:
+        """Its value alone. An open segment runs as far as that takes, and stays open."""
+        record = self.record
+        segment = record.segment
+        if segment is None or not (segment.is_open or segment.backward_pass):
+            tensor = self.in_pytorch()
+            with torch_private.plain_pytorch():
+                return tensor.detach()
+        return segment.read({segment.number_of(record): record.layout}, self.device)[0]
+
+    def owner(self) -> "Activation":
+        """An activation for all the memory that this is a view of."""
+        record = self.record
+        assert record.segment is not None
+        for activation in record.segment.alive():
+            if activation.record.cell is record.cell.root:
+                return activation
+        return Activation.of(record.segment, record.cell.root, record.owner, self.device)
+
+    def become_view_of(self, owner: torch.Tensor) -> None:
+        owner = in_pytorch(owner)
+        requires_grad = self.requires_grad
+        with torch_private.plain_pytorch(), torch.enable_grad():
+            view = owner.as_strided(self.shape, self.stride(), self.storage_offset())
+            self.record.become(view if requires_grad else view.detach())
+
+    def tap(self) -> taps.Tap:
+        """The code that the backward pass runs for its present value."""
+        record = self.record
+        segment = record.segment
+        assert segment is not None
+        return segment.taps.setdefault(
+            segment.number_of(record), taps.Tap(record.layout, self.device)
+        )
+
+    @property
+    def _is_recording(self) -> bool:
+        segment = self.record.segment
+        return segment is not None and (segment.is_open or segment.backward_pass is not None)
+
+    # Autograd.
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        segment = self.record.segment
+        if segment is None:
+            return self.in_pytorch().requires_grad
+        return segment.has_gradient(segment.number_of(self.record))
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        """Autograd starts a graph only at an ordinary tensor, so this becomes one."""
+        segment = self.record.segment
+        if mode != self.requires_grad and (segment is None or segment.backward_pass is None):
+            tensor = self.in_pytorch() if self.requires_grad else self.value()
+            self.record.become(tensor.requires_grad_(mode))
+        return self
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        return self.grad_fn is None
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        record = self.record
+        if record.segment is None:
+            return self.in_pytorch().grad_fn
+        if record.grad_fn is None and self.requires_grad:
+            record.grad_fn = _RecordedBackward(self)
+        return record.grad_fn
+
+    @property  # type: ignore[override]
+    def grad(self) -> torch.Tensor | None:
+        record = self.record
+        if record.gradients:
+            first, *others = map(in_pytorch, record.gradients)
+            return sum(others, first)
+        return self.in_pytorch().grad if record.segment is None else None
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        if self.record.gradients is None:
+            self.in_pytorch().grad = gradient
+        else:
+            self.record.gradients[:] = [] if gradient is None else [gradient]
+
+    def retain_grad(self) -> None:
+        record = self.record
+        if record.segment is None or not self.requires_grad:
+            self.in_pytorch().retain_grad()
+        elif record.gradients is None:
+            record.gradients = []
+            # While the segment is open, a write in place would move this to a later step.
+            if record.segment.is_open:
+                record.segment.retained.append(self)
+            else:
+                self.observe_gradient()
+
+    def observe_gradient(self) -> None:
+        assert self.record.gradients is not None
+        taps.register(self.tap().observers, self.record.gradients.append)
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        if self.record.segment is None:
+            return self.in_pytorch().register_hook(hook)
+        if not self.requires_grad:
+            raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+        return taps.register(self.tap().hooks, hook)
+
+    # Changes in place that are no writes to memory.
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        segment = self.record.segment
+        recorder = this_thread.recorder
+        if recorder is None or segment is not recorder.segment or value.shape != self.shape:
+            self.in_pytorch().data = in_pytorch(value)
+            self._take_layout_of(self.in_pytorch())
+            return
+        # Views of the old memory keep the old values, and the gradient goes where it went.
+        self.record.cell = Cell(segment.tape.memory.read(self.record.cell))
+        with torch.no_grad():
+            self.copy_(value)
+
+    def detach_(self) -> Self:
+        segment = self.record.segment
+        if segment is None or not self._is_recording:
+            self.record.become(self.value())
+        else:
+            self.record.cell = detached(segment.tape, self.record.cell)
+        return self
+
+    def _change_view(self, name: str, *args: Any, **kwargs: Any) -> Self:
+        view = getattr(self, name)(*args, **kwargs)
+        if isinstance(view, Activation):
+            self.record = copy.copy(view.record)
+        else:
+            self.record.become(view)
+        self._take_layout_of(view)
+        return self
+
+    squeeze_ = partialmethod(_change_view, "squeeze")  # type: ignore[assignment]
+    unsqueeze_ = partialmethod(_change_view, "unsqueeze")  # type: ignore[assignment]
+    transpose_ = partialmethod(_change_view, "transpose")  # type: ignore[assignment]
+    swapaxes_ = swapdims_ = transpose_
+    t_ = partialmethod(_change_view, "t")  # type: ignore[assignment]
+
+    def _take_layout_of(self, other: torch.Tensor) -> None:
+        with torch_private.without_torch_function():
+            layout = Layout.of(other)
+            offset = int(other.storage_offset())
+            blank = torch_private.without_data(Activation, layout, other.device, offset)
+            _Tensor.data.__set__(self, blank)
+
+    def as_subclass(self, cls: Any) -> Any:
+        """A recording ignores subclasses. Its outputs come back in that of the image."""
+        return self if self._is_recording else self.in_pytorch().as_subclass(cls)
+
+    # Reading.
+
+    def _read(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.plain_pytorch():
+            tensor = self.value() if self._is_recording else self.in_pytorch()
+            return getattr(tensor, name)(*args, **kwargs)
+
+    tolist = partialmethod(_read, "tolist")  # type: ignore[assignment]
+    numpy = partialmethod(_read, "numpy")  # type: ignore[assignment]
+    __array__ = partialmethod(_read, "__array__")  # type: ignore[assignment]
+    __repr__ = partialmethod(_read, "__repr__")  # type: ignore[assignment]
+    __format__ = partialmethod(_read, "__format__")  # type: ignore[assignment]
+    __reduce_ex__ = partialmethod(_read, "__reduce_ex__")  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+
+def in_pytorch(value: Any) -> Any:
+    """An activation as an ordinary tensor with its history, and anything else as it is."""
+    return value.in_pytorch() if isinstance(value, Activation) else value
+
+
+def _value(value: Any) -> Any:
+    return value.value() if isinstance(value, Activation) else value
+
+
+def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any, ...]:
+    """`torch.autograd.grad`, where an input may lie inside a segment."""
+    recorder = this_thread.recorder
+    if recorder is not None and recorder.segment.backward_pass is not None:
+        raise JaxsegError(
+            "SpatialParallel cannot run autograd inside a hook or a backward method. Call "
+            "torch.autograd.grad in the backward method's own body, or use torch.utils.checkpoint."
+        )
+    outputs = mapped(in_pytorch, outputs)
+    seen: dict[int, list[torch.Tensor]] = {}
+    asked = list(inputs)
+    handles = []
+    for position, x in enumerate(inputs):
+        segment = x.record.segment if isinstance(x, Activation) else None
+        if segment is not None and segment.junction is not None and x.requires_grad:
+            handles.append(taps.register(x.tap().observers, seen.setdefault(position, []).append))
+            asked[position] = segment.junction.anchor
+    lenient = {**options, "allow_unused": True, "materialize_grads": False}
+    try:
+        gradients = list(
+            torch.autograd.grad(outputs, mapped(in_pytorch, asked), **mapped(in_pytorch, lenient))
+        )
+    finally:
+        for handle in handles:
+            handle.remove()
+    for position, arrived in seen.items():
+        gradients[position] = in_pytorch(arrived[0]) if arrived else None  # type: ignore[call-overload]
+    if options.get("materialize_grads"):
+        pairs = zip(gradients, inputs, strict=True)
+        return tuple(torch.zeros_like(x) if gradient is None else gradient for gradient, x in pairs)
+    if not options.get("allow_unused") and any(gradient is None for gradient in gradients):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. Set "
+            "allow_unused=True if this is the desired behavior."
+        )
+    return tuple(gradients)
+
+
+class _RecordedBackward:
+    """Stands for an activation's `grad_fn`, on which `register_backward_hook` puts its hook."""
+
+    next_functions = ()
+
+    def __init__(self, activation: Activation) -> None:
+        self._activation = weakref.ref(activation)
+
+    def name(self) -> str:
+        return "SpatialParallelBackward"
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        def with_output_alone(gradient: torch.Tensor) -> None:
+            if hook((_NoInputGradient(),) * 3, (gradient,)) is not None:
+                _NoInputGradient.refuse()
+
+        activation = self._activation()
+        assert activation is not None
+        return activation.register_hook(with_output_alone)
+
+
+class _NoInputGradient:
+    """What such a hook gets for the gradients of the inputs of PyTorch's last kernel."""
+
+    @staticmethod
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise JaxsegError(
+            "Under SpatialParallel, a hook from register_backward_hook can only read its output's "
+            "gradient. Use register_full_backward_hook."
+        )
+
+    __getattr__ = __torch_function__ = __mul__ = __rmul__ = __getitem__ = __neg__ = refuse

@@ -1,0 +1,269 @@
+"""A model's own `autograd.Function`s and checkpoints, inside a recording.
+
+A Function's `forward` is recorded at once, and its `backward` when the backward pass reaches it. A
+checkpoint is a plain call, since the program recomputes activations in its own way.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial, wraps
+from inspect import unwrap
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
+
+from jaxseg.converters import lines
+from jaxseg.converters.aliasing import Cell
+from jaxseg.converters.parallel import taps, torch_private
+from jaxseg.converters.parallel.activation import Activation, in_pytorch, this_thread
+from jaxseg.converters.parallel.autograd import OWN_FUNCTIONS
+from jaxseg.converters.parallel.recorder import Recorder
+from jaxseg.converters.parallel.tape import FUNCTION, Layout, current_line, mapped, tensors_in
+from jaxseg.converters.torch_private import has_setup_context
+from jaxseg.graph.program import Ref
+
+
+@cache
+def intercept() -> None:
+    """Lead both here from now on. A thread that is not recording gets PyTorch's own."""
+    torch_private.intercept_functions(_attribute)
+    torch_private.intercept_checkpoints(_around_checkpoint)
+
+
+def _attribute(function: Any, name: str, value: Any) -> Any:
+    recorder = this_thread.recorder
+    if recorder is None or function in OWN_FUNCTIONS:
+        return value
+    if name == torch_private.FIRST_LOOKUP:
+        recorder.applying = function, torch.is_grad_enabled()
+    elif name == "forward" and recorder.applying and recorder.applying[0] is function:
+        return wraps(value)(partial(_forward, recorder, value))
+    elif name == "setup_context" and value is not _DEFAULT_SETUP:
+        return partial(_set_up_unless_recorded, value)
+    return value
+
+
+_DEFAULT_SETUP = torch.autograd.Function.setup_context
+
+
+def _set_up_unless_recorded(set_up: Any, context: Any, inputs: Any, output: Any) -> None:
+    if isinstance(context, _Context) or Activation not in map(type, tensors_in([output])):
+        set_up(context, inputs, output)
+
+
+def _forward(recorder: Recorder, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `apply` calls in the place of a Function's `forward`, with autograd off."""
+    assert recorder.applying is not None
+    function, had_grad = recorder.applying
+    recorder.applying = None
+    inputs = args if has_setup_context(function) else args[1:]
+    if issubclass(function, CheckpointFunction):
+        return _reentrant_checkpoint(recorder, had_grad, *inputs)
+    if not recorder.concerns(tensors_in(inputs)):
+        with recorder.paused():
+            return forward(*args, **kwargs)
+    if not _runs_autograd(function):
+        try:
+            return _recorded(recorder, function, forward, had_grad, inputs, kwargs)
+        except RuntimeError as error:
+            if "data pointer" not in str(error):  # It calls a compiled extension.
+                raise
+    recorder.engine.notice_whole(function.__name__, lines.of_function(forward))
+    with recorder.paused(), torch.set_grad_enabled(had_grad):
+        outputs = function.apply(*mapped(in_pytorch, inputs), **kwargs)
+    return mapped(partial(_as_activation, recorder), outputs)
+
+
+def _runs_autograd(function: Any) -> bool:
+    """Whether its `backward` builds a graph of its own, as a home-made checkpoint's does."""
+    code = getattr(unwrap(function.backward), "__code__", None)
+    return code is not None and not {"enable_grad", "set_grad_enabled"}.isdisjoint(code.co_names)
+
+
+def _as_activation(recorder: Recorder, value: Any) -> Any:
+    """A new activation for a tensor. `apply` would replace the history of any other result."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch_private.without_torch_function():
+        number = recorder.dispatcher.step_of(value)
+        layout = Layout.of(torch.empty(value.shape, dtype=value.dtype, device="meta"))
+        return Activation.of(recorder.segment, Cell(Ref(number)), layout, value.device)
+
+
+def _recorded(
+    recorder: Recorder, function: Any, forward: Any, had_grad: bool, inputs: Any, kwargs: Any
+) -> Any:
+    had_grad = had_grad and recorder.segment.backward_pass is None
+    needs = tuple(had_grad and torch.is_tensor(x) and x.requires_grad for x in inputs)
+    context = _Context(function, needs)
+    if has_setup_context(function):
+        outputs = forward(*inputs, **kwargs)
+        function.setup_context(context, inputs, outputs)
+    else:
+        outputs = forward(context, *inputs, **kwargs)
+
+    listed = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    places = [i for i, y in enumerate(listed) if any(needs) and context.is_differentiable(y)]
+    results = [_as_activation(recorder, y.detach() if torch.is_tensor(y) else y) for y in listed]
+    if places:
+        varied = [x for x, is_needed in zip(inputs, needs, strict=True) if is_needed]
+        joined = _joined([results[place] for place in places])
+        context.describe(varied, listed, places)
+        result = _with_backward(recorder, joined, varied, context.gradients)
+        with torch.enable_grad():
+            for place, y in zip(places, context.separated(result), strict=True):
+                y.record.grad_fn = context
+                results[place] = y
+                if any(listed[place] is x for x in context.dirty):
+                    listed[place].copy_(y)
+    return tuple(results) if isinstance(outputs, tuple) else results[0]
+
+
+def _with_backward(recorder: Recorder, y: Any, inputs: Sequence[Any], backward: Any) -> Activation:
+    """An activation with the value of `y`, whose gradient goes to `inputs` as `backward` says."""
+    with torch_private.without_torch_function():
+        sources = tuple(map(recorder.dispatcher.step_of, (y, *inputs)))
+        value = recorder.segment.tape.add(FUNCTION, sources, True, current_line())
+        result = Activation.of(recorder.segment, Cell(value), y.record.layout, y.device)
+    result.tap().backward = backward
+    return result
+
+
+def _are_alike(shapes: Sequence[Any]) -> bool:
+    """Whether tensors differ only in their channels, along which joining keeps them split."""
+    return all(len(shape) > 1 for shape in shapes) and len({(s[0], s[2:]) for s in shapes}) == 1
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A program takes a Function's gradient at one tensor."""
+    if len(tensors) == 1:
+        return tensors[0]
+    if _are_alike([y.shape for y in tensors]):
+        return torch.cat(list(tensors), 1)
+    return torch.cat([y.reshape(-1) for y in tensors])
+
+
+class _Context:
+    """Stands for a Function's `ctx`, which is also its results' `grad_fn`."""
+
+    def __init__(self, function: Any, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.dirty: tuple[Any, ...] = ()
+        self._function = function
+        self._steady: list[int] = []
+        self._hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    @property
+    def saved_variables(self) -> tuple[Any, ...]:
+        return self.saved_tensors
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self.dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self._steady = list(map(id, tensors))
+
+    def set_materialize_grads(self, *_: Any) -> None:
+        """A gradient that is missing always comes as zeros, which any `backward` takes."""
+
+    save_for_forward = set_materialize_grads
+
+    def name(self) -> str:
+        return f"{self._function.__name__}Backward"
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """A module's full backward hooks come this way."""
+        return taps.register(self._hooks, hook)
+
+    def is_differentiable(self, y: Any) -> bool:
+        return torch.is_tensor(y) and y.is_floating_point() and id(y) not in self._steady
+
+    def describe(self, varied: Sequence[Any], outputs: Sequence[Any], places: list[int]) -> None:
+        """Note the inputs that need a gradient, and the places of the outputs that give one."""
+        self._inputs = list(map(Layout.of, varied))
+        self._outputs = [(Layout.of(y), y.device) if torch.is_tensor(y) else None for y in outputs]
+        self._places = places
+
+    def separated(self, joined: torch.Tensor) -> list[Any]:
+        """The reverse of `_joined`."""
+        layouts = [self._outputs[place][0] for place in self._places]  # type: ignore[index]
+        if len(layouts) == 1:
+            return [joined]
+        if _are_alike([layout.shape for layout in layouts]):
+            parts = joined.split([layout.shape[1] for layout in layouts], 1)
+        else:
+            parts = joined.split([torch.Size(layout.shape).numel() for layout in layouts])
+        pairs = zip(parts, layouts, strict=True)
+        return [part.reshape(layout.shape).to(layout.dtype, copy=True) for part, layout in pairs]
+
+    def gradients(self, joined: torch.Tensor) -> list[torch.Tensor | None]:
+        """Those of the inputs that need one."""
+        parts = dict(zip(self._places, self.separated(joined), strict=True))
+        arriving = tuple(
+            parts[place] if place in parts else _zeros(output)
+            for place, output in enumerate(self._outputs)
+        )
+        gradients = self._function.backward(self, *arriving)
+        gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+        for hook in list(self._hooks.values()):
+            changed = hook(gradients, arriving)
+            gradients = gradients if changed is None else changed
+        needed = [gradients[i] for i, is_needed in enumerate(self.needs_input_grad) if is_needed]
+        return [
+            None if gradient is None else gradient.sum_to_size(layout.shape).to(layout.dtype)
+            for gradient, layout in zip(needed, self._inputs, strict=True)
+        ]
+
+
+def _zeros(output: tuple[Layout, torch.device] | None) -> torch.Tensor | None:
+    if output is None:
+        return None
+    layout, device = output
+    return torch.zeros(layout.shape, dtype=layout.dtype, device=device)
+
+
+def _reentrant_checkpoint(
+    recorder: Recorder, had_grad: bool, function: Any, _: bool, *args: Any
+) -> Any:
+    # PyTorch gives such a block no gradient at all, unless one of its inputs needs one.
+    has_gradient = had_grad and any(x.requires_grad for x in tensors_in(args))
+    with torch.set_grad_enabled(has_gradient), _checkpointed(recorder, partial(function, *args)):
+        outputs = function(*args)
+    return mapped(partial(_as_activation, recorder), outputs)
+
+
+def _around_checkpoint(function: Any, args: Any, kwargs: Any) -> Any:
+    recorder = this_thread.recorder
+    if recorder is None or function is None:
+        return None
+    return _checkpointed(recorder, partial(function, *args, **kwargs))
+
+
+@contextmanager
+def _checkpointed(recorder: Recorder, call: Callable[[], Any]) -> Iterator[None]:
+    """Have the backward pass repeat a call as PyTorch would, for what else it does."""
+    segment = recorder.segment
+    first = len(segment.tape.steps)
+    random_state = torch.get_rng_state()
+    kind = segment.home.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    yield
+
+    def again() -> None:
+        with ExitStack() as contexts:
+            contexts.enter_context(torch.random.fork_rng(devices=[]))
+            torch.set_rng_state(random_state)
+            if autocast is not None:
+                contexts.enter_context(torch.autocast(kind, autocast))
+            call()
+
+    if torch.is_grad_enabled() and recorder.segment.backward_pass is None:
+        steps = range(first if recorder.segment is segment else 0, len(recorder.segment.tape.steps))
+        recorder.segment.repeats.append(taps.Repeat(steps, again))

@@ -1,0 +1,2 @@
+def plan_call(*a):
+    raise NotImplementedError

@@ -1,0 +1,282 @@
+"""A stretch of recorded ops that runs as one program. Most calls are a single segment.
+
+A segment is open while ops are added to it. Closing it runs what is needed then. It remains a pure
+function of its leaves, so any other of its values can be computed whenever it is first used.
+"""
+
+import math
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jaxseg.converters.parallel import crossing, torch_private
+from jaxseg.converters.parallel.autograd import Junction
+from jaxseg.converters.parallel.listing import Request
+from jaxseg.converters.parallel.run import Run
+from jaxseg.converters.parallel.snapshots import Snapshots
+from jaxseg.converters.parallel.sources import Source, Sources
+from jaxseg.converters.parallel.tape import Layout, Tape
+from jaxseg.converters.parallel.taps import Repeat, Tap
+
+if TYPE_CHECKING:
+    from jaxseg.converters.parallel.activation import Activation, Record
+    from jaxseg.converters.parallel.backward import BackwardPass
+    from jaxseg.converters.parallel.engine import Engine
+
+# A value of up to this many numbers, such as a loss, is cheap to keep.
+_SMALL = 4096
+
+
+class Segment:
+    """A tape, its leaves' values, and all that autograd and the model still hold of it.
+
+    Attributes:
+        home: The device of PyTorch's that the call's image is on.
+        retained: The activations that `retain_grad` was called on while it was open.
+        backward_pass: While there is one, the model's own backward code adds to the tape.
+        forward_length: How many steps the tape had when it was closed, and None until then.
+        run: The latest run that a backward pass could start from.
+    """
+
+    def __init__(self, engine: "Engine", home: torch.device) -> None:
+        self.engine = engine
+        self.home = home
+        self.tape = Tape()
+        self.sources = Sources(self.tape)
+        self.snapshots = Snapshots(self.tape, engine.devices.platform, engine.last_packs)
+        self.taps: dict[int, Tap] = {}
+        self.repeats: list[Repeat] = []
+        self.retained: list[Activation] = []
+        self.backward_pass: BackwardPass | None = None
+        self.forward_length: int | None = None
+        self.junction: Junction | None = None
+        self.run: Run | None = None
+        self.has_had_backward = False
+        self._activations: list[weakref.ref[Activation]] = []
+        # By step: an array on the devices, or a tensor that no one else has.
+        self._results: dict[int, Any] = {}
+        self._structure = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.forward_length is None
+
+    def track(self, activation: "Activation") -> None:
+        self._activations.append(weakref.ref(activation))
+
+    def alive(self) -> list["Activation"]:
+        """The activations that Python still holds."""
+        activations = [each for reference in self._activations if (each := reference()) is not None]
+        self._activations = list(map(weakref.ref, activations))
+        return [each for each in activations if each.record.segment is self]
+
+    def number_of(self, record: "Record") -> int:
+        """The step that gives an activation's present value."""
+        return self.tape.memory.read(record.cell).to
+
+    def read(self, values: Mapping[int, Layout], device: torch.device) -> list[torch.Tensor]:
+        """Run what it takes to give some steps' values, without their history."""
+        missing = {number: values[number] for number in values if number not in self._results}
+        with torch_private.plain_pytorch():
+            if missing:
+                self._compute(Request(missing))
+            return [self._fetched(number, layout, device) for number, layout in values.items()]
+
+    def apply_writes(self) -> None:
+        """Bring the tensors that recorded ops have written to up to date."""
+        writes = self._writes()
+        if self.is_open and any(self.tape.steps[number].requires_grad for number, _ in writes):
+            self.cut()
+            return
+        with torch_private.plain_pytorch():
+            if writes:
+                self._compute(Request({n: Layout.of(source.tensor) for n, source in writes}))
+            with self.sources.changing(source.tensor for _, source in writes):
+                self._write(writes)
+
+    def close(self, wanted: Sequence["Activation"] = (), writes: bool = True) -> None:
+        """End the recording. Run what the `wanted` activations and the `writes` depend on."""
+        with torch_private.plain_pytorch():
+            written = self._writes() if writes else []
+            alive = self.alive()
+            layouts = {self.number_of(each.record): each.record.layout for each in alive}
+            outputs = {n: layouts[n] for n in (self.number_of(each.record) for each in wanted)}
+            returned = set(map(id, wanted))
+            kept = [each for each in alive if id(each) not in returned]
+            outputs |= {number: Layout.of(source.tensor) for number, source in written}
+            self._seal([*layouts, *outputs])
+            for activation in kept:
+                activation.record.outlive(activation)
+            for activation in self.retained:
+                activation.observe_gradient()
+            self.retained = []
+            if kept:
+                self._structure = hash(tuple((s.op.key, s.inputs) for s in self.tape.steps))
+                expected = self.engine.usage.expected(self._structure)
+                outputs |= {number: layouts[number] for number in expected if number in layouts}
+            if outputs:
+                self._compute(self._request(outputs))
+            self._write(written)
+
+    def cut(self) -> None:
+        """Close in the middle of a call, whose later ops may use any activation that is alive."""
+        alive = self.alive()
+        views = [each for each in alive if self._shares_memory(each.record, alive)]
+        owners: dict[Any, Any] = {}
+        for view in views:
+            root = view.record.cell.root
+            if root not in owners:
+                source = self.sources.tensor_of(root)
+                owners[root] = view.owner() if source is None else source
+        wanted = [each for each in self.alive() if not any(each is view for view in views)]
+        self.close(wanted)
+        with torch_private.plain_pytorch():
+            for activation in wanted:
+                activation.record.outlive(activation)
+        for view in views:
+            view.become_view_of(owners[view.record.cell.root])
+
+    def _shares_memory(self, record: "Record", alive: Sequence["Activation"]) -> bool:
+        """Whether this is a view through which a later write could come, or could be seen."""
+        root = record.cell.root
+        if record.cell is root or self.number_of(record) in self.taps:
+            return False
+        relatives = sum(each.record.cell.root is root for each in alive)
+        return relatives > 1 or self.sources.tensor_of(root) is not None
+
+    def tensor_of(self, record: "Record", device: torch.device, is_late: bool) -> torch.Tensor:
+        """A closed activation's value with its history. It `is_late` if no call returned it."""
+        number = self.number_of(record)
+        with torch_private.plain_pytorch():
+            if is_late:
+                self.engine.usage.note(self._structure, number)
+            if number not in self._results:
+                self._compute_late(number, record.layout)
+            tensor = self._fetched(number, record.layout, device, keeps_strides=is_late)
+            if not self.has_gradient(number):
+                return tensor
+            assert self.junction is not None
+            with torch.inference_mode(False), torch.enable_grad():
+                tensor = tensor.clone() if tensor.is_inference() else tensor
+                return self.junction.attach(tensor, number, not self.has_had_backward)
+
+    def has_gradient(self, number: int) -> bool:
+        return self.tape.steps[number].requires_grad
+
+    def backward(self, cotangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        return self.engine.backward(self, cotangents)
+
+    def keep_result(self, number: int, tensor: torch.Tensor) -> None:
+        self._results[number] = tensor
+
+    def let_go(self) -> bool:
+        """Once its call is long past, free what its activations keep alive. Says if that is done.
+
+        A list of every step's loss would otherwise keep every step's weights.
+        """
+        if self.junction is not None and self.junction.awaits_backward:
+            return False
+        self.run = None
+        alive = self.alive()
+        for activation in alive:
+            layout = activation.record.layout
+            is_smaller = math.prod(layout.shape) * layout.dtype.itemsize <= self.snapshots.nbytes
+            if is_smaller or activation.device != self.home:
+                activation.in_pytorch()
+        for activation in alive:
+            activation.record.release_if_known()
+        return True
+
+    def _seal(self, numbers: Sequence[int]) -> None:
+        """Copy the leaves that these steps depend on, and join PyTorch's autograd graph."""
+        tape = self.tape
+        self.forward_length = len(tape.steps)
+        with self.engine.devices.in_use():
+            self.snapshots.take(tape.upstream(numbers))
+        self.snapshots.forget_earlier()
+        self.engine.last_packs = self.snapshots.packs[:] or self.engine.last_packs
+        if trained := sorted(tape.upstream(numbers, by_gradient=True).intersection(tape.leaves)):
+            leaves: Any = {number: tape.leaves[number].tensor for number in trained}
+            with torch.inference_mode(False), torch.enable_grad():
+                self.junction = Junction(self, leaves, self.home)
+        self.forget_tensors()
+
+    def forget_tensors(self) -> None:
+        """The snapshots have all that is needed of PyTorch's tensors."""
+        for leaf in self.tape.leaves.values():
+            leaf.tensor = None
+        self.sources = Sources(self.tape)
+
+    def _request(self, outputs: Mapping[int, Layout]) -> Request:
+        """The model's own backward code decides the backward program, and has not run yet."""
+        trained = [number for number in outputs if self.has_gradient(number)]
+        reached = self.tape.upstream(trained, by_gradient=True) if self.taps else set()
+        has_code = any(tap.has_code for number, tap in self.taps.items() if number in reached)
+        outputs = dict(sorted(outputs.items()))
+        return Request(outputs, has_backward=bool(trained) and not has_code)
+
+    def _compute_late(self, number: int, layout: Layout) -> None:
+        """Others of its kind are likely to be used next, so one program gives them all."""
+        is_small = math.prod(layout.shape) <= _SMALL
+        outputs = {number: layout}
+        for activation in self.alive():
+            other = activation.record.layout
+            if not is_small or math.prod(other.shape) <= _SMALL:
+                outputs[self.number_of(activation.record)] = other
+        if self.run is not None and not self.has_had_backward:
+            # The next such call will ask for these from the start, and so can use this program.
+            self._compute(self._request({**self.run.request.outputs, **outputs}))
+        else:
+            self._compute(Request({n: outputs[n] for n in outputs if n not in self._results}))
+
+    def _compute(self, request: Request) -> None:
+        if self.backward_pass is not None:
+            self.backward_pass.find_gradients(request.outputs)
+        if request.has_backward:
+            self.run = None  # Its residuals would take the room of the new ones.
+        run = self.engine.prepare(self, request)
+        self._results |= run.forward(self.home)
+        if request.has_backward:
+            self.run = run
+
+    def _fetched(
+        self, number: int, layout: Layout, device: torch.device, keeps_strides: bool = True
+    ) -> torch.Tensor:
+        result = self._results[number]
+        if isinstance(result, torch.Tensor):
+            tensor = result.to(device, copy=True)
+        else:
+            is_map = len(result.shape) == len(self.tape.image_shape or (1, 1, 1, 1))
+            with self.engine.devices.in_use():
+                tensor = crossing.to_torch(result, layout, device, is_map)
+        if not keeps_strides or tensor.stride() == layout.strides:
+            return tensor
+        blank = torch.empty_strided(layout.shape, layout.strides, device="meta")
+        return torch.empty_like(blank, dtype=layout.dtype, device=device).copy_(tensor)
+
+    def _writes(self) -> list[tuple[int, Source]]:
+        written: Iterable[Source] = self.sources.written.values()
+        return [(source.cell.value.to, source) for source in written]
+
+    def _write(self, writes: Sequence[tuple[int, Source]]) -> None:
+        self.sources.written.clear()
+        for number, source in writes:
+            tensor = source.tensor
+            value = self._results[number]
+            if not isinstance(value, torch.Tensor):
+                value = self._fetched(number, Layout.of(tensor), tensor.device, False)
+            if self.has_gradient(number) and self.junction and not _is_untracked(self.tape, number):
+                with torch.enable_grad():
+                    tensor.copy_(self.junction.attach(value, number, keeps_alive=True))
+            else:
+                tensor.data.copy_(value)
+
+
+def _is_untracked(tape: Tape, number: int) -> bool:
+    """Whether this is a write to a tensor that needs a gradient, made where autograd was off."""
+    step = tape.steps[number]
+    if step.op.name != "straight_through":
+        return False
+    return step.inputs[0] in tape.leaves or _is_untracked(tape, step.inputs[0])

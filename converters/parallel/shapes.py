@@ -1,0 +1,297 @@
+"""What an ATen op would give, and how to record it. Meta tensors tell, once for each signature."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from jaxseg.converters import aten
+from jaxseg.converters.parallel import torch_private
+from jaxseg.converters.parallel.tape import Layout, Number, Op, mapped, tensors_in
+from jaxseg.converters.torch_private import decomposition, is_aten, schema
+from jaxseg.graph.lowerings import knows
+from jaxseg.graph.lowerings.maths import ELEMENTWISE
+from jaxseg.graph.program import Ref
+
+_META = torch.device("meta")
+_TYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+}
+# The arguments whose lowerings take a tensor in place of a number. Elementwise ops take any.
+_OPEN_NUMBERS = {
+    *("p", "momentum", "label_smoothing", "fill_value", "value", "from", "to", "mean", "std"),
+}
+_WITH_OPEN_NUMBERS = {
+    *("dropout", "batch_norm", "instance_norm", "cross_entropy_loss", "bernoulli", "uniform"),
+    *("normal", "full", "full_like", "fill", "scatter"),
+}
+# These read only the shape of their argument, or else pass no gradient on.
+_WITHOUT_GRADIENT = re.compile(r"detach|bernoulli|\w+_like")
+# PyTorch's own definitions of these are better than their lowerings. The first few then read no
+# second tensor, and whole channels are dropped by PyTorch's own generator.
+_BY_DEFINITION = {
+    *("view_as", "reshape_as", "expand_as", "type_as", "to.other", "narrow"),
+    *("feature_dropout", "feature_alpha_dropout"),
+}
+# A meta tensor passes through these with operands of any types, which PyTorch's kernels refuse.
+_OF_ONE_TYPE = re.compile(r"conv(_transpose)?\dd|linear|matmul|b?mm|addmm|baddbmm|scaled_dot\w+")
+OF_LABELS = re.compile(r"cross_entropy_loss|nll_loss\w*")
+_MULTIPLYING = {
+    "convolutions": re.compile(r"_?conv\w+"),
+    "products": re.compile(r"linear|matmul|b?mm|mv|v?dot|addmm|baddbmm|einsum|scaled_dot\w+"),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One tensor that an op gives. `offset` is from the start of the one that it is a view of."""
+
+    layout: Layout
+    offset: int
+    dtype: str | None
+
+
+@dataclass(frozen=True)
+class Recordable:
+    """An op that has a lowering. A position counts among the tensors that the op is given.
+
+    Attributes:
+        container: The class that holds its results, if there are several.
+        written: The position of the tensor that it overwrites.
+        running: Those of the running statistics that a norm updates.
+        is_view: Whether its results share the memory of its first argument.
+        is_identity: Whether it gives back its first argument as it is.
+        device: The device that it asks for, if any.
+        multiplies: "convolutions" or "products", if one of PyTorch's TF32 settings bears on it.
+    """
+
+    op: Op
+    results: tuple[Result, ...]
+    container: type | None
+    written: int | None
+    running: tuple[int, ...]
+    is_view: bool
+    is_identity: bool
+    passes_gradient: bool
+    device: torch.device | None
+    multiplies: str | None
+
+
+# How to record an op: as it is, by this function of simpler ops, or (None) not at all.
+Way = Recordable | Callable[..., Any] | None
+
+
+def way_to_record(op: Any, args: Any, kwargs: Mapping[str, Any], follows_precision: bool) -> Way:
+    """Raises PyTorch's own error if the op does not take these arguments.
+
+    Args:
+        follows_precision: Whether float32 is to be narrowed to the wrapper's `precision`.
+    """
+    signature = _frozen(args), tuple(kwargs), _frozen(tuple(kwargs.values()))
+    return _way(op, signature, follows_precision, torch.get_default_dtype())
+
+
+def _frozen(values: Sequence[Any]) -> tuple[Any, ...]:
+    """Arguments as a key. Each is paired with its class, since 1, 1.0 and True are equal."""
+    frozen: list[Any] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            frozen.append((Layout, (value.shape, value.stride(), value.dtype)))
+        elif isinstance(value, list | tuple):
+            frozen.append((list, _frozen(value)))
+        else:
+            frozen.append((type(value), value))
+    return tuple(frozen)
+
+
+def _thawed(frozen: Sequence[Any], device: torch.device = _META) -> list[Any]:
+    """The arguments again, with blank tensors on a device."""
+    values: list[Any] = []
+    for kind, value in frozen:
+        if kind is list:
+            value = _thawed(value, device)
+        elif kind is torch.device:
+            value = device
+        elif kind is Layout:
+            shape, strides, dtype = value
+            value = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            value = value if dtype.is_floating_point else torch.zeros_like(value)
+        values.append(value)
+    return values
+
+
+@lru_cache(maxsize=8192)
+def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.dtype) -> Way:
+    frozen_args, names, frozen_kwargs = signature
+    name = aten.graph_name(op)
+    base = name.partition(".")[0]
+
+    def blanks(device: torch.device) -> tuple[list[Any], dict[str, Any]]:
+        keywords = dict(zip(names, _thawed(frozen_kwargs, device), strict=True))
+        return _thawed(frozen_args, device), keywords
+
+    def raise_pytorchs_error() -> None:
+        """Its kernels check their arguments before they allocate anything."""
+        args, kwargs = blanks(torch.device("cpu"))
+        with torch.autocast("cpu", enabled=False):
+            op(*args, **kwargs)
+
+    args, kwargs = blanks(_META)
+    if not is_aten(op) or any(argument.is_out for argument in schema(op).arguments):
+        return None
+    if {name, base} & _BY_DEFINITION:
+        return torch_private.composite(op)
+    if not knows(name) or name == "view.dtype":
+        return _simpler(op, args, kwargs, follows_precision)
+    if _has_wrong_types(base, tensors_in(args)):
+        raise_pytorchs_error()
+    if _depends_on_values(base, args):
+        return None
+    try:
+        # The strides of a meta tensor are not always those that PyTorch's kernel would give it.
+        returned = torch.reshape(*args) if name == "view.default" else op(*args, **kwargs)
+    except Exception:  # A meta kernel words its errors in its own way, and some are missing.
+        raise_pytorchs_error()
+        return None
+    devices = [value for kind, value in (*frozen_args, *frozen_kwargs) if kind is torch.device]
+    return _recordable(op, args, kwargs, returned, follows_precision, next(iter(devices), None))
+
+
+def _has_wrong_types(base: str, tensors: Sequence[torch.Tensor]) -> bool:
+    if OF_LABELS.fullmatch(base) and tensors[0].shape != tensors[1].shape:
+        return tensors[1].dtype not in (torch.int64, torch.uint8)
+    operands = tensors[:3]  # The fourth would be attention's mask.
+    return bool(_OF_ONE_TYPE.fullmatch(base)) and len({x.dtype for x in operands}) > 1
+
+
+def _depends_on_values(base: str, args: Sequence[Any]) -> bool:
+    """Whether the op's shapes do, as when a mask picks or fills as many numbers as it has set."""
+    if base == "one_hot":
+        return len(args) < 2 or args[1] < 0
+    if base not in ("index", "index_put"):
+        return False
+    indices = [index for index in args[1] if index is not None]
+    if not any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return False
+    is_one_mask = len(indices) == 1 and indices[0].dtype == torch.bool
+    return base == "index" or not is_one_mask or args[2].dim() > 0
+
+
+class _Unrecordable(Exception):
+    """A decomposition has reached an op with no lowering."""
+
+
+class _Rehearsal(torch_private.DispatchMode):
+    """Runs a decomposition on meta tensors, to see whether all of it can be recorded."""
+
+    def __init__(self, follows_precision: bool) -> None:
+        super().__init__()
+        self.follows_precision = follows_precision
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if way_to_record(op, args, kwargs, self.follows_precision) is None:
+            raise _Unrecordable
+        return op(*args, **kwargs)
+
+
+def _simpler(op: Any, args: Any, kwargs: Any, follows_precision: bool) -> Way:
+    """PyTorch can write many rare ops in terms of common ones."""
+    if torch.Tag.inplace_view in op.tags:
+        return None
+    for rule in filter(None, (torch_private.composite(op), decomposition(op))):
+        try:
+            _Rehearsal(follows_precision).call(rule, args, kwargs)
+        except Exception:  # A rule may refuse its arguments in any way.
+            continue
+        return rule
+    return None
+
+
+def _recordable(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    returned: Any,
+    follows_precision: bool,
+    device: torch.device | None,
+) -> Recordable | None:
+    name = aten.graph_name(op)
+    base = name.partition(".")[0]
+    inputs = tensors_in([*args, *kwargs.values()])
+    outputs = tensors_in([returned])
+    if not outputs or any(x.dtype not in _TYPES or not x.numel() for x in outputs):
+        return None
+    if any(x.dtype not in _TYPES for x in inputs) or kwargs.get("generator") is not None:
+        return None
+    positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+    positional, keywords, written = aten.arguments(op, args, kwargs)
+    if written is not None and (len(outputs) > 1 or torch.Tag.inplace_view in op.tags):
+        return None
+    if base == "embedding" and (positional["padding_idx"] >= 0 or positional["scale_grad_by_freq"]):
+        return None
+
+    is_view = (
+        written is None and bool(inputs) and torch_private.shares_memory(outputs[0], inputs[0])
+    )
+    is_random = _draws(op, base, positional)
+    numbers: list[float] = []
+
+    def node_argument(argument: str, value: Any) -> Any:
+        is_open = type(value) in (int, float) and not is_view and _is_open(base, argument)
+        if is_open:
+            numbers.append(value)
+            return Number(len(numbers) - 1, type(value))
+        return mapped(literal, value)
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return Ref(positions[id(value)])
+        return _type_name(value) if isinstance(value, torch.dtype) else value
+
+    def result(tensor: torch.Tensor) -> Result:
+        is_untyped = follows_precision and tensor.dtype == torch.float32
+        dtype = None if is_untyped else _type_name(tensor.dtype)
+        return Result(Layout.of(tensor), int(tensor.storage_offset()), dtype)
+
+    running: tuple[int, ...] = ()
+    if base in aten.RUNNING:
+        *statistics, is_training = list(positional.values())[aten.RUNNING[base] :][:3]
+        running = tuple(positions[id(x)] for x in statistics if is_training and x is not None)
+    results = tuple(map(result, outputs))
+    node_args = [node_argument(argument, value) for argument, value in positional.items()]
+    node_kwargs = {argument: node_argument(argument, value) for argument, value in keywords.items()}
+    is_off = base == "dropout" and not is_random
+    return Recordable(
+        op=Op(name, node_args, node_kwargs, results[0].dtype, tuple(numbers), is_random),
+        results=results,
+        container=None if isinstance(returned, torch.Tensor) else type(returned),
+        written=None if written is None else positions[id(written)],
+        running=running,
+        is_view=is_view,
+        is_identity=is_off or (is_view and returned is inputs[0]),
+        passes_gradient=not _WITHOUT_GRADIENT.fullmatch(base),
+        device=device,
+        multiplies=next((kind for kind, ops in _MULTIPLYING.items() if ops.fullmatch(base)), None),
+    )
+
+
+def _is_open(base: str, argument: str) -> bool:
+    if base in ELEMENTWISE:
+        return base not in ("round", "nan_to_num")
+    return base in _WITH_OPEN_NUMBERS and argument in _OPEN_NUMBERS
+
+
+def _draws(op: Any, base: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether this call draws random numbers. Dropout that is switched off does not."""
+    switches = ("train", "training", "dropout_p", *(["p"] if "dropout" in base else []))
+    is_on = all(arguments[name] for name in switches if name in arguments)
+    return torch.Tag.nondeterministic_seeded in op.tags and is_on
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

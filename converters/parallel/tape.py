@@ -1,0 +1,184 @@
+"""The ops that a call has recorded, in order, and the PyTorch tensors that they start from."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from jaxseg.converters import lines
+from jaxseg.converters.aliasing import Memory
+from jaxseg.graph.program import COTANGENT, Ref
+
+
+class Layout(NamedTuple):
+    """All of a tensor but its values and its device."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Number:
+    """Stands for one of an op's `numbers`."""
+
+    position: int
+    kind: type
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op with its arguments, among which `Ref(i)` stands for the step's input number i.
+
+    Attributes:
+        dtype: The type of its result, or None to follow the wrapper's `precision`.
+        numbers: The arguments whose values a program can take as inputs, should they change.
+        is_random: Whether its last input is a seed.
+    """
+
+    name: str
+    args: list[Any] = field(default_factory=list)
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str | None = None
+    numbers: tuple[float, ...] = ()
+    is_random: bool = False
+
+    @cached_property
+    def key(self) -> str:
+        """All that decides its part of a program, but for the values of its numbers."""
+        return repr((self.name, self.args, self.kwargs, self.dtype))
+
+
+PIECE = "python_getitem"
+LEAF = Op("leaf")
+GRADIENT = Op(COTANGENT)
+DETACH = Op("detach.default", [Ref(0)])
+# Its further inputs are those of an `autograd.Function`, which gave the first.
+FUNCTION = Op("alias.default", [Ref(0)])
+
+
+@cache
+def piece_of(position: int, dtype: str | None) -> Op:
+    """The op that takes one of several results."""
+    return Op(PIECE, [Ref(0), position], dtype=dtype)
+
+
+class Step(NamedTuple):
+    """One op on the results of earlier steps. `line` is the model's file and line that asked."""
+
+    op: Op
+    inputs: tuple[int, ...]
+    requires_grad: bool
+    line: tuple[str, int] | None = None
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A PyTorch tensor that a step reads.
+
+    Attributes:
+        tensor: Holds the values that it had then, until they are copied for the devices.
+        is_split: Whether it is split over the mesh, as an image is. Otherwise all devices get it.
+    """
+
+    tensor: torch.Tensor | None
+    layout: Layout
+    device: torch.device
+    is_split: bool
+
+
+class Tape:
+    """A step's number is its place in `steps`.
+
+    Attributes:
+        image_shape: That of the first leaf that is split.
+        full_float32: Which of "convolutions" and "products" ran where PyTorch forbids TF32.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.leaves: dict[int, Leaf] = {}
+        self.image_shape: tuple[int, ...] | None = None
+        self.full_float32: set[str] = set()
+
+    @property
+    def memory(self) -> Memory:
+        """What turns views and writes in place into steps."""
+        return Memory(self._emit)
+
+    def add(self, op: Op, inputs: tuple[int, ...], requires_grad: bool, line: Any = None) -> Ref:
+        self.steps.append(Step(op, inputs, requires_grad, line))
+        return Ref(len(self.steps) - 1)
+
+    def add_leaf(self, tensor: torch.Tensor, is_split: bool = False) -> Ref:
+        self.leaves[len(self.steps)] = Leaf(tensor, Layout.of(tensor), tensor.device, is_split)
+        return self.add(LEAF, (), tensor.requires_grad)
+
+    def requires_grad(self, value: Ref) -> bool:
+        return self.steps[value.to].requires_grad  # type: ignore[index]
+
+    def upstream(self, numbers: Iterable[int], by_gradient: bool = False) -> set[int]:
+        """These steps and all that they depend on. `by_gradient`, only as far as gradients go."""
+        steps = self.steps
+        reached: set[int] = set()
+        pending = list(numbers)
+        while pending:
+            number = pending.pop()
+            if number not in reached and (not by_gradient or steps[number].requires_grad):
+                reached.add(number)
+                pending += steps[number].inputs
+        return reached
+
+    def _emit(self, name: str, args: Sequence[Any], kwargs: Any = None, at: Any = None) -> Ref:
+        """Add a step for `Memory`, whose arguments refer to steps."""
+        if name == "straight_through" and not self.requires_grad(args[0]):
+            new = args[1]
+            return self.add(DETACH, (new.to,), False) if self.requires_grad(new) else new
+        inputs: list[int] = []
+
+        def renumbered(value: Any) -> Any:
+            if isinstance(value, Ref):
+                inputs.append(value.to)  # type: ignore[arg-type]
+                return Ref(len(inputs) - 1)
+            return value
+
+        op = Op(name, mapped(renumbered, list(args)), kwargs or {})
+        requires_grad = name != DETACH.name and any(self.steps[n].requires_grad for n in inputs)
+        return self.add(op, tuple(inputs), requires_grad, at or None)
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` of each item of some arguments, which may be nested in tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)([mapped(function, item) for item in value])
+    if type(value) is dict:
+        return {name: mapped(function, item) for name, item in value.items()}
+    return function(value)
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among some arguments, in the order in which `mapped` meets them."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif type(value) in (tuple, list):
+            tensors += tensors_in(value)
+    return tensors
+
+
+def current_line() -> tuple[str, int] | None:
+    """Where the model's own code is."""
+    frame = lines.models_frame(sys._getframe(1))
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def line_name(line: tuple[str, int] | None) -> str:
+    return lines.named(*line) if line else "an unknown line"

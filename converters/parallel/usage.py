@@ -1,0 +1,29 @@
+"""Which of the activations that outlive a call have lately been used.
+
+The next call that records the same steps computes those from the start, and so needs no second run.
+A wrong guess costs only time.
+"""
+
+from collections import OrderedDict
+
+# A value is expected until this many calls in a row have left it unused.
+_PATIENCE = 4
+_MOST_STRUCTURES = 256
+
+
+class Usage:
+    def __init__(self) -> None:
+        # For each structure of a tape, how many calls ago each of its steps was last used.
+        self._ages: OrderedDict[int, dict[int, int]] = OrderedDict()
+
+    def expected(self, structure: int) -> list[int]:
+        """The steps that a new call should compute."""
+        ages = self._ages.pop(structure, {})
+        ages = {number: age + 1 for number, age in ages.items() if age < _PATIENCE}
+        self._ages[structure] = ages
+        if len(self._ages) > _MOST_STRUCTURES:
+            self._ages.popitem(last=False)
+        return list(ages)
+
+    def note(self, structure: int, number: int) -> None:
+        self._ages.get(structure, {})[number] = 0
