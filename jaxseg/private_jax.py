@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
@@ -123,6 +124,11 @@ def noting_cache_hits() -> Iterator[list[str]]:
         yield hits
     finally:
         jax.monitoring.unregister_event_listener(listen)
+
+
+def reopen_cache() -> None:
+    """JAX reads its cache's settings once. This makes it read them again."""
+    compilation_cache.reset_cache()
 
 
 def serialised(compiled: jax.stages.Compiled) -> Any:

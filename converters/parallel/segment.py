@@ -98,27 +98,35 @@ class Segment:
 
     def close(self, wanted: Sequence["Activation"] = (), writes: bool = True) -> None:
         """End the recording. Run what the `wanted` activations and the `writes` depend on."""
+        request, written = self.seal(wanted, writes)
+        with torch_private.plain_pytorch():
+            if request.outputs:
+                self._compute(request)
+            self._write(written)
+
+    def seal(
+        self, wanted: Sequence["Activation"], writes: bool = True
+    ) -> tuple[Request, list[tuple[int, Source]]]:
+        """End the recording. Gives what to run, and the step that each write takes its value from."""
         with torch_private.plain_pytorch():
             written = self._writes() if writes else []
             alive = self.alive()
             layouts = {self.number_of(each.record): each.record.layout for each in alive}
             outputs = {n: layouts[n] for n in (self.number_of(each.record) for each in wanted)}
+            outputs |= {number: Layout.of(source.tensor) for number, source in written}
+            self._join_autograd([*layouts, *outputs])
             returned = set(map(id, wanted))
             kept = [each for each in alive if id(each) not in returned]
-            outputs |= {number: Layout.of(source.tensor) for number, source in written}
-            self._seal([*layouts, *outputs])
             for activation in kept:
                 activation.record.outlive(activation)
             for activation in self.retained:
                 activation.observe_gradient()
             self.retained = []
-            if kept:
-                self._structure = hash(tuple((s.op.key, s.inputs) for s in self.tape.steps))
-                expected = self.engine.usage.expected(self._structure)
-                outputs |= {number: layouts[number] for number in expected if number in layouts}
-            if outputs:
-                self._compute(self._request(outputs))
-            self._write(written)
+        if kept:
+            self._structure = hash(tuple((step.op.key, step.inputs) for step in self.tape.steps))
+            expected = self.engine.usage.expected(self._structure)
+            outputs |= {number: layouts[number] for number in expected if number in layouts}
+        return self._request(outputs), written
 
     def cut(self) -> None:
         """Close in the middle of a call, whose later ops may use any activation that is alive."""
@@ -189,7 +197,7 @@ class Segment:
             activation.record.release_if_known()
         return True
 
-    def _seal(self, numbers: Sequence[int]) -> None:
+    def _join_autograd(self, numbers: Sequence[int]) -> None:
         """Copy the leaves that these steps depend on, and join PyTorch's autograd graph."""
         tape = self.tape
         self.forward_length = len(tape.steps)

@@ -4,29 +4,24 @@ JAX's own cache is keyed by the lowered program, so it saves only the compiling.
 same folder, and are trusted as far as its machine code is.
 """
 
-import os
 import pickle
 import platform
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
-from functools import cache
 from pathlib import Path
 
 import jax
-import jaxlib
 import numpy as np
 
 from jaxseg import private_jax
 from jaxseg.atomic import atomic
 from jaxseg.errors import JaxsegError
-from jaxseg.identity import digest, stamp_digest
 from jaxseg.inference.strategy import Workload
 from jaxseg.inference.whole import WholeProgram
 from jaxseg.models.base import require_model
 from jaxseg.models.identity import network_digest
+from jaxseg.runtime import disk_cache
 from jaxseg.sharding import transfer
-
-_FOLDER, _SWITCH = "jax_compilation_cache_dir", "jax_enable_compilation_cache"
 
 
 @dataclass(frozen=True)
@@ -71,11 +66,11 @@ def keep(workload: Workload, program: WholeProgram) -> None:
 
 def _path(workload: Workload) -> Path | None:
     """Named by all that decides the program. None if there is no cache, or that is not known."""
-    folder, snapshot, runtime = jax.config.values[_FOLDER], workload.snapshot, workload.runtime
-    is_on = folder and jax.config.values[_SWITCH] and "://" not in folder
+    snapshot = workload.snapshot
+    runtime = workload.runtime
     is_ours = snapshot.has_graph and type(snapshot.model).__module__.startswith("jaxseg.")
     is_plain_rule = workload.rule is None or is_dataclass(workload.rule)
-    if not (is_on and is_ours and is_plain_rule) or jax.process_count() > 1:
+    if not (disk_cache.folder() and is_ours and is_plain_rule):
         return None
     device, model = runtime.devices[0], require_model(snapshot.model, "keep")
     facts = (
@@ -84,12 +79,5 @@ def _path(workload: Workload) -> Path | None:
         (workload.mesh.shape, workload.mesh.device_ids.tolist()),
         (runtime.precision, runtime.halo_choices, runtime.budget),
         (platform.node(), device.device_kind, device.client.platform_version),
-        (_source_digest(), jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS")),
-        sorted(jax.config.values.items()),
     )
-    return Path(folder, f"jaxseg-{digest(repr(facts))}")
-
-
-@cache
-def _source_digest() -> str:
-    return stamp_digest(sorted(Path(__file__).parents[1].rglob("*.py")))
+    return disk_cache.path_for(facts)

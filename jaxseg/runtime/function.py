@@ -6,16 +6,20 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxseg.ops.numerics import always
+from jaxseg.runtime import disk_cache
 from jaxseg.runtime.remat import rematerialised
 from jaxseg.runtime.runtime import Executable, Runtime
 from jaxseg.sharding import transfer
 from jaxseg.sharding.annotate import replicate
+from jaxseg.sharding.devices import platform
 
 Named = dict[str, Any]
 # `function(tensors, *maps) -> (outputs, extras)`, built from `ops`. Both results are trees of
@@ -47,11 +51,8 @@ class Problem:
 
     def unpacked(self, tensors: Mapping[str, Any]) -> Named:
         """The tensors as the function takes them."""
-        result = dict(tensors)
-        for name, shapes in self.packed.items():
-            pieces = jax.lax.split(tensors[name], [math.prod(shape) for shape in shapes])
-            result[name] = list(map(jax.lax.reshape, pieces, shapes))
-        return result
+        lists = {name: _unpacked(tensors[name], shapes) for name, shapes in self.packed.items()}
+        return {**tensors, **lists}
 
     @property
     def has_backward(self) -> bool:
@@ -71,14 +72,35 @@ class WholeFunction:
     """Outputs and gradients stay on the devices. Those that are maps come as `transfer.OnMesh`."""
 
     def __init__(self, problem: Problem, runtime: Runtime, level: str, halos: str) -> None:
-        self._problem, self._level = problem, level
-        self.mesh = mesh = runtime.mesh_for(problem.maps[0].shape)
-        given = (
-            {name: self._blank(array, is_map=False) for name, array in problem.tensors.items()},
-            [self._blank(x, is_map=True) for x in problem.maps],
-        )
-        forward = runtime.lower(jax.jit(self._forward, keep_unused=True), given, mesh, halos)
-        self.programs = [forward]
+        self._problem = problem
+        self.level = level
+        self.mesh = runtime.mesh_for(problem.maps[0].shape)
+        path = self._path(runtime, halos)
+        stored = disk_cache.load(path) if path else None
+        exported: list[jax.export.Exported] = list(stored.programs) if stored else []
+        tallies: list[dict[str, int]] = stored.notes["halos"] if stored else []
+        self.programs: list[Executable] = []
+
+        def add_program(function: Callable[..., Any], *arguments: Any) -> Executable:
+            """One that is to be kept is compiled from its export, as a later run will compile it."""
+            jitted = jax.jit(function, keep_unused=True)
+            number = len(self.programs)
+            if path and not stored:
+                program, tally = runtime.export(jitted, arguments, self.mesh, halos)
+                exported.append(program)
+                tallies.append(tally)
+            if path:
+                jitted = jax.jit(exported[number].call, keep_unused=True)
+            self.programs.append(runtime.lower(jitted, arguments, self.mesh, halos))
+            if path:
+                self.programs[number].halos = tallies[number]
+            return self.programs[number]
+
+        tensors = {name: self._blank(x, is_map=False) for name, x in problem.tensors.items()}
+        maps = [self._blank(x, is_map=True) for x in problem.maps]
+        forward = add_program(self._forward, tensors, maps)
+        if stored:
+            self._outputs = _with_shapes(forward.lowered.out_info[0], stored.notes["shapes"])
         if problem.has_backward:
             # XLA has chosen how to split the activations that are no maps.
             shardings = forward.measured.output_shardings[2]
@@ -87,9 +109,18 @@ class WholeFunction:
                 for a, sharding in zip(forward.lowered.out_info[2], shardings, strict=True)
             ]
             cotangents = [self._blank(y, self._is_map(y)) for y in self._floats(self._outputs)]
-            arguments = *given, activations, cotangents
-            backward = jax.jit(self._backward, keep_unused=True)
-            self.programs.append(runtime.lower(backward, arguments, mesh, halos))
+            add_program(self._backward, tensors, maps, activations, cotangents)
+        if path and not stored:
+            shapes = [y.shape for y in jax.tree.leaves(self._outputs)]
+            disk_cache.store(path, disk_cache.Entry(exported, {"halos": tallies, "shapes": shapes}))
+
+    def _path(self, runtime: Runtime, halos: str) -> Path | None:
+        """Where its programs are kept, if they are."""
+        if self._problem.digest is None:
+            return None
+        devices = self.mesh.shape, runtime.devices[0].device_kind
+        numerics = runtime.precision, runtime.tf32
+        return disk_cache.path_for((self._problem.digest, self.level, halos, devices, numerics))
 
     @property
     def executable(self) -> Executable:
@@ -131,7 +162,7 @@ class WholeFunction:
         rest = {name: array for name, array in tensors.items() if name not in trained}
         run = rematerialised(
             lambda maps, trained, rest: problem.function(rest | trained, *maps),
-            self._level,
+            self.level,
             varies_inputs=bool(problem.varied_maps),
         )
 
@@ -204,6 +235,26 @@ class WholeFunction:
     @staticmethod
     def _floats(tree: Any) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves(tree) if _is_float(leaf)]
+
+
+def _unpacked(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    sizes = [math.prod(shape) for shape in shapes]
+    if platform() != "cpu" or not flat.size:
+        return list(map(jax.lax.reshape, jax.lax.split(flat, sizes), shapes))
+    # XLA compiles alike kernels once, and those of alike layers would differ in these offsets. So
+    # it must not see them as constants.
+    offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32))
+    hidden = jax.lax.cond(always(flat), lambda: offsets, lambda: [np.uint32(0)] * len(sizes))
+    return [
+        jax.lax.dynamic_slice_in_dim(flat, offset, size).reshape(shape)
+        for offset, size, shape in zip(hidden, sizes, shapes, strict=True)
+    ]
+
+
+def _with_shapes(tree: Any, shapes: Sequence[Sequence[int]]) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(shapes, leaves, strict=True)
+    return structure.unflatten(jax.ShapeDtypeStruct(tuple(shape), y.dtype) for shape, y in pairs)
 
 
 def _is_float(array: Any) -> bool:

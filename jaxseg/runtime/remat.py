@@ -25,6 +25,8 @@ LEVELS = {
     "layers": "norms and activations are recomputed",
     "blocks": "runs of layers are recomputed",
 }
+# The share of the convolutions' work that each does twice. A forward pass is a third of a step.
+REPEATED = {"none": 0.0, "layers": 0.0, "blocks": 0.25}
 _COSTLY = ("conv_general_dilated", "dot_general", "reduce_window_max", "reduce_window_sum")
 # A layer's result is held twice in the backward pass: as it is, and after its norm and activation.
 _COPIES = 2

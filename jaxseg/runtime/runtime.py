@@ -122,6 +122,14 @@ class Runtime:
             lowered = jitted.lower(*arguments)
         return Executable(lowered, mesh, dict(tally), self.workspace, self.dtype.itemsize == 2)
 
+    def export(
+        self, jitted: jax.stages.Wrapped, arguments: Sequence[object], mesh: Mesh, halos: str
+    ) -> tuple[jax.export.Exported, dict[str, int]]:
+        """As `lower`, in a form that can be stored, and with its `Executable.halos`."""
+        platform = {"gpu": "cuda"}.get(self.platform, self.platform)
+        with self.tracing(mesh, halos), counting_halos() as tally, working("Tracing"):
+            return jax.export.export(jitted, platforms=[platform])(*arguments), dict(tally)
+
 
 class Executable:
     """A lowered program, which is compiled when it is first measured or run.

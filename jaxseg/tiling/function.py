@@ -21,10 +21,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Var
 from jax.sharding import Mesh
 
+from jaxseg.display import by
 from jaxseg.graph.graph import Graph
 from jaxseg.graph.rewrites import optimise
 from jaxseg.ops.record import Placeholder, recording_gradients
-from jaxseg.runtime.budget import least_over_hosts
+from jaxseg.runtime.budget import least_over_hosts, show
 from jaxseg.runtime.function import Named, Problem
 from jaxseg.runtime.runtime import Executable, Runtime
 from jaxseg.runtime.weights import Weights
@@ -170,6 +171,16 @@ class TiledFunction:
         self.executable, self.bytes_per_device = max(measured, key=lambda found: found[1])
         self.host_bytes = host_bytes(self.plans, backward=bool(function.varied))
         self.repeated = repeated_share(self.plans)
+
+    def describe(self) -> str:
+        most = max((plan.counts for plan in self.plans), key=math.prod)
+        ways = " each way" if self._function.varied else ""
+        text = (
+            f"{len(self.plans)} pass(es){ways}, in up to {by(most)} overlapping tiles, one a device"
+        )
+        if (on_disk := self.host_bytes - shelf.memory_room()) > 0:
+            text += f". Of what the host holds, {show(on_disk)} or more is on disk"
+        return text
 
     @property
     def programs(self) -> list[tuple[Executable, int]]:

@@ -11,7 +11,7 @@ from jaxseg.inference.snapshot import gathers
 from jaxseg.models.base import Model
 from jaxseg.models.geometry import output_geometry
 from jaxseg.runtime.plan import Plan, tally
-from jaxseg.runtime.remat import LEVELS
+from jaxseg.runtime.remat import LEVELS, REPEATED
 from jaxseg.sharding.collectives import collectives
 from jaxseg.sharding.mesh import Layout
 from jaxseg.training import losses
@@ -51,8 +51,7 @@ def plan_step(
             program.tiled.repeated,
         )
     else:
-        # A forward pass is a third of a step's convolutions, so doing it twice adds a quarter.
-        reason, held, repeated = LEVELS[program.level], 0, 0.25 * (program.level == "blocks")
+        reason, held, repeated = LEVELS[program.level], 0, REPEATED[program.level]
     if not trainer.fits(program):
         reason += f", and still it does not fit. {ADVICE}"
     return Plan(

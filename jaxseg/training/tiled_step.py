@@ -8,13 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg.display import by
-from jaxseg.runtime.budget import show
 from jaxseg.runtime.function import Problem
 from jaxseg.runtime.runtime import Executable, Runtime
 from jaxseg.sharding import transfer
 from jaxseg.sharding.spread import Spread
-from jaxseg.tiling import shelf
 from jaxseg.tiling.function import TiledFunction, fit_function
 from jaxseg.training import parts
 from jaxseg.training.compiled import lower_step
@@ -134,13 +131,4 @@ class TiledStep:
         return np.asarray(np.mean(losses), jax.dtypes.canonicalize_dtype(float)), mean, buffers
 
     def describe(self) -> str:
-        plans, held = self.tiled.plans, self.tiled.host_bytes
-        most = max((plan.counts for plan in plans), key=math.prod)
-        text = (
-            f"{len(plans)} pass(es) each way, in up to {by(most)} overlapping tiles, one a device"
-        )
-        if held > shelf.memory_room():
-            text += (
-                f". Of what the host holds, {show(held - shelf.memory_room())} or more is on disk"
-            )
-        return text
+        return self.tiled.describe()
