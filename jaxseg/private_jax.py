@@ -80,6 +80,21 @@ def run_equations(
     return jax.core.eval_jaxpr(part, [], *given.values())
 
 
+def equations_key(equations: Sequence[JaxprEqn], given: Sequence[Var], wanted: Sequence[Var]) -> Any:
+    """Equal only for equations that do the same, by the very same rules for their gradients."""
+    numbers = {var: number for number, var in enumerate(given)}
+    key: list[Any] = [tuple(var.aval for var in given)]
+    for equation in equations:
+        operands = tuple(
+            numbers[a] if isinstance(a, Var) else (a.aval, np.asarray(a.val).tobytes())
+            for a in equation.invars
+        )
+        key.append((equation.primitive, operands, *equation.params.items()))
+        for var in equation.outvars:
+            numbers[var] = len(numbers)
+    return *key, tuple(numbers[var] for var in wanted)
+
+
 def as_data(closed: ClosedJaxpr) -> list[Any]:
     """All that decides a jaxpr's results, with numbers in place of its variables."""
     jaxpr = closed.jaxpr

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxseg.ops.fingerprint import Alike
 from jaxseg.ops.locality import Local
-from jaxseg.ops.record import op
+from jaxseg.ops.record import jitted, op
 from jaxseg.sharding.annotate import constrain, replicate
 
 
@@ -21,7 +22,13 @@ def pointwise(maps: Sequence[jax.Array], *shared: Any, fn: Callable[..., jax.Arr
 @op(locality=Local(), jit=False)
 def activate(x: jax.Array, *, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """`fn(x)`, where `fn` treats each number on its own and keeps its type."""
-    return constrain(fn(x))
+    return _activate(x, fn=Alike(fn))
+
+
+@jitted
+def _activate(x: jax.Array, *, fn: Alike) -> jax.Array:
+    """Alike activations are traced once, and so share one rule for their gradient."""
+    return constrain(fn.value(x))
 
 
 @op(locality=Local())

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxseg.ops.numerics import always
-from jaxseg.private_jax import run_equations
+from jaxseg.private_jax import equations_key, run_equations
 from jaxseg.sharding.devices import platform
 
 # In the order of their cost in time, with what each does.
@@ -64,6 +64,7 @@ class _Cutter:
 
     def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Var], varied: Sequence[Var]) -> None:
         self.jaxpr = jaxpr
+        self.recomputed: dict[Any, Callable[..., list[Any]]] = {}
         self.main: list[JaxprEqn] = []
         self.side: list[JaxprEqn] = []
         self.born: dict[Var, int] = dict.fromkeys(inputs, -1)
@@ -93,7 +94,7 @@ class _Cutter:
         """Add to `values` what is needed later of the equations between two cuts."""
         eqns = self.main[start:stop]
         wanted = [var for e in eqns for var in e.outvars if self.last.get(var, -1) >= stop]
-        inputs = self._closed(eqns, wanted)[1]
+        closed, inputs = self._closed(eqns, wanted)
         varied = [var for var in inputs if var in self.has_gradient]
         fixed = [var for var in inputs if var not in self.has_gradient]
 
@@ -101,7 +102,11 @@ class _Cutter:
             local = dict(zip([*varied, *fixed], [*first, *second], strict=True))
             return self._evaluate(eqns, wanted, local)
 
-        run = _recomputed(work) if varied else work
+        run = work
+        if varied:
+            # A network repeats its layers, and those that are alike are traced only once.
+            key = len(varied), equations_key(closed, [*varied, *fixed], wanted)
+            run = self.recomputed.setdefault(key, _recomputed(jax.jit(work)))
         results = run([values[var] for var in varied], [values[var] for var in fixed])
         values |= zip(wanted, results, strict=True)
 
@@ -173,13 +178,13 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
     def gradient(varied: list[Any], fixed: list[Any], cotangents: list[Any]) -> list[Any]:
         return jax.vjp(lambda varied: work(varied, fixed), varied)[1](cotangents)[0]
 
+    @jax.jit
     def backward(saved: Any, cotangents: list[Any]) -> Any:
         varied, fixed = saved
         if platform() == "cpu":
             some = min(varied, key=lambda array: array.size or math.inf)
-            unused = partial(jax.tree.map, jnp.zeros_like, varied)
             used = partial(gradient, varied, fixed, cotangents)
-            return jax.lax.cond(always(some), used, unused), None
+            return jax.lax.cond(always(some), used, lambda: varied), None
         floats = [g if g.dtype != jax.dtypes.float0 else None for g in cotangents]
         varied, fixed, floats = jax.lax.optimization_barrier((varied, fixed, floats))
         tied = [g if f is None else f for f, g in zip(floats, cotangents, strict=True)]

@@ -7,6 +7,7 @@ taken in chunks that stay in the cache, so beside its result a conv needs only a
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -151,6 +152,7 @@ def convolve(
     return chunks.loop(locate, step, blank)
 
 
+@partial(jax.jit, static_argnames="window")  # So that layers of one shape are traced once.
 def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Stencil) -> jax.Array:
     """The kernel's cotangent, summed in the transformed space."""
     dims, inputs, outputs = len(window.size), sum(x.shape[-1] for x in parts), dy.shape[-1]
