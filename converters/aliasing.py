@@ -11,7 +11,7 @@ Reference = Any
 Emit = Callable[..., Reference]
 
 _RESHAPES = (
-    *("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten", "unflatten"),
+    *("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten", "unflatten", "ravel"),
     *("squeeze", "unsqueeze", "alias", "detach", "contiguous", "to", "type_as", "dropout"),
 )
 _SWAPS = ("transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T")

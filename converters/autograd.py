@@ -70,13 +70,11 @@ class Following(TorchFunctionMode):
 
     Attributes:
         unfollowed: The backward passes and hooks that could not be recorded, with their lines.
-        onlookers: The hooks on tensors that change no gradient, and so are left out.
     """
 
-    def __init__(self, module: torch.nn.Module, has_backward: bool = True) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        self.module, self._has_backward = module, has_backward
-        self.onlookers: list[str] = []
+        self.module = module
         self.unfollowed = [
             f"the backward hook at {lines.of_function(hook)}"
             for part in module.modules()
@@ -244,7 +242,6 @@ class Following(TorchFunctionMode):
         finally:
             self._in_backward = False
         if gradients is None and inputs[0] is y:
-            self.onlookers.append(what)
             return y
         gradients = gradients if isinstance(gradients, tuple | list) else [gradients]
         pairs = [(x, g) for x, g in zip(inputs, gradients, strict=False) if _is_real(x)]
@@ -269,7 +266,7 @@ class Following(TorchFunctionMode):
             yield
         finally:
             self._open_checkpoints.pop()
-        is_training = self._has_backward and any(p.training for p in self.module.modules())
+        is_training = any(p.training for p in self.module.modules())
         if self._grad_enabled and is_training and checkpoint.may_update:
             self._checkpoints.append(checkpoint)
 

@@ -42,8 +42,6 @@ class Subject:
     """A module in one mode, with the output to keep.
 
     Attributes:
-        train: None leaves each part of the module in the mode that it has.
-        has_backward: Whether a backward pass will follow.
         opened: The globals in which `int` and its like must be replaced. Capture adds to it.
     """
 
@@ -52,9 +50,8 @@ class Subject:
     channels: int
     dtype: torch.dtype
     head: Head
-    train: bool | None = False
+    train: bool = False
     signature: Signature = reference.ONE_IMAGE
-    has_backward: bool = True
     opened: list[dict[str, Any]] = field(default_factory=list)
 
     def example(self, size: Sequence[int]) -> torch.Tensor:
@@ -101,8 +98,6 @@ class Capture:
         translation: The graph, or None if there was an `error`.
         is_rejected: Whether the error is the model's own, and not export's.
         unfollowed: The backward passes and hooks that the graph lacks.
-        onlookers: The hooks on tensors that only look at a gradient.
-        template: The module's outputs, emptied.
         limit: Why jaxseg has no graph here, or one for this size alone, though PyTorch would run.
     """
 
@@ -113,8 +108,6 @@ class Capture:
     error: BaseException | None = None
     is_rejected: bool = False
     unfollowed: Sequence[str] = ()
-    onlookers: Sequence[str] = ()
-    template: Any = None
     limit: str | None = None
 
     @property
@@ -130,7 +123,6 @@ class _Call:
     """One call under export of `module`, which is a copy of the subject's.
 
     Attributes:
-        template: What the module gave, emptied.
         fields: What the graph will say of its outputs, emptied.
         positions: Where each slot of `fields` is among the results.
     """
@@ -139,8 +131,7 @@ class _Call:
         self.subject = subject
         self.module = module
         self.recorder = recorder
-        self.following = Following(module, subject.has_backward)
-        self.template: Any = None
+        self.following = Following(module)
         self.fields: dict[str, Any] = {}
         self.positions: dict[str, int] = {}
 
@@ -151,7 +142,7 @@ class _Call:
             call = partial(subject.signature.call, self.module, self._inputs(x))
             outputs = self.following.run(call)
             fields = subject.head.fields(outputs)
-        self.template, self.fields = nested.emptied(outputs), nested.emptied(fields)
+        self.fields = nested.emptied(fields)
         found = nested.tensors(fields)
         distinct = {id(y): y for y in found.values()}
         self.positions = {name: list(distinct).index(id(y)) for name, y in found.items()}
@@ -159,11 +150,10 @@ class _Call:
 
     def _inputs(self, x: torch.Tensor) -> list[torch.Tensor]:
         signature, size = self.subject.signature, (x.shape[0], *x.shape[2:])
-        inputs = [markers.model_input(x, 0, x.shape, x.dtype, True) if 0 in signature.varied else x]
+        inputs = [x]
         for other, sample in zip(signature.others, signature.samples, strict=True):
             number, dtype = len(inputs), x.dtype if sample.is_floating_point() else sample.dtype
-            shape, is_varied = other.shape_for(size), number in signature.varied
-            inputs.append(markers.model_input(x, number, shape, dtype, is_varied))
+            inputs.append(markers.model_input(x, number, other.shape_for(size), dtype))
         return inputs
 
 
@@ -210,8 +200,6 @@ def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> 
         error=failure,
         is_rejected=failure is not None and _is_rejection(failure, subject, size),
         unfollowed=call.following.unfollowed,
-        onlookers=call.following.onlookers,
-        template=call.template,
     )
 
 
@@ -245,31 +233,29 @@ def _is_rejection(error: BaseException, subject: Subject, size: Sequence[int]) -
     return lines.is_models(last.filename) and (last.line or "").startswith(("raise", "assert"))
 
 
-def first_capture(
-    subject: Subject, spatial: Sequence[int], batches: Sequence[int] = (2, 1)
-) -> Capture:
+def first_capture(subject: Subject, spatial: Sequence[int]) -> Capture:
     """The most general capture that works at a size. Raises JaxsegError if none does."""
     if stand_ins.has_other_windows(subject.module):
         limit = "jaxseg has no stand-in that matches this Swin's window attention"
     else:
-        capture = _with_any_batch(subject, spatial, batches, any_size=True)
+        capture = _with_any_batch(subject, spatial, any_size=True)
         if capture.error is None:
             return capture
         limit = f"torch.export failed with the size left open{failures.place(capture.error)}"
-    capture = _with_any_batch(subject, spatial, batches, any_size=False)
+    capture = _with_any_batch(subject, spatial, any_size=False)
     if capture.error is not None:
         raise failures.not_captured(capture.error, capture.is_rejected) from capture.error
     return replace(capture, limit=limit)
 
 
 def _with_any_batch(
-    subject: Subject, spatial: Sequence[int], batches: Sequence[int], any_size: bool
+    subject: Subject, spatial: Sequence[int], any_size: bool
 ) -> Capture:
     """The first capture that works, or else the last that failed.
 
     At a batch of 1, export cannot tell the batch from a broadcast, so that is best tried last.
     """
-    for batch in batches:
+    for batch in (2, 1):
         capture = capture_at(subject, (batch, *spatial), any_size)
         if isinstance(capture.error, JaxsegError):
             raise capture.error

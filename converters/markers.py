@@ -37,10 +37,8 @@ with_gradient = _define(
 # An input of the model, as `number` counts them. Export itself is given only the image `x`, so that
 # every size is in terms of that one's.
 model_input = _define(
-    "model_input(Tensor x, int number, SymInt[] shape, ScalarType dtype, bool varied) -> Tensor",
-    lambda x, number, shape, dtype, varied: (
-        x.new_empty(shape, dtype=dtype).requires_grad_(varied).clone()
-    ),
+    "model_input(Tensor x, int number, SymInt[] shape, ScalarType dtype) -> Tensor",
+    lambda x, number, shape, dtype: x.new_empty(shape, dtype=dtype),
 )
 # An op, given as JSON, in which export would fix the symbolic `numbers` or be lost in them.
 open_call = _define(

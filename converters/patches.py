@@ -140,7 +140,7 @@ _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
 
 
 @contextmanager
-def exportable(module: nn.Module, train: bool | None, dtype: torch.dtype) -> Iterator[Copy]:
+def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[Copy]:
     """A patched copy of a module, in a mode, and with its floats as `dtype`."""
     copy = reference.prepared(module, train, dtype)
     with ExitStack() as undo:

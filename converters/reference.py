@@ -111,19 +111,15 @@ def default_modes() -> Iterator[None]:
         yield
 
 
-def prepared(module: torch.nn.Module, train: bool | None, dtype: torch.dtype) -> Copy:
-    """A copy of a module to run, in a mode, and with its floats as `dtype`.
-
-    With `train` None, each part stays in the mode that it has.
-    """
+def prepared(module: torch.nn.Module, train: bool, dtype: torch.dtype) -> Copy:
+    """A copy of a module to run, in a mode, and with its floats as `dtype`."""
     copy = Copy(module)
     for tensor in held_tensors(copy.module).values():
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
     # An exported program has one mode, and refuses to change it.
     with suppress(NotImplementedError):
-        if train is not None:
-            copy.module.train(train)
+        copy.module.train(train)
     return copy
 
 
@@ -131,7 +127,7 @@ def run(
     module: torch.nn.Module,
     x: torch.Tensor,
     gain: float = 1,
-    train: bool | None = False,
+    train: bool = False,
     signature: Signature = ONE_IMAGE,
 ) -> Any:
     """The module's outputs in the type of `x`, with its parameters times `gain`."""
@@ -139,7 +135,7 @@ def run(
     if gain != 1:
         for parameter in copy.module.parameters():
             parameter.data = parameter.data * gain
-    with nullcontext() if train is False else seeded():
+    with seeded() if train else nullcontext():
         return call(copy, x, signature)
 
 

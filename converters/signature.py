@@ -24,14 +24,12 @@ class Signature:
         template: `(args, kwargs)`, with slots for the tensors.
         names: The slot of each input.
         others: The inputs after the image.
-        varied: The numbers of the inputs that need a gradient.
         samples: Values of the others, which examples repeat. Not any would do for an index.
     """
 
     template: Any = ((nested.Slot("0.0", torch.float32),), {})
     names: tuple[str, ...] = ("0.0",)
     others: tuple[OtherInput, ...] = ()
-    varied: tuple[int, ...] = ()
     samples: tuple[torch.Tensor, ...] = field(default=(), compare=False)
 
     @staticmethod
@@ -47,12 +45,11 @@ class Signature:
                 f"model was given {given or 'no tensor'}."
             )
         names = (images[0], *(name for name in found if name != images[0]))
-        x, *others = inputs = [found[name] for name in names]
+        x, *others = [found[name] for name in names]
         return Signature(
             template=nested.emptied(arguments),
             names=names,
             others=tuple(_described(other, x) for other in others),
-            varied=tuple(n for n, t in enumerate(inputs) if t.requires_grad),
             samples=tuple(_sample(other, x) for other in others),
         )
 

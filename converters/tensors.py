@@ -22,7 +22,6 @@ class TensorTable:
 
     Attributes:
         nameless: The constants that are in none of the module's attributes.
-        has_outsiders: Whether one of those needs a gradient.
     """
 
     def __init__(
@@ -37,7 +36,6 @@ class TensorTable:
         self._types: dict[str, torch.dtype] = {}
         self._names: dict[Any, str] = {}
         self.nameless: list[str] = []
-        self.has_outsiders = False
         self._attributes = {identity(tensor): name for name, tensor in attributes}
         for name, tensor in {**state, **parameters}.items():
             if isinstance(tensor, torch.Tensor):
@@ -75,7 +73,6 @@ class TensorTable:
             return self._add(self._attributes[values], tensor, "constant")
         # Export numbers constants afresh for each capture, so they are matched by value.
         array = _array("a constant", tensor)
-        self.has_outsiders |= tensor.requires_grad
         for known in self.nameless:
             if self._types[known] == tensor.dtype and np.array_equal(self.arrays[known], array):
                 return known

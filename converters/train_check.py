@@ -17,7 +17,6 @@ from jaxseg.converters.messages import gist
 from jaxseg.converters.randomness import seeded
 from jaxseg.converters.replay import Tensors, replay
 from jaxseg.graph.program import StoredGraph
-from jaxseg.graph.structure import input_name
 
 # The size of the output's gradient in each step. Clipping shows at one, and noise at the other.
 _SCALES = (1e-3, 1e3)
@@ -65,7 +64,7 @@ def compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdic
 def _compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
     """Where float32's rounding may be the cause, float64 decides."""
     x = subject.example(size)
-    with warnings.catch_warnings(), torch.set_grad_enabled(subject.has_backward):
+    with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         # A model that takes a logarithm or a root needs positive values.
         try:
@@ -108,7 +107,6 @@ class _Comparison:
         self.written = {node.writes for node in graph.nodes}
         kinds = subject.tensors.kinds
         self.parameters = [name for name in kinds if kinds[name] == "parameter"]
-        self.inputs = [input_name(number) for number in subject.signature.varied]
 
     def __call__(self) -> Verdict:
         tensors = self.subject.tensors.in_torch(self.x.dtype)
@@ -162,34 +160,29 @@ class _Comparison:
                 setattr(self.module.get_submodule(prefix), key, tensor.detach())
             elif tensor.requires_grad:
                 tensor.grad = None
-        inputs, varied = self._inputs()
+        inputs = self._inputs()
         outputs = self.subject.head.kept(self.subject.signature.call(self.module, inputs))
         _backward(outputs, scale)
-        held = self._held() | varied
-        gradients = {name: held[name].grad for name in (*self.parameters, *varied)}
+        held = self._held()
+        gradients = {name: held[name].grad for name in self.parameters}
         kinds = self.subject.tensors.kinds
         kept = {name: held[name].detach().clone() for name in held if name in kinds}
         return StepResult(_detached(outputs), gradients, kept)
 
     def _graph_step(self, tensors: Tensors, scale: float, seed: int) -> StepResult:
         leaves = {name: tensors[name].detach().requires_grad_() for name in self._real(tensors)}
-        inputs, varied = self._inputs()
         with seeded(seed):
-            outputs, left = replay(self.graph, inputs, tensors | leaves)
+            outputs, left = replay(self.graph, self._inputs(), tensors | leaves)
             _backward(outputs, scale)
-        leaves |= varied
         gradients = {
             name: leaves[name].grad if name in leaves else None
-            for name in (*self.parameters, *varied)
+            for name in self.parameters
         }
         return StepResult(_detached(outputs), gradients, _detached(left))
 
-    def _inputs(self) -> tuple[list[torch.Tensor], Tensors]:
-        """Fresh copies, which the model may write to, and the leaves behind the varied ones."""
-        signature = self.subject.signature
-        inputs = signature.inputs(self.x.clone())
-        varied = {input_name(n): inputs[n].requires_grad_() for n in signature.varied}
-        return [x.clone() for x in inputs], varied
+    def _inputs(self) -> list[torch.Tensor]:
+        """Fresh copies, which the model may write to."""
+        return self.subject.signature.inputs(self.x.clone())
 
     def _real(self, tensors: Tensors) -> list[str]:
         return [name for name in self.parameters if tensors[name].is_floating_point()]

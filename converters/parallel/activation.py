@@ -51,11 +51,12 @@ class Record:
     Attributes:
         owner: The layout of the tensor whose memory it shares, or its own.
         tensor: Its value with its history, once that has been used outside the recording.
+        version: What that tensor's version was then.
         gradients: After `retain_grad`, what each backward pass has brought.
         grad_fn: What stands for its node of the autograd graph, once that is asked for.
     """
 
-    __slots__ = ("_held", "_segment", "cell", "grad_fn", "gradients", "layout", "owner", "tensor")
+    __slots__ = ("_held", "_segment", "cell", "grad_fn", "gradients", "layout", "owner", "tensor", "version")
 
     def __init__(self, segment: Segment, cell: Cell, layout: Layout, owner: Layout) -> None:
         self._held: Segment | None = segment
@@ -64,12 +65,15 @@ class Record:
         self.layout = layout
         self.owner = owner
         self.tensor: torch.Tensor | None = None
+        self.version = 0
         self.gradients: list[torch.Tensor] | None = None
         self.grad_fn: Any = None
 
     @property
     def segment(self) -> Segment | None:
-        """None once `tensor` is all that is left."""
+        """None once `tensor` is all that is left, as it is after a write to that."""
+        if self.tensor is not None and torch_private.version(self.tensor) != self.version:
+            self.become(self.tensor)
         return self._segment()
 
     def outlive(self, activation: "Activation") -> None:
@@ -83,9 +87,9 @@ class Record:
         with torch.inference_mode(False), torch.enable_grad():
             segment.junction.attach(activation, number, keeps_alive=False)
 
-    def release_if_known(self) -> None:
-        if self.tensor is not None:
-            self._held = None
+    def release(self) -> None:
+        """No longer keep the segment alive."""
+        self._held = None
 
     def become(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
@@ -113,6 +117,7 @@ class Activation(torch.Tensor):
         return activation
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -122,6 +127,8 @@ class Activation(torch.Tensor):
                 return function(*args, **kwargs)
         if function is torch.autograd.grad:
             return _gradients(*args, **kwargs)
+        if function in (torch.autograd.backward, _Tensor.backward) and kwargs.get("inputs"):
+            kwargs = {**kwargs, "inputs": mapped(_retaining, kwargs["inputs"])}
         return function(*mapped(in_pytorch, args), **mapped(in_pytorch, kwargs))
 
     @classmethod
@@ -144,6 +151,7 @@ class Activation(torch.Tensor):
         if record.tensor is None:
             assert segment is not None
             record.tensor = segment.tensor_of(record, self.device, is_late)
+            record.version = torch_private.version(record.tensor)
         return record.tensor
 
     def value(self) -> torch.Tensor:
@@ -155,6 +163,26 @@ class Activation(torch.Tensor):
             with torch_private.plain_pytorch():
                 return tensor.detach()
         return segment.read({segment.number_of(record): record.layout}, self.device)[0]
+
+    def saved(self) -> "Activation":
+        """A copy for its own segment to hold, which must not keep that alive in turn."""
+        segment = self.record.segment
+        assert segment is not None
+        with torch_private.without_torch_function():
+            offset = int(self.storage_offset())
+            other: Any = torch_private.without_data(Activation, self.record.layout, self.device, offset)
+        other.record = Record(segment, self.record.cell, self.record.layout, self.record.owner)
+        other.record.release()
+        segment.saved.append(self.record.cell)
+        vars(other).update({**vars(self), "record": other.record})
+        return other
+
+    def __getattr__(self, name: str) -> Any:
+        """An output has the notes of the image's subclass, such as MONAI's `meta`."""
+        tensor = vars(self)["record"].tensor if "record" in vars(self) else None
+        if tensor is None or name.startswith("_"):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(tensor, name)
 
     def owner(self) -> "Activation":
         """An activation for all the memory that this is a view of."""
@@ -225,7 +253,8 @@ class Activation(torch.Tensor):
         record = self.record
         if record.gradients:
             first, *others = map(in_pytorch, record.gradients)
-            return sum(others, first)
+            record.gradients[:] = [sum(others, first)]
+            return record.gradients[0]
         return self.in_pytorch().grad if record.segment is None else None
 
     @grad.setter
@@ -336,6 +365,17 @@ def in_pytorch(value: Any) -> Any:
 
 def _value(value: Any) -> Any:
     return value.value() if isinstance(value, Activation) else value
+
+
+def _retaining(x: Any) -> Any:
+    """What `backward(inputs=...)` must be given, to leave a gradient in `x.grad`."""
+    if not isinstance(x, Activation):
+        return x
+    x.retain_grad()
+    segment = x.record.segment
+    if segment is not None and segment.is_open:
+        segment.cut()
+    return segment.junction.anchor if segment and segment.junction else x.in_pytorch()
 
 
 def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any, ...]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jaxseg.converters.aliasing import Cell, View
-from jaxseg.converters.parallel import torch_private
+from jaxseg.converters.parallel import bounds, torch_private
 from jaxseg.converters.parallel.activation import Activation
 from jaxseg.converters.parallel.devices import allows_tf32
 from jaxseg.converters.parallel.segment import Segment
-from jaxseg.converters.parallel.shapes import OF_LABELS, Recordable, way_to_record
+from jaxseg.converters.parallel.shapes import Recordable, way_to_record
 from jaxseg.converters.parallel.sources import detached
 from jaxseg.converters.parallel.tape import (
     Layout,
@@ -144,8 +144,6 @@ class Dispatcher(torch_private.DispatchMode):
         ordinary = [tensor for tensor in tensors if type(tensor) is not Activation]
         if any(map(self.segment.sources.out_of_reach, ordinary)):
             self.segment.apply_writes()
-        if OF_LABELS.fullmatch(way.op.name.partition(".")[0]):
-            self._check_labels(way.op, tensors)
         cells = list(map(self.cell_of, tensors))
         segment = self.segment
         tape = segment.tape
@@ -156,6 +154,8 @@ class Dispatcher(torch_private.DispatchMode):
 
         has_floats = any(result.layout.dtype.is_floating_point for result in way.results)
         value = self._add_step(way.op, cells, way.passes_gradient and has_floats)
+        if way.op.name.partition(".")[0] in bounds.OPS:
+            self._note_bounds(way.op, tensors, value)
         if way.written is not None:
             self._write(cells[way.written], value, self._is_grad_enabled())
             return tensors[way.written]
@@ -276,18 +276,10 @@ class Dispatcher(torch_private.DispatchMode):
                 return tensor
         return result
 
-    def _check_labels(self, op: Op, tensors: Sequence[torch.Tensor]) -> None:
-        """PyTorch raises an error for a label that is no class, where a program can only give NaN."""
-        scores, labels = tensors[:2]
-        if type(labels) is Activation or labels.is_floating_point():
-            return
-        if self.segment.sources.is_written(labels):
-            return
-        classes = scores.shape[min(1, scores.dim() - 1)]
-        with torch_private.plain_pytorch():
-            is_wrong = ((labels < 0) | (labels >= classes)) & (labels.long() != op.args[4])
-            if is_wrong.any():
-                raise IndexError(f"Target {int(labels[is_wrong][0])} is out of bounds.")
+    def _note_bounds(self, op: Op, tensors: Sequence[torch.Tensor], value: Ref) -> None:
+        for indices, allowed in bounds.of(op, tensors):
+            for extreme in self.call(allowed.extremes, (indices,), {}):
+                self.segment.checks[self.step_of(extreme)] = value.to, allowed  # type: ignore[assignment]
 
     def _are_plain(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether PyTorch has all their values, and autograd need not see what is done to them."""
@@ -299,8 +291,9 @@ class Dispatcher(torch_private.DispatchMode):
 
     def _device_of(self, way: Recordable, tensors: Sequence[torch.Tensor]) -> torch.device:
         if way.device is None:
-            activations = (tensor for tensor in tensors if type(tensor) is Activation)
-            return next(activations, tensors[0]).device if tensors else torch.device("cpu")
+            # A single number on the CPU goes with tensors on any device.
+            placed = (tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu)
+            return next(placed, torch.device("cpu"))
         if way.device.type == "cuda" and way.device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
         return way.device

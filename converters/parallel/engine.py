@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from jaxseg.converters import nested
-from jaxseg.converters.parallel import functions, swin
+from jaxseg.converters.parallel import functions, swin, torch_private
 from jaxseg.converters.parallel.activation import Activation, this_thread
 from jaxseg.converters.parallel.backward import BackwardPass
 from jaxseg.converters.parallel.crossing import Pack
@@ -63,18 +63,27 @@ class Engine:
         recorder, result, image = self.record(module, function, args, kwargs)
         outputs = [y for y in nested.tensors(result).values() if isinstance(y, Activation)]
         segment = recorder.segment
-        buffers = _recorded_buffers(module) if len(segment.alive()) > len(outputs) else []
+        buffers = _recorded_buffers(module)
         wanted = [*outputs, *(table[name] for table, name in buffers)]
-        segment.close([y for y in wanted if y.record.segment is segment])
+        wanted = [y for y in wanted if y.record.segment is segment]
+        segment.close(wanted)
         for table, name in buffers:
             table[name] = table[name].in_pytorch(is_late=False)
-        if not outputs:
-            return result
+        # An output that the model has used itself stays an activation, so that a hook on it, or
+        # `autograd.grad`, sees all of its gradient.
+        inner = set(map(id, segment.inner(wanted)))
 
         def returned(_: str, y: Any) -> Any:
-            return _in_class_of(image, y.in_pytorch(is_late=False)) if type(y) is Activation else y
+            if type(y) is not Activation:
+                return y
+            tensor = _in_class_of(image, y.in_pytorch(is_late=False))
+            if id(y) not in inner:
+                return tensor
+            y.record.tensor = tensor
+            y.record.outlive(y)
+            return y
 
-        return nested.mapped(result, returned)
+        return nested.mapped(result, returned) if outputs else result
 
     def record(
         self,
@@ -84,6 +93,8 @@ class Engine:
         kwargs: Mapping[str, Any],
     ) -> tuple[Recorder, Any, torch.Tensor | None]:
         """Run the model's code. Gives its recorder, its result, and the image among its inputs."""
+        if torch_private.is_in_forward_ad():
+            raise JaxsegError("SpatialParallel has no forward-mode derivatives. Use backward.")
         functions.intercept()
         swin.intercept(module)
         tensors = list(nested.tensors((args, kwargs)).values())

@@ -119,7 +119,14 @@ def _recorded(
                 results[place] = y
                 if any(listed[place] is x for x in context.dirty):
                     listed[place].copy_(y)
+        context.saved_tensors = mapped(partial(_saved, recorder), context.saved_tensors)
+        context.dirty = ()
     return tuple(results) if isinstance(outputs, tuple) else results[0]
+
+
+def _saved(recorder: Recorder, value: Any) -> Any:
+    is_own = type(value) is Activation and value.record.segment is recorder.segment
+    return value.saved() if is_own else value
 
 
 def _with_backward(recorder: Recorder, y: Any, inputs: Sequence[Any], backward: Any) -> Activation:
@@ -234,7 +241,7 @@ def _reentrant_checkpoint(
 ) -> Any:
     # PyTorch gives such a block no gradient at all, unless one of its inputs needs one.
     has_gradient = had_grad and any(x.requires_grad for x in tensors_in(args))
-    with torch.set_grad_enabled(has_gradient), _checkpointed(recorder, partial(function, *args)):
+    with torch.set_grad_enabled(has_gradient), _checkpointed(recorder, function, args, {}):
         outputs = function(*args)
     return mapped(partial(_as_activation, recorder), outputs)
 
@@ -243,11 +250,11 @@ def _around_checkpoint(function: Any, args: Any, kwargs: Any) -> Any:
     recorder = this_thread.recorder
     if recorder is None or function is None:
         return None
-    return _checkpointed(recorder, partial(function, *args, **kwargs))
+    return _checkpointed(recorder, function, args, kwargs)
 
 
 @contextmanager
-def _checkpointed(recorder: Recorder, call: Callable[[], Any]) -> Iterator[None]:
+def _checkpointed(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Iterator[None]:
     """Have the backward pass repeat a call as PyTorch would, for what else it does."""
     segment = recorder.segment
     first = len(segment.tape.steps)
@@ -255,6 +262,9 @@ def _checkpointed(recorder: Recorder, call: Callable[[], Any]) -> Iterator[None]
     kind = segment.home.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     yield
+    if not torch.is_grad_enabled() or recorder.segment.backward_pass is not None:
+        return
+    args, kwargs = mapped(partial(_saved, recorder), (args, kwargs))
 
     def again() -> None:
         with ExitStack() as contexts:
@@ -262,8 +272,7 @@ def _checkpointed(recorder: Recorder, call: Callable[[], Any]) -> Iterator[None]
             torch.set_rng_state(random_state)
             if autocast is not None:
                 contexts.enter_context(torch.autocast(kind, autocast))
-            call()
+            function(*args, **kwargs)
 
-    if torch.is_grad_enabled() and recorder.segment.backward_pass is None:
-        steps = range(first if recorder.segment is segment else 0, len(recorder.segment.tape.steps))
-        recorder.segment.repeats.append(taps.Repeat(steps, again))
+    steps = range(first if recorder.segment is segment else 0, len(recorder.segment.tape.steps))
+    recorder.segment.repeats.append(taps.Repeat(steps, again))

@@ -209,6 +209,15 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         return other
 
 
+def _for_functional_call(module: Any) -> Any:
+    if not isinstance(module, SpatialParallel):
+        return module
+    return parts.Part(module._engine, module.module, call=module)
+
+
+torch_private.intercept_functional_calls(_for_functional_call)
+
+
 def _layout(devices: Layout | Sequence[Gpu] | None) -> Layout | None:
     """JAX's devices, where PyTorch's are named."""
     if not isinstance(devices, Sequence) or not any(isinstance(each, Gpu) for each in devices):

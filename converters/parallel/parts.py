@@ -38,13 +38,17 @@ def unwrapped(value: Any) -> Any:
 class Part:
     """Stands for a module in every way, even to `isinstance`, except that its calls are split."""
 
-    __slots__ = ("__weakref__", "_engine", "_module")
+    __slots__ = ("__weakref__", "_call", "_engine", "_module")
 
-    def __init__(self, engine: Engine, module: nn.Module) -> None:
+    def __init__(self, engine: Engine, module: nn.Module, call: Any = None) -> None:
+        """`call` takes the place of calling the module."""
+        object.__setattr__(self, "_call", call)
         object.__setattr__(self, "_engine", engine)
         object.__setattr__(self, "_module", module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (call := object.__getattribute__(self, "_call")) is not None:
+            return call(*args, **kwargs)
         return _engine_of(self).call(unwrapped(self), unwrapped(self), args, kwargs)
 
     def __getattribute__(self, name: str) -> Any:

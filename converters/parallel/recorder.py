@@ -81,7 +81,8 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _as_this_threads(self), self:
+        # TorchScript's optimiser would take an activation for a tensor that needs no gradient.
+        with _as_this_threads(self), self, torch.jit.optimized_execution(False):
             yield
 
     def paused(self) -> Any:
@@ -158,7 +159,7 @@ class Recorder(TorchFunctionMode):
                 with torch.no_grad():
                     self.record_call(_Tensor.copy_, args, {})
                 return None
-        if function is not torch.autograd.grad:
+        if function not in (torch.autograd.grad, torch.autograd.backward, _Tensor.backward):
             args, kwargs = mapped(in_pytorch, (args, kwargs))
         ordinary = [x for x in tensors_in([*args, *kwargs.values()]) if type(x) is not Activation]
         return self._in_pytorch(function, args, kwargs, ordinary)

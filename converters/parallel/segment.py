@@ -7,12 +7,15 @@ function of its leaves, so any other of its values can be computed whenever it i
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from jaxseg.converters.aliasing import Cell
 from jaxseg.converters.parallel import crossing, torch_private
 from jaxseg.converters.parallel.autograd import Junction
+from jaxseg.converters.parallel.bounds import Bounds
 from jaxseg.converters.parallel.listing import Request
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.snapshots import Snapshots
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 # A value of up to this many numbers, such as a loss, is cheap to keep.
 _SMALL = 4096
+_ONE_INDEX = Layout((), (), torch.int64)
 
 
 class Segment:
@@ -34,7 +38,9 @@ class Segment:
 
     Attributes:
         home: The device of PyTorch's that the call's image is on.
+        checks: For each step that gives an extreme index, the step that reads it and its bounds.
         retained: The activations that `retain_grad` was called on while it was open.
+        saved: The cells that Functions and checkpoints will read in the backward pass.
         backward_pass: While there is one, the model's own backward code adds to the tape.
         forward_length: How many steps the tape had when it was closed, and None until then.
         run: The latest run that a backward pass could start from.
@@ -48,12 +54,14 @@ class Segment:
         self.snapshots = Snapshots(self.tape, engine.devices.platform, engine.last_packs)
         self.taps: dict[int, Tap] = {}
         self.repeats: list[Repeat] = []
+        self.checks: dict[int, tuple[int, Bounds]] = {}
         self.retained: list[Activation] = []
         self.backward_pass: BackwardPass | None = None
         self.forward_length: int | None = None
         self.junction: Junction | None = None
         self.run: Run | None = None
         self.has_had_backward = False
+        self.saved: list[Cell] = []
         self._activations: list[weakref.ref[Activation]] = []
         # By step: an array on the devices, or a tensor that no one else has.
         self._results: dict[int, Any] = {}
@@ -149,7 +157,7 @@ class Segment:
     def _shares_memory(self, record: "Record", alive: Sequence["Activation"]) -> bool:
         """Whether this is a view through which a later write could come, or could be seen."""
         root = record.cell.root
-        if record.cell is root or self.number_of(record) in self.taps:
+        if record.cell is root or record.gradients is not None or self.number_of(record) in self.taps:
             return False
         relatives = sum(each.record.cell.root is root for each in alive)
         return relatives > 1 or self.sources.tensor_of(root) is not None
@@ -169,6 +177,21 @@ class Segment:
             with torch.inference_mode(False), torch.enable_grad():
                 tensor = tensor.clone() if tensor.is_inference() else tensor
                 return self.junction.attach(tensor, number, not self.has_had_backward)
+
+    def inner(self, activations: Sequence["Activation"]) -> list["Activation"]:
+        """Those of a closed segment's that get a part of their gradient from within it."""
+        alive = self.alive()
+        if self.junction is None or len(alive) == 1:
+            return [each for each in activations if each.record.gradients is not None]
+        steps = self.tape.steps
+        ends = [steps[self.number_of(each.record)] for each in alive]
+        read = [source for step in ends if step.requires_grad for source in step.inputs]
+        reached = self.tape.upstream(read, by_gradient=True)
+        return [
+            each
+            for each in activations
+            if self.number_of(each.record) in reached or each.record.gradients is not None
+        ]
 
     def has_gradient(self, number: int) -> bool:
         return self.tape.steps[number].requires_grad
@@ -194,15 +217,17 @@ class Segment:
             if is_smaller or activation.device != self.home:
                 activation.in_pytorch()
         for activation in alive:
-            activation.record.release_if_known()
+            if activation.record.tensor is not None:
+                activation.record.release()
         return True
 
     def _join_autograd(self, numbers: Sequence[int]) -> None:
         """Copy the leaves that these steps depend on, and join PyTorch's autograd graph."""
         tape = self.tape
+        saved = [tape.memory.read(cell).to for cell in self.saved]
         self.forward_length = len(tape.steps)
         with self.engine.devices.in_use():
-            self.snapshots.take(tape.upstream(numbers))
+            self.snapshots.take(tape.upstream([*numbers, *saved]))
         self.snapshots.forget_earlier()
         self.engine.last_packs = self.snapshots.packs[:] or self.engine.last_packs
         if trained := sorted(tape.upstream(numbers, by_gradient=True).intersection(tape.leaves)):
@@ -222,7 +247,6 @@ class Segment:
         trained = [number for number in outputs if self.has_gradient(number)]
         reached = self.tape.upstream(trained, by_gradient=True) if self.taps else set()
         has_code = any(tap.has_code for number, tap in self.taps.items() if number in reached)
-        outputs = dict(sorted(outputs.items()))
         return Request(outputs, has_backward=bool(trained) and not has_code)
 
     def _compute_late(self, number: int, layout: Layout) -> None:
@@ -244,8 +268,13 @@ class Segment:
             self.backward_pass.find_gradients(request.outputs)
         if request.has_backward:
             self.run = None  # Its residuals would take the room of the new ones.
-        run = self.engine.prepare(self, request)
+        needed = self.tape.upstream(request.outputs) if self.checks else set()
+        checked = [extreme for extreme, (reader, _) in self.checks.items() if reader in needed]
+        outputs = {**request.outputs, **dict.fromkeys(checked, _ONE_INDEX)}
+        run = self.engine.prepare(self, replace(request, outputs=dict(sorted(outputs.items()))))
         self._results |= run.forward(self.home)
+        for extreme in checked:
+            self.checks[extreme][1].check(int(self._results[extreme]))
         if request.has_backward:
             self.run = run
 

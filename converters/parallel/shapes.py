@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -40,6 +40,16 @@ _BY_DEFINITION = {
 # A meta tensor passes through these with operands of any types, which PyTorch's kernels refuse.
 _OF_ONE_TYPE = re.compile(r"conv(_transpose)?\dd|linear|matmul|b?mm|addmm|baddbmm|scaled_dot\w+")
 OF_LABELS = re.compile(r"cross_entropy_loss|nll_loss\w*")
+# The lowerings of these need an axis, where PyTorch also takes a tensor that has none.
+_ALONG_AN_AXIS = re.compile(
+    r"\w*softmax|cum(sum|prod)|(max|min|median|prod)\.dim\w*|arg(max|min)|sort|topk|transpose"
+    r"|swap\w+|move\w+|flip|prelu|unfold|index_select|gather|scatter"
+)
+_OF_FLOATS = re.compile(r"\w*max_pool\w+|_?upsample_\w*(linear|cubic)\w+")
+_CONVOLUTIONS = re.compile(r"_?conv(olution|(_transpose)?[23]d)")
+_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
+# The lowering of `scatter` has a step for each entry along its axis.
+_LONGEST_SCATTER = 64
 _MULTIPLYING = {
     "convolutions": re.compile(r"_?conv\w+"),
     "products": re.compile(r"linear|matmul|b?mm|mv|v?dot|addmm|baddbmm|einsum|scaled_dot\w+"),
@@ -157,6 +167,12 @@ def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.
     except Exception:  # A meta kernel words its errors in its own way, and some are missing.
         raise_pytorchs_error()
         return None
+    if base == "cat" and any(x.numel() for x in args[0]) and not all(x.numel() for x in args[0]):
+        return partial(_cat_without_empty, returned.dtype)
+    if _is_beyond_lowering(name, aten.arguments(op, args, kwargs)[0]):
+        return None
+    if _CONVOLUTIONS.fullmatch(base):
+        returned = _in_format_of(args[:2], returned)
     devices = [value for kind, value in (*frozen_args, *frozen_kwargs) if kind is torch.device]
     return _recordable(op, args, kwargs, returned, follows_precision, next(iter(devices), None))
 
@@ -179,6 +195,55 @@ def _depends_on_values(base: str, args: Sequence[Any]) -> bool:
         return False
     is_one_mask = len(indices) == 1 and indices[0].dtype == torch.bool
     return base == "index" or not is_one_mask or args[2].dim() > 0
+
+
+def _is_beyond_lowering(name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether these are among the rare arguments that PyTorch takes and the lowering does not."""
+    base = name.partition(".")[0]
+    tensors = tensors_in(arguments.values())
+    if not tensors:
+        return False
+    x = tensors[0]
+    if base in ("linspace", "logspace") or name.endswith("mm.dtype"):
+        return True
+    if not all(tensor.numel() for tensor in tensors):
+        return True
+    if not x.dim() and any(map(_ALONG_AN_AXIS.fullmatch, (name, base))):
+        return True
+    if base in ("any", "all"):
+        return arguments.get("dim") == []
+    if base == "scatter":
+        index = arguments["index"]
+        shape = list(x.shape)
+        shape[arguments["dim"]] = count = index.shape[arguments["dim"]] if index.dim() else 0
+        return count > _LONGEST_SCATTER or any(list(each.shape) != shape for each in tensors[1:])
+    return bool(_OF_FLOATS.fullmatch(base)) and not x.is_floating_point()
+
+
+def _cat_without_empty(dtype: torch.dtype, tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    return torch.cat([x.to(dtype) for x in tensors if x.numel()], dim)
+
+
+def _in_format_of(operands: Sequence[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
+    """A convolution's kernels pass channels-last on, which decides whether `reshape` copies."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(y.dim())
+    if last and any(
+        x.is_contiguous(memory_format=last) and not x.is_contiguous() for x in operands
+    ):
+        return y.contiguous(memory_format=last)
+    return y
+
+
+def _slope_at_bound(bound_is_tensor: bool) -> float:
+    """The gradient that this release of PyTorch gives a number that is clamped to itself."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        y = x.clamp(min=x.detach() if bound_is_tensor else 0)  # type: ignore[arg-type]
+    node: Any = y.grad_fn  # Called by hand, so that importing starts none of autograd's threads.
+    return float(tensors_in([node(torch.ones_like(x))])[0])
+
+
+_SLOPES_AT_BOUND = {is_tensor: _slope_at_bound(is_tensor) for is_tensor in (False, True)}
 
 
 class _Unrecordable(Exception):
@@ -265,6 +330,8 @@ def _recordable(
     results = tuple(map(result, outputs))
     node_args = [node_argument(argument, value) for argument, value in positional.items()]
     node_kwargs = {argument: node_argument(argument, value) for argument, value in keywords.items()}
+    if base in _CLAMPS:
+        node_kwargs["slope_at_bound"] = _SLOPES_AT_BOUND[len(inputs) > 1]
     is_off = base == "dropout" and not is_random
     return Recordable(
         op=Op(name, node_args, node_kwargs, results[0].dtype, tuple(numbers), is_random),

@@ -49,10 +49,12 @@ class Sources:
             self._by_identity[id(tensor)] = source
             self._by_cell[source.cell] = source
             self._by_storage.setdefault(storage, []).append(source)
-            # NumPy could change memory that it has lent, and PyTorch would not see it.
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            if not (is_parameter or tensor.untyped_storage().resizable()):
-                self._preserve(source)
+        if source.tensor is tensor and _is_lent(tensor) and storage not in self.written:
+            # NumPy could change the memory between two reads, and PyTorch would not see it.
+            copy = self._tape.leaves[source.leaf.to].tensor  # type: ignore[index]
+            if copy is not None and copy is not tensor and not torch.equal(copy, tensor):
+                self._read_again(source)
+            self._preserve(source)
         return source.cell if source.tensor is tensor else detached(self._tape, source.cell)
 
     def tensor_of(self, cell: Cell) -> torch.Tensor | None:
@@ -79,7 +81,7 @@ class Sources:
 
     @contextmanager
     def changing(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-        """Let PyTorch change these tensors. Steps so far keep the old values, and later ones not."""
+        """Let PyTorch change these tensors. Only the steps so far keep the old values."""
         storages = self._by_storage.keys() & map(_storage, tensors)
         sources = [source for storage in storages for source in self._by_storage.pop(storage)]
         for source in sources:
@@ -89,6 +91,7 @@ class Sources:
         finally:
             for source in sources:
                 self._read_again(source)
+                self._by_storage.setdefault(_storage(source.tensor), []).append(source)
 
     def is_read(self, tensor: torch.Tensor) -> bool:
         return _storage(tensor) in self._by_storage
@@ -105,13 +108,17 @@ class Sources:
             is_split = old.is_split and old.layout.shape == source.tensor.shape
             source.leaf = self._tape.add_leaf(source.tensor, is_split)
         self._tape.memory.write(source.cell, source.leaf, is_tracked=True)
-        self._by_storage.setdefault(_storage(source.tensor), []).append(source)
 
 
 def detached(tape: Tape, cell: Cell) -> Cell:
     """A view of a cell that passes no gradient on."""
     value = tape.memory.read(cell)
     return Cell(tape.add(DETACH, (value.to,), False), cell, View(DETACH.name, [], {}, ""))
+
+
+def _is_lent(tensor: torch.Tensor) -> bool:
+    """Whether something beside PyTorch may hold its memory. A weight's is often a mapped file."""
+    return not isinstance(tensor, torch.nn.Parameter) and not tensor.untyped_storage().resizable()
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -81,6 +81,16 @@ def autocast_depth() -> int:
     return int(torch.autocast_decrement_nesting())
 
 
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows with each write to a tensor."""
+    with without_torch_function():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def is_in_forward_ad() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def is_graph_retained() -> bool:
     """Whether the backward pass that is running was given `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -114,6 +124,17 @@ def set_children(module: torch.nn.Module, children: dict[str, Any]) -> None:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def intercept_functional_calls(replace: Callable[[Any], Any]) -> None:
+    """From now on, `functional_call` works on `replace(module)`. It refuses any `DataParallel`."""
+    original = torch.nn.utils.stateless._functional_call
+
+    @wraps(original)
+    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(replace(module), *args, **kwargs)
+
+    torch.nn.utils.stateless._functional_call = call
 
 
 def intercept_functions(replace: Callable[[Any, str, Any], Any]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Map, Tensor, elementwise, is_tensor, plain
+from jaxseg.graph.tensor import Map, Tensor, cast, elementwise, is_float, is_tensor, plain
 from jaxseg.ops import noise
 from jaxseg.ops import pointwise as ops
 from jaxseg.ops.stencil import checked
@@ -27,6 +27,14 @@ def resolve_dtype(name: str | None, default: Any = None) -> Any:
     if name is None or "float" in name:
         return context.wide
     return np.dtype({"int64": "int32"}.get(name, name))
+
+
+def converted(x: Tensor, name: str | None) -> Tensor:
+    """`x` in the PyTorch type of that name, if one is given."""
+    if name is None:
+        return x
+    may_be_large = name == "int64" and (is_float(x) or x.dtype == np.int64)
+    return cast(x, np.dtype(name) if may_be_large else resolve_dtype(name))
 
 
 def _type_of(value: Any) -> Any:

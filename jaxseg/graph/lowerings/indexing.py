@@ -52,7 +52,13 @@ def _rows(a: Any, axis: int, rows: np.ndarray, fill: float) -> Any:
     if step > 0 and rows[0] >= 0 and (np.diff(rows) == step).all():
         return jax.lax.slice_in_dim(a, int(rows[0]), int(rows[-1]) + 1, step, axis)
     real = (rows >= 0).reshape(-1, *(1,) * (a.ndim - axis % a.ndim - 1))
-    return jnp.where(real, jnp.take(a, rows, axis, mode="clip"), jnp.asarray(fill, a.dtype))
+    taken = jnp.take(a, _as_int32(rows), axis, mode="clip")
+    return jnp.where(real, taken, jnp.asarray(fill, a.dtype))
+
+
+def _as_int32(rows: Any) -> Any:
+    """XLA aborts when it partitions a scatter, such as a gather's gradient, with 64-bit indices."""
+    return rows if rows.dtype == bool else rows.astype(np.int32)
 
 
 @lowers("slice")
@@ -214,7 +220,11 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if isinstance(index, np.ndarray):
         return take(x, axis, index.ravel() % size)
     rows = reshape(plain(index), [-1 if i == axis else 1 for i in range(x.ndim)])
-    return along(lambda a, i, axis: jnp.take(a, i.ravel(), axis), [x, rows], axis, rows.shape[axis])
+
+    def taken(a: Any, places: Any, axis: int) -> Any:
+        return jnp.take(a, _as_int32(places).ravel(), axis)
+
+    return along(taken, [x, rows], axis, rows.shape[axis])
 
 
 @lowers("index")
@@ -250,7 +260,7 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
 
 
 def _subscript(indices: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(slice(None) if rows is None else rows for rows in indices)
+    return tuple(slice(None) if rows is None else _as_int32(rows) for rows in indices)
 
 
 @lowers("gather")
@@ -258,7 +268,11 @@ def gather(x: Tensor, dim: int, rows: Tensor, sparse_grad: bool = False) -> Tens
     axis = dim % x.ndim
     for other in set(range(x.ndim)) - {axis}:
         x = slice_(x, other, 0, rows.shape[other])
-    return along(jnp.take_along_axis, [x, rows], axis, rows.shape[axis])
+
+    def taken(a: Any, places: Any, axis: int) -> Any:
+        return jnp.take_along_axis(a, _as_int32(places), axis)
+
+    return along(taken, [x, rows], axis, rows.shape[axis])
 
 
 @lowers("embedding")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxseg.graph.image import Spatial, in_order
 from jaxseg.graph.lowerings.contraction import linear
@@ -18,6 +19,7 @@ from jaxseg.ops.pointwise import apply
 from jaxseg.ops.resize import resize
 from jaxseg.ops.shuffle import depth_to_space, space_to_depth
 from jaxseg.ops.stencil import Stencil, per_axis
+from jaxseg.resize_tables import area
 
 
 def _window(image: Spatial, size: Any, stride: Any, padding: Any, dilation: Any) -> Stencil:
@@ -124,10 +126,32 @@ def _adaptive_avg_pool(dims: int, x: Tensor, size: Any) -> Tensor:
     return image.holding(pool.adaptive_avg_pool(image.data, image.resized(size)))
 
 
-def _adaptive_max_pool(dims: int, x: Tensor, size: Any) -> tuple[Tensor]:
-    """Without the indices. Capture reports a model that reads them."""
-    image = Spatial.of(x, dims)
-    return (image.holding(pool.adaptive_max_pool(image.data, image.resized(size))),)
+@dataclass(frozen=True)
+class _AdaptiveMaxPool:
+    """The maxima and their indices. Those take a gather, so each is computed only if it is read."""
+
+    dims: int
+    x: Tensor
+    size: Any
+
+    def __getitem__(self, position: int) -> Tensor:
+        if position == 1:
+            return apply(plain(self.x), fn=self._indices)
+        image = Spatial.of(self.x, self.dims)
+        return image.holding(pool.adaptive_max_pool(image.data, image.resized(self.size)))
+
+    def _indices(self, x: Any) -> Any:
+        extents = x.shape[-self.dims :]
+        size = per_axis(self.size, self.dims)
+        rows = [area(extent, count)[0] for extent, count in zip(extents, size, strict=True)]
+        # For each bin, the places of its members in the flattened input.
+        places = np.arange(math.prod(extents), dtype=np.int32).reshape(extents)
+        for axis, members in enumerate(rows):
+            places = np.moveaxis(places.take(members, axis), axis + 1, -1)
+        places = places.reshape(math.prod(size), -1)
+        best = jnp.asarray(x).reshape(*x.shape[: -self.dims], -1)[..., places].argmax(-1)
+        indices = jnp.asarray(places)[np.arange(len(places)), best]
+        return indices.reshape(*x.shape[: -self.dims], *size)
 
 
 def _upsample(dims: int, mode: str, antialias: bool, x: Tensor, size: Any, *options: Any) -> Tensor:
@@ -153,7 +177,7 @@ for _dims, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
     lowers(f"max_pool{_dims}d_with_indices")(partial(_max_pool_with_indices, _dims))
     lowers(f"avg_pool{_dims}d")(partial(_avg_pool, _dims))
     lowers(f"adaptive_avg_pool{_dims}d")(partial(_adaptive_avg_pool, _dims))
-    lowers(f"adaptive_max_pool{_dims}d")(partial(_adaptive_max_pool, _dims))
+    lowers(f"adaptive_max_pool{_dims}d")(partial(_AdaptiveMaxPool, _dims))
     lowers(f"upsample_nearest{_dims}d")(partial(_upsample, _dims, "nearest", False))
     lowers(f"_upsample_nearest_exact{_dims}d")(partial(_upsample, _dims, "nearest-exact", False))
     lowers(f"upsample_{_linear}{_dims}d")(partial(_upsample, _dims, "linear", False))

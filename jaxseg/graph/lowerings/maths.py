@@ -42,10 +42,43 @@ def _softplus(x: Any, beta: float, threshold: float) -> Any:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
-def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
-    """At a bound, the gradient goes to `x`, where `jnp.clip` would halve it."""
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+def _clamp(x: Any, low: Any = None, high: Any = None, slope_at_bound: float = 1) -> Any:
+    """PyTorch's releases differ in the gradient that `x` gets at a bound: all, half or none."""
+
+    def bounded(x: Any, bound: Any, extreme: Callable[..., Any], is_past: Any) -> Any:
+        if slope_at_bound == 0.5:
+            return extreme(x, bound)
+        is_replaced = is_past if slope_at_bound else is_past | (x == bound)
+        return jnp.where(is_replaced | (bound != bound), bound, x)
+
+    x = x if low is None else bounded(x, low, jnp.maximum, x < low)
+    return x if high is None else bounded(x, high, jnp.minimum, x > high)
+
+
+def _sign(x: Any) -> Any:
+    """That of NaN is zero."""
+    return jnp.where(x > 0, 1, jnp.where(x < 0, -1, 0)).astype(x.dtype)
+
+
+def _sigmoid(x: Any) -> Any:
+    return jax.nn.sigmoid(x if is_float(x) else x * 1.0)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if not is_tensor(exponent):
+        return base**exponent
+    if jnp.issubdtype(jnp.result_type(base, exponent), jnp.floating):
+        # JAX's gradient of zero to the power of zero is NaN.
+        return jnp.where((base == 0) & (exponent == 0), 1, base) ** exponent
+    is_fraction = (exponent < 0) & (abs(base) != 1)
+    return jnp.where(is_fraction, 0, base ** jnp.abs(exponent))
+
+
+def _atan2(y: Any, x: Any) -> Any:
+    """At the origin its gradient is zero, where JAX's is NaN."""
+    is_origin = (y == 0) & (x == 0)
+    steady = jax.lax.stop_gradient(jnp.atan2(y, x))
+    return jnp.where(is_origin, steady, jnp.atan2(y, jnp.where(is_origin, 1, x)))
 
 
 def _hardtanh(x: Any, low: float, high: float) -> Any:
@@ -71,11 +104,13 @@ def _divide_coordinates(a: Any, b: Any) -> Any:
 # Functions of one tensor that keep a float's type. A conv can apply these itself.
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
-    **{name: getattr(jnp, name) for name in ("log1p", "sqrt", "square", "sign", "floor", "ceil")},
+    **{name: getattr(jnp, name) for name in ("log1p", "sqrt", "square", "floor", "ceil")},
     **{name: getattr(jnp, name) for name in ("trunc", "sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(jnp, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
-    **{name: getattr(jax.nn, name) for name in ("relu", "sigmoid", "silu", "mish", "selu")},
+    **{name: getattr(jax.nn, name) for name in ("relu", "silu", "mish", "selu")},
     "abs": lambda x: x * jnp.sign(x),
+    "sign": _sign,
+    "sigmoid": _sigmoid,
     "neg": jnp.negative,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: jax.lax.rsqrt(x * 1.0),
@@ -86,7 +121,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "hardshrink": lambda x, limit: jnp.where(jnp.abs(x) > limit, x, 0),
+    "hardshrink": lambda x, limit: jnp.where(jnp.abs(x) <= limit, 0, x),
     "softshrink": lambda x, limit: x - _clamp(x, -limit, limit),
     "leaky_relu": _leaky,
     "elu": _elu,
@@ -101,8 +136,8 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     ),
 }
 _BROADCASTING: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "pow")},
-    **{name: getattr(jnp, name) for name in ("maximum", "minimum", "atan2", "hypot", "fmod")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: getattr(jnp, name) for name in ("maximum", "minimum", "hypot", "fmod")},
     **{name: getattr(jnp, name) for name in ("remainder", "floor_divide", "logaddexp", "where")},
     **{name: getattr(jnp, name) for name in ("isnan", "isinf", "isfinite")},
     **{f"logical_{word}": getattr(jnp, f"logical_{word}") for word in ("and", "or", "xor", "not")},
@@ -110,6 +145,8 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("__lshift__", "bitwise_left_shift"), jnp.left_shift),
     **dict.fromkeys(("__rshift__", "bitwise_right_shift"), jnp.right_shift),
     **{f"__{word}__": getattr(jnp, f"bitwise_{word}") for word in ("and", "or", "xor")},
+    "pow": _power,
+    "atan2": _atan2,
     "max.other": jnp.maximum,
     "min.other": jnp.minimum,
     "add": lambda a, b, alpha=1: a + _times(b, alpha),
@@ -118,7 +155,7 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clip": _clamp,
     "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp_max": lambda x, high, **options: _clamp(x, None, high, **options),
     "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "addcmul": lambda x, a, b, value: x + value * a * b,
@@ -227,7 +264,7 @@ def mul(a: Any, b: Any) -> Tensor:
 
 @lowers("div", "true_divide", lazy=True)
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    if isinstance(a, Product) and a.can_scale(b) and not rounding_mode:
+    if isinstance(a, Product) and a.can_scale(b) and not rounding_mode and (is_tensor(b) or b):
         return a.scaled(elementwise(_divide, 1.0, b) if is_tensor(b) else 1 / b)
     a, b, context = forced(a), forced(b), current.get()
     if rounding_mode:

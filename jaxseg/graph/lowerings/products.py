@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxseg.graph.context import current
 from jaxseg.graph.lowerings.attention import Term, attended
 from jaxseg.graph.lowerings.contraction import contract, multiply_matrices
-from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
-from jaxseg.graph.lowerings.reductions import softmax
+from jaxseg.graph.lowerings.creation import converted, dropout
+from jaxseg.graph.lowerings.reductions import reduce, softmax, zero_where
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
     Map,
@@ -207,20 +207,32 @@ def scaled_dot_product_attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if enable_gqa and (copies := q.shape[-3] // k.shape[-3]) > 1:
         k, v = (apply(plain(forced(x)), fn=lambda a: jnp.repeat(a, copies, -3)) for x in (k, v))
-    if is_causal:
-        mask = jnp.tri(q.shape[-2], k.shape[-2], dtype=bool)
     scores = Product(q, _swapped(k), scale)
-    if mask is not None and mask.dtype == bool:
-        scores = scores.with_term(elementwise(jnp.logical_not, mask), -math.inf)
+    sees_nothing = None
+    if is_causal:
+        scores = scores.with_term(~jnp.tri(q.shape[-2], k.shape[-2], dtype=bool), -math.inf)
     elif mask is not None:
-        scores = scores.with_term(mask)
+        is_bias = mask.dtype != bool
+        is_hidden = elementwise(jnp.isneginf if is_bias else jnp.logical_not, mask)
+        sees_nothing = reduce("min", is_hidden, -1, True)
+        term = zero_where(sees_nothing, mask if is_bias else is_hidden)
+        scores = scores.with_term(term, None if is_bias else -math.inf)
     if rate:
-        return multiply_matrices(dropout(softmax(scores.value, -1), rate, True), forced(v))
-    return attended(q, k, v, scale, scores.terms)
+        y = multiply_matrices(dropout(softmax(scores.value, -1), rate, True), forced(v))
+    else:
+        y = attended(q, k, v, scale, scores.terms)
+    if sees_nothing is None:
+        return y
+    # PyTorch gives zeros to a query whose keys are all masked.
+    zeroed = partial(zero_where, sees_nothing)
+    return y.each(zeroed, y.axis) if isinstance(y, Tokens) else zeroed(y)
 
 
-@lowers("softmax", "_softmax", "_safe_softmax", lazy=True)
+lowers("_softmax", lazy=True)(lambda x, axis, half_to_float: softmax_of_product(x, axis))
+
+
+@lowers("softmax", lazy=True)
 def softmax_of_product(x: Any, axis: int, dtype: Any = None) -> Any:
     if isinstance(x, Product) and x.axis is None and axis % x.ndim >= x.ndim - 2:
         return replace(x, axis=axis % x.ndim - x.ndim)
-    return softmax(forced(x) if dtype is None else cast(forced(x), resolve_dtype(dtype)), axis)
+    return softmax(converted(forced(x), dtype), axis)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.graph.lowerings.creation import resolve_dtype
+from jaxseg.graph.lowerings.creation import converted
 from jaxseg.graph.lowerings.table import lowers
 from jaxseg.graph.tensor import (
     Map,
@@ -45,7 +45,7 @@ def reduce(
 ) -> Tensor:
     """The "sum", "mean", "max" or "min", taken in place over whatever makes up the axes."""
     axes, fn = axes_of(x, dim), getattr(jnp, how)
-    x = x if dtype is None else cast(x, resolve_dtype(dtype, x.dtype))
+    x = converted(x, dtype)
     x = for_sums(x) if how == "sum" else x
     if not isinstance(x, Map):
         return apply(x, fn=lambda a: fn(a, tuple(axes), keepdims=keepdim))
@@ -84,11 +84,7 @@ lowers("all")(partial(_truth, "min"))
 
 
 def _one_axis(
-    fn: Callable[..., Any],
-    x: Tensor,
-    dim: int | None = None,
-    keepdim: bool = False,
-    dtype: Any = None,
+    fn: Callable[..., Any], x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Tensor:
     if dim is None:
         return apply(plain(x), fn=partial(fn, keepdims=keepdim))
@@ -98,7 +94,11 @@ def _one_axis(
 
 lowers("argmax")(partial(_one_axis, jnp.argmax))
 lowers("argmin")(partial(_one_axis, jnp.argmin))
-lowers("prod")(lambda x, *args, **kwargs: _one_axis(jnp.prod, for_sums(x), *args, **kwargs))
+
+
+@lowers("prod")
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return _one_axis(jnp.prod, for_sums(converted(x, dtype)), dim, keepdim)
 
 
 def _with_places(how: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -142,6 +142,11 @@ def var_mean(
     return _squeezed(variance, axes, keepdim), _squeezed(mean, axes, keepdim)
 
 
+def _flat_at_zero(fn: Callable[..., Any], x: Any) -> Any:
+    """A root or a power that is zero at zero. As in PyTorch, so is its gradient there."""
+    return jnp.where(x == 0, 0, fn(jnp.where(x == 0, 1, x)))
+
+
 def _spread(
     root: bool, with_mean: bool, overload: str, x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
@@ -150,7 +155,7 @@ def _spread(
     elif overload == "dim":
         args = (args[0], int(args[1]), args[2])
     variance, mean = var_mean(x, *args, **kwargs)
-    spread = elementwise(jnp.sqrt, variance) if root else variance
+    spread = elementwise(partial(_flat_at_zero, jnp.sqrt), variance) if root else variance
     return (spread, mean) if with_mean else spread
 
 
@@ -164,20 +169,27 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 def vector_norm(
     x: Tensor, order: float | None, dim: Axes = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
-    power, x = 2 if order is None else order, for_sums(x)
+    power = 2 if order is None else order
+    x = for_sums(converted(x, dtype))
     if math.isinf(power):
         return reduce("max" if power > 0 else "min", elementwise(jnp.abs, x), dim, keepdim)
     if power == 0:
         return reduce("sum", elementwise(lambda a: (a != 0).astype(a.dtype), x), dim, keepdim)
-    total = reduce("sum", elementwise(lambda a: jnp.abs(a) ** power, x), dim, keepdim)
-    # As in PyTorch, the gradient at zero is zero.
-    return elementwise(lambda t: jnp.where(t > 0, jnp.where(t > 0, t, 1) ** (1 / power), t), total)
+
+    def raised(a: Any) -> Any:
+        return jnp.abs(a) ** power
+
+    terms = elementwise(partial(_flat_at_zero, raised) if 0 < power <= 1 else raised, x)
+    total = reduce("sum", terms, dim, keepdim)
+    return elementwise(partial(_flat_at_zero, lambda t: t ** (1 / power)), total)
 
 
 @lowers("logsumexp")
 def logsumexp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
     x = for_sums(x)
-    peak = elementwise(jax.lax.stop_gradient, reduce("max", x, dim, True))
+    peak = elementwise(
+        lambda p: jax.lax.stop_gradient(jnp.where(jnp.isinf(p), 0, p)), reduce("max", x, dim, True)
+    )
     total = reduce("sum", elementwise(lambda a, p: jnp.exp(a - p), x, peak), dim, True)
     result = elementwise(lambda t, p: jnp.log(t) + p, total, peak)
     return _squeezed(result, axes_of(x, dim), keepdim)
@@ -196,9 +208,25 @@ def softmax(x: Tensor, dim: int) -> Tensor:
     )
 
 
-@lowers("log_softmax", "_log_softmax")
+@lowers("_safe_softmax")
+def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """Zeros where all scores are masked."""
+    x = converted(x, dtype)
+    is_masked = elementwise(jnp.isneginf, reduce("max", x, dim, True))
+    return zero_where(is_masked, softmax(zero_where(is_masked, x), dim))
+
+
+def zero_where(mask: Tensor, x: Tensor) -> Tensor:
+    return elementwise(lambda a, is_set: jnp.where(is_set, 0, a), x, mask, dtype=x.dtype)
+
+
+lowers("_log_softmax")(lambda x, dim, half_to_float: log_softmax(x, dim))
+
+
+@lowers("log_softmax")
 def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     axis = dim % x.ndim
+    x = converted(x, dtype)
     if _is_split(x, axis):
         return elementwise(jnp.subtract, x, logsumexp(x, axis, True))
     return along(jax.nn.log_softmax, [for_sums(x)], axis, x.shape[axis])
@@ -206,8 +234,7 @@ def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 def _running(fn: Callable[..., Any], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     axis = dim % x.ndim
-    x = x if dtype is None else cast(x, resolve_dtype(dtype))
-    return along(fn, [for_sums(x)], axis, x.shape[axis])
+    return along(fn, [for_sums(converted(x, dtype))], axis, x.shape[axis])
 
 
 lowers("cumsum")(partial(_running, jnp.cumsum))
@@ -218,11 +245,17 @@ lowers("cumprod")(partial(_running, jnp.cumprod))
 def topk(
     x: Tensor, count: int, dim: int, largest: bool, ordered: bool = True
 ) -> tuple[Tensor, ...]:
+    def ordered_values(a: Any, axis: int, descending: bool) -> Any:
+        """Equal values keep their order, so that gradients go where the indices say."""
+        if descending:
+            return jnp.flip(jnp.sort(jnp.flip(a, axis), axis), axis)
+        return jnp.sort(a, axis)
+
     def first(fn: Callable[..., Any], a: Any, axis: int) -> Any:
         return jax.lax.slice_in_dim(fn(a, axis, descending=largest), 0, count, axis=axis)
 
     return tuple(
-        along(partial(first, fn), [x], dim % x.ndim, count) for fn in (jnp.sort, jnp.argsort)
+        along(partial(first, fn), [x], dim % x.ndim, count) for fn in (ordered_values, jnp.argsort)
     )
 
 
@@ -235,6 +268,14 @@ def sort(
 
 @lowers("median.dim")
 def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
-    """Of two middle values, PyTorch takes the lower."""
+    """Of two middle values, PyTorch takes the lower. A NaN, which sorts last, wins."""
     middle = partial(jax.lax.index_in_dim, index=(x.shape[dim] - 1) // 2)
-    return tuple(_one_axis(middle, each, dim, keepdim) for each in sort(x, dim))
+    last = partial(jax.lax.index_in_dim, index=x.shape[dim] - 1)
+    values, places = sort(x, dim)
+    has_nan = elementwise(jnp.isnan, _one_axis(last, values, dim, keepdim))
+
+    def chosen(y: Tensor) -> Tensor:
+        choices = (_one_axis(pick, y, dim, keepdim) for pick in (last, middle))
+        return elementwise(jnp.where, has_nan, *choices, dtype=y.dtype)
+
+    return chosen(values), chosen(places)

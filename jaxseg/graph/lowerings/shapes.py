@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxseg.graph.image import shuffled
-from jaxseg.graph.lowerings.creation import dropout, resolve_dtype
+from jaxseg.graph.lowerings.creation import converted, dropout
 from jaxseg.graph.lowerings.products import Product, forced, reorder
 from jaxseg.graph.lowerings.reductions import axes_of
 from jaxseg.graph.lowerings.table import lowers
-from jaxseg.graph.tensor import Tensor, cast, elementwise, is_float, is_tensor, reshape
+from jaxseg.graph.tensor import Tensor, elementwise, is_float, is_tensor, reshape
 from jaxseg.ops.stencil import per_axis
 
 lowers("view", "reshape", "_unsafe_view")(lambda x, shape: shuffled(reshape(x, shape)))
@@ -98,10 +97,7 @@ def _slope_of_first(values: Any, slopes: Any) -> Any:
 def to(x: Any, dtype: str | None = None) -> Any:
     if dtype is None or (isinstance(x, Product) and "float" in dtype):
         return x
-    x = forced(x)
-    if dtype == "int64" and (is_float(x) or x.dtype == np.int64):
-        return cast(x, np.dtype(dtype))
-    return cast(x, resolve_dtype(dtype))
+    return converted(forced(x), dtype)
 
 
 @lowers("type_as", "to.other")
