@@ -6,16 +6,16 @@ and from then on stands for an ordinary tensor.
 
 import copy
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from jaxseg.converters.aliasing import Cell
 from jaxseg.converters.parallel import taps, torch_private
+from jaxseg.converters.parallel.record import Record
 from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.sources import detached
 from jaxseg.converters.parallel.tape import Layout, mapped
@@ -43,58 +43,6 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
-
-
-class Record:
-    """What an activation stands for.
-
-    Attributes:
-        owner: The layout of the tensor whose memory it shares, or its own.
-        tensor: Its value with its history, once that has been used outside the recording.
-        version: What that tensor's version was then.
-        gradients: After `retain_grad`, what each backward pass has brought.
-        grad_fn: What stands for its node of the autograd graph, once that is asked for.
-    """
-
-    __slots__ = ("_held", "_segment", "cell", "grad_fn", "gradients", "layout", "owner", "tensor", "version")
-
-    def __init__(self, segment: Segment, cell: Cell, layout: Layout, owner: Layout) -> None:
-        self._held: Segment | None = segment
-        self._segment: Callable[[], Segment | None] = weakref.ref(segment)
-        self.cell = cell
-        self.layout = layout
-        self.owner = owner
-        self.tensor: torch.Tensor | None = None
-        self.version = 0
-        self.gradients: list[torch.Tensor] | None = None
-        self.grad_fn: Any = None
-
-    @property
-    def segment(self) -> Segment | None:
-        """None once `tensor` is all that is left, as it is after a write to that."""
-        if self.tensor is not None and torch_private.version(self.tensor) != self.version:
-            self.become(self.tensor)
-        return self._segment()
-
-    def outlive(self, activation: "Activation") -> None:
-        """Get ready to be used after the segment has closed."""
-        segment = self.segment
-        assert segment is not None
-        number = segment.number_of(self)
-        if segment.junction is None or not segment.has_gradient(number):
-            return
-        # An `autograd.Function` looks at the history that autograd itself has for its inputs.
-        with torch.inference_mode(False), torch.enable_grad():
-            segment.junction.attach(activation, number, keeps_alive=False)
-
-    def release(self) -> None:
-        """No longer keep the segment alive."""
-        self._held = None
-
-    def become(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        self._held = None
-        self._segment = lambda: None
 
 
 class Activation(torch.Tensor):
@@ -245,7 +193,7 @@ class Activation(torch.Tensor):
         if record.segment is None:
             return self.in_pytorch().grad_fn
         if record.grad_fn is None and self.requires_grad:
-            record.grad_fn = _RecordedBackward(self)
+            record.grad_fn = taps.RecordedBackward(self)
         return record.grad_fn
 
     @property  # type: ignore[override]
@@ -266,6 +214,7 @@ class Activation(torch.Tensor):
 
     def retain_grad(self) -> None:
         record = self.record
+        record.require_whole_gradient()
         if record.segment is None or not self.requires_grad:
             self.in_pytorch().retain_grad()
         elif record.gradients is None:
@@ -281,6 +230,7 @@ class Activation(torch.Tensor):
         taps.register(self.tap().observers, self.record.gradients.append)
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        self.record.require_whole_gradient()
         if self.record.segment is None:
             return self.in_pytorch().register_hook(hook)
         if not self.requires_grad:
@@ -391,7 +341,10 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
     asked = list(inputs)
     handles = []
     for position, x in enumerate(inputs):
-        segment = x.record.segment if isinstance(x, Activation) else None
+        if not isinstance(x, Activation):
+            continue
+        x.record.require_whole_gradient()
+        segment = x.record.segment
         if segment is not None and segment.junction is not None and x.requires_grad:
             handles.append(taps.register(x.tap().observers, seen.setdefault(position, []).append))
             asked[position] = segment.junction.anchor
@@ -414,37 +367,3 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
             "allow_unused=True if this is the desired behavior."
         )
     return tuple(gradients)
-
-
-class _RecordedBackward:
-    """Stands for an activation's `grad_fn`, on which `register_backward_hook` puts its hook."""
-
-    next_functions = ()
-
-    def __init__(self, activation: Activation) -> None:
-        self._activation = weakref.ref(activation)
-
-    def name(self) -> str:
-        return "SpatialParallelBackward"
-
-    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        def with_output_alone(gradient: torch.Tensor) -> None:
-            if hook((_NoInputGradient(),) * 3, (gradient,)) is not None:
-                _NoInputGradient.refuse()
-
-        activation = self._activation()
-        assert activation is not None
-        return activation.register_hook(with_output_alone)
-
-
-class _NoInputGradient:
-    """What such a hook gets for the gradients of the inputs of PyTorch's last kernel."""
-
-    @staticmethod
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise JaxsegError(
-            "Under SpatialParallel, a hook from register_backward_hook can only read its output's "
-            "gradient. Use register_full_backward_hook."
-        )
-
-    __getattr__ = __torch_function__ = __mul__ = __rmul__ = __getitem__ = __neg__ = refuse

@@ -73,7 +73,7 @@ class Devices:
         return program
 
     def smaller(self, program: Program) -> Program:
-        """The next way to save memory, for a program that has run out. It takes that one's place."""
+        """Replace a program that has run out of memory by one that takes the next way to save."""
         torch.cuda.empty_cache()
         needed = program.function.bytes_per_device
         notice(f"Memory ran out at {show(needed)} a device, so SpatialParallel will use less.")

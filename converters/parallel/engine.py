@@ -93,8 +93,11 @@ class Engine:
         kwargs: Mapping[str, Any],
     ) -> tuple[Recorder, Any, torch.Tensor | None]:
         """Run the model's code. Gives its recorder, its result, and the image among its inputs."""
-        if torch_private.is_in_forward_ad():
-            raise JaxsegError("SpatialParallel has no forward-mode derivatives. Use backward.")
+        if torch_private.is_transformed():
+            raise JaxsegError(
+                "SpatialParallel cannot run under torch.func's grad, vmap or jvp, or with "
+                "forward-mode derivatives. Use backward or torch.autograd.grad."
+            )
         functions.intercept()
         swin.intercept(module)
         tensors = list(nested.tensors((args, kwargs)).values())
@@ -168,8 +171,12 @@ def _images(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def _recorded_buffers(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where the call has assigned an activation to a buffer, which must be an ordinary tensor."""
-    tables = map(buffer_table, module.modules())
-    return [(table, name) for table in tables for name in table if type(table[name]) is Activation]
+    return [
+        (table, name)
+        for table in map(buffer_table, module.modules())
+        for name, buffer in table.items()
+        if type(buffer) is Activation
+    ]
 
 
 def _in_class_of(image: torch.Tensor | None, y: torch.Tensor) -> torch.Tensor:

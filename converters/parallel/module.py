@@ -183,6 +183,12 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         else:
             super().__setattr__(name, parts.unwrapped(value))
 
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            delattr(self.module, name)
+
     def __getitem__(self, key: Any) -> Any:
         """fastai finds its groups of parameters so."""
         return parts.through(self._engine, self.module[key])  # type: ignore[index]

@@ -1,7 +1,7 @@
 """Deciding, for each PyTorch function that a model calls, whether to record it or let it run.
 
-A function is recorded if it is given an activation or an image, or if it is a convolution. The rest,
-such as work on weights alone, simply runs in PyTorch.
+A function is recorded if it is given an activation or an image, or if it is a convolution. The
+rest, such as work on weights alone, simply runs in PyTorch.
 """
 
 import enum

@@ -24,9 +24,10 @@ from jaxseg.converters.parallel.tape import Layout, Tape
 from jaxseg.converters.parallel.taps import Repeat, Tap
 
 if TYPE_CHECKING:
-    from jaxseg.converters.parallel.activation import Activation, Record
+    from jaxseg.converters.parallel.activation import Activation
     from jaxseg.converters.parallel.backward import BackwardPass
     from jaxseg.converters.parallel.engine import Engine
+    from jaxseg.converters.parallel.record import Record
 
 # A value of up to this many numbers, such as a loss, is cheap to keep.
 _SMALL = 4096
@@ -115,7 +116,7 @@ class Segment:
     def seal(
         self, wanted: Sequence["Activation"], writes: bool = True
     ) -> tuple[Request, list[tuple[int, Source]]]:
-        """End the recording. Gives what to run, and the step that each write takes its value from."""
+        """End the recording. Gives what to run, and the step that gives each write its value."""
         with torch_private.plain_pytorch():
             written = self._writes() if writes else []
             alive = self.alive()
@@ -151,7 +152,9 @@ class Segment:
         with torch_private.plain_pytorch():
             for activation in wanted:
                 activation.record.outlive(activation)
+        read = {source for step in self.tape.steps if step.requires_grad for source in step.inputs}
         for view in views:
+            view.record.has_lost_history = self.number_of(view.record) in read
             view.become_view_of(owners[view.record.cell.root])
 
     def _shares_memory(self, record: "Record", alive: Sequence["Activation"]) -> bool:

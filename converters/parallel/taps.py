@@ -1,14 +1,16 @@
 """The model's own code that the backward pass is to run, and the steps that it belongs to."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from jaxseg.converters.parallel.tape import Layout
+from jaxseg.errors import JaxsegError
 
 
 @dataclass(eq=False)
@@ -49,3 +51,37 @@ def register(
     handle = RemovableHandle(table)
     table[handle.id] = hook
     return handle
+
+
+class RecordedBackward:
+    """Stands for an activation's `grad_fn`, on which `register_backward_hook` puts its hook."""
+
+    next_functions = ()
+
+    def __init__(self, activation: torch.Tensor) -> None:
+        self._activation = weakref.ref(activation)
+
+    def name(self) -> str:
+        return "SpatialParallelBackward"
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        def with_output_alone(gradient: torch.Tensor) -> None:
+            if hook((_NoInputGradient(),) * 3, (gradient,)) is not None:
+                _NoInputGradient.refuse()
+
+        activation = self._activation()
+        assert activation is not None
+        return activation.register_hook(with_output_alone)
+
+
+class _NoInputGradient:
+    """What such a hook gets for the gradients of the inputs of PyTorch's last kernel."""
+
+    @staticmethod
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise JaxsegError(
+            "Under SpatialParallel, a hook from register_backward_hook can only read its output's "
+            "gradient. Use register_full_backward_hook."
+        )
+
+    __getattr__ = __torch_function__ = __mul__ = __rmul__ = __getitem__ = __neg__ = refuse

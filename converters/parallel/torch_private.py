@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.autograd import forward_ad
 from torch.autograd.function import FunctionMeta
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -87,8 +88,9 @@ def version(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
-def is_in_forward_ad() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+def is_transformed() -> bool:
+    """Whether this thread is inside one of `torch.func`'s transforms, or forward-mode autograd."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_graph_retained() -> bool:

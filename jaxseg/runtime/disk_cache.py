@@ -1,7 +1,7 @@
 """Programs on disk, so that a restarted script neither traces nor compiles them again.
 
-JAX's own cache saves the compiling. It is keyed by the lowered program, so that is stored beside it,
-as `jax.export` writes it, under a digest of all that decides it.
+JAX's own cache saves the compiling. It is keyed by the lowered program, so that is stored beside
+it, as `jax.export` writes it, under a digest of all that decides it.
 """
 
 import json

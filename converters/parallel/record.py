@@ -1,0 +1,76 @@
+"""What an activation stands for: a step of a segment at first, and then an ordinary tensor."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jaxseg.converters.aliasing import Cell
+from jaxseg.converters.parallel import torch_private
+from jaxseg.converters.parallel.segment import Segment
+from jaxseg.converters.parallel.tape import Layout
+from jaxseg.errors import JaxsegError
+
+if TYPE_CHECKING:
+    from jaxseg.converters.parallel.activation import Activation
+
+
+class Record:
+    """The state of one activation, kept apart because a tensor's own attributes are the user's.
+
+    Attributes:
+        owner: The layout of the tensor whose memory it shares, or its own.
+        tensor: Its value with its history, once that has been used outside the recording.
+        version: What that tensor's version was then.
+        gradients: After `retain_grad`, what each backward pass has brought.
+        grad_fn: What stands for its node of the autograd graph, once that is asked for.
+        has_lost_history: Whether `tensor` gets only a part of its gradient, as a view does that
+            was read before its segment was cut.
+    """
+
+    def __init__(self, segment: Segment, cell: Cell, layout: Layout, owner: Layout) -> None:
+        self._held: Segment | None = segment
+        self._segment: Callable[[], Segment | None] = weakref.ref(segment)
+        self.cell = cell
+        self.layout = layout
+        self.owner = owner
+        self.tensor: torch.Tensor | None = None
+        self.version = 0
+        self.gradients: list[torch.Tensor] | None = None
+        self.grad_fn: Any = None
+        self.has_lost_history = False
+
+    @property
+    def segment(self) -> Segment | None:
+        """None once `tensor` is all that is left, as it is after a write to that."""
+        if self.tensor is not None and torch_private.version(self.tensor) != self.version:
+            self.become(self.tensor)
+        return self._segment()
+
+    def outlive(self, activation: "Activation") -> None:
+        """Get ready to be used after the segment has closed."""
+        segment = self.segment
+        assert segment is not None
+        number = segment.number_of(self)
+        if segment.junction is None or not segment.has_gradient(number):
+            return
+        # An `autograd.Function` looks at the history that autograd itself has for its inputs.
+        with torch.inference_mode(False), torch.enable_grad():
+            segment.junction.attach(activation, number, keeps_alive=False)
+
+    def require_whole_gradient(self) -> None:
+        if self.has_lost_history:
+            raise JaxsegError(
+                "SpatialParallel cannot give the gradient of this view, since an op has run whole "
+                "in PyTorch after its first use. Call retain_grad() on it as soon as it is made."
+            )
+
+    def release(self) -> None:
+        """No longer keep the segment alive."""
+        self._held = None
+
+    def become(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self._held = None
+        self._segment = lambda: None
