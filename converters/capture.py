@@ -248,9 +248,7 @@ def first_capture(subject: Subject, spatial: Sequence[int]) -> Capture:
     return replace(capture, limit=limit)
 
 
-def _with_any_batch(
-    subject: Subject, spatial: Sequence[int], any_size: bool
-) -> Capture:
+def _with_any_batch(subject: Subject, spatial: Sequence[int], any_size: bool) -> Capture:
     """The first capture that works, or else the last that failed.
 
     At a batch of 1, export cannot tell the batch from a broadcast, so that is best tried last.

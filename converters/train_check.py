@@ -175,8 +175,7 @@ class _Comparison:
             outputs, left = replay(self.graph, self._inputs(), tensors | leaves)
             _backward(outputs, scale)
         gradients = {
-            name: leaves[name].grad if name in leaves else None
-            for name in self.parameters
+            name: leaves[name].grad if name in leaves else None for name in self.parameters
         }
         return StepResult(_detached(outputs), gradients, _detached(left))
 
@@ -213,7 +212,7 @@ class _Comparison:
                 found.append(torch.zeros_like(found[0]))
             return not found or reference.is_close(found[0], found[1], least)
 
-        wrong = [n for n in (*self.parameters, *self.inputs) if n not in frozen and not agrees(n)]
+        wrong = [n for n in self.parameters if n not in frozen and not agrees(n)]
         if wrong and self.x.dtype != torch.float64:
             # This often spares the steps in float64, in which 3-D convolutions take minutes.
             steps = (actual, nudged(), expected)

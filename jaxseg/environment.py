@@ -43,7 +43,7 @@ def clashing_cuda_packages() -> list[str]:
 
 
 def default_cache() -> Path:
-    """Where the command line keeps compiled programs."""
+    """Where the command line and `SpatialParallel` keep compiled programs."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(home, "jaxseg")
 

@@ -80,7 +80,9 @@ def run_equations(
     return jax.core.eval_jaxpr(part, [], *given.values())
 
 
-def equations_key(equations: Sequence[JaxprEqn], given: Sequence[Var], wanted: Sequence[Var]) -> Any:
+def equations_key(
+    equations: Sequence[JaxprEqn], given: Sequence[Var], wanted: Sequence[Var]
+) -> Any:
     """Equal only for equations that do the same, by the very same rules for their gradients."""
     numbers = {var: number for number, var in enumerate(given)}
     key: list[Any] = [tuple(var.aval for var in given)]

@@ -12,6 +12,7 @@ import jax
 import pytest
 
 import jaxseg
+from jaxseg.runtime import disk_cache
 
 jaxseg.use_cpu_devices(8)
 # Start now, or a first test that passes --devices would set the count for all the others.
@@ -23,6 +24,13 @@ def _quick_tests_compile_quickly(request):
     """On tiny inputs, most of the time would go on optimising machine code. Slow tests keep it."""
     marked = request.node.get_closest_marker
     jax.config.update("jax_disable_most_optimizations", not marked("slow") or bool(marked("tiny")))
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_kept_at_home(monkeypatch, tmp_path_factory):
+    """Or `SpatialParallel` would find the programs of earlier runs, and leave its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(disk_cache, "default_cache", lambda: folder)
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,16 @@ def test_some_equations_of_a_jaxpr_can_be_run():
     assert y == pytest.approx(np.sin(2.0))
 
 
+def test_equations_have_one_key_only_if_they_do_the_same():
+    def key(function):
+        jaxpr = jax.make_jaxpr(function)(np.ones(2, np.float32)).jaxpr
+        return private_jax.equations_key(jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
+
+    assert key(lambda x: jnp.sin(x) * 2) == key(lambda y: jnp.sin(y) * 2)
+    assert key(lambda x: jnp.sin(x) * 2) != key(lambda x: jnp.sin(x) * 3)
+    assert key(lambda x: jnp.sin(x) - x) != key(lambda x: x - jnp.sin(x))
+
+
 def test_hosts_can_exchange_values():
     assert private_jax.all_gather_on_hosts(np.arange(2)).tolist() == [[0, 1]]
     assert private_jax.broadcast_on_hosts(np.arange(2), is_source=True).tolist() == [0, 1]

@@ -118,7 +118,9 @@ class Activation(torch.Tensor):
         assert segment is not None
         with torch_private.without_torch_function():
             offset = int(self.storage_offset())
-            other: Any = torch_private.without_data(Activation, self.record.layout, self.device, offset)
+            other: Any = torch_private.without_data(
+                Activation, self.record.layout, self.device, offset
+            )
         other.record = Record(segment, self.record.cell, self.record.layout, self.record.owner)
         other.record.release()
         segment.saved.append(self.record.cell)

@@ -160,7 +160,11 @@ class Segment:
     def _shares_memory(self, record: "Record", alive: Sequence["Activation"]) -> bool:
         """Whether this is a view through which a later write could come, or could be seen."""
         root = record.cell.root
-        if record.cell is root or record.gradients is not None or self.number_of(record) in self.taps:
+        if (
+            record.cell is root
+            or record.gradients is not None
+            or self.number_of(record) in self.taps
+        ):
             return False
         relatives = sum(each.record.cell.root is root for each in alive)
         return relatives > 1 or self.sources.tensor_of(root) is not None

@@ -82,7 +82,7 @@ class WholeFunction:
         self.programs: list[Executable] = []
 
         def add_program(function: Callable[..., Any], *arguments: Any) -> Executable:
-            """One that is to be kept is compiled from its export, as a later run will compile it."""
+            """One that is to be kept is compiled from its export, as it will be in a later run."""
             jitted = jax.jit(function, keep_unused=True)
             number = len(self.programs)
             if path and not stored:

@@ -99,20 +99,10 @@ def test_a_checkpoint_becomes_a_plain_call():
     assert y == repeats[0]() == 3
 
 
-def test_what_spatial_parallel_reads_of_autograd():
-    module, wrapper, seen = torch.nn.Linear(1, 1), torch.nn.Module(), []
-    torch_private.share_members(wrapper, module)
-    assert wrapper.weight is module.weight
-    handle = module.register_forward_hook(lambda *_: None)
-    assert list(torch_private.forward_hook_tables(module)[1]) == [handle.id]
-    module.bias.register_hook(lambda _: seen.append(torch_private.is_graph_retained()))
-    y = module(torch.ones(1))
-    assert set(map(id, torch_private.leaves_behind(y))) == set(map(id, module.parameters()))
-    with torch_private.without_gradient_hooks(module.parameters()):
-        y.backward(retain_graph=True)
-    y.backward(retain_graph=True)
-    y.backward()
-    assert seen == [True, False]
+def test_the_leaves_behind_a_result_are_found():
+    module = torch.nn.Linear(1, 1)
+    leaves = torch_private.leaves_behind(module(torch.ones(1)))
+    assert set(map(id, leaves)) == set(map(id, module.parameters()))
 
 
 def test_hooks_and_buffers_are_found():

@@ -14,6 +14,7 @@ import tests.conftest  # noqa: F401  It sets up the devices.
 from tests.generated import trial, wrapped
 
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_enable_compilation_cache", False)
 logging.getLogger("jaxseg").setLevel(logging.ERROR)
 is_wrapped = sys.argv[3:] == ["wrapper"]
 counts = Counter()

@@ -1,4 +1,4 @@
-"""Things in `forward` that only running it on every call can follow, so only the wrapper takes them.
+"""Things in `forward` that can be followed only by running it on every call, as the wrapper does.
 
 `block.world` is shared by a model's blocks. The loop changes it between steps, and adds what the
 blocks leave in its `terms` to the loss.

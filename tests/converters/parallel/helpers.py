@@ -25,9 +25,31 @@ class Small(nn.Module):
         return self.tail(self, y, *others, **options)
 
 
+class Tiny(nn.Module):
+    """Two convolutions, which `code(self, *inputs)` may use. It compiles in a moment."""
+
+    def __init__(self, code):
+        super().__init__()
+        self.code = code
+        self.conv = nn.Conv2d(2, 2, 3, padding=1)
+        self.other = nn.Conv2d(2, 2, 1)
+
+    def forward(self, *inputs, **options):
+        return self.code(self, *inputs, **options)
+
+
 def image(*shape, seed=0, dtype=torch.float64):
     batch, channels, *spatial = shape
     return to_torch(picture((batch, *spatial, channels), seed)).to(dtype)
+
+
+X = image(2, 2, 13, 17)
+
+
+def step(model, x=X):
+    y = model(x)
+    y.square().mean().backward()
+    return y.detach()
 
 
 def twins(build=Small, devices=4, dtype=torch.float64, **options):
@@ -37,6 +59,10 @@ def twins(build=Small, devices=4, dtype=torch.float64, **options):
         torch.manual_seed(0)
         modules.append(build().to(dtype))
     return modules[0], jaxseg.SpatialParallel(modules[1], jax.devices()[:devices], **options)
+
+
+def tiny_twins(code, **options):
+    return twins(lambda: Tiny(code), **{"devices": 2, **options})
 
 
 def gradients(module):

@@ -177,3 +177,50 @@ def test_an_architecture_search_with_two_optimisers():
         return [model.alphas, model.betas]
 
     assert_same_run(loop, *twins(build))
+
+
+def test_hugging_faces_trainer_on_a_segformer(tmp_path, runs):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.SegformerConfig(
+        num_encoder_blocks=2,
+        depths=[1, 1],
+        sr_ratios=[2, 1],
+        hidden_sizes=[4, 8],
+        patch_sizes=[7, 3],
+        strides=[4, 2],
+        num_attention_heads=[1, 2],
+        mlp_ratios=[2, 2],
+        decoder_hidden_size=4,
+        num_labels=3,
+        classifier_dropout_prob=0,
+        drop_path_rate=0.3,
+    )
+    # The Trainer drops the columns that the model's `forward` does not name.
+    data = [
+        {"pixel_values": x[0], "labels": labels[0, 0].index_fill(0, torch.tensor(0), 255), "id": 0}
+        for x, labels in 2 * batches(1, 3, 45, 59, classes=3)
+    ]
+
+    def loop(model):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=2,
+            per_device_eval_batch_size=2,
+            num_train_epochs=1,
+            optim="sgd",
+            learning_rate=0.1,
+            save_strategy="no",
+            report_to=[],
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        trainer.train()
+        trainer.save_model(tmp_path / "saved")
+        saved = transformers.SegformerForSemanticSegmentation.from_pretrained(tmp_path / "saved")
+        assert_alike(dict(saved.double().state_dict()), dict(model.state_dict()), 0)
+        return [torch.as_tensor(trainer.predict(data).predictions)]
+
+    assert_same_run(loop, *twins(lambda: transformers.SegformerForSemanticSegmentation(config)))
+    # Each step, and each batch of the prediction, is one program with its loss.
+    assert len(runs) == 6

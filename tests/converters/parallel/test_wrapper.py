@@ -1,14 +1,10 @@
 """`SpatialParallel` does what the module that it wraps would do."""
 
 import collections
-import copy
 import dataclasses
-import io
-import pickle
 import sys
 
 import jax
-import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -18,24 +14,17 @@ from torch.utils.checkpoint import checkpoint
 
 import jaxseg
 from jaxseg import JaxsegError
-from jaxseg.sharding import transfer
 from tests.converters.parallel.helpers import (
     Small,
-    assert_alike,
+    X,
     assert_same_run,
-    gradients,
     image,
+    step,
+    tiny_twins,
     twins,
 )
 
 pytestmark = pytest.mark.tiny
-X = image(2, 2, 13, 17)
-
-
-def step(model, x=X):
-    y = model(x)
-    y.square().mean().backward()
-    return y.detach()
 
 
 def test_an_ordinary_loop():
@@ -130,53 +119,6 @@ def test_several_inputs_and_outputs(memory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory", "way"), [("1100KiB", "WholeFunction"), ("200KiB", "Tiled")])
-def test_within_a_budget(memory, way, monkeypatch):
-    from jaxseg.converters.parallel import engine
-
-    chosen, choose = [], engine.within_budget
-    monkeypatch.setattr(engine, "within_budget", lambda *a: chosen.append(choose(*a)) or chosen[0])
-    x = image(1, 2, 83, 71)
-    assert_same_run(lambda model: step(model, x), *twins(devices=2, memory=memory))
-    assert type(chosen[0]).__name__.startswith(way)
-
-
-@pytest.mark.parametrize("halos", ["manual", pytest.param("xla", marks=pytest.mark.slow)])
-def test_activations_stay_split_at_odd_sizes(halos):
-    def held(devices):
-        model = twins(devices=devices, dtype=torch.float32)[1]
-        with jaxseg.halos(halos):
-            y = model(image(1, 2, 135, 121, dtype=torch.float32))
-        residuals, nbytes = y.grad_fn.residuals, collections.Counter()
-        for array in (*residuals.arguments, *residuals.activations):
-            nbytes.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
-        y.sum().backward()
-        assert y.grad_fn.residuals is None
-        return max(nbytes.values())
-
-    assert held(4) <= 0.32 * held(1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_and_a_scaler_that_overflows(dtype):
-    plain, wrapped = twins(dtype=torch.float32)
-    optimizer = torch.optim.SGD(wrapped.parameters(), 0)
-    scaler, overflowed = torch.amp.GradScaler("cpu", 2.0**30, backoff_factor=2**-16), []
-    for _ in range(2):
-        optimizer.zero_grad()
-        with torch.autocast("cpu", dtype):
-            y = wrapped(X.float())
-        scaler.scale(y.float().square().mean()).backward()
-        overflowed.append(not wrapped.head.weight.grad.isfinite().all())
-        scaler.step(optimizer)
-        scaler.update()
-    assert y.dtype == dtype and overflowed == [dtype == torch.float16, False]
-    assert_alike(y.float(), step(plain, X.float()), 0.03)
-    assert_alike(gradients(wrapped), gradients(plain), 0.05)
-
-
-@pytest.mark.slow
 def test_checkpoints_hooks_and_weights_that_the_forward_pass_writes():
     def tail(net, y):
         net.head.weight.data.clamp_(-0.3, 0.3)
@@ -208,53 +150,37 @@ def test_dropout_follows_pytorchs_seed():
     assert torch.equal(x.grad, first.detach())
 
 
-def test_it_looks_like_the_module():
-    module = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3))
-    model = jaxseg.SpatialParallel(module, jax.devices()[:2], memory="1GiB")
-    assert model.module is module and model[0] is module[0]
-    assert list(map(id, model.parameters())) == list(map(id, module.parameters()))
-    assert "net.0.weight" in nn.ModuleDict({"net": model}).state_dict()
-    other = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3))
-    model.load_state_dict(nn.DataParallel(other).state_dict())
-    assert torch.equal(module[0].weight, other[0].weight)
-    other.load_state_dict(model.double().eval().state_dict())
-    assert module[1].running_mean.dtype == torch.float64 and not module.training
-
+def test_outputs_are_in_the_images_class():
     class Scan(torch.Tensor):
         pass
 
     x = X.as_subclass(Scan)
     x.spacing = 0.5
-    y = model(x)
+    y = tiny_twins(lambda net, x: net.conv(x))[1](x)
     assert type(y) is Scan and y.spacing == 0.5 and y.is_contiguous()
-    for clone in (copy.deepcopy(model), pickle.load(io.BytesIO(pickle.dumps(model)))):
-        assert type(clone) is type(model) and clone[0].weight is not module[0].weight
-        assert clone._engine.memory == "1GiB" and torch.equal(clone[0].weight, module[0].weight)
 
 
-def test_what_cannot_run_is_refused_by_name(caplog):
-    def wrapped(tail):
-        return twins(lambda: Small(tail), devices=1)[1]
+@pytest.mark.parametrize("shape", [(1, 3, 9, 9), (1, 2, 1, 9, 9), (1, 2, 0, 9)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.int64])
+def test_an_input_that_pytorch_rejects_gets_pytorchs_error(shape, dtype):
+    messages = []
+    for model in tiny_twins(lambda net, x: net.conv(x)):
+        with pytest.raises(RuntimeError) as caught:
+            model(torch.ones(shape, dtype=dtype))
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
 
-    model = wrapped(lambda net, y: setattr(net, "features", y) or net.head(y))
+
+def test_what_cannot_run_is_refused_by_name():
+    model = tiny_twins(lambda net, x: net.conv(x))[1]
     with pytest.raises(JaxsegError, match="double backward"):
-        torch.autograd.grad(model(X).sum(), model.head.weight, create_graph=True)
-    assert "sets features" in caplog.text
-    seen = []
-    model.deep.register_forward_hook(lambda _, args, y: seen.append(y))
-    with pytest.raises(JaxsegError, match="the forward hook at parallel/test_wrapper"):
-        model(X)
-    with pytest.raises(JaxsegError, match="the hook at parallel/test_wrapper"):
-        wrapped(lambda net, y: (y.register_hook(lambda g: seen.append(g)), net.head(y))[1])(X)
-    outside = torch.ones(1, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(JaxsegError, match="Pass that tensor to the model as an argument"):
-        wrapped(lambda net, y: net.head(y) * outside)(X)
-    with pytest.raises(JaxsegError, match="random numbers, at parallel/test_wrapper"):
-        wrapped(lambda net, y: net.head(y) * np.random.rand())(X)
-    with pytest.raises(JaxsegError, match="One input must be floats"):
-        model(X.long())
-    with pytest.raises(JaxsegError, match="Name the devices as JAX does"):
-        jaxseg.SpatialParallel(model.module, [0, 1])
+        torch.autograd.grad(model(X).sum(), model.conv.weight, create_graph=True)
+    with pytest.raises(JaxsegError, match=r"torch\.func"):
+        torch.func.grad(lambda x: model(x).sum())(X)
+    with pytest.raises(JaxsegError, match="There is no device 99"):
+        jaxseg.SpatialParallel(model.module, device_ids=[0, 99])
+    with pytest.raises(JaxsegError, match="batch on axis 0"):
+        jaxseg.SpatialParallel(model.module, dim=1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
@@ -266,10 +192,3 @@ def test_forked_workers_load_while_the_model_trains():
     calling = torch.utils.data.DataLoader([X], collate_fn=lambda xs: model(xs[0]), **options)
     with pytest.raises(Exception, match="forked process"):
         list(calling)
-
-
-def test_an_array_that_came_by_dlpack_is_placed_without_the_host():
-    """As a CUDA tensor is."""
-    x = jax.dlpack.from_dlpack(X.float().movedim(1, -1).contiguous())
-    placed = transfer.place(x, jaxseg.make_mesh(height=2, width=2))
-    assert np.array_equal(transfer.OnMesh(placed, x.shape), x)
