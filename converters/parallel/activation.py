@@ -80,7 +80,9 @@ class Activation(torch.Tensor):
         return function(*mapped(in_pytorch, args), **mapped(in_pytorch, kwargs))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Compiled code, such as TorchScript's, calls ops without `__torch_function__`."""
         kwargs = kwargs or {}
         with torch_private.without_torch_function():
@@ -166,7 +168,7 @@ class Activation(torch.Tensor):
 
     # Autograd.
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         segment = self.record.segment
         if segment is None:
@@ -198,7 +200,7 @@ class Activation(torch.Tensor):
             record.grad_fn = taps.RecordedBackward(self)
         return record.grad_fn
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> torch.Tensor | None:
         record = self.record
         if record.gradients:
@@ -275,11 +277,11 @@ class Activation(torch.Tensor):
         self._take_layout_of(view)
         return self
 
-    squeeze_ = partialmethod(_change_view, "squeeze")  # type: ignore[assignment]
-    unsqueeze_ = partialmethod(_change_view, "unsqueeze")  # type: ignore[assignment]
-    transpose_ = partialmethod(_change_view, "transpose")  # type: ignore[assignment]
+    squeeze_ = partialmethod(_change_view, "squeeze")
+    unsqueeze_ = partialmethod(_change_view, "unsqueeze")
+    transpose_ = partialmethod(_change_view, "transpose")
     swapaxes_ = swapdims_ = transpose_
-    t_ = partialmethod(_change_view, "t")  # type: ignore[assignment]
+    t_ = partialmethod(_change_view, "t")
 
     def _take_layout_of(self, other: torch.Tensor) -> None:
         with torch_private.without_torch_function():
@@ -299,12 +301,12 @@ class Activation(torch.Tensor):
             tensor = self.value() if self._is_recording else self.in_pytorch()
             return getattr(tensor, name)(*args, **kwargs)
 
-    tolist = partialmethod(_read, "tolist")  # type: ignore[assignment]
-    numpy = partialmethod(_read, "numpy")  # type: ignore[assignment]
-    __array__ = partialmethod(_read, "__array__")  # type: ignore[assignment]
+    tolist = partialmethod(_read, "tolist")
+    numpy = partialmethod(_read, "numpy")
+    __array__ = partialmethod(_read, "__array__")
     __repr__ = partialmethod(_read, "__repr__")  # type: ignore[assignment]
-    __format__ = partialmethod(_read, "__format__")  # type: ignore[assignment]
-    __reduce_ex__ = partialmethod(_read, "__reduce_ex__")  # type: ignore[assignment]
+    __format__ = partialmethod(_read, "__format__")
+    __reduce_ex__ = partialmethod(_read, "__reduce_ex__")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.detach().clone()
@@ -359,7 +361,7 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
         for handle in handles:
             handle.remove()
     for position, arrived in seen.items():
-        gradients[position] = in_pytorch(arrived[0]) if arrived else None  # type: ignore[call-overload]
+        gradients[position] = in_pytorch(arrived[0]) if arrived else None
     if options.get("materialize_grads"):
         pairs = zip(gradients, inputs, strict=True)
         return tuple(torch.zeros_like(x) if gradient is None else gradient for gradient, x in pairs)

@@ -111,5 +111,6 @@ class Devices:
 
 def allows_tf32(kind: str) -> bool:
     """PyTorch's own setting for "convolutions" or "products"."""
-    setting = torch.backends.cudnn.conv if kind == "convolutions" else torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    setting = cudnn.conv if kind == "convolutions" else torch.backends.cuda.matmul
     return bool(setting.fp32_precision == "tf32")

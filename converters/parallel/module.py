@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Self
 
 import jax
@@ -26,7 +26,7 @@ environment.share_process_with_pytorch()
 Gpu = int | str | torch.device
 
 
-class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
+class SpatialParallel(nn.DataParallel):
     """Splits each image or volume over the devices, where `nn.DataParallel` splits the batch.
 
     The parameters and buffers are the module's own, under their own names, so the rest of a
@@ -85,17 +85,20 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         # Past `nn.Module`, which would make it a child and put "module." before every name.
         vars(self)["module"] = parts.unwrapped(module)
         torch_private.share_members(self, self.module)
+        self._take_signature()
 
-    @property
-    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
-        """It has the signature of the module's own, which Hugging Face's `Trainer` reads."""
+    def _take_signature(self) -> None:
+        """Hugging Face's `Trainer` finds the columns and the labels in the class's `forward`."""
+        if self._public_class() is SpatialParallel:
+            signed = _with_signature_of(type(reference.unwrap(self.module)).forward)
+            object.__setattr__(self, "__class__", signed)
 
-        @wraps(self.module.forward, updated=())
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            module = reference.unwrap(self.module)
-            return self._on_output_device(self._engine.call(module, module, args, kwargs))
+    def _public_class(self) -> type:
+        return SpatialParallel if "_is_signed" in vars(type(self)) else type(self)
 
-        return vars(self).get("forward", forward)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = reference.unwrap(self.module)
+        return self._on_output_device(self._engine.call(module, module, args, kwargs))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """How a call with these arguments would run. The module is left as it is."""
@@ -106,7 +109,7 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         return [device.id for device in devices_of(self._engine.devices.layout or default_layout())]
 
     @property
-    def training(self) -> bool:  # type: ignore[override]
+    def training(self) -> bool:
         return self.module.training
 
     @training.setter
@@ -142,7 +145,7 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         self.module._load_from_state_dict(state_dict, prefix, *args)
 
     def _drop_prefix(self, state_dict: dict[str, Any], prefix: str) -> None:
-        if any(key.startswith("module.") for key in self.module.state_dict()):
+        if "module" in dict(self.module.named_children()):
             return
         for key in [key for key in state_dict if key.startswith(f"{prefix}module.")]:
             state_dict[key.replace(f"{prefix}module.", prefix, 1)] = state_dict.pop(key)
@@ -196,6 +199,9 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
     def __repr__(self) -> str:
         return f"SpatialParallel({self.module!r})"
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return object.__new__, (self._public_class(),), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
         """Devices belong to one process, so a pickle leaves the mesh out."""
         state = super().__getstate__()
@@ -206,6 +212,7 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         state = dict(state)
         engine = Engine(Devices(None, **state.pop("_options")))
         super().__setstate__(state | {"_engine": engine})
+        self._take_signature()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Programs depend on no module, so a copy shares them."""
@@ -213,6 +220,18 @@ class SpatialParallel(nn.DataParallel):  # type: ignore[type-arg]
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         vars(other)["_engine"] = Engine(self._engine.devices)
         return other
+
+
+@cache
+def _with_signature_of(theirs: Callable[..., Any]) -> type:
+    """A subclass that differs only in what `inspect.signature` says of its `forward`."""
+
+    @wraps(theirs, updated=())
+    def forward(self: SpatialParallel, *args: Any, **kwargs: Any) -> Any:
+        return SpatialParallel.forward(self, *args, **kwargs)
+
+    members = {"forward": forward, "_is_signed": True, "__module__": __name__}
+    return type("SpatialParallel", (SpatialParallel,), members)
 
 
 def _for_functional_call(module: Any) -> Any:
@@ -227,7 +246,7 @@ torch_private.intercept_functional_calls(_for_functional_call)
 def _layout(devices: Layout | Sequence[Gpu] | None) -> Layout | None:
     """JAX's devices, where PyTorch's are named."""
     if not isinstance(devices, Sequence) or not any(isinstance(each, Gpu) for each in devices):
-        return devices  # type: ignore[return-value]
+        return devices
     numbers = [each if isinstance(each, int) else torch.device(each).index or 0 for each in devices]
     available = jax.local_devices()
     if missing := [number for number in numbers if not 0 <= number < len(available)]:

@@ -52,6 +52,8 @@ def plan_call(
         trained = {n: y for n, y in request.outputs.items() if segment.has_gradient(n)}
         if trained and not request.has_backward:
             request = _with_models_backward(segment, trained)
+        else:
+            request = segment.with_checks(request)
         if request.outputs:
             with torch_private.plain_pytorch():
                 engine.prepare(segment, request)
@@ -97,7 +99,7 @@ def _described(program: Program, shapes: Sequence[torch.Size]) -> Plan:
         host_bytes = 0
         repeated = REPEATED[function.level]
         executables = function.programs
-    output = max(shapes, key=torch.Size.numel, default=())
+    output = max(shapes, key=torch.Size.numel, default=torch.Size())
     is_image = len(output) == len(problem.maps[0].shape)
     return Plan(
         input_shape=tuple(problem.maps[0].shape),

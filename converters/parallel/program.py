@@ -187,7 +187,7 @@ class Program:
         return StoredGraph(tuple(nodes), wanted[0]), wanted
 
     def _number_references(self) -> dict[int, Ref]:
-        references = {}
+        references: dict[int, Ref] = {}
         for kind, name in _NUMBERS.items():
             positions = [i for i in self.open_numbers if type(self.listing.numbers[i]) is kind]
             references |= {position: Ref(f"{name}.{i}") for i, position in enumerate(positions)}

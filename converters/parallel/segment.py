@@ -270,17 +270,21 @@ class Segment:
         else:
             self._compute(Request({n: outputs[n] for n in outputs if n not in self._results}))
 
+    def with_checks(self, request: Request) -> Request:
+        """A request that also asks for the extremes of its indices, with its outputs in order."""
+        needed = self.tape.upstream(request.outputs) if self.checks else set()
+        checked = [extreme for extreme, (reader, _) in self.checks.items() if reader in needed]
+        outputs = {**request.outputs, **dict.fromkeys(checked, _ONE_INDEX)}
+        return replace(request, outputs=dict(sorted(outputs.items())))
+
     def _compute(self, request: Request) -> None:
         if self.backward_pass is not None:
             self.backward_pass.find_gradients(request.outputs)
         if request.has_backward:
             self.run = None  # Its residuals would take the room of the new ones.
-        needed = self.tape.upstream(request.outputs) if self.checks else set()
-        checked = [extreme for extreme, (reader, _) in self.checks.items() if reader in needed]
-        outputs = {**request.outputs, **dict.fromkeys(checked, _ONE_INDEX)}
-        run = self.engine.prepare(self, replace(request, outputs=dict(sorted(outputs.items()))))
+        run = self.engine.prepare(self, self.with_checks(request))
         self._results |= run.forward(self.home)
-        for extreme in checked:
+        for extreme in filter(run.request.outputs.__contains__, self.checks):
             self.checks[extreme][1].check(int(self._results[extreme]))
         if request.has_backward:
             self.run = run

@@ -238,7 +238,7 @@ def _slope_at_bound(bound_is_tensor: bool) -> float:
     """The gradient that this release of PyTorch gives a number that is clamped to itself."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
-        y = x.clamp(min=x.detach() if bound_is_tensor else 0)  # type: ignore[arg-type]
+        y = x.clamp(min=x.detach() if bound_is_tensor else 0)
     node: Any = y.grad_fn  # Called by hand, so that importing starts none of autograd's threads.
     return float(tensors_in([node(torch.ones_like(x))])[0])
 

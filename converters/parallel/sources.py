@@ -72,7 +72,7 @@ class Sources:
             return False
         other = source.tensor
         is_alike = Layout.of(other) == Layout.of(tensor)
-        is_alike &= other.storage_offset() == tensor.storage_offset()
+        is_alike &= bool(other.storage_offset() == tensor.storage_offset())
         return not is_alike or tensor.requires_grad or self._tape.requires_grad(source.cell.value)
 
     def note_write(self, cell: Cell) -> None:

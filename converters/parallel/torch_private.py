@@ -16,7 +16,7 @@ from torch.autograd.function import FunctionMeta
 from torch.utils._python_dispatch import TorchDispatchMode
 
 without_torch_function = torch._C.DisableTorchFunction
-storage_key = torch._C._storage_id
+storage_key = torch._C._storage_id  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 backward_pass_id = torch._C._current_graph_task_id
 _AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
@@ -68,7 +68,7 @@ def without_data(
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def composite(op: Any) -> Callable[..., Any] | None:
@@ -149,7 +149,7 @@ def intercept_functions(replace: Callable[[Any, str, Any], Any]) -> None:
     def look_up(function: Any, name: str) -> Any:
         return replace(function, name, type.__getattribute__(function, name))
 
-    FunctionMeta.__getattribute__ = look_up  # type: ignore[method-assign,assignment]
+    FunctionMeta.__getattribute__ = look_up  # type: ignore[method-assign]
 
 
 FIRST_LOOKUP = "_backward_cls"

@@ -93,8 +93,10 @@ def running_averages(
     numbers = {name: value for name, value in factors.items() if name not in arrays}
 
     def new(old: jax.Array, half: int) -> jax.Array:
-        update = partial(_running_average, half=half, **numbers)
-        return apply(old, stats, arrays, fn=lambda old, stats, arrays: update(old, stats, **arrays))
+        def update(old: jax.Array, stats: jax.Array, arrays: dict[str, Any]) -> jax.Array:
+            return _running_average(old, stats, half=half, **numbers, **arrays)
+
+        return apply(old, stats, arrays, fn=update)
 
     return new(mean, half=0), new(variance, half=1)
 

@@ -244,7 +244,8 @@ def _unpacked(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Ar
     # XLA compiles alike kernels once, and those of alike layers would differ in these offsets. So
     # it must not see them as constants.
     offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32))
-    hidden = jax.lax.cond(always(flat), lambda: offsets, lambda: [np.uint32(0)] * len(sizes))
+    is_true = always(flat[:1].astype(jnp.float32))
+    hidden = jax.lax.cond(is_true, lambda: offsets, lambda: [np.uint32(0)] * len(sizes))
     return [
         jax.lax.dynamic_slice_in_dim(flat, offset, size).reshape(shape)
         for offset, size, shape in zip(hidden, sizes, shapes, strict=True)
@@ -254,7 +255,8 @@ def _unpacked(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Ar
 def _with_shapes(tree: Any, shapes: Sequence[Sequence[int]]) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(shapes, leaves, strict=True)
-    return structure.unflatten(jax.ShapeDtypeStruct(tuple(shape), y.dtype) for shape, y in pairs)
+    blanks = [jax.ShapeDtypeStruct(tuple(shape), y.dtype) for shape, y in pairs]
+    return jax.tree.unflatten(structure, blanks)
 
 
 def _is_float(array: Any) -> bool:

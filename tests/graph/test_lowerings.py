@@ -1,6 +1,7 @@
 """Each lowering against PyTorch, on one device and sharded, at a size it was not traced at."""
 # ruff: noqa: SIM905
 
+import copy
 import math
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ import jaxseg
 from jaxseg.converters import importer
 from jaxseg.inference.snapshot import gathers
 from tests.helpers import error, gathered, picture
-from tests.torch_helpers import calibrate, run
+from tests.torch_helpers import calibrate, run, to_torch
 
 C = 4
 
@@ -472,3 +473,36 @@ def test_lowerings_match_pytorch(group):
     else:
         assert gathers(model, x.shape) == []
         assert gathered(predictor.lower(x.shape).compile(), channels=2) == []
+
+
+class Apart(Calls):
+    """Each function on an input of its own, so that each has its own gradient."""
+
+    def forward(self, *inputs):
+        rows = zip(self.cases, inputs, self.layers, strict=True)
+        return [case.fn(x, *layers) for case, x, layers in rows]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.tiny
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("group", GROUPS)
+def test_recorded_ops_and_their_gradients_match_pytorch(group, dtype, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    rows = GROUPS[group]
+    cases = [r if isinstance(r, Case) else Case(r) for r in rows.values()]
+    module = copy.deepcopy(Apart(cases)).to(dtype).eval()
+    x = to_torch(picture((2, *((9, 13, 11) if group == "volumes" else (37, 45)), C))).to(dtype)
+    found = []
+    for model in (jaxseg.SpatialParallel(module, jaxseg.make_mesh(height=2, width=3)), module):
+        inputs = [x.clone().requires_grad_() for _ in rows]
+        outputs = model(*inputs)
+        sum(y.sin().sum() for y in outputs if y.requires_grad).backward()
+        found.append([(y.detach(), given.grad) for y, given in zip(outputs, inputs, strict=True)])
+    for name, ours, theirs in zip(rows, *found, strict=True):
+        for a, b in zip(ours, theirs, strict=True):
+            largest = 0 if b is None else float(b.double().nan_to_num(0, 0, 0).abs().max())
+            options = {"rtol": 0, "atol": 1e-4 * largest, "equal_nan": True}
+            torch.testing.assert_close(a, b, **options, msg=lambda text, n=name: f"{n}: {text}")

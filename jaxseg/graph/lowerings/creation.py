@@ -172,7 +172,7 @@ def dropout(x: Tensor, rate: Any, train: bool, whole_channels: bool = False) -> 
     if not train or not (is_tensor(rate) or rate):
         return x
     if is_tensor(rate):
-        gain = jnp.where(rate < 1, 1 / (1 - rate), 0)
+        gain: Any = jnp.where(rate < 1, 1 / (1 - rate), 0)
     else:
         gain = 1 / (1 - rate) if rate < 1 else 0
     keep = _kept(x, rate, whole_channels)

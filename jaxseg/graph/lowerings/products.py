@@ -228,11 +228,11 @@ def scaled_dot_product_attention(
     return y.each(zeroed, y.axis) if isinstance(y, Tokens) else zeroed(y)
 
 
-lowers("_softmax", lazy=True)(lambda x, axis, half_to_float: softmax_of_product(x, axis))
-
-
 @lowers("softmax", lazy=True)
 def softmax_of_product(x: Any, axis: int, dtype: Any = None) -> Any:
     if isinstance(x, Product) and x.axis is None and axis % x.ndim >= x.ndim - 2:
         return replace(x, axis=axis % x.ndim - x.ndim)
     return softmax(converted(forced(x), dtype), axis)
+
+
+lowers("_softmax", lazy=True)(lambda x, axis, half_to_float: softmax_of_product(x, axis))

@@ -220,9 +220,6 @@ def zero_where(mask: Tensor, x: Tensor) -> Tensor:
     return elementwise(lambda a, is_set: jnp.where(is_set, 0, a), x, mask, dtype=x.dtype)
 
 
-lowers("_log_softmax")(lambda x, dim, half_to_float: log_softmax(x, dim))
-
-
 @lowers("log_softmax")
 def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     axis = dim % x.ndim
@@ -230,6 +227,9 @@ def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     if _is_split(x, axis):
         return elementwise(jnp.subtract, x, logsumexp(x, axis, True))
     return along(jax.nn.log_softmax, [for_sums(x)], axis, x.shape[axis])
+
+
+lowers("_log_softmax")(lambda x, dim, half_to_float: log_softmax(x, dim))
 
 
 def _running(fn: Callable[..., Any], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
@@ -245,18 +245,16 @@ lowers("cumprod")(partial(_running, jnp.cumprod))
 def topk(
     x: Tensor, count: int, dim: int, largest: bool, ordered: bool = True
 ) -> tuple[Tensor, ...]:
-    def ordered_values(a: Any, axis: int, descending: bool) -> Any:
-        """Equal values keep their order, so that gradients go where the indices say."""
-        if descending:
-            return jnp.flip(jnp.sort(jnp.flip(a, axis), axis), axis)
-        return jnp.sort(a, axis)
+    """The gradient of JAX's own sort has 64-bit indices, at which XLA's partitioner aborts."""
 
-    def first(fn: Callable[..., Any], a: Any, axis: int) -> Any:
-        return jax.lax.slice_in_dim(fn(a, axis, descending=largest), 0, count, axis=axis)
+    def places(a: Any, axis: int) -> Any:
+        order = jnp.argsort(a, axis, descending=largest).astype(np.int32)
+        return jax.lax.slice_in_dim(order, 0, count, axis=axis)
 
-    return tuple(
-        along(partial(first, fn), [x], dim % x.ndim, count) for fn in (ordered_values, jnp.argsort)
-    )
+    def values(a: Any, axis: int) -> Any:
+        return jnp.take_along_axis(a, places(a, axis), axis)
+
+    return tuple(along(fn, [x], dim % x.ndim, count) for fn in (values, places))
 
 
 @lowers("sort")

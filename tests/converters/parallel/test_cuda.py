@@ -148,6 +148,12 @@ def test_the_default_budget_leaves_out_what_pytorch_holds(cuda, monkeypatch):
     assert Devices(None, "12GiB", None)._beside_pytorch(runtime).budget == 12 * 2**30
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.bfloat16])
+def test_tensors_of_any_type_cross(dtype):
+    mask = (torch.arange(X.shape[-1]) % 3).to(dtype)
+    assert_same_run(step, *tiny_twins(lambda net, x: net.conv(x) * mask))
+
+
 def test_integers_of_64_bits_cross_whole():
     def code(net, x, labels):
         return net.conv(x), labels + 1

@@ -83,7 +83,7 @@ def test_a_released_pickle_loads():
     """It was saved after a step, with `memory="1GiB"`, beside a module that took the same step."""
     saved = torch.load(ROOT / "tests/fixtures/spatial-parallel-v1.pt", weights_only=False)
     plain, wrapped = saved["plain"], saved["wrapped"]
-    assert type(wrapped) is jaxseg.SpatialParallel and wrapped.plan(X).budget == 2**30
+    assert isinstance(wrapped, jaxseg.SpatialParallel) and wrapped.plan(X).budget == 2**30
     assert wrapped._engine.devices.precision == "float32"
     assert_same_run(step, plain, wrapped)
 

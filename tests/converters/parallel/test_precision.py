@@ -50,23 +50,31 @@ def test_autocast_and_a_scaler_that_overflows(dtype):
     assert_alike(gradients(wrapped), gradients(plain), 0.05)
 
 
+@pytest.fixture
+def _tf32_settings_are_restored():
+    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    yield
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@pytest.mark.usefixtures("_tf32_settings_are_restored")
 @pytest.mark.parametrize(
     ("precision", "convolutions", "products", "expected"),
     [
-        (None, "tf32", "ieee", ("HIGH", "HIGHEST")),
-        (None, "ieee", "tf32", ("HIGHEST", "HIGH")),
-        ("float32", "tf32", "tf32", ("HIGHEST", "HIGHEST")),
-        ("tf32", "ieee", "ieee", ("HIGH", "HIGH")),
+        (None, True, False, ("HIGH", "HIGHEST")),
+        (None, False, True, ("HIGHEST", "HIGH")),
+        ("float32", True, True, ("HIGHEST", "HIGHEST")),
+        ("tf32", False, False, ("HIGH", "HIGH")),
     ],
 )
 def test_tf32_follows_pytorch_unless_a_precision_is_given(
-    precision, convolutions, products, expected, monkeypatch, runs
+    precision, convolutions, products, expected, runs
 ):
     def code(net, x):
         return net.conv(x).movedim(1, -1) @ net.other.weight.flatten(1)
 
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", convolutions)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", products)
+    torch.backends.cudnn.allow_tf32 = convolutions
+    torch.backends.cuda.matmul.allow_tf32 = products
     with jaxseg.halos("xla"):
         step(tiny_twins(code, dtype=torch.float32, precision=precision)[1], X.float())
     for program in runs[0].function.programs:

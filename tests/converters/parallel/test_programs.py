@@ -71,7 +71,7 @@ def test_a_long_wait_says_what_it_is_for(monkeypatch, caplog):
     monkeypatch.setattr(Runtime, "lower", lambda *args: time.sleep(0.1) or lower(*args))
     model = scaled(2)[1]
     step(model)
-    assert "compiling a training step for a batch of 2 at 13×17" in caplog.text
+    assert "compiling a training step for a batch of 2 at 13x17" in caplog.text
     caplog.clear()
     step(model)
     assert not caplog.text

@@ -135,7 +135,8 @@ def test_running_out_of_memory_takes_the_next_way_to_save_some(work, monkeypatch
 def swin_of_torchvision():
     from torchvision.models.swin_transformer import SwinTransformer
 
-    return SwinTransformer([2, 2], 4, [2], [2], [4, 4], stochastic_depth_prob=0).features
+    swin = SwinTransformer([2, 2], 4, [2], [2], [4, 4], stochastic_depth_prob=0)
+    return nn.Sequential(swin.features, swin.permute)
 
 
 def swin_of_monai():
