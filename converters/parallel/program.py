@@ -56,7 +56,7 @@ class Program:
         has_doubles |= any(array.dtype == np.float64 for array in arrays)
         self._wide = np.dtype(np.float64 if has_doubles else np.float32)
         self.has_64_bits = has_doubles or any(array.dtype == np.int64 for array in arrays)
-        self.has_64_bits |= self._has_long_numbers(listing.numbers)
+        self.has_64_bits |= _has_long_numbers(listing.numbers)
 
         self.bundles: dict[str, list[int]] = {}
         self.apart: list[int] = []
@@ -88,7 +88,7 @@ class Program:
 
     def serves(self, numbers: Sequence[float]) -> bool:
         """Whether it can run with these values of the listing's numbers."""
-        if self._has_long_numbers(numbers) and not self.has_64_bits:
+        if _has_long_numbers(numbers) and not self.has_64_bits:
             return False
         return self.changed(numbers).issubset(self.open_numbers)
 
@@ -98,10 +98,6 @@ class Program:
             return set()
         pairs = enumerate(zip(numbers, self.listing.numbers, strict=True))
         return {position for position, (new, old) in pairs if new != old}
-
-    def _has_long_numbers(self, numbers: Sequence[float]) -> bool:
-        values = (numbers[position] for position in self.open_numbers)
-        return any(type(value) is int and abs(value) >= 2**31 for value in values)
 
     def number_arrays(self, numbers: Sequence[float]) -> dict[str, np.ndarray]:
         """The open numbers, as the tensors that it takes them in."""
@@ -201,6 +197,10 @@ def pack_name(position: int) -> str:
 def stand_in_image(dims: int) -> np.ndarray:
     """For a program that reads no image, since the runtime takes its mesh from one."""
     return np.zeros((1,) * (dims + 2), np.float32)
+
+
+def _has_long_numbers(numbers: Sequence[float]) -> bool:
+    return any(type(value) is int and abs(value) >= 2**31 for value in numbers)
 
 
 def _leaf_reference(position: int, place: int | None = None) -> Ref:

@@ -237,4 +237,13 @@ def max_unpool(x: jax.Array, indices: jax.Array, window: Stencil, size: Sequence
 
 
 def _claim(y: jax.Array, value: jax.Array, index: jax.Array, *here: jax.Array) -> jax.Array:
-    return jnp.where(index == sum(here), value, y)
+    return jnp.where(index == sum(here), overwritten(y, value), y)
+
+
+@jax.custom_jvp
+def overwritten(old: jax.Array, new: jax.Array) -> jax.Array:
+    """`new`. When PyTorch unpools, every value that is written to a place gets its gradient."""
+    return new
+
+
+overwritten.defjvps(lambda slope, *_: slope, lambda slope, *_: slope)

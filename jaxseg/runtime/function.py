@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.ops.numerics import always
+from jaxseg.ops.numerics import always, keeping_64_bits
 from jaxseg.runtime import disk_cache
 from jaxseg.runtime.remat import rematerialised
 from jaxseg.runtime.runtime import Executable, Runtime
@@ -109,7 +109,8 @@ class WholeFunction:
                 for a, sharding in zip(forward.lowered.out_info[2], shardings, strict=True)
             ]
             cotangents = [self._blank(y, self._is_map(y)) for y in self._floats(self._outputs)]
-            add_program(self._backward, tensors, maps, activations, cotangents)
+            with keeping_64_bits(activations):
+                add_program(self._backward, tensors, maps, activations, cotangents)
         if path and not stored:
             shapes = [y.shape for y in jax.tree.leaves(self._outputs)]
             disk_cache.store(path, disk_cache.Entry(exported, {"halos": tallies, "shapes": shapes}))
@@ -150,7 +151,8 @@ class WholeFunction:
             if _is_float(y)
         ]
         backward = self.programs[1].compiled
-        gradients, of_maps = backward(saved.tensors, saved.maps, saved.activations, placed)
+        with keeping_64_bits(saved.activations):
+            gradients, of_maps = backward(saved.tensors, saved.maps, saved.activations, placed)
         maps = [self._problem.maps[number] for number in self._problem.varied_maps]
         return gradients, list(map(self._result, of_maps, maps))
 
@@ -192,7 +194,7 @@ class WholeFunction:
         for leaf in leaves:
             if id(leaf) not in numbers:
                 numbers[id(leaf)] = len(numbers)
-                array = jnp.asarray(leaf)
+                array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
                 is_map = self._is_map(array) and len(array) == self._problem.maps[0].shape[0]
                 activations.append(transfer.pad(array) if is_map else array)
                 self._real_shapes.append(array.shape if is_map else None)

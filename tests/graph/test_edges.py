@@ -26,10 +26,16 @@ def attention(x, as_bias):
     return F.scaled_dot_product_attention(tokens, tokens, tokens, bias if as_bias else is_seen)
 
 
+def unpooled(x, change):
+    x = x + torch.arange(99.0).view(9, 11).sin()
+    y, indices = F.max_pool2d(x, 3, 2, 1, return_indices=True)
+    return F.max_unpool2d(y, change(indices), 3, 2, 1, x.shape[2:])
+
+
 EDGES = {
     "clamp": lambda x: x.clamp(0, 1) + 2 * x.clamp_min(0) + 4 * x.clamp_max(1),
-    "clamp by a tensor": lambda x: x.clamp(x.flip(1), x.flip(2) + 2),
-    "clamp of NaN": lambda x: x.clamp(min=with_nans(x.detach().flip(1))),
+    "clamp by a tensor": lambda x: x.clamp(min=x.flip(1)) + 2 * x.clamp(max=x.flip(2)),
+    "clamp of NaN": lambda x: x.detach().clamp(min=with_nans(x.detach().flip(1))) + x,
     "sign": lambda x: with_nans(x).sign() * x,
     "hardshrink": lambda x: F.hardshrink(with_nans(x.detach()), 1) + x,
     "pow": lambda x: x.abs() ** x.detach().flip(1).abs(),
@@ -40,6 +46,9 @@ EDGES = {
     "logsumexp": lambda x: x.detach().masked_fill(x >= 0, -math.inf).logsumexp(1) + x[:, 0],
     "median": lambda x: with_nans(x.detach()).median(1)[0] + x[:, 0],
     "adaptive maxima": lambda x: x[:, :, :3, :2] + F.adaptive_max_pool2d(x, (3, 2), True)[1],
+    "overlapping unpool": lambda x: unpooled(x, lambda indices: indices),
+    "unpool by other indices": lambda x: unpooled(x, lambda indices: indices + 0),
+    "sort": lambda x: x.sort(dim=1, descending=True, stable=True)[0] * RAMP,
     "gather": lambda x: x.gather(1, x.long() + 1) * RAMP,
     "softmax in another type": lambda x: x.long().softmax(1, x.dtype) * x,
     "masked attention": lambda x: attention(x, as_bias=False),

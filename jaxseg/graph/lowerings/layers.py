@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -103,8 +104,11 @@ def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unu
     def scatter(values: Any, places: Any) -> Any:
         rows = math.prod(values.shape[:-dims])
         blank = jnp.zeros((rows, math.prod(size)), values.dtype)
-        filled = blank.at[jnp.arange(rows)[:, None], places.reshape(rows, -1)]
-        return filled.set(values.reshape(rows, -1)).reshape(*values.shape[:-dims], *size)
+        flat = values.reshape(rows, -1)
+        columns = places.reshape(rows, -1).astype(np.int32)
+        targets = blank.at[np.arange(rows, dtype=np.int32)[:, None], columns]
+        filled = pool.overwritten(targets.add(flat), targets.set(jax.lax.stop_gradient(flat)))
+        return filled.reshape(*values.shape[:-dims], *size)
 
     return apply(plain(x), plain(indices), fn=scatter)
 

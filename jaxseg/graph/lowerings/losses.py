@@ -15,7 +15,7 @@ from jaxseg.graph.tensor import Tensor, elementwise, for_sums, is_float, is_tens
 _NONE, _MEAN, _SUM = range(3)
 # PyTorch cuts a logarithm off here, and the divisor of its derivative.
 _LEAST_LOG = -100
-_LEAST_DIVISOR = 1e-12
+_LEAST_DIVISOR = float(np.float32(1e-12))
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:

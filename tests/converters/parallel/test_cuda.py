@@ -15,6 +15,7 @@ import jaxseg
 from jaxseg.converters.parallel import crossing
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.tape import Layout
+from jaxseg.runtime import disk_cache
 from jaxseg.runtime.runtime import Runtime
 from tests.converters.parallel.helpers import (
     X,
@@ -154,9 +155,28 @@ def test_tensors_of_any_type_cross(dtype):
     assert_same_run(step, *tiny_twins(lambda net, x: net.conv(x) * mask))
 
 
+@pytest.mark.parametrize("is_kept_on_disk", [True, False])
+def test_integers_of_64_bits_reach_the_backward_pass_whole(is_kept_on_disk, monkeypatch):
+    def code(net, x):
+        large = (x * 2.0**40).long()
+        small = large.min() % 5
+        y = net.other(net.conv(x) * (large % 7 + (large >> 38)))
+        return net.conv(y.sin() * (large % 11 + small)), large
+
+    def loop(model):
+        y, large = model(X.float())
+        y.square().mean().backward()
+        assert torch.equal(large, (X.float() * 2**40).long())
+        return [y]
+
+    if not is_kept_on_disk:
+        monkeypatch.setattr(disk_cache, "folder", lambda: None)
+    assert_same_run(loop, *tiny_twins(code, dtype=torch.float32), 1e-5)
+
+
 def test_integers_of_64_bits_cross_whole():
     def code(net, x, labels):
-        return net.conv(x), labels + 1
+        return net.conv(x) * 2**40, labels + 1
 
     labels = X.argmax(1) * 2**40
     theirs, ours = (model(X.float(), labels) for model in tiny_twins(code, dtype=torch.float32))
