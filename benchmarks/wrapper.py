@@ -19,9 +19,12 @@ from benchmarks.speed import machine
 _STEPS = """
 import json, sys, time
 import jaxseg, segmentation_models_pytorch as smp, torch
-devices, side, steps = map(int, sys.argv[1:])
+devices, side, steps, narrowing = map(int, sys.argv[1:])
 torch.manual_seed(0)
 model = smp.Unet("resnet34", encoder_weights=None, classes=2)
+for tensor in (*model.parameters(), *model.buffers()):
+    kept = [slice(size // narrowing if size >= 16 else size) for size in tensor.shape]
+    tensor.data = tensor.data[tuple(kept)].clone()
 if devices:
     jaxseg.use_cpu_devices(devices)
     model = jaxseg.SpatialParallel(model)
@@ -38,20 +41,30 @@ print(json.dumps(times))
 """
 
 
-def steps(python: str, cache: Path, devices: int, side: int, count: int) -> list[list[float]]:
-    """In a new process. With no devices, the model is not wrapped."""
+def steps(
+    python: str, cache: Path, devices: int, side: int, count: int, narrowing: int = 1
+) -> list[list[float]]:
+    """In a new process. With no devices it is not wrapped. Widths are divided by `narrowing`."""
     environment = {**os.environ, "XDG_CACHE_HOME": str(cache), "JAX_PLATFORMS": "cpu"}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    command = [python, "-c", _STEPS, *map(str, (devices, side, count))]
-    return json.loads(subprocess.check_output(command, cwd=cache, env=environment))
+    command = [
+        python,
+        "-P",
+        "-W",
+        "ignore",
+        "-c",
+        _STEPS,
+        *map(str, (devices, side, count, narrowing)),
+    ]
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def costs(python: str) -> list[float]:
-    """The seconds of a first step, of the first after a restart, and of the host in a warm one."""
+    """The seconds of a first step, of the first after a restart, and of the host in warm ones."""
     with tempfile.TemporaryDirectory() as folder:
         first, restarted = (steps(python, Path(folder), 2, 256, 1)[0][0] for _ in range(2))
-        host = min(thread for _, thread in steps(python, Path(folder), 4, 32, 12))
-    return [first, restarted, host]
+        runs = [steps(python, Path(folder), 4, 32, 12, narrowing) for narrowing in (16, 1)]
+    return [first, restarted, *(min(thread for _, thread in run) for run in runs)]
 
 
 def main() -> None:
@@ -61,12 +74,14 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         plain = min(process for process, _ in steps(sys.executable, Path(folder), 0, 256, 5))
-    table = report.Table("", "First step", "After a restart", "Host's work in a warm step")
+    table = report.Table(
+        "", "First step", "After a restart", "Host, tiny tensors", "Host, full widths"
+    )
     for name, python in (("This install", sys.executable), ("The other", arguments.against)):
         if python is not None:
-            *waits, host = costs(python)
-            cells = [f"{seconds:.1f} s, {seconds / plain:.1f}×" for seconds in waits]
-            table.add(name, *cells, f"{1000 * host:.0f} ms")
+            seconds = costs(python)
+            waits = [f"{wait:.1f} s, {wait / plain:.1f}×" for wait in seconds[:2]]
+            table.add(name, *waits, *(f"{1000 * work:.0f} ms" for work in seconds[2:]))
     caption = f"{machine()} A step in PyTorch takes {plain:.2f} s."
     print(caption)
     if arguments.write:

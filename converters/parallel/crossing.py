@@ -1,6 +1,6 @@
 """Tensors between PyTorch and JAX: by DLPack where both see the device, or else by the host.
 
-Each side gets a copy of its own, since PyTorch writes in place and JAX assumes that nobody does.
+Each side has memory of its own, since PyTorch writes in place and JAX assumes that nobody does.
 """
 
 import math
@@ -16,6 +16,9 @@ from jax.sharding import Mesh
 
 from jaxseg.converters.parallel.tape import Layout
 from jaxseg.sharding import transfer
+
+# JAX's CPU devices read an array in place if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
 
 
 @contextmanager
@@ -66,7 +69,8 @@ class Pack:
 
     def __init__(self, tensors: Sequence[torch.Tensor], platform: str) -> None:
         self.shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        flat = _blank(sum(map(math.prod, self.shapes)), like=tensors[0])
+        torch.cat([tensor.reshape(-1) for tensor in tensors], out=flat)
         self._flat = flat.to(narrowest_type(flat))
         self.array = _handed_over(self._flat, platform)
         self._copies: dict[Mesh, jax.Array] = {}
@@ -91,6 +95,15 @@ class Pack:
         return self._copies[mesh]
 
 
+def _blank(size: int, like: torch.Tensor) -> torch.Tensor:
+    """On the host it is NumPy's memory, whose huge pages are filled several times faster."""
+    if not like.is_cpu:
+        return like.new_empty(size)
+    memory = torch.from_numpy(np.empty(size * like.itemsize + _ALIGNMENT, np.uint8))
+    start = -memory.data_ptr() % _ALIGNMENT
+    return memory[start : start + size * like.itemsize].view(like.dtype)
+
+
 def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> torch.Tensor:
     """A new tensor with the values of an array, which is channels-last if it `is_map`."""
     result = torch.empty(layout.shape, dtype=layout.dtype, device=device)
@@ -111,9 +124,13 @@ def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> 
 
 
 def unpacked(array: Any, layouts: Sequence[Layout], device: torch.device) -> list[torch.Tensor]:
-    """The tensors that lie end to end in an array. They share one new block of memory."""
+    """The tensors that lie end to end in an array, which nothing else may read afterwards."""
     sizes = [math.prod(layout.shape) for layout in layouts]
-    flat = to_torch(array, Layout((sum(sizes),), (1,), layouts[0].dtype), device, is_map=False)
+    dtype = layouts[0].dtype
+    if isinstance(array, jax.Array) and next(iter(array.devices())).platform == "cpu":
+        flat = _seen_by_torch(array.addressable_data(0)).to(device, dtype)
+    else:
+        flat = to_torch(array, Layout((sum(sizes),), (1,), dtype), device, is_map=False)
     pieces = flat.split(sizes)
     # Through `.data` they are no views to autograd, which would refuse `grad.detach_()`.
     return [piece.view(layout.shape).data for piece, layout in zip(pieces, layouts, strict=True)]

@@ -119,17 +119,16 @@ def test_few_buffers_cross_and_only_those_that_changed(monkeypatch):
     sent = {}
     fetched = []
     on = crossing.Pack.on
-    to_torch = crossing.to_torch
+    seen = crossing._seen_by_torch
     monkeypatch.setattr(
         crossing.Pack, "on", lambda pack, mesh: sent.setdefault(pack, on(pack, mesh))
     )
-    monkeypatch.setattr(
-        crossing, "to_torch", lambda *args, **kwargs: fetched.append(1) or to_torch(*args, **kwargs)
-    )
+    monkeypatch.setattr(crossing, "_seen_by_torch", lambda x: fetched.append(x) or seen(x))
     model = twins(build, devices=2)[1]
     step(model)
-    # The trained weights, the frozen ones and the statistics go. All but the frozen come back.
-    assert (len(sent), len(fetched)) == (3, 3)
+    # The trained weights, the frozen ones and the statistics go. The gradients, the statistics
+    # and each device's part of the output come back.
+    assert (len(sent), len(fetched)) == (3, 4)
     step(model)
     assert len(sent) == 4
     model[1][0].weight.data += 1
