@@ -166,9 +166,9 @@ def branch_on_values(m, y, x):
 def picked_by_mask(m, y, x):
     z = m.conv(y)
     flat = z.flatten(2)
-    positive = z[z > 0].mean()
+    upper_half = z[z > z.mean()].mean()
     z *= 0.5
-    return flat.view_as(y) + positive + y
+    return flat.view_as(y) + upper_half + y
 
 
 @idiom()
