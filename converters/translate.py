@@ -285,7 +285,8 @@ class _Translator:
                 + "".join(f"\n  {line}" for line in missing)
                 + "\nWrite those lines with other ops, or move them out of the model."
             )
-        graph = {"nodes": [self.nodes[old] for old in numbers], **json.loads(json.dumps(fields))}
+        # Several nodes may share one reference. In the copy each has its own, to renumber once.
+        graph = json.loads(json.dumps({"nodes": [self.nodes[old] for old in numbers], **fields}))
         for reference in list(_references(graph)):
             reference["node"] = numbers[reference["node"]]
         return Translation(graph, [self.examples[old] for old in numbers])

@@ -8,7 +8,7 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -20,9 +20,6 @@ from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.sources import detached
 from jaxseg.converters.parallel.tape import Layout, mapped
 from jaxseg.errors import JaxsegError
-
-if TYPE_CHECKING:
-    from jaxseg.converters.parallel.recorder import Recorder
 
 _Tensor: Any = torch.Tensor
 # What a tensor tells without its values.
@@ -39,7 +36,9 @@ METADATA = {
 
 
 class _ThisThread(threading.local):
-    recorder: "Recorder | None" = None
+    """Holds the `Recorder` of the call that this thread is in, if it is in one."""
+
+    recorder: Any = None
 
 
 this_thread = _ThisThread()
@@ -48,7 +47,7 @@ this_thread = _ThisThread()
 class Activation(torch.Tensor):
     """The methods here are those that are no ops, or that concern autograd."""
 
-    record: Record
+    record: Record[Segment]
 
     @staticmethod
     def of(
@@ -129,6 +128,17 @@ class Activation(torch.Tensor):
         vars(other).update({**vars(self), "record": other.record})
         return other
 
+    def outlive(self) -> None:
+        """Get ready to be used after the segment has closed."""
+        segment = self.record.segment
+        assert segment is not None
+        number = segment.number_of(self.record)
+        if segment.junction is None or not segment.has_gradient(number):
+            return
+        # An `autograd.Function` looks at the history that autograd itself has for its inputs.
+        with torch.inference_mode(False), torch.enable_grad():
+            segment.junction.attach(self, number, keeps_alive=False)
+
     def __getattr__(self, name: str) -> Any:
         """An output has the notes of the image's subclass, such as MONAI's `meta`."""
         tensor = vars(self)["record"].tensor if "record" in vars(self) else None
@@ -136,7 +146,7 @@ class Activation(torch.Tensor):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         return getattr(tensor, name)
 
-    def owner(self) -> "Activation":
+    def owner(self) -> Any:
         """An activation for all the memory that this is a view of."""
         record = self.record
         assert record.segment is not None

@@ -61,7 +61,7 @@ class BackwardPass:
             self._reached = self._tape.upstream(self._cotangents, by_gradient=True)
             return
         segment.backward_pass = self
-        recorder = Recorder(segment.engine, segment)
+        recorder = Recorder(segment)
         self._reached = set(self._cotangents)
         with recorder.recording():
             for number in reversed(range(self._length)):

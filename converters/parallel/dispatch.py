@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -25,9 +25,6 @@ from jaxseg.converters.parallel.tape import (
 )
 from jaxseg.converters.torch_private import schema
 from jaxseg.graph.program import Ref
-
-if TYPE_CHECKING:
-    from jaxseg.converters.parallel.engine import Engine
 
 aten = torch.ops.aten
 # Each makes a tensor of a given size, with the type and device of its first argument.
@@ -52,9 +49,9 @@ _TO_FLOAT32 = Op("to.dtype", [Ref(0), "float32"], dtype="float32")
 class Dispatcher(torch_private.DispatchMode):
     """Records ops on one segment after another."""
 
-    def __init__(self, engine: "Engine", segment: Segment) -> None:
+    def __init__(self, segment: Segment) -> None:
         super().__init__()
-        self._engine = engine
+        self._engine = segment.engine
         self._segment = segment
         self._images: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 

@@ -80,7 +80,7 @@ class Engine:
             if id(y) not in inner:
                 return tensor
             y.record.tensor = tensor
-            y.record.outlive(y)
+            y.outlive()
             return y
 
         return nested.mapped(result, returned) if outputs else result
@@ -103,9 +103,8 @@ class Engine:
         tensors = list(nested.tensors((args, kwargs)).values())
         images = _images(tensors)
         first = next(iter([*images, *tensors]), None)
-        recorder = Recorder(
-            self, self.new_segment(torch.device("cpu") if first is None else first.device)
-        )
+        home = torch.device("cpu") if first is None else first.device
+        recorder = Recorder(self.new_segment(home))
         for image in images:
             recorder.dispatcher.note_image(image)
         recorder.segment.tape.image_shape = images[0].shape if images else None

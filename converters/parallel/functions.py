@@ -71,7 +71,7 @@ def _forward(recorder: Recorder, forward: Any, *args: Any, **kwargs: Any) -> Any
         except RuntimeError as error:
             if "data pointer" not in str(error):  # It calls a compiled extension.
                 raise
-    recorder.engine.notice_whole(function.__name__, lines.of_function(forward))
+    recorder.segment.engine.notice_whole(function.__name__, lines.of_function(forward))
     with recorder.paused(), torch.set_grad_enabled(had_grad):
         outputs = function.apply(*mapped(in_pytorch, inputs), **kwargs)
     return mapped(partial(_as_activation, recorder), outputs)

@@ -2,21 +2,20 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from jaxseg.converters.aliasing import Cell
 from jaxseg.converters.parallel import torch_private
-from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.tape import Layout
 from jaxseg.errors import JaxsegError
 
-if TYPE_CHECKING:
-    from jaxseg.converters.parallel.activation import Activation
+# A record only points to its segment, which is built on records.
+SegmentT = TypeVar("SegmentT")
 
 
-class Record:
+class Record(Generic[SegmentT]):
     """The state of one activation, kept apart because a tensor's own attributes are the user's.
 
     Attributes:
@@ -29,9 +28,9 @@ class Record:
             was read before its segment was cut.
     """
 
-    def __init__(self, segment: Segment, cell: Cell, layout: Layout, owner: Layout) -> None:
-        self._held: Segment | None = segment
-        self._segment: Callable[[], Segment | None] = weakref.ref(segment)
+    def __init__(self, segment: SegmentT, cell: Cell, layout: Layout, owner: Layout) -> None:
+        self._held: SegmentT | None = segment
+        self._segment: Callable[[], SegmentT | None] = weakref.ref(segment)
         self.cell = cell
         self.layout = layout
         self.owner = owner
@@ -42,22 +41,11 @@ class Record:
         self.has_lost_history = False
 
     @property
-    def segment(self) -> Segment | None:
+    def segment(self) -> SegmentT | None:
         """None once `tensor` is all that is left, as it is after a write to that."""
         if self.tensor is not None and torch_private.version(self.tensor) != self.version:
             self.become(self.tensor)
         return self._segment()
-
-    def outlive(self, activation: "Activation") -> None:
-        """Get ready to be used after the segment has closed."""
-        segment = self.segment
-        assert segment is not None
-        number = segment.number_of(self)
-        if segment.junction is None or not segment.has_gradient(number):
-            return
-        # An `autograd.Function` looks at the history that autograd itself has for its inputs.
-        with torch.inference_mode(False), torch.enable_grad():
-            segment.junction.attach(activation, number, keeps_alive=False)
 
     def require_whole_gradient(self) -> None:
         if self.has_lost_history:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,9 +20,6 @@ from jaxseg.converters.parallel.dispatch import Dispatcher
 from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.tape import mapped, tensors_in
 from jaxseg.converters.torch_private import ignoring_subclasses
-
-if TYPE_CHECKING:
-    from jaxseg.converters.parallel.engine import Engine
 
 
 class _Kind(enum.Enum):
@@ -68,10 +65,9 @@ class Recorder(TorchFunctionMode):
         applying: The `autograd.Function` that is about to run, and whether autograd was on.
     """
 
-    def __init__(self, engine: "Engine", segment: Segment) -> None:
+    def __init__(self, segment: Segment) -> None:
         super().__init__()
-        self.engine = engine
-        self.dispatcher = Dispatcher(engine, segment)
+        self.dispatcher = Dispatcher(segment)
         self.applying: tuple[Any, bool] | None = None
         self._has_cuda = torch.cuda.is_available()
 

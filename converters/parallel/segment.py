@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -16,22 +16,51 @@ from jaxseg.converters.aliasing import Cell
 from jaxseg.converters.parallel import crossing, torch_private
 from jaxseg.converters.parallel.autograd import Junction
 from jaxseg.converters.parallel.bounds import Bounds
+from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.listing import Request
+from jaxseg.converters.parallel.record import Record
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.snapshots import Snapshots
 from jaxseg.converters.parallel.sources import Source, Sources
 from jaxseg.converters.parallel.tape import Layout, Tape
 from jaxseg.converters.parallel.taps import Repeat, Tap
-
-if TYPE_CHECKING:
-    from jaxseg.converters.parallel.activation import Activation
-    from jaxseg.converters.parallel.backward import BackwardPass
-    from jaxseg.converters.parallel.engine import Engine
-    from jaxseg.converters.parallel.record import Record
+from jaxseg.converters.parallel.usage import Usage
 
 # A value of up to this many numbers, such as a loss, is cheap to keep.
 _SMALL = 4096
 _ONE_INDEX = Layout((), (), torch.int64)
+
+
+class EngineLike(Protocol):
+    """What a segment and its recorder need of the `Engine`."""
+
+    devices: Devices
+    usage: Usage
+    last_packs: Sequence[crossing.Pack]
+
+    def new_segment(self, home: torch.device) -> "Segment": ...
+    def prepare(self, segment: "Segment", request: Request) -> Run: ...
+    def backward(self, segment: "Segment", cotangents: dict[int, torch.Tensor]) -> Any: ...
+    def notice_whole(self, what: str, line: str) -> None: ...
+
+
+class ActivationLike(Protocol):
+    """What a segment needs of an `Activation`."""
+
+    record: Record["Segment"]
+    device: torch.device
+
+    def in_pytorch(self) -> torch.Tensor: ...
+    def outlive(self) -> None: ...
+    def observe_gradient(self) -> None: ...
+    def owner(self) -> torch.Tensor: ...
+    def become_view_of(self, owner: torch.Tensor) -> None: ...
+
+
+class BackwardPassLike(Protocol):
+    """What a segment needs of a `BackwardPass`."""
+
+    def find_gradients(self, numbers: Iterable[int], /) -> None: ...
 
 
 class Segment:
@@ -47,7 +76,7 @@ class Segment:
         run: The latest run that a backward pass could start from.
     """
 
-    def __init__(self, engine: "Engine", home: torch.device) -> None:
+    def __init__(self, engine: EngineLike, home: torch.device) -> None:
         self.engine = engine
         self.home = home
         self.tape = Tape()
@@ -56,14 +85,14 @@ class Segment:
         self.taps: dict[int, Tap] = {}
         self.repeats: list[Repeat] = []
         self.checks: dict[int, tuple[int, Bounds]] = {}
-        self.retained: list[Activation] = []
-        self.backward_pass: BackwardPass | None = None
+        self.retained: list[ActivationLike] = []
+        self.backward_pass: BackwardPassLike | None = None
         self.forward_length: int | None = None
         self.junction: Junction | None = None
         self.run: Run | None = None
         self.has_had_backward = False
         self.saved: list[Cell] = []
-        self._activations: list[weakref.ref[Activation]] = []
+        self._activations: list[weakref.ref[ActivationLike]] = []
         # By step: an array on the devices, or a tensor that no one else has.
         self._results: dict[int, Any] = {}
         self._structure = 0
@@ -72,16 +101,16 @@ class Segment:
     def is_open(self) -> bool:
         return self.forward_length is None
 
-    def track(self, activation: "Activation") -> None:
+    def track(self, activation: ActivationLike) -> None:
         self._activations.append(weakref.ref(activation))
 
-    def alive(self) -> list["Activation"]:
+    def alive(self) -> list[ActivationLike]:
         """The activations that Python still holds."""
         activations = [each for reference in self._activations if (each := reference()) is not None]
         self._activations = list(map(weakref.ref, activations))
         return [each for each in activations if each.record.segment is self]
 
-    def number_of(self, record: "Record") -> int:
+    def number_of(self, record: Record) -> int:
         """The step that gives an activation's present value."""
         return self.tape.memory.read(record.cell).to
 
@@ -105,7 +134,7 @@ class Segment:
             with self.sources.changing(source.tensor for _, source in writes):
                 self._write(writes)
 
-    def close(self, wanted: Sequence["Activation"] = (), writes: bool = True) -> None:
+    def close(self, wanted: Sequence[ActivationLike] = (), writes: bool = True) -> None:
         """End the recording. Run what the `wanted` activations and the `writes` depend on."""
         request, written = self.seal(wanted, writes)
         with torch_private.plain_pytorch():
@@ -114,7 +143,7 @@ class Segment:
             self._write(written)
 
     def seal(
-        self, wanted: Sequence["Activation"], writes: bool = True
+        self, wanted: Sequence[ActivationLike], writes: bool = True
     ) -> tuple[Request, list[tuple[int, Source]]]:
         """End the recording. Gives what to run, and the step that gives each write its value."""
         with torch_private.plain_pytorch():
@@ -127,7 +156,7 @@ class Segment:
             returned = set(map(id, wanted))
             kept = [each for each in alive if id(each) not in returned]
             for activation in kept:
-                activation.record.outlive(activation)
+                activation.outlive()
             for activation in self.retained:
                 activation.observe_gradient()
             self.retained = []
@@ -151,13 +180,13 @@ class Segment:
         self.close(wanted)
         with torch_private.plain_pytorch():
             for activation in wanted:
-                activation.record.outlive(activation)
+                activation.outlive()
         read = {source for step in self.tape.steps if step.requires_grad for source in step.inputs}
         for view in views:
             view.record.has_lost_history = self.number_of(view.record) in read
             view.become_view_of(owners[view.record.cell.root])
 
-    def _shares_memory(self, record: "Record", alive: Sequence["Activation"]) -> bool:
+    def _shares_memory(self, record: Record, alive: Sequence[ActivationLike]) -> bool:
         """Whether this is a view through which a later write could come, or could be seen."""
         root = record.cell.root
         if (
@@ -169,7 +198,7 @@ class Segment:
         relatives = sum(each.record.cell.root is root for each in alive)
         return relatives > 1 or self.sources.tensor_of(root) is not None
 
-    def tensor_of(self, record: "Record", device: torch.device, is_late: bool) -> torch.Tensor:
+    def tensor_of(self, record: Record, device: torch.device, is_late: bool) -> torch.Tensor:
         """A closed activation's value with its history. It `is_late` if no call returned it."""
         number = self.number_of(record)
         with torch_private.plain_pytorch():
@@ -185,7 +214,7 @@ class Segment:
                 tensor = tensor.clone() if tensor.is_inference() else tensor
                 return self.junction.attach(tensor, number, not self.has_had_backward)
 
-    def inner(self, activations: Sequence["Activation"]) -> list["Activation"]:
+    def inner(self, activations: Sequence[ActivationLike]) -> list[ActivationLike]:
         """Those of a closed segment's that get a part of their gradient from within it."""
         alive = self.alive()
         if self.junction is None or len(alive) == 1:
