@@ -91,10 +91,20 @@ def equations_key(
             numbers[a] if isinstance(a, Var) else (a.aval, np.asarray(a.val).tobytes())
             for a in equation.invars
         )
-        key.append((equation.primitive, operands, *equation.params.items()))
+        parameters = [(name, _hashable(value)) for name, value in equation.params.items()]
+        key.append((equation.primitive, operands, *parameters))
         for var in equation.outvars:
             numbers[var] = len(numbers)
     return *key, tuple(numbers[var] for var in wanted)
+
+
+def _hashable(value: object) -> object:
+    """A value that has no hash is equal only to itself."""
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return value
 
 
 def as_data(closed: ClosedJaxpr) -> list[Any]:

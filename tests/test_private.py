@@ -67,6 +67,10 @@ def test_equations_have_one_key_only_if_they_do_the_same():
     assert key(lambda x: jnp.sin(x) * 2) == key(lambda y: jnp.sin(y) * 2)
     assert key(lambda x: jnp.sin(x) * 2) != key(lambda x: jnp.sin(x) * 3)
     assert key(lambda x: jnp.sin(x) - x) != key(lambda x: x - jnp.sin(x))
+    # JAX holds such an argument in a wrapper that has no hash.
+    scaled = jax.custom_vjp(lambda factor, x: x, nondiff_argnums=(0,))
+    scaled.defvjp(lambda factor, x: (x, None), lambda factor, _, g: (factor * g,))
+    assert len({key(lambda x: scaled(2, x)), key(lambda x: scaled(3, x))}) == 2
 
 
 def test_hosts_can_exchange_values():
