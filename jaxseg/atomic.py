@@ -15,8 +15,9 @@ from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
 
 # What marks a folder as one that jaxseg writes. Any other folder holds somebody's files.
-_OUR_SUFFIXES = (".jaxseg", ".zarr")
-_OUR_FILES = ("manifest.json", "zarr.json", ".zarray", ".zgroup")
+SLICES_FILE = ".jaxseg-slices.json"
+_OUR_SUFFIXES = (".jaxseg", ".zarr", ".n5")
+_OUR_FILES = ("manifest.json", "zarr.json", ".zarray", ".zgroup", SLICES_FILE)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # This process's half-written outputs and its locks, which `abandon` removes.

@@ -10,6 +10,7 @@ import numpy as np
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import find_cases, from_array
+from jaxseg.io.axes import Reading
 from jaxseg.lazy import in_memory
 from jaxseg.models.base import Model
 from jaxseg.pipeline.intake import Intake, prepare
@@ -42,10 +43,11 @@ class Predictor(NetworkRunner):
             accelerators use "xla" unless only "manual" fits, and CPU devices use "manual".
     """
 
-    def segment(self, image: Any) -> np.ndarray:
+    def segment(self, image: Any, *, series: int | str | None = None) -> np.ndarray:
         """The mask of one raw image or volume: an array, a Pillow image, or a file's path.
 
         With the decision "none", it is the network's image, in the input's units and type.
+        `series` picks one of a file's several images, by its number or its name.
         """
         model: Any = self.model
         if hasattr(image, "getexif"):
@@ -61,7 +63,9 @@ class Predictor(NetworkRunner):
             shape = np.shape(image) if np.ndim(image) > 2 else (*np.shape(image), 1)
             intake = Intake(getattr(model, "recipe", Recipe()), len(shape) - 1, shape[-1])
         if is_file:
-            case, *others = find_cases([Path(image)], intake.recipe.channel_files)
+            intake = replace(intake, reading=Reading(None if series is None else str(series)))
+            stacks_slices = intake.wanted.stacks_slices
+            case, *others = find_cases([Path(image)], intake.recipe.channel_files, stacks_slices)
             if others:
                 raise JaxsegError(f"{image} holds several images. Give one of them.")
             opened = case.open(intake.wanted)

@@ -262,6 +262,8 @@ class Procedure:
             raise Unsupported("reverse_indexing")
         if reverse_indexing is False and kind != "itk":
             self.fields["picture_axes"] = "yx"
+        if kind == "itk":
+            self.fields["millimetres"] = True
         return []
 
     def after(self, transform: Component, key: str) -> None:

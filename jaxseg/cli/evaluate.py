@@ -26,6 +26,7 @@ def evaluate(
     ] = 1.0,
     axes: Axes = None,
     series: file_flags.Series = None,
+    mask_series: file_flags.MaskSeries = None,
     level: file_flags.Level = None,
     nodata: file_flags.Nodata = None,
     input_spacing: file_flags.InputSpacing = None,
@@ -59,11 +60,10 @@ def evaluate(
     reading = file_flags.parse_reading(series, level, nodata, input_spacing)
     network = options.open_model(model, trust, overrides, layout)
     predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
-    pairing = Pairing(
-        image_suffix, mask_suffix, skip_unlabelled, file_flags.parse_align(align_by_header)
-    )
-    pairs = find_pairs(images, masks, network.recipe.channel_files, pairing)
     intake = Intake.of(network, axes, reading)
+    align = file_flags.parse_align(align_by_header)
+    pairing = Pairing(image_suffix, mask_suffix, skip_unlabelled, align, mask_series, intake.wanted)
+    pairs = find_pairs(images, masks, network.recipe.channel_files, pairing)
     if network.recipe.decision == "none":
         found = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes), data_range)
         peak = (

@@ -1,10 +1,11 @@
 """The flags that say what files hold, and which of them go together."""
 
-import math
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jaxseg import lengths
 from jaxseg.errors import JaxsegError
 
 if TYPE_CHECKING:
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
 
 Series = Annotated[
     str | None,
-    typer.Option(help="Of several DICOM stacks, the one with this number, UID or description."),
+    typer.Option(help="Of several images in one file, the one with this number or name, or all."),
+]
+MaskSeries = Annotated[
+    str | None, typer.Option(help="The same for masks, such as an HDF5 file's dataset of labels.")
 ]
 Level = Annotated[
     int | None, typer.Option(min=0, help="Take this level of a pyramid as the image. 0 is finest.")
@@ -24,7 +28,9 @@ Nodata = Annotated[
 ]
 InputSpacing = Annotated[
     str | None,
-    typer.Option(help="The size of the image's pixels, such as 0.25, or z,y,x. Default: its own."),
+    typer.Option(
+        help="The size of the image's pixels, such as 0.25um, or z,y,x. Default: its own."
+    ),
 ]
 ImageSuffix = Annotated[
     str | None, typer.Option(help="What images' names end in, such as _rgb. Others are left out.")
@@ -67,7 +73,7 @@ def parse_reading(
 ) -> "Reading":
     from jaxseg.io.axes import Reading
 
-    return Reading(series, level, _nodata(nodata), _spacing(spacing))
+    return Reading(series, level, _nodata(nodata), *_spacing(spacing))
 
 
 def _nodata(text: str | None) -> Any:
@@ -77,13 +83,13 @@ def _nodata(text: str | None) -> Any:
         raise JaxsegError(f"Cannot read --nodata {text!r}. Write -9999, nan or none.") from None
 
 
-def _spacing(text: str | None) -> tuple[float, ...] | None:
+def _spacing(text: str | None) -> tuple[tuple[float, ...] | None, str | None]:
     if text is None:
-        return None
-    try:
-        sizes = tuple(map(float, text.lower().replace("x", ",").replace("×", ",").split(",")))
-        if len(sizes) <= 3 and all(0 < size < math.inf for size in sizes):
-            return sizes
-    except ValueError:
-        pass
-    raise JaxsegError(f"Cannot read --input-spacing {text!r}. Write it as in 0.25 or 2,0.5,0.5.")
+        return None, None
+    with suppress(ValueError):
+        sizes, unit = lengths.parse(text)
+        if len(sizes) <= 3 and min(sizes) > 0:
+            return sizes, unit
+    raise JaxsegError(
+        f"Cannot read --input-spacing {text!r}. Write it as in 0.25, 0.25um or 2,0.5,0.5mm."
+    )

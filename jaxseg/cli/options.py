@@ -53,7 +53,7 @@ ShardWeights = Annotated[
     bool,
     typer.Option("--shard-weights", help="Training: split weights and optimiser over the devices."),
 ]
-Images = Annotated[Path, typer.Option(help="A folder of images or volumes.")]
+Images = Annotated[Path, typer.Option(help="A folder of images or volumes, or one.")]
 Masks = Annotated[Path, typer.Option(help="A folder with a mask for each image, paired by name.")]
 Ignore = Annotated[
     str | None, typer.Option(help="A mask value that does not count, such as 255 or '#e0e0c0'.")

@@ -84,9 +84,10 @@ def predict(
             "probabilities": probabilities,
             "overlay": overlay,
         }
-        tasks = plan_tasks(inputs, outputs, network.recipe, overwrite)
+        intake = Intake.of(network, axes, reading)
+        tasks = plan_tasks(inputs, outputs, network.recipe, overwrite, intake.wanted)
         predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
-        _run(FolderRun(predictor, Intake.of(network, axes, reading), overwrite), tasks)
+        _run(FolderRun(predictor, intake, overwrite), tasks)
 
 
 def _run(run: "FolderRun", tasks: list["Task"]) -> None:
@@ -103,7 +104,7 @@ def _run(run: "FolderRun", tasks: list["Task"]) -> None:
                 raise JaxsegError(outcome.error)
             if outcome.error:
                 failed += 1
-                print(f"Failed: {printable(task.case.files[0])}: {outcome.error}", file=sys.stderr)
+                print(f"Failed: {task.case.title}: {outcome.error}", file=sys.stderr)
             elif not task.outputs:
                 skipped += 1
             elif jax.process_index() == 0:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from jaxseg import lengths
 from jaxseg.cli.options import parse_shape
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Clip, Rescale
@@ -32,10 +33,6 @@ def _numbers(text: str, kind: type = float) -> tuple[Any, ...]:
 def _number(text: str, flag: str) -> float:
     (value,) = _numbers(text)
     return value
-
-
-def _spacing(text: str, flag: str) -> tuple[float, ...]:
-    return _numbers(text.lower().replace("x", ",").replace("×", ","))
 
 
 def _statistic(text: str, flag: str) -> tuple[float, ...]:
@@ -81,7 +78,12 @@ _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
         "|".join(get_args(Filter)),
         "How to resize. Pillow's and torchvision's filters smooth as they shrink.",
     ),
-    "spacing": ("--spacing", _spacing, "1.5,1.5,2", "Resample to this voxel spacing."),
+    "spacing": (
+        "--spacing",
+        lambda text, _: lengths.parse(text),
+        "1.5,1.5,2|0.5um",
+        "Resample to this voxel spacing.",
+    ),
     "orientation": ("--orientation", lambda text, _: text.upper(), "RAS", "Orient volumes so."),
     "volume_axes": (
         "--volume-axes",
@@ -150,6 +152,8 @@ def parse_overrides(texts: dict[str, str | None]) -> Overrides:
         except (ValueError, OverflowError):
             examples = " or ".join(f"{flag} {one}" for one in example.split("|"))
             raise JaxsegError(f"Cannot read {flag} {text!r}. Write it as in {examples}.") from None
+    if values.get("spacing"):
+        values["spacing"], values["spacing_unit"] = values["spacing"]
     return Overrides(**values)
 
 

@@ -78,6 +78,7 @@ def train(
     norm: Annotated[str | None, Option(help="New UNet: batch, instance, group or none.")] = None,
     axes: Axes = None,
     series: file_flags.Series = None,
+    mask_series: file_flags.MaskSeries = None,
     level: file_flags.Level = None,
     nodata: file_flags.Nodata = None,
     input_spacing: file_flags.InputSpacing = None,
@@ -137,7 +138,11 @@ def train(
             axes=axes,
             reading=file_flags.parse_reading(series, level, nodata, input_spacing),
             pairing=Pairing(
-                image_suffix, mask_suffix, skip_unlabelled, file_flags.parse_align(align_by_header)
+                image_suffix,
+                mask_suffix,
+                skip_unlabelled,
+                file_flags.parse_align(align_by_header),
+                mask_series,
             ),
             ignore=parse_label(ignore),
             already_reduced=already_reduced,

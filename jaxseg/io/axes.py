@@ -1,11 +1,13 @@
 """Deciding what each axis of a file is, and asking where that cannot be known."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from jaxseg.errors import JaxsegError, notice
 
 _COLOURS = 4  # An axis no longer than this could be grey, RGB or RGBA.
+_LETTERS = {"x": "X", "y": "Y", "z": "Z", "t": "T", "time": "T", "c": "C", "channel": "C"}
 
 
 @dataclass(frozen=True)
@@ -13,16 +15,18 @@ class Reading:
     """The user's word on what files hold.
 
     Attributes:
-        series: Which DICOM stack: its number in the listing, its UID or its description.
+        series: Which of a file's images: its number in the listing, or its name, or "all".
         level: Which level of a pyramid is the image. 0 is the finest.
         nodata: The value of pixels that hold no data, or "none" to ignore what files declare.
         spacing: The size of a pixel of the finest level, as `(z, y, x)`, `(y, x)` or one for all.
+        unit: That of `spacing`, if the user gave one.
     """
 
     series: str | None = None
     level: int | None = None
     nodata: float | Literal["none"] | None = None
     spacing: tuple[float, ...] | None = None
+    unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,17 @@ class Wanted:
     slices: bool = False
     stored: bool = False
     reading: Reading = Reading()
+
+    @property
+    def stacks_slices(self) -> bool:
+        """Whether a folder of numbered pictures is one volume. A Z in `axes` says that each is."""
+        return self.spatial_dims == 3 and "Z" not in (self.axes or "").upper()
+
+
+def letters_of(names: Sequence[object], rank: int) -> str:
+    """From the names that a file gives its axes. Unless Y and X are among them, none counts."""
+    axes = "".join(_LETTERS.get(str(name).lower(), "?") for name in names)
+    return axes if len(axes) == rank and {"Y", "X"} <= set(axes) else "?" * rank
 
 
 def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_array: bool) -> str:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,13 @@ import numpy as np
 
 from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import dicom_stacks
+from jaxseg.io import dicom_stacks, slide
 from jaxseg.io.axes import Wanted
 from jaxseg.io.dicom_stacks import DicomFrame, Stack, contents
 from jaxseg.io.image import LPS_TO_RAS, Image, damaged, is_dicom, reading
+from jaxseg.io.series import Entry
 from jaxseg.lazy import Box, Lazy
 
-_LISTED = 40
 _LEAST_TILT = 0.1  # Degrees.
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 # All that a decoder needs to know.
@@ -41,13 +42,50 @@ def is_series(files: list[Path]) -> bool:
 def is_beside_scans(file: Path) -> bool:
     """Whether a file is sound, but is a plan, a report or the like."""
     try:
-        return not contents(file).is_scan
+        return not contents(file).is_scan and contents(file).slide is None
     except JaxsegError:
         return False
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
-    stack = _chosen(dicom_stacks.stacks(_frames(path, name)), name, wanted.reading.series)
+def slide_uid(file: Path) -> str | None:
+    """The series of the whole slide that a file is a level or the label of, if it is."""
+    try:
+        return contents(file).slide
+    except JaxsegError:
+        return None
+
+
+def slide_files(file: Path) -> list[Path]:
+    """All the files of that slide, which OpenSlide looks for in one folder."""
+    beside = filter(is_dicom, sorted(file.parent.glob("[!.]*")))
+    return [other for other in beside if slide_uid(other) == slide_uid(file)] or [file]
+
+
+def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
+    """Each whole slide, and each regular stack of slices."""
+    files = (
+        [file for file in sorted(path.glob("[!.]*")) if is_dicom(file)] if path.is_dir() else [path]
+    )
+    slides = {uid: file for file in files if (uid := contents(file).slide) is not None}
+    images = [
+        Entry(partial(_slide, file, name, wanted), (uid,), f"a whole slide, UID {uid}")
+        for uid, file in slides.items()
+    ]
+    if slides and not any(contents(file).is_scan for file in files):
+        return images
+    for stack in dicom_stacks.stacks(_frames(path, name)):
+        names = (stack.frames[0].series, stack.frames[0].title)
+        images.append(Entry(partial(_read, stack, name, wanted), names, stack.describe()))
+    return images
+
+
+def _slide(file: Path, name: str, wanted: Wanted) -> Image:
+    if any(contents(level).has_planes for level in slide_files(file)):
+        notice("Of a slide's focal planes and optical paths, OpenSlide reads only one.")
+    return slide.read(file, name, wanted)
+
+
+def _read(stack: Stack, name: str, wanted: Wanted) -> Image:
     first, count = stack.frames[0], len(stack.frames)
     step = _step(stack, name)
     down, across = first.spacing or (1.0, 1.0)
@@ -69,7 +107,8 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         "medical",
         affine=LPS_TO_RAS @ affine,
         spacing=spacing if first.spacing else {},
-        unit="mm",
+        unit="mm" if first.spacing else None,
+        customary_unit="mm",
     )
 
 
@@ -88,23 +127,6 @@ def _frames(path: Path, name: str) -> list[DicomFrame]:
     if not any(found.is_scan for found in files):
         raise JaxsegError(f"{name} holds no DICOM slices. Subfolders are not searched.")
     return [frame for found in files if found.is_scan for frame in found.frames]
-
-
-def _chosen(stacks: list[Stack], name: str, series: str | None) -> Stack:
-    numbered = dict(enumerate(stacks, 1))
-    matches = [stack for number, stack in numbered.items() if series in (None, str(number))] or [
-        stack for stack in stacks if series in (stack.frames[0].series, stack.frames[0].title)
-    ]
-    if len(matches) == 1:
-        return matches[0]
-    lines = [f"  {number}: {stack.describe()}" for number, stack in numbered.items()]
-    if len(lines) > _LISTED:
-        lines[_LISTED:] = [f"  ...and {len(lines) - _LISTED} more."]
-    problem = "" if series is None else f", and --series {series!r} names {len(matches)} of them"
-    raise JaxsegError(
-        f"{name} holds {len(stacks)} DICOM series or stacks{problem}. Pick one by its number "
-        "here, as in --series 1:\n" + "\n".join(lines)
-    )
 
 
 def _step(stack: Stack, name: str) -> np.ndarray:

@@ -66,10 +66,17 @@ class DicomFrame:
 
 @dataclass(frozen=True)
 class Contents:
-    """What a file holds. `kind` is the name of its class, such as "RT Dose Storage"."""
+    """What a file holds. `kind` is the name of its class, such as "RT Dose Storage".
+
+    Attributes:
+        slide: The UID of its series, if it is part of a whole slide. Tiles are not `frames`.
+        has_planes: That slide has several focal planes or optical paths.
+    """
 
     kind: str
     frames: tuple[DicomFrame, ...]
+    slide: str | None = None
+    has_planes: bool = False
 
     @property
     def is_scan(self) -> bool:
@@ -126,6 +133,11 @@ def _contents(path: Path, *version: Any) -> Contents:
     header = library().dcmread(path, stop_before_pixels=True, force=True)
     named = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
     kind = str(getattr(named, "name", ""))
+    if "Whole Slide" in kind:
+        counts = (
+            header.get(key) or 1 for key in ("TotalPixelMatrixFocalPlanes", "NumberOfOpticalPaths")
+        )
+        return Contents(kind, (), str(header.get("SeriesInstanceUID") or ""), max(counts) > 1)
     if header.get("Rows") and header.get("Columns") and "Spectroscopy" not in kind:
         return Contents(kind, tuple(_frame(path, header, i) for i in range(frame_count(header))))
     if "Image Storage" in kind or not (kind or header.file_meta.get("TransferSyntaxUID")):

@@ -1,6 +1,7 @@
 """Choosing a reader or a writer by a file's name.
 
-A format is a module with `read(path, name, wanted) -> Image` and, if masks are written in it,
+A format is a module with `read(path, name, wanted) -> Image`. If its files may hold several images,
+it has `entries(path, name, wanted) -> list[Entry]` instead. If masks are written in it, it also has
 `write(path, pixels, like)`.
 """
 
@@ -14,8 +15,10 @@ import numpy as np
 
 from jaxseg.atomic import atomic
 from jaxseg.display import by, printable
-from jaxseg.errors import JaxsegError
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io import dicom, series
 from jaxseg.io.axes import Wanted
+from jaxseg.io.containers import HDF5_SUFFIXES, split_path
 from jaxseg.io.image import DICOM_SUFFIXES, Image, is_dicom, reading
 from jaxseg.lazy import Box, Lazy, Pixels
 
@@ -23,17 +26,25 @@ from jaxseg.lazy import Box, Lazy, Pixels
 _FORMATS = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp"), ("picture", ".png")),
     **{end: ("tiff", end) for end in (".ome.tif", ".ome.tiff", ".tif", ".tiff")},
-    **dict.fromkeys((".btf", ".tf8", ".svs", ".ndpi", ".qptiff"), ("tiff", ".tif")),
+    **dict.fromkeys((".btf", ".tf8", ".svs", ".ndpi", ".qptiff", ".scn", ".bif"), ("tiff", ".tif")),
+    **dict.fromkeys((".mrxs", ".vms", ".vmu", ".svslide"), ("slide", ".tif")),
     **dict.fromkeys((".jp2", ".j2k", ".vrt"), ("gdal", ".tif")),
     **{end: ("nifti", end) for end in (".nii.gz", ".nii")},
-    **dict.fromkeys((".nrrd", ".nhdr"), ("itk", ".nrrd")),
+    **dict.fromkeys((".nrrd", ".nhdr"), ("nrrd", ".nrrd")),
     **dict.fromkeys((".mha", ".mhd"), ("itk", ".mha")),
     **dict.fromkeys(DICOM_SUFFIXES, ("dicom", ".nii.gz")),
     **{end: ("zarr", end) for end in (".ome.zarr", ".zarr")},
+    ".n5": ("n5", ".n5"),
+    **{end: ("hdf5", end) for end in HDF5_SUFFIXES},
+    **{end: ("mrc", end) for end in (".mrc", ".mrcs", ".rec", ".map")},
+    **dict.fromkeys((".st", ".ali", ".mrc.gz", ".mrc.bz2", ".map.gz", ".map.bz2"), ("mrc", ".mrc")),
     ".npy": ("npy", ".npy"),
 }
 _WRITTEN = tuple(dict.fromkeys(written for _, written in _FORMATS.values()))
 _ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
+# The formats whose writers ask for an output a part at a time.
+STREAMED = ("tiff", "zarr", "n5", "hdf5", "mrc", "slices")
+STORES = ("zarr", "n5")
 
 
 def suffix(path: Path) -> str:
@@ -47,7 +58,7 @@ def stem(path: Path) -> str:
 
 
 def format_of(path: Path) -> str | None:
-    """The name of the format that reads or writes `path`."""
+    """The name of the format that a path's suffix stands for."""
     return _FORMATS[suffix(path)][0] if suffix(path) else None
 
 
@@ -55,9 +66,39 @@ def is_zarr(path: Path) -> bool:
     return path.is_dir() and any((path / name).exists() for name in _ZARR_FILES)
 
 
+def input_format(path: Path) -> str | None:
+    """The name of the format that reads `path`. A folder that is no store holds slices."""
+    if is_zarr(path):
+        return "zarr"
+    kind = format_of(split_path(path)[0])
+    if path.is_dir() and kind not in STORES:
+        if _is_n5(path):
+            return "n5"
+        return "dicom" if any(map(is_dicom, path.glob("[!.]*"))) else "slices"
+    return kind or ("dicom" if is_dicom(path) else None)
+
+
+def _is_n5(folder: Path) -> bool:
+    attributes = folder / "attributes.json"
+    text = attributes.read_bytes() if attributes.is_file() else b""
+    return b'"n5"' in text or b'"blockSize"' in text
+
+
+def output_format(path: Path) -> str:
+    """The name of the format that writes `path`. With no suffix, it is a folder of slices."""
+    return format_of(path) or "slices"
+
+
 def mask_suffix(path: Path) -> str:
     """The suffix for the mask of `path`: its own, unless that format is lossy or only read."""
-    return _FORMATS[suffix(path)][1] if suffix(path) else ".zarr" if is_zarr(path) else ".nii.gz"
+    kind = input_format(path)
+    if kind == "dicom":
+        files = list(filter(is_dicom, path.glob("[!.]*"))) if path.is_dir() else [path]
+        is_slide = all(dicom.slide_uid(file) is not None for file in files)
+        return ".tif" if is_slide else ".nii.gz"
+    if kind == format_of(container := split_path(path)[0]) and kind is not None:
+        return _FORMATS[suffix(container)][1]
+    return {"zarr": ".zarr", "n5": ".n5", "slices": ""}.get(kind or "", ".nii.gz")
 
 
 def check_output_name(path: Path) -> None:
@@ -68,30 +109,42 @@ def check_output_name(path: Path) -> None:
         )
 
 
-def open_image(path: str | os.PathLike[str], wanted: Wanted) -> Image:
-    """Read the header of an image file, a Zarr store or a folder that holds a DICOM series."""
-    path, name = Path(path), printable(path)
-    if not path.exists():
+def entries(path: Path, wanted: Wanted) -> list[series.Entry]:
+    """All the images in a file, a store or a folder of slices."""
+    name = printable(path)
+    if not split_path(path)[0].exists():
         raise JaxsegError(f"{name} does not exist.")
     with reading(name):
-        kind = "zarr" if is_zarr(path) else format_of(path)
-        if kind is None and (path.is_dir() or is_dicom(path)):
-            kind = "dicom"
-        if kind is None:
+        if (kind := input_format(path)) is None:
             raise JaxsegError(
                 f"{name} is not an image that jaxseg reads. The names of those end in "
                 f"{', '.join(_FORMATS)}."
             )
-        image = _module(kind).read(path, name, wanted)
+        reader = module(kind)
+        if hasattr(reader, "entries"):
+            return reader.entries(path, name, wanted)
+        return [series.Entry(lambda: reader.read(path, name, wanted))]
+
+
+def open_image(path: str | os.PathLike[str], wanted: Wanted) -> Image:
+    """Read the header of the one image at `path`, or of the one that `wanted` picks."""
+    path = Path(path)
+    name = printable(path)
+    images = entries(path, wanted)
+    what = "DICOM series or stacks" if input_format(path) == "dicom" else "images"
+    # A folder may mix files that need `--series` with formats that have nothing to pick from.
+    picked = wanted.reading.series if images[0].description else None
+    with reading(name):
+        image = series.choose(images, name, picked, what).open()
     return image.settled(wanted)
 
 
 def stack_channels(images: list[Image]) -> Image:
     """One image whose channels are those of several files. Its geometry is the first one's."""
     first = images[0]
-    for other in images[1:]:
+    for other in (image.in_unit(first.unit) for image in images[1:]):
         ours, theirs = ([image.spacing.get(a, 1) for a in "XYZ"] for image in (first, other))
-        if other.shape != first.shape or not np.allclose(ours, theirs, rtol=1e-4):
+        if other.shape != first.shape or not np.allclose(ours, theirs, rtol=1e-4, atol=0):
             raise JaxsegError(
                 f"{other.name} ({by(other.shape)}) is not on the same grid as {first.name} "
                 f"({by(first.shape)}). The channels of a case need one size and one spacing."
@@ -105,7 +158,7 @@ def stack_channels(images: list[Image]) -> Image:
             )
     if len(images) == 1:
         return first
-    own = "".join(axis for axis in first.axes if axis in "ZYX")
+    own = first.stored_axes
 
     def read(box: tuple[slice, ...]) -> np.ndarray:
         wanted = tuple(box[own.index(axis)] for axis in first.spatial_axes)
@@ -128,6 +181,11 @@ def stack_channels(images: list[Image]) -> Image:
         chunked=chunked,
         nodata=None,
         valid=valid if holed else None,
+        scaling=tuple(
+            pair for image in images for pair in image.scaling or [(1, 0)] * image.channels
+        )
+        if any(image.scaling for image in images)
+        else (),
         is_cut_out=False,
         levels=(),
     )
@@ -139,20 +197,35 @@ def read_mask(path: str | os.PathLike[str], spatial_dims: int, axes: str | None 
 
 
 def write_image(
-    path: Path, pixels: Pixels, like: Image, *, overwrite: bool = False, nodata: float | None = None
+    path: Path,
+    pixels: Pixels,
+    like: Image,
+    *,
+    overwrite: bool = False,
+    nodata: float | None = None,
+    scaling: tuple[tuple[float, float], ...] = (),
+    dataset: str = "",
 ) -> list[Path]:
     """Write `((z,) y, x, channels)` atomically, with the geometry of the image that it is of.
 
+    `nodata` and `scaling` are the output's own. `dataset` is its name within HDF5 or N5.
     Returns the output's files: its own, and any that place it on a map.
     """
-    check_output_name(path)
-    like = replace(like, nodata=nodata)
-    is_map = format_of(path) in ("tiff", "picture")
+    kind = output_format(path)
+    if not (kind == "slices" and "slices" in like.header):
+        check_output_name(path)
+    header = like.header | ({"dataset": dataset} if dataset else {})
+    like = replace(like, nodata=nodata, scaling=scaling, header=header)
+    is_map = kind in ("tiff", "picture")
+    like = like if is_map else like.with_ground_spacing()
+    like = like if like.spacing else replace(like, unit=None)
+    if scaling and kind != "tiff":
+        notice("The output has the input's scale and offset, but only a TIFF would declare them.")
     sidecars = like.place.sidecars(path) if like.place and is_map else {}
     with atomic(path, overwrite=overwrite) as temporary:
         # Libraries tell formats by lower-case suffixes, and some stumble on other letters.
         plain = temporary.with_name("output" + suffix(path))
-        _module(_FORMATS[suffix(path)][0]).write(plain, pixels, like)
+        module(kind).write(plain, pixels, like)
         plain.rename(temporary)
         for beside, data in sidecars.items():
             if not (beside.is_file() and beside.read_bytes() == data):
@@ -161,5 +234,5 @@ def write_image(
     return [path, *sidecars]
 
 
-def _module(kind: str) -> Any:
+def module(kind: str) -> Any:
     return import_module(f"jaxseg.io.{kind}")

@@ -1,16 +1,12 @@
 """JPEG 2000 and GDAL's virtual mosaics (VRT), through rasterio."""
 
-import io
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-import tifffile
+from rasterio.windows import Window
 
 from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
@@ -24,25 +20,8 @@ _SOURCES = ("sourcefilename", "sourcedataset", "dempath", "x_dataset", "y_datase
 _STARTS = (b"II", b"MM", b"\xff\xd8", b"\x89PNG", b"\0\0\0\x0cjP", b"\xff\x4f", b"EHFA")
 
 
-def _library() -> Any:
-    try:
-        import rasterio
-    except ImportError:
-        raise JaxsegError(
-            "JPEG 2000 and VRT files need rasterio: pip install 'jaxseg[maps]'"
-        ) from None
-    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
-    return rasterio
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    rasterio, driver = _library(), "VRT" if path.suffix.lower() == ".vrt" else "JP2OpenJPEG"
-    with (
-        rasterio.Env(GDAL_VRT_ENABLE_PYTHON="NO"),
-        rasterio.open(path.absolute(), driver=driver) as dataset,
-    ):
-        yield dataset
+def _opened(path: Path) -> Any:
+    return places.opened(path, "VRT" if path.suffix.lower() == ".vrt" else "JP2OpenJPEG")
 
 
 def read(path: Path, name: str, wanted: Wanted) -> Image:
@@ -53,16 +32,18 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         flags = {flag.name for flag in dataset.mask_flag_enums[0]}
         stored, valid = _level(path, dataset, 1)
         palette = _palette(dataset) if kinds == ["palette"] and not wanted.stored else None
+        notes = places.notes_of(dataset)
         image = Image(
             name,
             stored,
             dtype,
             "CYX",
-            alpha=kinds[-1] == "alpha",
+            alpha=kinds[-1] == "alpha" and wanted.channels != len(kinds),
             colours=None if palette is None else lambda indices: palette[indices[..., 0]],
             chunked=True,
-            place=_place(dataset),
-            nodata=dataset.nodata,
+            place=notes.place,
+            nodata=notes.nodata,
+            scaling=notes.scaling,
             valid=valid if flags == {"per_dataset"} else None,
         )
         levels = [image.reduced(*_level(path, dataset, step)) for step in dataset.overviews(1)]
@@ -76,7 +57,7 @@ def _level(path: Path, dataset: Any, step: int) -> tuple[Lazy, Any]:
 
     def window(box: Box) -> dict[str, Any]:
         ends = [(cut.start * by, cut.stop * by) for cut, by in zip(box, factors, strict=True)]
-        part = _library().windows.Window.from_slices(*ends)
+        part = Window.from_slices(*ends)
         return {"window": part, "out_shape": tuple(cut.stop - cut.start for cut in box)}
 
     def pixels(box: Box) -> np.ndarray:
@@ -96,20 +77,6 @@ def _palette(dataset: Any) -> np.ndarray:
     for index, colour in dataset.colormap(1).items():
         table[index] = colour[:3]
     return table
-
-
-def _place(dataset: Any) -> places.Place | None:
-    """GDAL says the place in GeoTIFF's terms, by writing a GeoTIFF of one pixel."""
-    points, system = dataset.gcps
-    where = {"crs": dataset.crs or system, "gcps": points or None, "rpcs": dataset.rpcs}
-    if not dataset.transform.is_identity:
-        where |= {"transform": dataset.transform, "gcps": None}
-    with _library().MemoryFile() as memory:
-        memory.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", **where).close()
-        with tifffile.TiffFile(io.BytesIO(memory.read())) as file:
-            tags = file.pages.first.tags
-            found = {code: tags[code].value for code in places.TAGS if code in tags}
-    return places.Place(found) if found else None
 
 
 def mosaic_files(path: Path, seen: set[Path] | None = None) -> list[Path]:

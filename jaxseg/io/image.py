@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxseg import lengths
 from jaxseg.display import by, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.axes import Wanted, resolve
@@ -17,6 +18,7 @@ from jaxseg.lazy import Box, Lazy, Pixels, whole_box
 from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
 
 MAX_CHANNELS = 4096
+COARSEST_MICROGRAPH = 20  # Microns a pixel.
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -31,14 +33,18 @@ class Image:
         axes: A letter for each stored axis: Z, Y, X or C, and - for an axis of length 1 that is
             left out. Until it is `settled`, also T for time, and ? if the file does not say.
         kind: Medical values are never scaled by their type, and arrays have no colour model.
-        affine: From an (x, y, z) index to RAS millimetres, as in NIfTI.
-        spacing: The size of a pixel along X, Y and Z, where the file gives it, in `unit`.
+        affine: From an (x, y, z) index to RAS, as in NIfTI.
+        spacing: The size of a pixel along X, Y and Z, where the file gives it.
+        origin: The centre of the first pixel along each axis, in formats that have no affine.
+        unit: That of `affine`, `spacing` and `origin`, from `lengths`. None if it is not known.
+        customary_unit: What people mean by a spacing without a unit, if that is not `unit`.
         alpha: The last channel is opacity.
         colours: Turns stored values, such as palette indices or ink, into grey or RGB.
         chunked: A box costs only its own size to read.
         header: What the format's writer needs to give a mask the same geometry.
         place: Where a map lies on the ground.
         nodata: The value of pixels that hold no data. It may be NaN.
+        scaling: The scale and the offset that a map declares for each band. They are not applied.
         valid: Gives, for a spatial box, what is not zero where pixels hold data.
         is_cut_out: Pixels that are wholly transparent hold no data.
         levels: The coarser levels of a pyramid, finest first.
@@ -54,13 +60,16 @@ class Image:
     kind: Literal["picture", "medical", "array"] = "picture"
     affine: np.ndarray | None = None
     spacing: dict[str, float] = field(default_factory=dict)
+    origin: dict[str, float] = field(default_factory=dict)
     unit: str | None = None
+    customary_unit: str | None = None
     alpha: bool = False
     colours: Callable[[np.ndarray], np.ndarray] | None = None
     chunked: bool = False
     header: dict[str, Any] = field(default_factory=dict)
     place: Place | None = None
     nodata: float | None = None
+    scaling: tuple[tuple[float, float], ...] = ()
     valid: Callable[[Box], np.ndarray] | None = None
     is_cut_out: bool = False
     levels: tuple["Image", ...] = ()
@@ -71,6 +80,11 @@ class Image:
     @property
     def spatial_axes(self) -> str:
         return "ZYX" if "Z" in self.axes else "YX"
+
+    @property
+    def stored_axes(self) -> str:
+        """The spatial axes, in the file's order."""
+        return "".join(axis for axis in self.axes if axis in "ZYX")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,8 +120,9 @@ class Image:
         elif nodata is not None:
             changes["nodata"] = nodata
         levels = [replace(level, **changes) for level in (self, *self.levels)]
-        if given := wanted.reading.spacing:
-            levels = [level._with_spacing(given, levels[0].shape) for level in levels]
+        if sizes := wanted.reading.spacing:
+            unit = wanted.reading.unit
+            levels = [level._with_spacing(sizes, unit, levels[0].shape) for level in levels]
         number = wanted.reading.level or 0
         if number >= len(levels):
             sizes = ", ".join(f"{i} is {by(level.shape)}" for i, level in enumerate(levels))
@@ -118,18 +133,59 @@ class Image:
         image._check_size(image.shape, MAX_STREAMED_PIXELS if image.chunked else MAX_PIXELS)
         return image
 
-    def _with_spacing(self, given: tuple[float, ...], finest: tuple[int, ...]) -> "Image":
-        """`given` is for the `finest` level. Two sizes leave a volume's z as it is."""
-        if len(given) > len(self.shape):
-            raise JaxsegError(f"--input-spacing has {len(given)} sizes, but {self.name} is 2-D.")
-        sizes = given * len(self.shape) if len(given) == 1 else given
+    def in_unit(self, unit: str | None) -> "Image":
+        """The same geometry in another unit. If either unit is unknown, nothing changes."""
+        own = self.unit
+        if own is None or unit is None or own == unit:
+            return self
+        factor = lengths.convert(1, own, unit)
+        return replace(
+            self,
+            affine=None
+            if self.affine is None
+            else self.affine * [[factor], [factor], [factor], [1]],
+            spacing={axis: lengths.convert(size, own, unit) for axis, size in self.spacing.items()},
+            origin={axis: lengths.convert(at, own, unit) for axis, at in self.origin.items()},
+            unit=unit,
+        )
+
+    def with_ground_spacing(self) -> "Image":
+        """A map with the size of its pixels on the ground, if they are lengths and not angles."""
+        spacing = self.place.metres if self.place and not self.spacing else {}
+        return replace(self, spacing=spacing, unit="m", customary_unit=None) if spacing else self
+
+    def _with_spacing(
+        self, sizes: tuple[float, ...], unit: str | None, finest: tuple[int, ...]
+    ) -> "Image":
+        """`sizes` are for the `finest` level. Two sizes leave a volume's z as it is."""
+        if len(sizes) > len(self.shape):
+            raise JaxsegError(f"--input-spacing has {len(sizes)} sizes, but {self.name} is 2-D.")
+        is_medical = self.kind == "medical"
+        unit = unit or self.customary_unit or self.unit
+        if unit is None and not (is_medical or self.spacing):
+            unit = "µm"
+        # The header's other numbers keep their unit. One that has none is most likely in mm.
+        own = self.unit or (unit and ("mm" if is_medical else unit))
+        if unit and own:
+            sizes = tuple(lengths.convert(size, unit, own) for size in sizes)
+        sizes = sizes * len(self.shape) if len(sizes) == 1 else sizes
         rows = zip("XYZ", sizes[::-1], finest[::-1], self.shape[::-1], strict=False)
-        spacing = self.spacing | {axis: size * fine / own for axis, size, fine, own in rows}
-        if self.affine is None:
-            return replace(self, spacing=spacing, unit=self.unit or "µm", as_declared=self)
-        lengths = np.linalg.norm(self.affine[:3, :3], axis=0)
-        factors = [spacing.get(axis, old) / old for axis, old in zip("XYZ", lengths, strict=True)]
-        return replace(self, spacing=spacing, affine=self.affine * [*factors, 1], as_declared=self)
+        spacing = self.spacing | {axis: size * fine / count for axis, size, fine, count in rows}
+        affine = self.affine
+        if affine is not None:
+            steps = zip("XYZ", np.linalg.norm(affine[:3, :3], axis=0), strict=True)
+            affine = affine * [*(spacing.get(axis, step) / step for axis, step in steps), 1]
+        customary = self.customary_unit
+        if not (customary or self.unit or is_medical):
+            customary = microscopes_unit(spacing, own)
+        return replace(
+            self,
+            affine=affine,
+            spacing=spacing,
+            unit=own,
+            customary_unit=customary,
+            as_declared=self,
+        )
 
     def reduced(self, stored: Pixels, valid: Callable[[Box], np.ndarray] | None) -> "Image":
         """A coarser level, which covers the same extent. `valid` is its own mask, if it has one."""
@@ -159,12 +215,13 @@ class Image:
         if dots := header.get("resolution"):
             pairs = zip(dots["resolution"], "XY", strict=True)
             header["resolution"] = dots | {"resolution": [n / d / steps[a] for (n, d), a in pairs]}
-        header["ome"] = {
-            axis: (meaning, shift + self.spacing.get(axis, 1) * (steps.get(axis, 1) - 1) / 2)
-            for axis, (meaning, shift) in header.get("ome", {}).items()
+        origin = {
+            axis: start + self.spacing.get(axis, 1) * (steps.get(axis, 1) - 1) / 2
+            for axis, start in self.origin.items()
         }
         return replace(
             self,
+            origin=origin,
             affine=None if self.affine is None else self.affine @ to_old,
             spacing={axis: size * steps.get(axis, 1) for axis, size in self.spacing.items()},
             place=self.place and self.place.coarser(steps["Y"], steps["X"]),
@@ -224,14 +281,14 @@ class Image:
 
     def as_stored(self, array: np.ndarray) -> np.ndarray:
         """`(*spatial, channels)` with its spatial axes in this image's own order."""
-        order = [self.spatial_axes.index(axis) for axis in self.axes if axis in "ZYX"]
+        order = [self.spatial_axes.index(axis) for axis in self.stored_axes]
         return array.transpose(*order, len(order))
 
     def _check_size(self, shape: Sequence[int], limit: int) -> None:
         if math.prod(shape) > limit or self.channels > MAX_CHANNELS:
             hint = ""
             if limit == MAX_PIXELS:
-                hint = " A tiled TIFF or Zarr that is streamed may be larger."
+                hint = " An image that is streamed may be larger."
             raise JaxsegError(
                 f"{self.name} has {by(shape)} pixels of {self.channels} channel(s). The limits "
                 f"are {limit:,} pixels and {MAX_CHANNELS:,} channels.{hint}"
@@ -244,8 +301,20 @@ class Image:
         if needed > psutil.virtual_memory().total:
             raise JaxsegError(
                 f"{self.name} has {by(self.shape)} pixels, which need {needed / 2**30:.0f} GiB, "
-                "more memory than this machine has. Store it as a tiled TIFF or Zarr, to stream it."
+                "more memory than this machine has. To stream it, give it and its outputs a "
+                "format such as tiled TIFF, Zarr or HDF5."
             )
+
+
+def microscopes_unit(spacing: dict[str, float], unit: str | None) -> str | None:
+    """The customary unit in formats that microscopes write: microns, unless it is some other scan.
+
+    A file that counts in millimetres or more, with pixels too coarse for a microscope, is one.
+    """
+    if unit is None or not spacing:
+        return None
+    is_coarse = lengths.convert(min(spacing.values()), unit, "µm") >= COARSEST_MICROGRAPH
+    return unit if is_coarse and lengths.convert(1, unit, "mm") >= 1 else "µm"
 
 
 def _equal(pixels: np.ndarray, nodata: float) -> np.ndarray:
@@ -289,6 +358,8 @@ def fit_channels(image: Image, pixels: np.ndarray, wanted: int, at_least: bool =
         if image.alpha or opaque:
             if not opaque and np.ptp(pixels[..., -1]):
                 notice("Ignoring transparency: the model sees the colours under it.")
+                if image.place and have == 4:
+                    notice("If a map's fourth band is data, train with --channel-order 0,1,2,3.")
             pixels = pixels[..., :-1]
         if pixels.shape[-1] == 3 and wanted == 1 and (pixels == pixels[..., :1]).all():
             pixels = pixels[..., :1]
@@ -325,6 +396,14 @@ def damaged(name: str, why: str) -> JaxsegError:
     return JaxsegError(
         f"Cannot read {name}: it is truncated or damaged, or is not what its name says "
         f"({printable(why[:160].rstrip('. '))}). Copy or export it again."
+    )
+
+
+def missing_codec(name: str, codec: str, remedy: str = "") -> JaxsegError:
+    """For a sound file that nothing here can decode."""
+    return JaxsegError(
+        f"{name} is stored with the codec {printable(codec)}, which is missing here. "
+        + (remedy or "Save it again with gzip, or without compression.")
     )
 
 

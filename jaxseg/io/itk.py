@@ -1,4 +1,4 @@
-"""NRRD and MetaImage, through SimpleITK."""
+"""MetaImage, through SimpleITK. It has no field for a unit, and ITK's is the millimetre."""
 
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,6 @@ from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import LPS_TO_RAS, Image
 from jaxseg.lazy import Box, Lazy
-
-_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta"}
 
 
 def library() -> Any:
@@ -28,7 +26,7 @@ def library() -> Any:
 def read(path: Path, name: str, wanted: Wanted) -> Image:
     sitk = library()
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(_READERS[path.suffix.lower()] + "ImageIO")
+    reader.SetImageIO("MetaImageIO")
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     size, affine, spacing = reader.GetSize(), _affine(reader), reader.GetSpacing()
@@ -64,6 +62,7 @@ def write(path: Path, pixels: np.ndarray, like: Image) -> None:
     sitk, rank, is_vector = library(), pixels.ndim - 1, pixels.shape[-1] > 1
     array = np.ascontiguousarray(pixels if is_vector else pixels[..., 0])
     volume = sitk.GetImageFromArray(array, isVector=is_vector)
+    like = like.in_unit("mm")
     spacing = [like.spacing.get(axis, 1.0) for axis in "XYZ"[:rank]]
     volume.SetSpacing(spacing)
     if like.affine is not None:

@@ -6,12 +6,14 @@ from typing import Any
 import nibabel
 import numpy as np
 
+from jaxseg import lengths
 from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image
+from jaxseg.io.image import LPS_TO_RAS, Image
 from jaxseg.lazy import Box, Lazy
 
-_UNITS = {"meter": "m", "mm": "mm", "micron": "µm"}
+_UNITS = {1: "m", 2: "mm", 3: "µm"}  # By the low three bits of xyzt_units.
+_SCANNER = 1  # The code of a form that is in the scanner's own coordinates.
 _GEOMETRY = (
     *("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "xyzt_units"),
     *("qoffset_x", "qoffset_y", "qoffset_z", "srow_x", "srow_y", "srow_z"),
@@ -40,11 +42,43 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         dtype,
         axes,
         "medical",
-        affine=volume.affine,
+        affine=volume.affine if _fits_pixdim(volume.affine, header) else itk_affine(header),
         spacing=dict(zip("XYZ", map(float, header.get_zooms()), strict=False)),
-        unit=_UNITS.get(header.get_xyzt_units()[0]),
+        unit=_UNITS.get(int(header["xyzt_units"]) & 7),
         header={"nifti": header, "quantum": abs(getattr(volume.dataobj, "slope", 1))},
     )
+
+
+def _fits_pixdim(affine: np.ndarray, header: Any) -> bool:
+    sizes = header.get_zooms()[:3]
+    return np.allclose(np.linalg.norm(affine[:3, : len(sizes)], axis=0), sizes, rtol=1e-3, atol=0)
+
+
+def itk_affine(header: Any) -> np.ndarray:
+    """ITK takes the spacing from pixdim, and only the directions and the origin from a form."""
+    if header["sform_code"] and (header["sform_code"] == _SCANNER or not header["qform_code"]):
+        affine = header.get_sform()
+    else:
+        affine = header.get_qform() if header["qform_code"] else LPS_TO_RAS.copy()
+    for axis, size in enumerate(header.get_zooms()[:3]):
+        if step := np.linalg.norm(affine[:3, axis]):
+            affine[:3, axis] *= size / step
+    return affine
+
+
+def monai_affine(header: Any) -> np.ndarray:
+    """Where the sform does not fit pixdim, MONAI takes the qform, even one that is not set."""
+    sizes = header.get_zooms()
+    rank = len(sizes)
+
+    def fits(affine: np.ndarray) -> bool:
+        # With a fourth axis MONAI compares the origin too, and so seldom finds a fit.
+        return rank < 5 and np.allclose(np.linalg.norm(affine[:rank, :rank], axis=0), sizes)
+
+    best = header.get_best_affine()
+    if fits(best) or not header["sform_code"] or not fits(header.get_qform()):
+        return best
+    return header.get_qform().astype(np.float32).astype(float)
 
 
 def _without_shear(affine: np.ndarray) -> np.ndarray | None:
@@ -53,7 +87,11 @@ def _without_shear(affine: np.ndarray) -> np.ndarray | None:
     normal *= np.linalg.norm(affine[:3, 2]) / np.linalg.norm(normal)
     square = affine.copy()
     square[:3, 2] = normal if normal @ affine[:3, 2] > 0 else -normal
-    return None if np.allclose(square, affine, rtol=0, atol=1e-6) else square
+    return (
+        None
+        if np.allclose(square, affine, rtol=0, atol=1e-6 * abs(affine[:3, :3]).max())
+        else square
+    )
 
 
 def write(path: Path, pixels: np.ndarray, like: Image) -> None:
@@ -66,9 +104,12 @@ def write(path: Path, pixels: np.ndarray, like: Image) -> None:
     is_long = isinstance(source, nibabel.Nifti2Header) or max(array.shape) >= 2**15
     kind = nibabel.Nifti2Image if is_long else nibabel.Nifti1Image
     if source is None:
+        if like.unit not in (None, *_UNITS.values()):
+            like = like.in_unit("µm" if lengths.convert(1, str(like.unit), "µm") < 1 else "mm")
         scaling = np.diag([*(like.spacing.get(axis, 1.0) for axis in "XYZ"), 1])
         volume = kind(array, scaling if like.affine is None else like.affine)
-        volume.header.set_xyzt_units({v: k for k, v in _UNITS.items()}.get(like.unit or ""))
+        codes = {unit: code for code, unit in _UNITS.items()}
+        volume.header["xyzt_units"] = codes.get(like.unit or "", 0)
         if (square := _without_shear(volume.affine)) is not None:
             volume.set_qform(square, "scanner", update_affine=False)
     else:

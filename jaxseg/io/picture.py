@@ -16,6 +16,7 @@ from jaxseg.io.image import MAX_PIXELS, Image, damaged, turned
 from jaxseg.lazy import Lazy
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
+_DRIVERS = {"MPO": "JPEG", "TIFF": "GTiff"}  # GDAL's names, where they are not Pillow's.
 _ORIENTATION = 274
 _NOT_RGB = ("CMYK", "YCbCr", "LAB")
 _TYPES = {"1": bool, "I": np.int32, "F": np.float32, "I;16": np.uint16, "I;16B": np.uint16}
@@ -38,6 +39,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         exif = picture.getexif() if late else Pillow.Image.getexif(picture)
         orientation = None if picture.format == "TIFF" else exif.get(_ORIENTATION)
         is_lossy = picture.format in ("JPEG", "MPO") or head[8:16] == b"WEBPVP8 "
+        notes = places.find(path, _DRIVERS.get(picture.format, picture.format))
     shape = (height, width, 3 if mode in _NOT_RGB else channels)
 
     def decode() -> np.ndarray:
@@ -55,10 +57,11 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         Lazy(shape, lambda box: decode()[box]),
         np.dtype(np.uint16 if is_deep else _TYPES.get(mode, np.uint8)),
         "YXC",
-        alpha=mode in ("LA", "RGBA"),
+        alpha=mode in ("LA", "RGBA") and not (notes.place and wanted.channels == channels),
         colours=None if palette is None else lambda indices: palette[indices[..., 0]],
-        place=places.find(path),
-        nodata=places.noted_nodata(path),
+        place=notes.place,
+        nodata=notes.nodata,
+        scaling=notes.scaling,
         is_lossy=is_lossy,
     )
     if wanted.stored:  # As scikit-image reads it: unturned, and a bit is 0 or 1.
@@ -93,10 +96,14 @@ def _has_exif(path: Path) -> bool:
     return False
 
 
-def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Refuse `(*spatial, channels)` that a PNG cannot hold."""
+def can_hold(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Whether a PNG can hold `(*spatial, channels)`."""
     allowed = {"uint8": (1, 3, 4), "uint16": (1,)}.get(dtype.name, ())
-    if math.prod(shape[:-3]) > 1 or shape[-1] not in allowed:
+    return math.prod(shape[:-3]) == 1 and shape[-1] in allowed
+
+
+def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if not can_hold(shape, dtype):
         raise JaxsegError(
             f"A PNG cannot hold {by(shape[:-1])} pixels with {shape[-1]} channel(s) of "
             f"{dtype}. Write a .tif, .nii.gz or .npy."

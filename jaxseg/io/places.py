@@ -1,32 +1,25 @@
-"""Where a map lies on the ground: GeoTIFF tags, world files, and the files that go with those."""
+"""Where a map lies on the ground, and what else GDAL notes of a file, through rasterio."""
 
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape
 
+import affine
 import numpy as np
 
 from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
 
-_SCALE, _TIES, _MATRIX, _KEYS, _POLYNOMIALS = 33550, 33922, 34264, 34735, 50844
-# The type of each tag that places a GeoTIFF. The two without names hold the values of its keys.
-TAGS = {
-    _SCALE: "d",
-    _TIES: "d",
-    _MATRIX: "d",
-    _KEYS: "H",
-    34736: "d",
-    34737: "s",
-    _POLYNOMIALS: "d",
-}
-_PIXEL_IS_POINT = (1025, 0, 1, 2)
-_GEOGRAPHIC_SYSTEM = 2048
-_PROJECTED_SYSTEM = 3072
-_USER_DEFINED = 32767
-_TO_CENTRE = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
+# A TIFF with none of these tags, and no files beside it, has nothing that GDAL would add.
+_PLACING_TAGS = {33550, 33922, 34264, 50844}
+_GDAL_TAGS = {*_PLACING_TAGS, 34735, 42112}
 _SIDECARS = (".wld", ".prj", ".aux.xml", ".msk", ".ovr")
+_CACHE_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -34,91 +27,144 @@ class Place:
     """A map's position.
 
     Attributes:
-        tags: GeoTIFF's, by their codes.
+        matrix: From (column, row, 1), with 0 at the outer corner, to (x, y, 1), if it is known.
+        crs: rasterio's coordinate system, of `matrix` or else of `control_points`.
+        polynomials: A satellite's rational polynomial coefficients.
+        is_point: A value is that of its pixel's centre, and not of its area.
         has_world_file: The input had one, so its outputs get one.
         projection: The contents of files that name the coordinate system, by their suffixes.
     """
 
-    tags: dict[int, Any]
+    matrix: np.ndarray | None = None
+    crs: Any = None
+    control_points: Sequence[Any] = ()
+    polynomials: Any = None
+    is_point: bool = False
     has_world_file: bool = False
     projection: dict[str, bytes] = field(default_factory=dict)
 
     @property
-    def matrix(self) -> np.ndarray | None:
-        """From (column, row, 1), with 0 at the outer corner, to (x, y, 1), if it is known."""
-        if _MATRIX in self.tags:
-            matrix = np.reshape(self.tags[_MATRIX], (4, 4))[np.ix_((0, 1, 3), (0, 1, 3))]
-        elif _SCALE in self.tags and _TIES in self.tags:
-            (width, height), (column, row, _, x, y) = self.tags[_SCALE][:2], self.tags[_TIES][:5]
-            rows = [[width, 0, x - column * width], [0, -height, y + row * height], [0, 0, 1]]
-            matrix = np.array(rows)
-        else:
-            return None
-        return matrix @ np.linalg.inv(_TO_CENTRE) if self._counts_from_centre else matrix
-
-    @property
     def epsg(self) -> int | None:
-        """The code of the coordinate system, if the tags name one."""
-        keys = tuple(self.tags.get(_KEYS, ()))
-        values = {keys[at]: keys[at + 3] for at in range(4, len(keys) - 3, 4)}
-        code = values.get(_PROJECTED_SYSTEM, values.get(_GEOGRAPHIC_SYSTEM))
-        return None if code in (0, _USER_DEFINED) else code
+        """The code of the coordinate system, if it has one."""
+        return self.crs.to_epsg() if self.crs else None
 
     @property
-    def _counts_from_centre(self) -> bool:
-        keys = tuple(self.tags.get(_KEYS, ()))
-        return any(keys[at : at + 4] == _PIXEL_IS_POINT for at in range(4, len(keys), 4))
+    def metres(self) -> dict[str, float]:
+        """The size of a pixel along X and Y. Empty unless the coordinates are known lengths."""
+        if self.matrix is None or not (self.crs and self.crs.is_projected):
+            return {}
+        sizes = np.linalg.norm(self.matrix[:2, :2], axis=0) * self.crs.linear_units_factor[1]
+        return dict(zip("XY", sizes.tolist(), strict=True))
 
     def coarser(self, down: float, across: float) -> "Place":
         """The same ground, in pixels that are so many times larger."""
-        tags = {code: value for code, value in self.tags.items() if code != _POLYNOMIALS}
-        half = 0.5 * self._counts_from_centre
-        if self.matrix is not None:
-            matrix = self.matrix @ np.diag([across, down, 1])
-            tags = {code: value for code, value in tags.items() if code > _MATRIX}
-            tags |= _placing(matrix @ _TO_CENTRE if half else matrix)
-        elif _TIES in tags:
-            ties = np.array(tags[_TIES]).reshape(-1, 6)
-            ties[:, :2] = (ties[:, :2] + half) / (across, down) - half
-            tags[_TIES] = tuple(ties.ravel())
-        return replace(self, tags=tags)
+        points = [
+            type(point)(point.row / down, point.col / across, point.x, point.y, point.z, point.id)
+            for point in self.control_points
+        ]
+        matrix = None if self.matrix is None else self.matrix @ np.diag([across, down, 1])
+        return replace(self, matrix=matrix, control_points=points, polynomials=None)
 
     def sidecars(self, output: Path) -> dict[Path, bytes]:
         """The files that place an output, where the input was placed by such files."""
         files = {_beside(output, end): data for end, data in self.projection.items()}
         if self.has_world_file and self.matrix is not None:
-            numbers = (self.matrix @ _TO_CENTRE)[:2].T.ravel().tolist()
-            files[_world_names(output)[0]] = "".join(f"{n!r}\n" for n in numbers).encode()
+            files[_world_names(output)[0]] = affine.dumpsw(_transform(self.matrix)).encode()
         return files
 
 
-def find(path: Path, tags: dict[int, Any] | None = None) -> Place | None:
-    """A file's place, from its own GeoTIFF tags or else from the files beside it."""
-    place, projection = Place(tags or {}), {}
-    if {_TIES, _MATRIX, _POLYNOMIALS} & set(place.tags) and _KEYS in place.tags:
-        return place
-    if (prj := _existing([_beside(path, ".prj")])) is not None:
+@dataclass(frozen=True)
+class Notes:
+    """What GDAL knows of a file beyond its pixels. `scaling` is empty if it changes no value."""
+
+    place: Place | None = None
+    nodata: float | None = None
+    scaling: tuple[tuple[float, float], ...] = ()
+
+
+@contextmanager
+def opened(path: Path, driver: str, mode: str = "r") -> Iterator[Any]:
+    """A rasterio dataset. With the driver named, a file cannot pass for another format's."""
+    import rasterio
+
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    with (
+        rasterio.Env(GDAL_VRT_ENABLE_PYTHON="NO", GDAL_CACHEMAX=_CACHE_BYTES),
+        rasterio.open(path.absolute(), mode, driver=driver) as dataset,
+    ):
+        yield dataset
+
+
+def notes_of(dataset: Any) -> Notes:
+    points, system = dataset.gcps
+    has_matrix = not dataset.transform.is_identity
+    place = Place(
+        matrix=np.reshape(dataset.transform, (3, 3)) if has_matrix else None,
+        crs=dataset.crs or system,
+        control_points=() if has_matrix else points,
+        polynomials=dataset.rpcs,
+        is_point=dataset.tags().get("AREA_OR_POINT") == "Point",
+    )
+    is_placed = has_matrix or place.crs or points or place.polynomials
+    scaling = tuple(zip(dataset.scales, dataset.offsets, strict=True))
+    return Notes(
+        place if is_placed else None, dataset.nodata, () if set(scaling) == {(1, 0)} else scaling
+    )
+
+
+def find(path: Path, driver: str, tags: Collection[int] = ()) -> Notes:
+    """The notes on a picture or a TIFF with these tags, from itself and the files beside it."""
+    world = _existing([*_world_names(path), _beside(path, ".wld")])
+    auxiliary = _gdal_notes(path)
+    if not (world or auxiliary is not None or _GDAL_TAGS.intersection(tags)):
+        return Notes()
+    with opened(path, driver) as dataset:
+        notes = notes_of(dataset)
+    place = notes.place
+    is_tagged = bool(_PLACING_TAGS.intersection(tags))
+    if world and not is_tagged:
+        place = replace(place or Place(), matrix=_read_world_file(world))
+    if place is None or (is_tagged and place.crs):
+        return notes
+    projection = {}
+    if prj := _existing([_beside(path, ".prj")]):
         projection[".prj"] = prj.read_bytes()
-    notes = _gdal_notes(path)
-    if (system := notes.find("SRS")) is not None:
-        projection[".aux.xml"] = b"<PAMDataset>%s</PAMDataset>\n" % ElementTree.tostring(system)
-    if {_TIES, _MATRIX, _POLYNOMIALS} & set(place.tags):
-        return replace(place, projection=projection)
-    if world := _existing([*_world_names(path), _beside(path, ".wld")]):
-        matrix = _read_world_file(world)
-    elif text := notes.findtext("GeoTransform"):
-        x, *by_x, y, by_column, by_row = map(float, text.split(","))
-        matrix = np.array([[*by_x, x], [by_column, by_row, y], [0, 0, 1]])
-    else:
-        return place if place.tags else None
-    matrix = matrix @ _TO_CENTRE if place._counts_from_centre else matrix
-    return Place(place.tags | _placing(matrix), True, projection)
+    if place.crs and auxiliary is not None:
+        system = escape(place.crs.to_wkt())
+        projection[".aux.xml"] = f"<PAMDataset><SRS>{system}</SRS></PAMDataset>\n".encode()
+    return replace(notes, place=replace(place, has_world_file=not is_tagged, projection=projection))
 
 
-def noted_nodata(path: Path) -> float | None:
-    """The nodata value that GDAL keeps beside a file that has no room for it."""
-    text = _gdal_notes(path).findtext("PAMRasterBand/NoDataValue")
-    return float(text) if text else None
+def describe(path: Path, place: Place | None, scaling: Sequence[tuple[float, float]]) -> None:
+    """Give a TIFF that has been written its place, and its bands their scale and offset."""
+    with opened(path, "GTiff", "r+") as dataset:
+        if scaling:
+            dataset.scales, dataset.offsets = zip(*scaling, strict=True)
+        if place is None:
+            return
+        if place.is_point:
+            dataset.update_tags(AREA_OR_POINT="Point")
+        if place.matrix is not None:
+            dataset.transform = _transform(place.matrix)
+        if place.control_points:
+            from rasterio.crs import CRS
+
+            dataset.gcps = (place.control_points, place.crs or CRS())
+        elif place.crs:
+            dataset.crs = place.crs
+        if place.polynomials:
+            dataset.rpcs = place.polynomials
+
+
+def optimise_for_cloud(path: Path, overviews: int) -> None:
+    """Make a GeoTIFF a COG. Its overviews take the nearest pixel, so that labels stay labels."""
+    import rasterio.shutil
+
+    # The plain file is left for the caller's clean-up: on a full disk, removing it hides the cause.
+    plain = path.rename(path.with_name("plain-" + path.name))
+    options = {"compress": "deflate", "level": 3, "bigtiff": "if_safer", "resampling": "nearest"}
+    with opened(plain, "GTiff") as dataset:
+        rasterio.shutil.copy(dataset, path, driver="COG", overview_count=overviews, **options)
 
 
 def sidecars_of(path: Path) -> list[Path]:
@@ -134,27 +180,25 @@ def is_sidecar(path: Path) -> bool:
     return name.endswith((*_SIDECARS, ".tfw", ".tifw", ".tiffw", ".pgw", ".jgw", ".j2w"))
 
 
-def _placing(matrix: np.ndarray) -> dict[int, Any]:
-    (a, b, x), (c, d, y), _ = matrix.tolist()
-    if b == c == 0 and d < 0 < a:
-        return {_SCALE: (a, -d, 0.0), _TIES: (0.0, 0.0, 0.0, x, y, 0.0)}
-    return {_MATRIX: (a, b, 0.0, x, c, d, 0.0, y, *[0.0] * 7, 1.0)}
+def _transform(matrix: np.ndarray) -> Any:
+    return affine.Affine(*matrix[:2].ravel().tolist())
 
 
 def _read_world_file(path: Path) -> np.ndarray:
+    """GDAL would pass over one that it cannot read, and misread one with a byte order mark."""
     try:
-        numbers = np.array(path.read_text("utf-8-sig").replace(",", ".").split(), float)
-        return np.vstack([numbers.reshape(3, 2).T, (0, 0, 1)]) @ np.linalg.inv(_TO_CENTRE)
+        return np.reshape(affine.loadsw(path.read_text("utf-8-sig").replace(",", ".")), (3, 3))
     except ValueError:
         raise JaxsegError(
             f"The world file {printable(path)} must hold six numbers. Mend it, or move it away."
         ) from None
 
 
-def _gdal_notes(path: Path) -> ElementTree.Element:
+def _gdal_notes(path: Path) -> ElementTree.Element | None:
+    """GDAL would pass over damaged notes, and the map would lose its place."""
     notes = _beside(path, ".aux.xml")
     try:
-        return ElementTree.fromstring(notes.read_bytes() if notes.is_file() else b"<none/>")
+        return ElementTree.fromstring(notes.read_bytes()) if notes.is_file() else None
     except ElementTree.ParseError as error:
         raise JaxsegError(
             f"{printable(notes)} is not XML ({error}). Mend it, or move it away."

@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from jaxseg.display import printable
-from jaxseg.io import formats, places
+from jaxseg.io import dicom, formats, places
 from jaxseg.io.cases import Case
 from jaxseg.io.image import is_dicom, reading
 
@@ -15,25 +15,30 @@ _DATA_FILE = re.compile(
 
 
 def source_files(case: Case) -> list[Path]:
-    """A Zarr store counts as one file."""
+    """A store counts as one file."""
     spacing = [case.files[0].with_name(case.name + ".json")] if case.numbered else []
-    paths = [source for path in case.files for source in _sources(path)] + spacing
+    paths = [source for path in case.files for source in _sources(path / case.inner)] + spacing
     return [path for path in paths if path.exists()]
 
 
 def _sources(path: Path) -> list[Path]:
     with reading(printable(path)):
-        if path.is_dir() and not formats.is_zarr(path):
+        kind = formats.input_format(path)
+        if kind in ("hdf5", "n5", "slices", "slide"):
+            return formats.module(kind).source_files(path)
+        if kind == "dicom" and path.is_dir():
             return [file for file in sorted(path.glob("[!.]*")) if is_dicom(file)]
+        if kind == "dicom" and dicom.slide_uid(path) is not None:
+            return dicom.slide_files(path)
         if formats.suffix(path) in (".mhd", ".nhdr"):
             return [path, *_detached_pixels(path)]
         if formats.suffix(path) == ".vrt":
             from jaxseg.io.gdal import mosaic_files
 
             return [file for one in mosaic_files(path) for file in (one, *places.sidecars_of(one))]
-        if formats.format_of(path) == "tiff":
+        if kind == "tiff":
             return [path, *places.sidecars_of(path), *_other_ome_files(path)]
-        is_map = formats.format_of(path) in ("picture", "gdal")
+        is_map = kind in ("picture", "gdal")
         return [path, *places.sidecars_of(path)] if is_map else [path]
 
 

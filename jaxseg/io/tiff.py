@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,18 @@ import numpy as np
 import tifffile
 
 from jaxseg.errors import notice
-from jaxseg.io import picture, places, tiff_meaning
+from jaxseg.io import picture, places, slide, tiff_meaning
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image, damaged, turned
+from jaxseg.io.image import Image, damaged, missing_codec, turned
+from jaxseg.io.series import Entry, at_position, is_associated_name, with_associated
 from jaxseg.io.tiff_writer import write
 from jaxseg.lazy import Box, Lazy, whole_box
 
-__all__ = ["read", "write"]
+__all__ = ["entries", "write"]
 
 _LARGEST_CHUNK = 2**24  # Values in one tile or strip, beyond which a box is not cheap to read.
 _LETTERS = {"X": "X", "Y": "Y", "Z": "Z", "T": "T", "C": "C", "S": "C"}
-_SLIDE_EXTRAS = ("thumbnail", "label", "macro", "map", "overview")
+_POSITIONS = "RPM"  # tifffile's letters for regions, positions and the tiles of a mosaic.
 
 
 @contextmanager
@@ -50,21 +52,105 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
         raise damaged(name, problems[0])
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
     with _opened(path, name) as file:
-        series, locate = _main_series(file, name)
+        if not file.series:
+            raise damaged(name, "it holds no picture")
+        if _needs_openslide(file):
+            return [Entry(partial(slide.read, path, name, wanted), description="a whole slide")]
+        pictures = _pictures(file)
+        images = with_associated(
+            [
+                Entry.of(partial(_read, path, name, wanted, number), one.shape, _title(one))
+                for number, one in pictures.items()
+            ]
+        )
+        if _is_stack(file, list(pictures.values())):
+            return [Entry.of(partial(_read, path, name, wanted, None), file.series[0].shape)]
+        pairs = zip(images, pictures.values(), strict=True)
+        return [each for entry, one in pairs for each in _positions(entry, one)]
+
+
+def _needs_openslide(file: Any) -> bool:
+    """Philips, Ventana, Trestle and Leica say outside TIFF's own tags where their tiles lie."""
+    page = file.pages.first
+    if file.is_scn:  # OpenSlide would leave out a fluorescence scan.
+        return ">fluorescence<" not in page.description
+    is_ventanas = "iScan" in str(page.tags.valueof("XMP", ""))[:4096]
+    is_trestles = page.software.startswith("MedScan") and page.is_tiled
+    return not file.is_ome and (file.is_philips or is_ventanas or is_trestles)
+
+
+def _pictures(file: Any) -> dict[int, Any]:
+    """The series by their indices, without GDAL's masks and the reduced copies of others."""
+
+    def is_copy(one: Any) -> bool:
+        page = one.keyframe
+        is_reduced = page.is_reduced or page.is_subifd
+        return page.is_mask or (is_reduced and not is_associated_name(_title(one)))
+
+    pictures = {number: one for number, one in enumerate(file.series) if not is_copy(one)}
+    # Each file of an OME dataset describes all of its images, and may hold only some.
+    own = {n: one for n, one in pictures.items() if any(p and p.parent is file for p in one)}
+    if own and len(own) < len(pictures):
+        notice("An OME-TIFF names further images in other files. To read them, give their folder.")
+    return own or pictures or {0: file.series[0]}
+
+
+def _title(series: Any) -> str:
+    page = series.keyframe
+    is_word = page.description.replace(" ", "").isalpha() and len(page.description) < 40
+    return series.name or str(page.tags.valueof("PageName", page.description if is_word else ""))
+
+
+def _is_stack(file: Any, pictures: list[Any]) -> bool:
+    """Whether they are slices that were written one page at a time. OME would have said so."""
+    first = pictures[0]
+    forms = {(one.shape, one.dtype, len(one), one.name, len(one.levels)) for one in pictures}
+    is_plain = first.kind in ("shaped", "generic") and not file.is_ome
+    is_alike = forms == {(first.shape, first.dtype, 1, first.name, 1)}
+    return is_plain and is_alike and len(pictures) > 1
+
+
+def _positions(entry: Entry, series: Any) -> Iterator[Entry]:
+    """Micro-Manager and Zeiss keep stage positions along axes of one array."""
+    axes = [axis for axis, letter in enumerate(series.axes) if letter in _POSITIONS]
+    shape = [size for axis, size in enumerate(series.shape) if axis not in axes]
+
+    def open_at(indices: tuple[int, ...]) -> Image:
+        return at_position(entry.open(), dict(zip(axes, indices, strict=True)))
+
+    if not axes:
+        yield entry
+        return
+    for number, indices in enumerate(np.ndindex(*(series.shape[axis] for axis in axes)), 1):
+        yield Entry.of(partial(open_at, indices), shape, f"position {number}")
+
+
+def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
+    """The series of this index, or with None all of them as a stack."""
+
+    def numbered(file: Any) -> Any:
+        return file.series[number]
+
+    locate = _joined if number is None else numbered
+    with _opened(path, name) as file:
+        series = locate(file)
         page = series.keyframe
-        tags = {code: page.tags[code].value for code in places.TAGS if code in page.tags}
-        spacing, unit = tiff_meaning.spacing(file, page)
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise missing_codec(name, getattr(page.compression, "name", str(page.compression)))
+        notes = places.find(path, "GTiff", {tag.code for tag in page.tags})
+        spacing, unit = tiff_meaning.spacing(file, page, number or 0)
         is_slide = file.is_svs or file.is_ndpi or len(series.levels) > 1
         facts: dict[str, Any] = {
             "spacing": spacing,
             "unit": unit,
-            "place": places.find(path, tags),
+            "place": notes.place,
+            "scaling": notes.scaling,
             "header": {"resolution": _resolution(page), "pyramid": is_slide},
             "is_lossy": page.compression in (6, 7),  # Old and new JPEG.
         }
-        if tiff_meaning.needs_pillow(page) and not wanted.stored and len(series) == 1:
+        if tiff_meaning.needs_pillow(page) and not (wanted.stored or number) and len(series) == 1:
             return replace(picture.read(path, name, wanted), **facts)
         axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
         if (
@@ -73,7 +159,12 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
             and page.photometric != tifffile.PHOTOMETRIC.RGB
         ):
             axes = "?" * len(axes)  # A bare array, whose last two axes were taken for Y and X.
-        stored, chunked = _pixels(path, name, series, locate)
+        nodata = _nodata(page, notes)
+        # A scanner leaves out tiles of empty glass, which is white.
+        is_bright = page.samplesperpixel == 3 and page.dtype == np.uint8 and page.is_tiled
+        has_glass = is_bright and (is_slide or spacing) and not notes.place and nodata is None
+        blank = 255 if has_glass else None
+        stored, chunked = _pixels(path, name, series, locate, blank)
         if not wanted.stored and _pages_differ(series):
             shown = np.stack([_shown(file, one.aspage(), name) for one in series])
             return Image(name, shown, shown.dtype, "?YXC", **facts)
@@ -83,16 +174,18 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
             stored,
             series.dtype,
             axes,
-            alpha=tiff_meaning.has_alpha(page),
+            alpha=tiff_meaning.has_alpha(page, wanted.channels),
             colours=np.asarray if wanted.stored else tiff_meaning.colours(file, page, name),
             chunked=chunked,
-            nodata=_nodata(path, page),
+            nodata=nodata,
             valid=masks.get((page.imagelength, page.imagewidth)),
             **facts,
         )
         levels = []
-        for number, level in enumerate(series.levels[1:], 1):
-            stored, chunked = _pixels(path, name, level, lambda f, n=number: locate(f).levels[n])
+        for index, level in enumerate(series.levels[1:], 1):
+            stored, chunked = _pixels(
+                path, name, level, lambda f, i=index: locate(f).levels[i], blank
+            )
             valid = masks.get((level.keyframe.imagelength, level.keyframe.imagewidth))
             if level.axes == series.axes:
                 levels.append(replace(image.reduced(stored, valid), chunked=chunked))
@@ -103,35 +196,14 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     return image if is_as_stored else turned(image, orientation)
 
 
-def _main_series(file: Any, name: str) -> tuple[Any, Callable[[Any], Any]]:
-    """The image, and how to find it again when the file is next opened."""
-    if not file.series:
-        raise damaged(name, "it holds no picture")
-    first, *others = found = _images(file)
-    kinds = {(one.shape, one.dtype, len(one)) for one in found}
-    if others and kinds == {(first.shape, first.dtype, 1)}:
-        return _joined(file), _joined
-    if others:
-        notice(f"{name} holds {len(found)} images. Using the first, of shape {first.shape}.")
-    return first, lambda again: again.series[0]
-
-
-def _images(file: Any) -> list[Any]:
-    """The series, without masks, thumbnails, and a slide's label."""
-    first, *others = file.series
-    return [first] + [
-        one
-        for one in others
-        if not (one.keyframe.is_mask or one.keyframe.is_reduced or one.keyframe.is_subifd)
-        and one.name.lower() not in _SLIDE_EXTRAS
-    ]
-
-
 def _joined(file: Any) -> Any:
     """A stack that was written one page at a time."""
-    first, *_ = found = _images(file)
-    pages, shape = [one[0] for one in found], (len(found), *first.shape)
-    return tifffile.TiffPageSeries(pages, shape, first.dtype, "I" + first.axes)
+    pictures = list(_pictures(file).values())
+    first = pictures[0]
+    shape = (len(pictures), *first.shape)
+    return tifffile.TiffPageSeries(
+        [one[0] for one in pictures], shape, first.dtype, "I" + first.axes
+    )
 
 
 def _pages_differ(series: Any) -> bool:
@@ -150,8 +222,10 @@ def _shown(file: Any, page: Any, name: str) -> np.ndarray:
     return Image(name, page.asarray(), page.dtype, axes, colours=colours).read()
 
 
-def _pixels(path: Path, name: str, series: Any, locate: Callable[..., Any]) -> tuple[Lazy, bool]:
-    """A series' samples, and whether a box of them is cheap to read."""
+def _pixels(
+    path: Path, name: str, series: Any, locate: Callable[..., Any], blank: int | None
+) -> tuple[Lazy, bool]:
+    """A series' samples, and whether a box of them is cheap to read. Absent tiles are `blank`."""
     page, shape, pages = series.keyframe, tuple(series.shape), list(series)
     if any(one is None for one in pages):
         raise damaged(name, "some of its pages are missing")
@@ -165,15 +239,16 @@ def _pixels(path: Path, name: str, series: Any, locate: Callable[..., Any]) -> t
     is_plain = is_plain and all(one.parent is page.parent for one in pages)
     is_plain = is_plain and all(one.keyframe.hash == page.hash for one in pages)
     chunked = is_plain and math.prod(page.chunks) <= _LARGEST_CHUNK
-    part = _box_reader(path, shape, pages) if chunked else None
+    part = _box_reader(page.parent.filehandle.path, shape, pages, blank) if chunked else None
+    has_blanks = blank is not None and not all(all(one.databytecounts) for one in pages)
     whole = whole_box(shape)
 
     def decode(box: Box) -> np.ndarray:
-        if part and box != whole:
+        if part and (box != whole or has_blanks):
             return part(box)
         with _opened(path, name) as file:
             if locate is _joined:  # Its pages may each be stored in their own way.
-                return np.stack([one.asarray() for one in _images(file)])[box]
+                return np.stack([one.asarray() for one in _pictures(file).values()])[box]
             return locate(file).asarray()[box]
 
     return Lazy(shape, decode), chunked
@@ -190,9 +265,9 @@ def _masks(path: Path, name: str, file: Any) -> dict[tuple[int, ...], Callable[[
     return readers
 
 
-def _nodata(path: Path, page: Any) -> float | None:
+def _nodata(page: Any, notes: places.Notes) -> float | None:
     text = str(page.tags.valueof("GDAL_NODATA", "")).strip()
-    return float(text.replace(",", ".")) if text else places.noted_nodata(path)
+    return float(text.replace(",", ".")) if text else notes.nodata
 
 
 def _resolution(page: Any) -> dict[str, Any]:
@@ -202,7 +277,9 @@ def _resolution(page: Any) -> dict[str, Any]:
     return {"resolution": resolution, "resolutionunit": page.resolutionunit}
 
 
-def _box_reader(path: Path, shape: tuple[int, ...], pages: list[Any]) -> Callable[[Box], Any]:
+def _box_reader(
+    path: Path | str, shape: tuple[int, ...], pages: list[Any], blank: int | None = None
+) -> Callable[[Box], Any]:
     """Decode only the tiles or strips that a box touches."""
     page = pages[0].keyframe
     decode, leading = page.decode, len(shape) - len(page.shape)
@@ -220,14 +297,16 @@ def _box_reader(path: Path, shape: tuple[int, ...], pages: list[Any]) -> Callabl
         cuts = [inner.get(i, slice(0, 1)) for i in range(len(full))]
         spans = [range(c.start // n, -(-c.stop // n)) for c, n in zip(cuts, chunk, strict=True)]
         numbers = np.arange(len(extents)).reshape(shape[:leading])[box[:leading]].ravel()
-        result = np.full((len(numbers), *(c.stop - c.start for c in cuts)), page.nodata, page.dtype)
-        with path.open("rb") as file:
+        result = np.full(
+            (len(numbers), *(c.stop - c.start for c in cuts)), blank or page.nodata, page.dtype
+        )
+        with Path(path).open("rb") as file:
             for (plane, number), at in itertools.product(
                 zip(result, numbers, strict=True), itertools.product(*spans)
             ):
                 index = int(np.ravel_multi_index(at, grid))
                 offset, length = (column[index] for column in extents[number])
-                if offset and length:  # Otherwise the tile was never written, and is nodata or 0.
+                if offset and length:  # Otherwise the tile was never written.
                     file.seek(offset)
                     block = decode(file.read(length), index, **tables)[0][None]
                     _paste(plane, [cut.start for cut in cuts], block, np.multiply(at, chunk))

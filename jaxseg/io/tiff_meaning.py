@@ -8,22 +8,22 @@ from xml.etree import ElementTree
 import numpy as np
 import tifffile
 
-from jaxseg.errors import JaxsegError, notice
+from jaxseg import lengths
+from jaxseg.errors import JaxsegError
+from jaxseg.io.image import COARSEST_MICROGRAPH
 
 _KIND = tifffile.PHOTOMETRIC
 _ASSOCIATED = tifffile.EXTRASAMPLE.ASSOCALPHA
-_MICRONS = {
-    **dict.fromkeys(("µm", "μm", "um", r"\u00b5m", "micron", "micrometer", "micrometre"), 1.0),
-    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-3),
-    **dict.fromkeys(("å", r"\u00c5", "angstrom"), 1e-4),
-    **{"pm": 1e-6, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25400.0, "inch": 25400.0},
-}
-_RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}
-# Microns. Larger pixels in a resolution tag are a printer's, such as 72 dots per inch.
-_COARSEST_SLIDE = 20
+_RESOLUTION_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "µm"}
+
+# A size and its unit, for some of X, Y and Z.
+_Sizes = dict[str, tuple[float, str | None]]
 
 
-def has_alpha(page: Any) -> bool:
+def has_alpha(page: Any, channels: int) -> bool:
+    """A band that a model takes is data. GDAL calls any fourth of four 8-bit bands alpha."""
+    if channels == page.samplesperpixel and page.photometric != _KIND.PALETTE:
+        return False
     if page.extrasamples:
         return page.extrasamples[-1] > 0
     return page.photometric == _KIND.RGB and page.samplesperpixel == 4
@@ -81,62 +81,54 @@ def _straight(pixels: np.ndarray, count: int) -> np.ndarray:
     return result
 
 
-def spacing(file: Any, page: Any) -> tuple[dict[str, float], str | None]:
-    """The size of a pixel along each axis for which the file gives it, and their one unit."""
+def spacing(file: Any, page: Any, number: int) -> tuple[dict[str, float], str | None]:
+    """The size of a pixel in the series of this index, and its unit: microns, as a rule."""
     if file.is_ome:
-        return _in_microns(_ome_sizes(file.ome_metadata) or _slide_sizes(file, page))
+        return lengths.in_one_unit(_ome_sizes(file, number) or _slide_sizes(file, page), "µm")
     sizes = _imagej_sizes(file.imagej_metadata or {}, page) or _slide_sizes(file, page)
     # Fiji also holds scans and photographs, which people measure in the file's own unit.
-    unit = sizes["X"][1] if file.is_imagej and "X" in sizes else "µm"
-    if _microns(unit) is not None and _microns(unit) <= 1:  # type: ignore[operator]
-        return _in_microns(sizes)
+    unit = sizes["X"][1] if "X" in sizes else None
+    is_large = unit is not None and lengths.convert(1, unit, "µm") > 1
+    return lengths.in_one_unit(sizes, unit if is_large else "µm")
+
+
+def _ome_sizes(file: Any, number: int) -> _Sizes:
+    images = ElementTree.fromstring(file.ome_metadata).findall("{*}Image")
+    if len(images) != len(file.series):  # tifffile leaves out those that have no pixels.
+        title = file.series[number].name
+        images = [image for image in images if image.get("Name", "") == title] or images
+        number = sum(one.name == title for one in file.series[:number])
+    pixels = images[number].find("{*}Pixels") if number < len(images) else None
+    fields = {} if pixels is None else pixels.attrib
     return {
-        axis: size * (_microns(own) or 1) / (_microns(unit) or 1)
-        for axis, (size, own) in sizes.items()
-    }, unit
-
-
-def _microns(unit: str) -> float | None:
-    return _MICRONS.get(unit.lower()) or _MICRONS.get(unit.lower().removesuffix("s"))
-
-
-def _in_microns(sizes: dict[str, tuple[float, str]]) -> tuple[dict[str, float], str | None]:
-    factors = {axis: _microns(unit) for axis, (size, unit) in sizes.items() if 0 < size < np.inf}
-    found = {axis: sizes[axis][0] * factor for axis, factor in factors.items() if factor}
-    if factors.get("X") not in (1, None):
-        notice(f"Taking a spacing in {sizes['X'][1]} to microns, which is the unit of --spacing.")
-    return found, "µm" if found else None
-
-
-def _ome_sizes(xml: str) -> dict[str, tuple[float, str]]:
-    pixels = ElementTree.fromstring(xml).find(".//{*}Pixels")
-    given = {} if pixels is None else pixels.attrib
-    return {
-        axis: (float(given[key]), given.get(f"{key}Unit", "µm"))
+        axis: (float(fields[key]), lengths.unit_named(fields.get(f"{key}Unit", "µm")))
         for axis in "XYZ"
-        if (key := f"PhysicalSize{axis}") in given
+        if (key := f"PhysicalSize{axis}") in fields
     }
 
 
-def _imagej_sizes(metadata: dict[str, Any], page: Any) -> dict[str, tuple[float, str]]:
+def _imagej_sizes(metadata: dict[str, Any], page: Any) -> _Sizes:
     if str(metadata.get("unit", "")).lower() in ("", "pixel", "pixels"):
         return {}
     sizes = {axis: 1 / dots for axis, dots in zip("XY", page.resolution, strict=True) if dots}
-    sizes["Z"] = abs(float(metadata.get("spacing", 1)))
+    if "spacing" in metadata or metadata.get("images", 1) > 1:  # Fiji leaves out a stack's 1.
+        sizes["Z"] = abs(float(metadata.get("spacing", 1)))
     return {
-        axis: (size, str(metadata.get(f"{axis.lower()}unit", metadata["unit"])))
+        axis: (size, lengths.unit_named(metadata.get(f"{axis.lower()}unit", metadata["unit"])))
         for axis, size in sizes.items()
     }
 
 
-def _slide_sizes(file: Any, page: Any) -> dict[str, tuple[float, str]]:
+def _slide_sizes(file: Any, page: Any) -> _Sizes:
     """Aperio writes the microns in its description. Other scanners use the resolution tags."""
     if file.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)):
         return dict.fromkeys("XY", (float(match[1].replace(",", ".")), "µm"))
     unit = _RESOLUTION_UNITS.get(page.resolutionunit)
-    if not (unit and all(page.resolution) and (page.is_tiled or file.is_ndpi)):
+    if not (unit and all(page.resolution)):
         return {}
-    sizes = [_MICRONS[unit] / dots for dots in page.resolution]
-    if max(sizes) >= _COARSEST_SLIDE:
+    sizes = [lengths.convert(1, unit, "µm") / dots for dots in page.resolution]
+    # Larger pixels are a printer's, such as 72 dots an inch. So are a scanned page's, in inches.
+    is_page = unit == "in" and not (page.is_tiled or file.is_ndpi)
+    if is_page or max(sizes) >= COARSEST_MICROGRAPH:
         return {}
     return {axis: (size, "µm") for axis, size in zip("XY", sizes, strict=True)}

@@ -1,8 +1,7 @@
-"""Writing TIFF. A large map is a cloud-optimised GeoTIFF, and a slide's mask is a pyramid."""
+"""Writing TIFF. A slide's mask is a pyramid, and GDAL makes a map's a GeoTIFF."""
 
 import itertools
 import math
-import struct
 import tempfile
 import zlib
 from dataclasses import replace
@@ -20,16 +19,23 @@ _TILE = 512
 _SMALLEST_LEVEL = 256
 _LARGEST_FLAT = 4096  # The longest side of a micrograph's mask that is not a pyramid.
 _NODATA_TAG = 42113
-# GDAL knows a cloud-optimised file by this text after the header. `_write_pyramid` keeps to it.
-_COG_LAYOUT = (
-    "LAYOUT=IFDS_BEFORE_DATA\nBLOCK_ORDER=ROW_MAJOR\nBLOCK_LEADER=SIZE_AS_UINT4\n"
-    "BLOCK_TRAILER=LAST_4_BYTES_REPEATED\nKNOWN_INCOMPATIBLE_EDITION=NO\n "
-)
 
 
 def write(path: Path, pixels: Pixels, like: Image) -> None:
-    *spatial, channels = pixels.shape
+    if not (like.place or like.scaling):
+        _write_tiff(path, pixels, like)
+        return
     like = replace(like, spacing={}) if like.place else like  # A map's scale is in its place.
+    _write_tiff(path, pixels, like)
+    places.describe(path, like.place, like.scaling)
+    *spatial, _ = pixels.shape
+    if like.place and len(spatial) == 2 and max(spatial) > _TILE and ".ome." not in path.name:
+        overviews = math.ceil(math.log2(max(spatial) / _SMALLEST_LEVEL))
+        places.optimise_for_cloud(path, overviews)
+
+
+def _write_tiff(path: Path, pixels: Pixels, like: Image) -> None:
+    *spatial, channels = pixels.shape
     dtype = dtype_of(pixels)
     shape = tuple(spatial) if channels == 1 else pixels.shape
     layout: dict[str, Any] = {
@@ -66,38 +72,31 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
 
 
 def _suits_pyramid(like: Image, side: int) -> bool:
-    if like.place:
-        return side > _TILE
-    return like.header.get("pyramid", False) or (bool(like.spacing) and side > _LARGEST_FLAT)
+    is_large = bool(like.spacing) and side > _LARGEST_FLAT
+    return not like.place and (like.header.get("pyramid", False) or is_large)
 
 
 def _metadata(like: Image, channels: int) -> dict[str, Any]:
+    """OME takes a size without a unit to be in microns, so such a size is left out."""
     axes = like.spatial_axes.replace("Z", "T") if like.is_time_lapse else like.spatial_axes
     metadata: dict[str, Any] = {"axes": axes + "S" if channels > 1 else axes}
-    for axis in axes:
-        if axis in like.spacing:
-            metadata[f"PhysicalSize{axis}"] = like.spacing[axis]
-            metadata[f"PhysicalSize{axis}Unit"] = like.unit or "µm"
+    for axis, size in like.spacing.items():
+        if like.unit and (axis in axes or "slices" in like.header):
+            metadata[f"PhysicalSize{axis}"] = size
+            metadata[f"PhysicalSize{axis}Unit"] = like.unit
     return metadata
 
 
-def _tags(like: Image, with_place: bool = True) -> list[Any]:
-    values = like.place.tags if like.place and with_place else {}
-    tags = [
-        (code, places.TAGS[code], len(value), value.encode() if isinstance(value, str) else value)
-        for code, value in values.items()
-    ]
-    if like.nodata is not None:
-        tags.append((_NODATA_TAG, "s", 0, f"{like.nodata:.17g}"))
-    return [(*tag, True) for tag in tags]
+def _tags(like: Image) -> list[Any]:
+    return [] if like.nodata is None else [(_NODATA_TAG, "s", 0, f"{like.nodata:.17g}", True)]
 
 
 def _resolution(like: Image, step: int = 1) -> dict[str, Any]:
-    """Slide viewers take the scale from the resolution tags."""
-    if like.unit == "µm" and {"X", "Y"} <= set(like.spacing):
-        dots = tuple(1e4 / (like.spacing[axis] * step) for axis in "XY")
-        if max(dots) < 2**32:
-            return {"resolution": dots, "resolutionunit": "centimeter"}
+    """Slide viewers take the scale from the resolution tags, which can also do without a unit."""
+    if {"X", "Y"} <= set(like.spacing):
+        dots = tuple(1 / (like.in_unit("cm").spacing[axis] * step) for axis in "XY")
+        if min(dots) > 2**-16 and max(dots) < 2**32:
+            return {"resolution": dots, "resolutionunit": "centimeter" if like.unit else "none"}
     return like.header.get("resolution", {}) if step == 1 else {}
 
 
@@ -147,7 +146,7 @@ class _Tiles:
 def _write_pyramid(
     path: Path, pixels: Pixels, like: Image, layout: dict[str, Any], ome: Any, is_big: bool
 ) -> None:
-    """First every level's directory, then the tiles, coarsest first, as a COG must have them."""
+    """First every level's directory, and then the tiles, which two directories may share."""
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
         tiles = _Tiles(pixels, scratch)
         _write_directories(path, tiles, pixels.shape[-1], like, layout, ome, is_big)
@@ -156,9 +155,9 @@ def _write_pyramid(
         with path.open("ab") as file:
             for level in reversed(offsets):
                 for data in tiles.of(level):
-                    offsets[level].append(file.tell() + 4)
+                    offsets[level].append(file.tell())
                     lengths[level].append(len(data))
-                    file.write(struct.pack("<I", len(data)) + data + data[-4:])
+                    file.write(data)
     with tifffile.TiffFile(path, mode="r+") as written:
         pages: list[Any] = [*written.pages, *(written.pages.first.pages or ())]
         for page in pages:
@@ -187,16 +186,13 @@ def _write_directories(
         xml.addimage(layout["dtype"], shape, (1, 1, 1, size[0], size[1], channels), **ome)
         first = {"description": xml.tostring(declaration=True).encode(), "subifds": len(coarser)}
     with tifffile.TiffWriter(path, bigtiff=is_big, byteorder="<", ome=False) as writer:
-        if like.place:
-            notes = f"GDAL_STRUCTURAL_METADATA_SIZE={len(_COG_LAYOUT):06} bytes\n{_COG_LAYOUT}"
-            writer.filehandle.write(notes.encode())
         for level in [0, *coarser * (2 if ome else 1)]:
             writer.write(
                 itertools.repeat(b"", math.prod(tiles.grid(level))),
                 shape=(*tiles.sizes[level], channels) if channels > 1 else tiles.sizes[level],
                 tile=(_TILE, _TILE),
                 metadata=None,
-                extratags=_tags(like, with_place=level == 0),
+                extratags=_tags(like),
                 **({"subfiletype": 1} if level else first),
                 **layout,
                 **_resolution(like, 2**level),

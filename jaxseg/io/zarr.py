@@ -1,8 +1,12 @@
-"""Zarr 2 and 3 and OME-Zarr, through TensorStore."""
+"""Zarr 2 and 3, through TensorStore, or through zarr-python for the codecs that it lacks."""
 
+import itertools
 import json
 import math
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,109 +15,135 @@ import tensorstore
 
 from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError
-from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image
+from jaxseg.io import chunks, containers, ome_zarr, series
+from jaxseg.io.axes import Wanted, letters_of
+from jaxseg.io.image import Image, missing_codec
 from jaxseg.lazy import Lazy, Pixels, boxes, dtype_of
 
-_LETTERS = {"x": "X", "y": "Y", "z": "Z", "t": "T", "time": "T", "c": "C", "channel": "C"}
-_UNITS = {"nanometer": "nm", "micrometer": "µm", "millimeter": "mm", "meter": "m"}
+_DRIVERS = {2: "zarr", 3: "zarr3"}
+# Codecs that only turn bytes into numbers. Others, such as pickle, could run a file's code.
+_SAFE_CODECS = {
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
+    *("bytes", "sharding_indexed", "transpose"),
+}
 
 
-def chunk_shape(spatial_dims: int) -> tuple[int, ...]:
-    return (256, 256) if spatial_dims == 2 else (32, 32, 32)
+def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+    """An array, an OME-Zarr image, or all those in a group, such as a plate's wells."""
+    titles = ome_zarr.bioformats_titles(path)
+    images = []
+    for folder in containers.walk(path, lambda one: _is_array(one) or bool(_pyramids(one))):
+        inner = containers.inner_path(folder, path)
+        if _is_array(folder):
+            shape = _metadata(folder)["shape"]
+            images.append(series.Entry.of(partial(_array, folder, name), shape, inner=inner))
+        pyramids = _pyramids(folder)
+        for pyramid in pyramids:
+            levels = ome_zarr.level_paths(pyramid, name)
+            shape = _metadata(folder / levels[0])["shape"]
+            title = titles.get(inner) or str(pyramid.get("name") or "").strip("/")
+            entry = series.Entry.of(partial(_pyramid, folder, pyramid, name), shape, title, inner)
+            images.append(entry if len(pyramids) == 1 else replace(entry, inner=""))
+    if not images:
+        raise JaxsegError(f"{name} holds neither a Zarr array nor an OME-Zarr image.")
+    return series.with_associated(images) if "bioformats2raw.layout" in _ome(path) else images
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
-    if _is_array(path):
-        return _level(path, name, None, {})
-    group, pyramid = _find_pyramid(path, name)
+def _pyramid(group: Path, pyramid: dict[str, Any], name: str) -> Image:
+    paths = [group / level for level in ome_zarr.level_paths(pyramid, name)]
     finest, *coarser = (
-        _level(group / one["path"], name, pyramid, one)
-        for number, one in enumerate(pyramid["datasets"])
-        if number == 0 or _is_array(group / one["path"])
+        ome_zarr.described(_array(path, name), pyramid, number)
+        for number, path in enumerate(paths)
+        if number == 0 or _is_array(path)
     )
-    return replace(finest, levels=tuple(coarser))
+    levels = (replace(level, customary_unit=finest.customary_unit) for level in coarser)
+    return replace(finest, levels=tuple(levels))
 
 
-def _level(path: Path, name: str, pyramid: Any, dataset: dict[str, Any]) -> Image:
+def _array(path: Path, name: str) -> Image:
+    metadata = _metadata(path)
     version = 3 if (path / "zarr.json").exists() else 2
-    array = tensorstore.open(_spec(path, version), read=True).result()
-    names = _attributes(path).get("_ARRAY_DIMENSIONS", array.domain.labels)
-    spacing, unit, geometry = {}, None, {}
-    if pyramid:
-        described = pyramid.get("axes", "tczyx"[-array.ndim :])
-        described = [one if isinstance(one, dict) else {"name": one} for one in described]
-        names = ["c" if one.get("type") == "channel" else one["name"] for one in described]
-        scale, shift = _placement((dataset, pyramid), array.ndim)
-        for one, size, start in zip(described, scale, shift, strict=True):
-            if (axis := one["name"].upper()) in tuple("ZYX"):
-                spacing[axis], geometry[axis] = size, (one, start)
-                unit = _UNITS.get(one.get("unit"), unit)
-    axes = "".join(_LETTERS.get(one.lower(), "?") for one in names)
-    if len(axes) != array.ndim or not {"Y", "X"} <= set(axes):
-        axes = "?" * array.ndim
-    return Image(
-        name,
-        Lazy(array.shape, lambda box: array[box].read().result()),
-        array.dtype.numpy_dtype,
-        axes,
-        "picture" if "Y" in axes else "array",
-        spacing=spacing,
-        unit=unit,
-        chunked=True,
-        header={
-            "zarr": version,
-            "ome": geometry,
-            "pyramid": bool(pyramid and pyramid["datasets"][1:]),
-        },
-    )
+    try:
+        array = tensorstore.open(_spec(path, version), read=True).result()
+        stored = Lazy(array.shape, lambda box: array[box].read().result())
+        dtype = array.dtype.numpy_dtype
+    except ValueError:
+        stored, dtype = _through_zarr_python(path, name, metadata)
+    names = _attributes(path).get("_ARRAY_DIMENSIONS", metadata.get("dimension_names") or ())
+    axes = letters_of(names, len(stored.shape))
+    kind: Any = "picture" if "Y" in axes else "array"
+    return Image(name, stored, dtype, axes, kind, chunked=True, header={"zarr": version})
+
+
+def _through_zarr_python(path: Path, name: str, metadata: dict[str, Any]) -> tuple[Lazy, Any]:
+    codecs = list(_codecs(metadata))
+    for codec in codecs:
+        is_safe = codec.removeprefix("numcodecs.") in _SAFE_CODECS
+        if not (is_safe or codec.startswith("imagecodecs_")):
+            raise missing_codec(name, codec)
+    try:
+        import zarr
+    except ImportError:
+        remedy = "Install more with pip install 'jaxseg[codecs]'."
+        raise missing_codec(name, " with ".join(codecs) or "none", remedy) from None
+    if any(codec.startswith("imagecodecs_") for codec in codecs):
+        from imagecodecs.numcodecs import register_codecs
+
+        register_codecs(verbose=False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr")
+            array: Any = zarr.open_array(zarr.storage.LocalStore(path, read_only=True), mode="r")
+    except (ImportError, KeyError, ValueError) as error:
+        if unknown := [codec for codec in codecs if codec.rpartition(".")[2] in str(error)]:
+            raise missing_codec(name, unknown[0]) from error
+        raise
+    return Lazy(array.shape, array.__getitem__), array.dtype
+
+
+def _codecs(settings: dict[str, Any]) -> Iterator[str]:
+    """The names of all that an array's metadata calls for, within shards too."""
+    lists = (settings.get(key) or () for key in ("filters", "codecs", "index_codecs"))
+    for codec in [*itertools.chain(*lists), *filter(None, [settings.get("compressor")])]:
+        codec = codec if isinstance(codec, dict) else {"name": codec}
+        inner = codec.get("configuration") or {}
+        yield from (str(one[key]) for one in (codec, inner) for key in ("id", "name") if key in one)
+        yield from _codecs(inner)
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    return read_config(path / ("zarr.json" if (path / "zarr.json").exists() else ".zarray"))
 
 
 def _is_array(path: Path) -> bool:
     if (path / "zarr.json").exists():
-        return read_config(path / "zarr.json").get("node_type") == "array"
+        return _metadata(path).get("node_type") == "array"
     return (path / ".zarray").exists()
 
 
 def _attributes(path: Path) -> dict[str, Any]:
     if (path / "zarr.json").exists():
-        return read_config(path / "zarr.json").get("attributes", {})
+        return _metadata(path).get("attributes", {})
     return read_config(path / ".zattrs") if (path / ".zattrs").exists() else {}
 
 
-def _find_pyramid(path: Path, name: str) -> tuple[Path, dict[str, Any]]:
-    for group in (path, path / "0"):  # bioformats2raw puts the image one level down.
-        attributes = _attributes(group)
-        for pyramid in attributes.get("ome", attributes).get("multiscales", ()):
-            levels = [Path(one["path"]) for one in pyramid["datasets"]]
-            if any(level.is_absolute() or ".." in level.parts for level in levels):
-                raise JaxsegError(f"{name} names pixels outside itself, which are not read.")
-            return group, pyramid
-    raise JaxsegError(
-        f"{name} is neither a Zarr array nor an OME-Zarr image. If it is a group, give the path of "
-        "an array inside it."
-    )
+def _ome(path: Path) -> dict[str, Any]:
+    attributes = _attributes(path)
+    return attributes.get("ome", attributes)
 
 
-def _placement(owners: tuple[Any, ...], rank: int) -> tuple[list[float], list[float]]:
-    scale, shift = np.ones(rank), np.zeros(rank)
-    for owner in owners:
-        for one in owner.get("coordinateTransformations", ()):
-            scale = scale * one.get("scale", 1)
-            shift = shift * one.get("scale", 1) + one.get("translation", 0)
-    return scale.tolist(), shift.tolist()
+def _pyramids(path: Path) -> list[dict[str, Any]]:
+    return [] if _is_array(path) else list(_ome(path).get("multiscales", ()))
 
 
 def _spec(path: Path, version: int) -> dict[str, Any]:
-    return {
-        "driver": "zarr3" if version == 3 else "zarr",
-        "kvstore": {"driver": "file", "path": f"{path.resolve()}/"},
-        "context": {"file_io_sync": False},  # A flush for each chunk would outlast the network.
-    }
+    return chunks.tensorstore_spec(path, _DRIVERS[version])
 
 
 def open_array(
-    path: Path, shape: Any, chunks: Any, dtype: Any, version: int = 3, names: Any = None
+    path: Path, shape: Any, chunk: Any, dtype: Any, version: int = 3, names: Any = None
 ) -> Any:
     """Open a compressed array for writing, and make it if it is not there."""
     metadata: dict[str, Any] = {"compressor": {"id": "zstd", "level": 1}, "fill_value": 0}
@@ -128,71 +158,33 @@ def open_array(
         open=True,
         dtype=dtype,
         shape=shape,
-        chunk_layout=tensorstore.ChunkLayout(chunk_shape=chunks),
+        chunk_layout=tensorstore.ChunkLayout(chunk_shape=chunk),
     ).result()
 
 
 def write(path: Path, pixels: Pixels, like: Image) -> None:
     *spatial, channels = pixels.shape
-    version, chunks = like.header.get("zarr", 3), chunk_shape(len(spatial))
+    version = like.header.get("zarr", 3)
     is_ome = bool(like.spacing) or ".ome." in path.name
     count = max(math.ceil(math.log2(max(spatial[-2:]) / 256)), 0) + 1
     levels = count if is_ome and like.header.get("pyramid") else 1
     # OME-Zarr fixes the order. A plain array keeps its input's, with channels last.
-    own = "".join(axis for axis in like.axes if axis in "ZYX")
-    axes = "C" + like.spatial_axes if is_ome else own + "C"
+    axes = "C" + like.spatial_axes if is_ome else like.stored_axes + "C"
     axes = axes if channels > 1 else axes.replace("C", "")
-    order = [(like.spatial_axes + "C").index(axis) for axis in axes]
-
-    def arranged(values: Any) -> tuple[Any, ...]:
-        return tuple(values[i] for i in order)
-
-    dtype = dtype_of(pixels)
-    names = list(axes.lower())
-    where = path / "0" if is_ome else path
-    array = open_array(where, arranged(pixels.shape), arranged((*chunks, 1)), dtype, version, names)
-    for box in boxes(spatial, [4 * size for size in chunks]):
-        block = pixels[box] if channels > 1 else pixels[box][..., 0]
-        _fill(array[arranged((*box, slice(None)))], block.transpose(order), arranged((*chunks, 1)))
+    sizes = dict(zip(like.spatial_axes + "C", pixels.shape, strict=True))
+    edge = chunks.chunk_shape(len(spatial))[0]
+    chunk = tuple(1 if axis == "C" else edge for axis in axes)
+    layout = (chunk, dtype_of(pixels), version, list(axes.lower()))
+    array = open_array(path / "0" if is_ome else path, [sizes[axis] for axis in axes], *layout)
+    for box, block in chunks.output_blocks(pixels, like, axes):
+        chunks.fill(array[box], block, chunk)
     for level in range(1, levels):  # Every second pixel, so that labels stay labels.
         finer = array[tuple(slice(None, None, 2 if axis in "YX" else 1) for axis in axes)]
-        array = open_array(
-            path / str(level), finer.shape, arranged((*chunks, 1)), dtype, version, names
-        )
-        for box in boxes(finer.shape, arranged([4 * size for size in (*chunks, 1)])):
-            _fill(array[box], finer[box].read().result(), arranged((*chunks, 1)))
+        array = open_array(path / str(level), finer.shape, *layout)
+        for box in boxes(finer.shape, [4 * size for size in chunk]):
+            chunks.fill(array[box], finer[box].read().result(), chunk)
     if is_ome:
-        _write_group(path, _pyramid(axes, like, levels), version)
-
-
-def _fill(target: Any, block: np.ndarray, chunk: tuple[int, ...]) -> None:
-    """Every chunk's write ends before a failure is raised, or one could outlive the clean-up."""
-    target = target.translate_to[0]
-    writes = [target[box].write(block[box]) for box in boxes(block.shape, chunk)]
-    for error in [write.exception() for write in writes]:
-        if error is not None:
-            raise error
-
-
-def _pyramid(axes: str, like: Image, levels: int) -> dict[str, Any]:
-    unit = {short: {"unit": long} for long, short in _UNITS.items()}.get(like.unit or "", {})
-    plain = {axis: ({"name": axis.lower(), "type": "space", **unit}, 0.0) for axis in "ZYX"}
-    known = {**plain, **like.header.get("ome", {}), "C": ({"name": "c", "type": "channel"}, 0.0)}
-
-    def placement(step: int) -> list[dict[str, Any]]:
-        scale = [like.spacing.get(axis, 1.0) * (step if axis in "YX" else 1) for axis in axes]
-        return [
-            {"type": "scale", "scale": scale},
-            {"type": "translation", "translation": [known[axis][1] for axis in axes]},
-        ]
-
-    return {
-        "axes": [{"type": "space", **known[axis][0]} for axis in axes],
-        "datasets": [
-            {"path": str(level), "coordinateTransformations": placement(2**level)}
-            for level in range(levels)
-        ],
-    }
+        _write_group(path, ome_zarr.multiscale(axes, like, levels), version)
 
 
 def _write_group(path: Path, pyramid: dict[str, Any], version: int) -> None:

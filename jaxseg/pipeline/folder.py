@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import jax
@@ -116,12 +116,19 @@ class FolderRun:
         try:
             job = self._job(task) if existing else {}
         except (JaxsegError, OSError) as error:
-            return [f"{printable(task.case.files[0])} cannot be compared: {error}".rstrip(".")]
+            return [f"{task.case.title} cannot be compared: {error}".rstrip(".")]
         reasons = {path: records.why_stale(path, kind, job) for kind, path in existing.items()}
         return [f"{printable(path)} {reason}" for path, reason in reasons.items() if reason]
 
     def _job(self, task: Task) -> records.Job:
-        return self._run_digests | records.input_digests(task.case)
+        is_shared = task.case.inner or task.case.series
+        digest_of = self._shared_digest if is_shared else tree_digest
+        return self._run_digests | records.input_digests(task.case, digest_of)
+
+    @cached_property
+    def _shared_digest(self) -> Callable[[Path], str]:
+        """A file that holds many images is read through once. A later change makes all stale."""
+        return cache(tree_digest)
 
     @cached_property
     def _run_digests(self) -> records.Job:
@@ -224,19 +231,37 @@ class FolderRun:
     def _write(self, task: Task, job: records.Job, image: Image, result: Result) -> None:
         with all_or_none() as pending:
             outputs = task.outputs.items()
-            files = {kind: self._write_one(kind, path, image, result) for kind, path in outputs}
+            files = {kind: self._write_one(task, kind, image, result) for kind in task.outputs}
             for kind, path in outputs if task.in_folder else ():
                 digests = {file.name: tree_digest(pending.where(file)) for file in files[kind]}
                 records.Record(kind, job, digests).write(path)
 
-    def _write_one(self, kind: str, path: Path, image: Image, result: Result) -> list[Path]:
+    def _write_one(self, task: Task, kind: str, image: Image, result: Result) -> list[Path]:
+        path = task.outputs[kind]
         if kind == "overlay":
             picture = _overlay(image, nodata.marked(image, result.classes, 0))
             plain = Image(image.name, picture, picture.dtype, "YXC")
             return write_image(path, picture, plain, overwrite=self.overwrite)
         pixels, value = _output(kind, image, result)
-        like = image.enlarged(pixels.shape[:-1])
-        return write_image(path, pixels, like, overwrite=self.overwrite, nodata=value)
+        is_image = kind == "mask" and result.recipe.decision == "none"
+        default = kind if formats.format_of(path) == "hdf5" else ""
+        return write_image(
+            path,
+            pixels,
+            image.enlarged(pixels.shape[:-1]),
+            overwrite=self.overwrite,
+            nodata=value,
+            scaling=_scaling(image, result, pixels.shape[-1]) if is_image else (),
+            dataset=task.datasets.get(kind) or default,
+        )
+
+
+def _scaling(image: Image, result: Result, channels: int) -> tuple[tuple[float, float], ...]:
+    """An output that is in its input's stored values has their scale and offset."""
+    if not image.scaling or result.units is None:
+        return ()
+    last = len(image.scaling) - 1  # A grey band may have been repeated.
+    return tuple(image.scaling[min(band, last)] for band in result.units.bands(channels))
 
 
 def _output(kind: str, image: Image, result: Result) -> tuple[Pixels, float | None]:
@@ -262,7 +287,7 @@ def _attempt(task: Task, work: Callable[[], None]) -> Outcome:
     except DiskFullError:  # Every other task would fail too.
         raise
     except MemoryError:
-        return Outcome(task, "The host ran out of memory. A tiled TIFF or Zarr would be streamed.")
+        return Outcome(task, "The host ran out of memory. A tiled TIFF, Zarr or HDF5 would stream.")
     except _FAILURES as error:
         return Outcome(task, "\n".join(map(printable, str(error).split("\n"))))
     return Outcome(task)

@@ -12,14 +12,15 @@ from jaxseg.io import Image
 from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.image import fit_channels
 from jaxseg.lazy import Box, Lazy
+from jaxseg.pipeline import geometry
 from jaxseg.pipeline.nodata import gaps_of
 from jaxseg.recipe import Channels, Crop, Pad, Recipe, Resample, Resize, Respace, UnitRange
 from jaxseg.recipe.before import before
 from jaxseg.recipe.canvas import Canvas, Move
 from jaxseg.recipe.framing import turn
+from jaxseg.recipe.resampling import in_unit
 from jaxseg.recipe.taps import Resizing
 
-_MILLIMETRES = {"m": 1e3, "µm": 1e-3}
 _LEVEL_SLACK = 1.02  # A scanner's 0.2520 microns, twice over, will do for 0.5.
 
 
@@ -68,12 +69,15 @@ class Intake:
         """The coarsest level of a pyramid that is fine enough for the recipe's spacing."""
         sizing = (Respace, Resample, Resize, Crop, Pad)
         step = next((step for step in self.recipe.steps if isinstance(step, sizing)), None)
-        if not (isinstance(step, Respace) and image.spacing):
+        if not isinstance(step, Respace):
             return image
-        finest = _LEVEL_SLACK * min(step.spacing)
         for level in reversed(image.levels):
-            sizes = zip(image.spatial_axes, image.shape, level.shape, strict=True)
-            if all(new == old or level.spacing.get(a, np.inf) <= finest for a, old, new in sizes):
+            _, spacing, unit = geometry.for_recipe(self.recipe, level)
+            if spacing is None:
+                break
+            finest = _LEVEL_SLACK * min(in_unit(step, unit).spacing)
+            sizes = zip(spacing, image.shape, level.shape, strict=True)
+            if all(new == old or size <= finest for size, old, new in sizes):
                 return level
         return image
 
@@ -105,7 +109,9 @@ def prepare(intake: Intake, image: Image, lazily: bool = False) -> Canvas:
     `lazily`, they are computed as each box is asked for, and a step that needs statistics reads
     through the image once or twice.
     """
-    slice_axis, rank, whole = intake.slice_axis(image), len(image.shape), image.shape
+    slice_axis = intake.slice_axis(image)
+    whole = image.shape
+    geometry.check(intake.recipe, image)
     image = intake.level(image)
     pixels = Lazy.of(image.shape, partial(intake.pixels, image)) if lazily else intake.pixels(image)
     canvas = Canvas(pixels, slice_axis=slice_axis, medical=image.kind == "medical")
@@ -114,13 +120,8 @@ def prepare(intake: Intake, image: Image, lazily: bool = False) -> Canvas:
         nearest = partial(Resizing.of, "nearest-exact")
         canvas.moves.append(Move(nearest(whole, image.shape), nearest(image.shape, whole)))
     canvas.alpha = image.alpha and pixels.shape[-1] == image.channels
-    if image.affine is not None:
-        canvas.directions = image.affine[:rank, :rank][:, ::-1]
-    if image.spacing:
-        unit = _MILLIMETRES.get(image.unit or "", 1) if intake.recipe.millimetres else 1
-        spacing = np.array([image.spacing.get(axis, 1.0) for axis in image.spatial_axes])
-        canvas.spacing = spacing * unit if canvas.medical else spacing
+    canvas.directions, canvas.spacing, canvas.unit = geometry.for_recipe(intake.recipe, image)
     if intake.is_reversed(image):
-        turn(canvas, range(rank)[::-1])
+        turn(canvas, range(len(whole))[::-1])
     before(intake.recipe, canvas)
     return canvas

@@ -6,7 +6,7 @@ so a run that is killed never leaves an output without one.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,12 @@ def run_digests(runner: NetworkRunner, intake: Intake) -> Job:
     }
 
 
-def input_digests(case: Case) -> Job:
-    return {"input": digest(list(map(tree_digest, source_files(case))))}
+def input_digests(case: Case, digest_of: Callable[[Path], str] = tree_digest) -> Job:
+    """`digest_of` may remember a file that holds many images."""
+    job = {"input": digest(list(map(digest_of, source_files(case))))}
+    if case.inner or case.series:
+        job["image of that input"] = digest([case.inner, case.series])
+    return job
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def why_stale(output: Path, kind: str, job: Job) -> str | None:
         return "has been changed since it was written"
     if record.kind != kind:
         return f"holds another kind of output, and not the {kind}"
-    if changed := [name for name, value in job.items() if record.job.get(name) != value]:
+    if changed := [name for name in job | record.job if record.job.get(name) != job.get(name)]:
         return f"was made with another {' and '.join(changed)}"
     return None
 

@@ -1,4 +1,4 @@
-"""From a tiled TIFF or Zarr to another, a box at a time, with the mask of the whole image."""
+"""From one file to another, a box at a time, with the mask of the whole image."""
 
 import math
 import secrets
@@ -33,9 +33,9 @@ def suits(intake: Intake, image: Image, outputs: Mapping[str, Path]) -> bool:
         return False
     recipe = intake.recipe
     reasons = [
-        f"{path.name} is neither TIFF nor Zarr"
+        f"{path.name} is not TIFF, Zarr, N5, HDF5 or MRC"
         for kind, path in outputs.items()
-        if kind != "overlay" and formats.format_of(path) not in ("tiff", "zarr")
+        if kind != "overlay" and formats.output_format(path) not in formats.STREAMED
     ]
     reasons += [f"the recipe must {s.describe()}" for s in recipe.steps if needs_whole_image(s)]
     reasons += [f"the recipe must {step.describe()}" for step in recipe.largest]

@@ -5,25 +5,35 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxseg.atomic import check_writable
-from jaxseg.display import printable
+from jaxseg.atomic import SLICES_FILE, check_writable
+from jaxseg.display import few, printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Case, find_cases, formats
+from jaxseg.io.axes import Wanted
 from jaxseg.io.cases import is_folder
+from jaxseg.io.containers import split_path
+from jaxseg.io.image import reading
+from jaxseg.io.series import ALL
 from jaxseg.pipeline.records import is_output
 from jaxseg.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Task:
-    """One image, and the paths of its "mask", "logits", "probabilities" and "overlay"."""
+    """One image, and the paths of its "mask", "logits", "probabilities" and "overlay".
+
+    Attributes:
+        in_folder: Its outputs are recorded, and a rerun skips them.
+        datasets: The name of each output within its HDF5 file or N5 store, if the user gave one.
+    """
 
     case: Case
     outputs: Mapping[str, Path]
-    in_folder: bool = False  # So its outputs are recorded, and a rerun skips them.
+    in_folder: bool = False
+    datasets: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def needs_logits(self) -> bool:
@@ -31,36 +41,57 @@ class Task:
 
 
 def plan_tasks(
-    inputs: Sequence[Path], outputs: Mapping[str, Path | None], recipe: Recipe, overwrite: bool
+    inputs: Sequence[Path],
+    outputs: Mapping[str, Path | None],
+    recipe: Recipe,
+    overwrite: bool,
+    wanted: Wanted | None = None,
 ) -> list[Task]:
     """Pair images with outputs, which are files for one image and folders for several."""
-    if missing := [path for path in inputs if not os.path.lexists(path)]:
+    wanted = wanted or Wanted()
+    if missing := [path for path in inputs if not os.path.lexists(split_path(path)[0])]:
         raise JaxsegError(f"{printable(missing[0])} does not exist.")
     for kind in ("probabilities", "overlay") if recipe.decision == "none" else ():
         if outputs.get(kind) is not None:
             raise JaxsegError(f"This model gives an image, and no classes. Leave out --{kind}.")
-    found = find_cases(inputs, recipe.channel_files)
-    folders = [path for path in inputs if is_folder(path)]
-    several = len(found) > 1 or bool(folders)
-    for path in outputs.values():
-        if path is not None and several and _names_a_file(path):
+    datasets = {kind: split_path(path)[1] for kind, path in outputs.items() if path is not None}
+    outputs = {kind: path and split_path(path)[0] for kind, path in outputs.items()}
+    cases = find_cases(inputs, recipe.channel_files, wanted.stacks_slices)
+    folders = [path for path in inputs if is_folder(path, wanted.stacks_slices)]
+    several = len(cases) > 1 or bool(folders)
+    cases = _without_outputs(cases, outputs, recipe)
+    if wanted.reading.series == ALL:
+        cases = [each for case in cases for each in case.each_series(wanted)]
+        several |= len(cases) > 1
+    for path in filter(_names_a_file, filter(None, outputs.values())):
+        if several:
             raise JaxsegError(
                 f"{printable(path)} names one file, but the input is a folder or several images. "
                 "Name a folder for their outputs."
             )
-    cases = _without_outputs(found, outputs, recipe)
+        formats.check_output_name(path)
     tasks = []
     for case, name in zip(cases, _names(cases), strict=True):
         paths = {}
         for kind, path in outputs.items():
             end = _suffix(kind, case, recipe)
             if path is not None:
-                paths[kind] = path if _names_a_file(path) else path / (name + end)
+                is_itself = _names_a_file(path) or (
+                    not (end or several) and _suits_slices(path, outputs)
+                )
+                paths[kind] = path if is_itself else path / (name + end)
             elif kind == "mask":
                 paths[kind] = _default(case, name, end, folders, recipe)
-        tasks.append(Task(case, paths, several))
+        tasks.append(Task(case, paths, several, datasets))
     _check(tasks, cases, overwrite)
     return tasks
+
+
+def _suits_slices(folder: Path, outputs: Mapping[str, Path | None]) -> bool:
+    """Whether a volume's slices go straight into a folder: it is new or has only their like."""
+    resolved = folder.resolve()
+    within = [path for path in outputs.values() if path and path.resolve().is_relative_to(resolved)]
+    return len(within) == 1 and (not folder.exists() or (folder / SLICES_FILE).is_file())
 
 
 def _without_outputs(
@@ -82,7 +113,7 @@ def _without_outputs(
     for case, (kind, folder) in itertools.product(kept, folders.items()):
         for name in (case.name, _longer(case.name, case)):
             other = inputs.get(folder / (name + _suffix(kind, case, recipe)), case)
-            if other != case:
+            if other.files != case.files:
                 raise JaxsegError(
                     f"{printable(other.files[0])} has the name of the {kind} of "
                     f"{printable(case.files[0])}, but is not recorded as one. If it is an image, "
@@ -93,7 +124,7 @@ def _without_outputs(
 
 def _names_a_file(path: Path) -> bool:
     if path.is_dir():
-        return formats.format_of(path) == "zarr"
+        return formats.format_of(path) in formats.STORES
     return path.exists() or (path.suffix[1:2].isalpha() and len(path.suffix) <= 5)
 
 
@@ -134,6 +165,9 @@ def _longer(name: str, case: Case) -> str:
     path = case.files[0].absolute()
     end = path.name[len(formats.stem(path)) :].replace(".", "_")
     options = [case.name, case.name + end]
+    if case.inner:
+        options.insert(1, f"{case.name}_{case.inner.replace('/', '_')}")
+        options[2] = options[1] + end
     for folder in path.parents:
         options.append(f"{folder.name}_{options[-1]}")
     return next((option for option in options if len(option) > len(name)), name)
@@ -149,12 +183,11 @@ def _check(tasks: Iterable[Task], cases: Iterable[Case], overwrite: bool) -> Non
     taken: dict[str, str] = {}
     for task in tasks:
         for kind, path in task.outputs.items():
-            formats.check_output_name(path)
             if path.resolve() in inputs:
                 raise JaxsegError(
                     f"The {kind} would replace the input {printable(path)}. Write it elsewhere."
                 )
-            what = f"the {kind} of {printable(task.case.files[0])}"
+            what = f"the {kind} of {task.case.title}"
             if (other := taken.setdefault(_folded(path.resolve()), what)) != what:
                 raise JaxsegError(
                     f"Both {other} and {what} would be {printable(path)}. Rename an input, or give "
@@ -162,3 +195,16 @@ def _check(tasks: Iterable[Task], cases: Iterable[Case], overwrite: bool) -> Non
                 )
             if overwrite or not task.in_folder:
                 check_writable(path, overwrite=overwrite)
+            if task.datasets.get(kind) and path.exists():
+                _check_only_dataset(path, task.datasets[kind])
+
+
+def _check_only_dataset(path: Path, dataset: str) -> None:
+    """An output replaces its whole file, which must not cost the user other datasets."""
+    with reading(printable(path)):
+        others = set(formats.module(formats.output_format(path)).dataset_names(path)) - {dataset}
+    if others:
+        raise JaxsegError(
+            f"{printable(path)} also holds {printable(few(sorted(others)))}, and jaxseg does not "
+            "add to a file. Write the output to a file of its own."
+        )

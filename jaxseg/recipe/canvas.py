@@ -60,8 +60,9 @@ class Canvas:
 
     Attributes:
         pixels: `(*spatial, channels)`. If they are lazy, each step leaves them so if it can.
-        directions: Column i is one step along axis i, in RAS millimetres.
+        directions: Column i is one step along axis i, in RAS.
         spacing: As the header gives it, which can differ from `directions` in the last digits.
+        unit: That of `directions` and `spacing`, if it is known.
         slice_axis: The axis along which a 2-D model will go through this volume.
         medical: Values have a meaning of their own, so their type says nothing of their range.
         alpha: The last channel is opacity.
@@ -75,6 +76,7 @@ class Canvas:
     pixels: Pixels
     directions: np.ndarray | None = None
     spacing: np.ndarray | None = None
+    unit: str | None = None
     slice_axis: int | None = None
     medical: bool = False
     alpha: bool = False

@@ -30,6 +30,7 @@ class Overrides:
     resize: tuple[int, ...] | None = None
     resize_filter: steps.Filter | None = None
     spacing: tuple[float, ...] | None = None
+    spacing_unit: str | None = None
     orientation: str | None = None
     volume_axes: str | None = None
     channel_order: tuple[int, ...] | None = None
@@ -86,7 +87,7 @@ class Overrides:
         if self.orientation is not None:
             new.append(steps.Orient(self.orientation))
         if self.spacing is not None:
-            new.append(replace(existing(steps.Respace(self.spacing)), spacing=self.spacing))
+            new.append(self._respace(existing(steps.Respace(self.spacing))))
         if self._resizes:
             resizes = (step for step in recipe.steps if isinstance(step, steps.Resize))
             new.append(self._resize(next(resizes, steps.Resize())))
@@ -100,6 +101,11 @@ class Overrides:
             std = old.std if self.std is None else self.std or None
             new.append(replace(old, mean=mean, std=std, channels=None))
         return new
+
+    def _respace(self, step: Any) -> Step:
+        if self.spacing_unit and isinstance(step, steps.Respace):
+            step = replace(step, at_least=None, at_most=None)  # They were in the old unit.
+        return replace(step, spacing=self.spacing, unit=self.spacing_unit or step.unit)
 
     def _resize(self, step: steps.Resize) -> steps.Resize:
         return steps.Resize(

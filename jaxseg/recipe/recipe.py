@@ -60,7 +60,8 @@ class Recipe(Record):
         volume_axes: The order in which the source reads NIfTI, NRRD, MetaImage and DICOM: "xyz" as
             nibabel and MONAI do, or "zyx" as SimpleITK and nnU-Net do.
         picture_axes: The same for pictures: "yx" is rows first, and "xy" is MONAI's way.
-        millimetres: NIfTI spacings in metres or microns become millimetres, as in SimpleITK.
+        millimetres: The source reads NIfTI with ITK. Spacings in metres or microns become
+            millimetres, and ITK's choice between the sform and the qform holds.
         channel_files: A case is several files, `case_0000`, `case_0001`..., one for each channel.
         slice_axis: The axis along which a 2-D model goes through a volume, counted after the
             steps. Default: the file's z.

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxseg import lengths
 from jaxseg.errors import JaxsegError
 from jaxseg.lazy import dtype_of, mapped
 from jaxseg.recipe import taps
@@ -15,6 +17,8 @@ from jaxseg.recipe.regrid import Mapper
 from jaxseg.recipe.sampling import Sampler
 from jaxseg.recipe.steps import Resample, Resize, Respace
 from jaxseg.recipe.taps import Resizing
+
+Spaced = TypeVar("Spaced", Resample, Respace)
 
 _SAME_SPACING = 1e-3  # MONAI leaves an image alone within this.
 
@@ -105,7 +109,21 @@ def _with_pillow(name: str, new: tuple[int, ...], pixels: np.ndarray) -> np.ndar
     return np.asarray(picture.resize((new[1], new[0]), kernel)).reshape(*new, -1)
 
 
+def in_unit(step: Spaced, unit: str | None) -> Spaced:
+    """The step with its spacings in an image's unit. One without a unit is taken to be in that."""
+    own = step.unit and lengths.unit_named(step.unit)
+    if not (own and unit):
+        return step
+    changes: dict[str, Any] = {
+        name: tuple(lengths.convert(size, own, unit) for size in sizes)
+        for name in ("spacing", "at_least", "at_most")
+        if (sizes := getattr(step, name, None))
+    }
+    return replace(step, unit=unit, **changes)
+
+
 def resample(step: Resample, canvas: Canvas) -> None:
+    step = in_unit(step, canvas.unit)
     old, spacing = canvas.shape, canvas.known_spacing(step.spacing)
     target = np.array(per_axis(step.spacing, spacing.tolist(), canvas.slice_axis))
     new = canvas.checked_size(np.round(spacing / target * old))
@@ -143,12 +161,13 @@ def _zoom(
 
 
 def respace(step: Respace, canvas: Canvas) -> None:
+    step = in_unit(step, canvas.unit)
     old, directions = canvas.shape, canvas.directions
     if directions is None:
         directions = np.diag(canvas.known_spacing(step.spacing))
     elif canvas.medical:  # DICOM has directions even if it has no spacing, which needs its notice.
         canvas.known_spacing(step.spacing)
-    target = _target_spacing(step, np.linalg.norm(directions, axis=0), canvas.slice_axis)
+    target = _target_spacing(step, np.linalg.norm(directions, axis=0), canvas)
     try:
         # The new grid is the old one's rotation with any shear taken out.
         rotation = directions @ np.linalg.inv(np.linalg.cholesky(directions.T @ directions).T)
@@ -177,12 +196,15 @@ def respace(step: Respace, canvas: Canvas) -> None:
     canvas.directions, canvas.spacing = directions @ back, target
 
 
-def _target_spacing(step: Respace, spacing: np.ndarray, slice_axis: int | None) -> np.ndarray:
+def _target_spacing(step: Respace, spacing: np.ndarray, canvas: Canvas) -> np.ndarray:
     def each(values: tuple[float, ...] | None) -> np.ndarray:
-        given = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), slice_axis))
+        given = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), canvas.slice_axis))
         return np.where(given > 0, given, spacing)
 
     target = each(step.spacing)
     low, high = np.minimum(each(step.at_least), target), np.maximum(each(step.at_most), target)
-    close = (low - _SAME_SPACING <= spacing) & (spacing <= high + _SAME_SPACING)
+    # MONAI's margin suits millimetres. In microns, it would take 4 nm and 5 nm for the same.
+    is_monais = canvas.medical and step.unit is None
+    margin = _SAME_SPACING if is_monais else np.minimum(_SAME_SPACING, target / 100)
+    close = (low - margin <= spacing) & (spacing <= high + margin)
     return np.where(close, spacing, target)

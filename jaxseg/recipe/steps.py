@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxseg.errors import JaxsegError
+from jaxseg.lengths import unit_named
 from jaxseg.recipe.record import Record
+
+_UNIT_RULE = "unit must be a length, such as nm, um or mm"
 
 # Pillow's and torchvision's filters smooth as they shrink, and differ in how they round bytes.
 # OpenCV's round once, at the end. fastai's, which resizes a batch, first averages a picture that is
@@ -332,7 +335,7 @@ class Resample(Step):
     """Resample to `spacing` over the same extent, with splines of `order`, as nnU-Net does.
 
     If the spacing on one axis is `anisotropy` times another's, that axis is resampled apart from
-    the rest, with `coarse_order`. None never does so.
+    the rest, with `coarse_order`. None never does so. `unit` is as in `Respace`.
     """
 
     spacing: tuple[float, ...]
@@ -342,13 +345,17 @@ class Resample(Step):
     back_order: Literal[0, 1, 2, 3, 4, 5] = 1
     back_coarse_order: Literal[0, 1, 2, 3, 4, 5] = 0
     back_anisotropy: float | None = 3.0
+    unit: str | None = None
+
+    OPTIONAL = ("unit",)
 
     def check(self) -> None:
         self.require(min(self.spacing, default=0) > 0, "spacing must be above 0")
+        self.require(self.unit is None or unit_named(self.unit), _UNIT_RULE)
 
     def describe(self) -> str:
         return (
-            f"resample to spacing {listed(self.spacing, ' x ')} "
+            f"resample to spacing {described_spacing(self)} "
             f"(order {self.order}; back with order {self.back_order})"
         )
 
@@ -359,6 +366,8 @@ class Respace(Step):
 
     An axis whose spacing is between `at_least` and `at_most` is left alone. `diagonal` turns the
     grid to lie along the world's axes. `align_corners` changes only how positions are rounded.
+    `unit` is that of all three spacings, such as "um". Without one, they are in millimetres or
+    whatever else a medical header uses, in ångströms for MRC, and in microns for a microscope.
     """
 
     spacing: tuple[float, ...]
@@ -369,15 +378,22 @@ class Respace(Step):
     at_least: tuple[float, ...] | None = None
     at_most: tuple[float, ...] | None = None
     align_corners: bool = False
+    unit: str | None = None
+
+    OPTIONAL = ("unit",)
 
     def check(self) -> None:
         self.require(min(self.spacing, default=-1) >= 0, "spacing must not be negative")
+        self.require(self.unit is None or unit_named(self.unit), _UNIT_RULE)
 
     def describe(self) -> str:
         return (
-            f"resample to spacing {listed(self.spacing, ' x ')} "
-            f"({self.filter}; back with {self.back})"
+            f"resample to spacing {described_spacing(self)} ({self.filter}; back with {self.back})"
         )
+
+
+def described_spacing(step: Resample | Respace) -> str:
+    return f"{listed(step.spacing, ' x ')} {step.unit or ''}".strip()
 
 
 STEPS: tuple[type[Step], ...] = (

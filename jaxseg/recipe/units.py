@@ -41,6 +41,11 @@ class Units:
         values = (output - offset) / np.where(gain == 0, 1, gain)
         return values[..., np.argsort(order)].astype(np.float32)
 
+    def bands(self, channels: int) -> list[int]:
+        """The image's channel in whose units `to_image` gives each of so many."""
+        order = self.order.tolist()
+        return sorted(order) if channels == len(order) else order[:1] * channels
+
     def typed(self, values: np.ndarray) -> np.ndarray:
         """In the image's type: rounded, and held within its range."""
         if self.dtype.kind == "f":

@@ -1,11 +1,13 @@
 """Scoring what `predict` would write against the true masks or images."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxseg import lengths
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image
@@ -14,7 +16,6 @@ from jaxseg.pipeline.result import infer
 from jaxseg.predictor import Predictor
 from jaxseg.training import metrics
 from jaxseg.training.folders import Folders
-from jaxseg.training.grids import MICRONS
 from jaxseg.training.image_pairs import ImagePairs
 from jaxseg.training.masks import COLOUR
 from jaxseg.training.surfaces import surface_scores
@@ -135,11 +136,11 @@ def _masks(chosen: np.ndarray, truth: np.ndarray, classes: int, decision: str) -
 
 def _spacing(image: Image, unit: str | None) -> tuple[list[float], str]:
     """An image's spacing and its unit, which is `unit` if it can be converted to that."""
-    own = (image.unit or ("mm" if image.kind == "medical" else "µm")) if image.spacing else "pixels"
+    if image.kind == "medical" and image.unit is None:
+        image = replace(image, unit="mm")  # As ITK takes it.
+    image = image.in_unit(lengths.unit_named(unit))
     spacing = [image.spacing.get(axis, 1.0) for axis in image.spatial_axes]
-    if own in MICRONS and unit in MICRONS:
-        return [size * MICRONS[own] / MICRONS[unit] for size in spacing], unit
-    return spacing, own
+    return spacing, (image.unit or "the files' own unit") if image.spacing else "pixels"
 
 
 def _over_cases(cases: list[Scores]) -> Scores:

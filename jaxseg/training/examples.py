@@ -81,7 +81,7 @@ class PairedFiles:
                 read_weights(pair, image, self.intake.wanted)
         except JaxsegError as error:
             is_named = any(path.name in str(error) for path in pair.files)
-            return error if is_named else JaxsegError(f"{pair.image.files[0]}: {error}")
+            return error if is_named else JaxsegError(f"{pair.image.title}: {error}")
         axes = [axis for axis in range(len(canvas.shape)) if axis != canvas.slice_axis]
         shape = tuple(canvas.shape[axis] for axis in axes)
         spacing = tuple(1 if canvas.spacing is None else canvas.spacing[axis] or 1 for axis in axes)

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy import ndimage
 
+from jaxseg import lengths
 from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image
@@ -14,7 +15,6 @@ from jaxseg.io import Image
 # What to believe where two files have one shape and their headers disagree. None is to stop.
 Align = Literal["header", "pixel"] | None
 
-MICRONS = {"nm": 1e-3, "µm": 1.0, "mm": 1e3, "m": 1e6}
 # In pixels. Headers hold rounded numbers, so a position on a boundary may be on either side of it.
 _SLACK = 1e-3
 
@@ -190,20 +190,25 @@ def _frames(file: Image, image: Image, could_pair: bool) -> _Frames | None:
         frames = _frames(file, image.as_declared, could_pair)
         if frames is None or not could_pair:
             return frames
-        lengths = [np.linalg.norm(m[:, :-1], axis=0) for m in (frames.file, frames.image)]
-        scales = lengths[1] / lengths[0] * np.divide(image.shape, file.shape)
+        steps = [np.linalg.norm(m[:, :-1], axis=0) for m in (frames.file, frames.image)]
+        scales = steps[1] / steps[0] * np.divide(image.shape, file.shape)
         return _Frames(frames.file * [*scales, 1], frames.image) if frames.has_origins else None
     ours, theirs = _in_the_scanner(file), _in_the_scanner(image)
-    scale = MICRONS.get(file.unit or "", np.nan) / MICRONS.get(image.unit or "", np.nan)
     if ours is not None and theirs is not None:
         # A header that was copied often has the same numbers, and a unit that nobody set.
-        if np.isfinite(scale) and not np.allclose(ours[:, :-1], theirs[:, :-1], rtol=0.01):
-            ours[:-1] *= scale
+        own, target = _scanners_unit(file), _scanners_unit(image)
+        if own and target and not np.allclose(ours[:, :-1], theirs[:, :-1], rtol=0.01):
+            ours[:-1] *= lengths.convert(1, own, target)
         return _Frames(ours, theirs)
-    scale = 1.0 if file.unit == image.unit else scale
-    if np.isnan(scale) or not {"X", "Y"} <= file.spacing.keys() & image.spacing.keys():
+    file = file.in_unit(image.unit)
+    if file.unit != image.unit or not {"X", "Y"} <= file.spacing.keys() & image.spacing.keys():
         return None
-    return _by_spacing(file, image, scale)
+    return _by_spacing(file, image)
+
+
+def _scanners_unit(image: Image) -> str | None:
+    """ITK writes NRRD in millimetres, and does not say so."""
+    return image.unit or ("mm" if image.header.get("nrrd") else None)
 
 
 def _on_the_ground(image: Image) -> np.ndarray | None:
@@ -225,19 +230,19 @@ def _in_the_scanner(image: Image) -> np.ndarray | None:
     return image.affine[:, [*columns, 3]]
 
 
-def _by_spacing(file: Image, image: Image, scale: float) -> _Frames:
-    """OME-Zarr may place the centre of the first pixel. Otherwise both start at one corner."""
+def _by_spacing(file: Image, image: Image) -> _Frames:
+    """A header may place the centre of the first pixel. Otherwise both start at one corner."""
     shared = file.spacing.keys() & image.spacing.keys()
     axes = image.spatial_axes
-    placings = [one.header.get("ome", {}) for one in (file, image)]
-    is_shifted = all(placings) and any(shift for p in placings for _, shift in p.values())
+    has_origins = bool(file.origin and image.origin)
+    is_shifted = has_origins and any([*file.origin.values(), *image.origin.values()])
 
-    def frame(one: Image, unit: float) -> np.ndarray:
-        steps = np.array([one.spacing[axis] * unit if axis in shared else 1 for axis in axes])
+    def frame(one: Image) -> np.ndarray:
+        steps = np.array([one.spacing[axis] if axis in shared else 1 for axis in axes])
         if not is_shifted:
             return _matrix(steps, steps / 2)
-        shifts = {axis: shift * unit for axis, (_, shift) in one.header["ome"].items()}
-        return _matrix(steps, np.array([shifts.get(axis, 0) for axis in axes]))
+        starts = [one.origin.get(axis, 0) if axis in shared else 0 for axis in axes]
+        return _matrix(steps, np.array(starts))
 
     # Where OME-Zarr gives no translation it means none, so such a crop is at the corner.
-    return _Frames(frame(file, scale), frame(image, 1), has_origins=all(placings))
+    return _Frames(frame(file), frame(image), has_origins)

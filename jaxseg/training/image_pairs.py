@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxseg.errors import JaxsegError
-from jaxseg.io import Image, open_image
+from jaxseg.io import Image
 from jaxseg.io.axes import Reading
 from jaxseg.io.image import fit_channels
 from jaxseg.pipeline.intake import Intake
@@ -50,7 +50,7 @@ class ImagePairs(PairedFiles):
     def truth(self, pair: Pair, image: Image) -> tuple[np.ndarray, np.ndarray]:
         """The target's values on the image's extent, and how much each of its pixels counts."""
         wanted = replace(self.intake.wanted, reading=Reading(nodata=self.intake.reading.nodata))
-        target = open_image(pair.mask, replace(wanted, channels=self._outputs or wanted.channels))
+        target = pair.open_mask(replace(wanted, channels=self._outputs or wanted.channels))
         regrid = regridding(target, image, pair.align, may_be_finer=True)
         values, gaps = target.read_with_gaps()
         values = fit_channels(target, values, self._outputs or values.shape[-1] - target.alpha)

@@ -19,6 +19,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.identity import content_digest
 from jaxseg.io import Case
 from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.containers import split_path
 from jaxseg.io.formats import stem
 from jaxseg.io.sources import source_files
 from jaxseg.models.base import Model
@@ -169,7 +170,8 @@ class TrainingJob:
 
     def _prepared(self, start: Model | NewUNet) -> tuple[Model, Folders | ImagePairs, Split]:
         """Read and check every file, and make the model if it is new."""
-        data = self.data
+        wanted = Wanted(start.spatial_dims or 2, axes=self.data.axes, reading=self.data.reading)
+        data = replace(self.data, pairing=replace(self.data.pairing, wanted=wanted))
         if isinstance(start, NewUNet):
             (intake, pairs), outputs = _intake(start, data), start.classes
         else:
@@ -180,7 +182,8 @@ class TrainingJob:
             intake = replace(intake, recipe=replace(recipe, decision="none", labels=None))
         elif recipe.decision == "none":
             raise JaxsegError("With --decision none the model gives images. Add --loss l1 or mse.")
-        pairs = with_weight_maps(pairs, data.weight_maps) if data.weight_maps else pairs
+        if data.weight_maps:
+            pairs = with_weight_maps(pairs, data.weight_maps, wanted.stacks_slices)
         training, held_out = data.holdout.split(pairs, recipe.channel_files, data.pairing)
         pairs = pairs + held_out if data.holdout.folders else pairs
         files: Folders | ImagePairs
@@ -217,7 +220,7 @@ class TrainingJob:
         epoch = math.ceil(len(training) / sampling.batch_size)
         every = self.schedule.every or min(max(epoch, steps // 20), 1000)
         names = {
-            side: [str(pair.image.files[0]) for pair in pairs]
+            side: [pair.image.title for pair in pairs]
             for side, pairs in zip(("training", "validation"), split, strict=True)
         }
         settings = self._settings(network, files, sampling, split[1])
@@ -260,9 +263,12 @@ class TrainingJob:
             "the masks' contents": _contents([pair.mask for pair in pairs]),
             "--axes": self.data.axes,
             "--series": self.data.reading.series,
+            "--mask-series": self.data.pairing.mask_series,
+            "the datasets": _digest([(p.image.inner, split_path(p.mask)[1]) for p in pairs]),
             "--level": self.data.reading.level,
             "--nodata": str(self.data.reading.nodata),  # As a number, NaN would differ from itself.
             "--input-spacing": self.data.reading.spacing,
+            "the unit of --input-spacing": self.data.reading.unit,
             "--precision": self.options.precision,
             "--accumulate": self.options.accumulate,
             **{f"--{k.replace('_', '-')}": v for k, v in asdict(self.learning).items()},

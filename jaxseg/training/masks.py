@@ -1,14 +1,14 @@
 """Reading a mask file as one number for each pixel, as people really save them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 from scipy import ndimage
 
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import Image, open_image
+from jaxseg.io import Image, open_image, segments
 from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.image import fit_channels
 from jaxseg.recipe import Recipe
@@ -35,7 +35,7 @@ def read_codes(
     Values in `known` are never taken for blur. Beyond its edge, a mask holds its nodata if it has
     one, and otherwise `background`.
     """
-    mask = _open(pair.mask, image, wanted, channels)
+    mask = _open(pair.open_mask, image, wanted, channels)
     regrid = regridding(mask, image, pair.align)
     if mask.nodata == 0:  # As rasterising tools declare by default.
         notice("A mask declares 0 as nodata, but it is taken as a class. --ignore 0 leaves it out.")
@@ -43,12 +43,34 @@ def read_codes(
     # A palette's indices are the classes, unless the recipe knows classes by their colours.
     is_raw = not (recipe.labels and isinstance(recipe.labels[0], tuple))
     values, gaps = replace(mask, is_cut_out=False).read_with_gaps(raw=is_raw)
-    codes = _codes(mask, _whole(mask, values), channels)
-    held = np.unique(codes)
-    if not set(held.tolist()) <= set(known) and _is_blurred(mask, codes, held):
-        codes = _thresholded(mask, codes)
+    if mask.header.get("segments") and (mask.channels > 1 or channels > 1):
+        codes = _segment_codes(mask, values, recipe, channels)
+    else:
+        codes = _codes(mask, _whole(mask, values), channels)
+        held = np.unique(codes)
+        if not set(held.tolist()) <= set(known) and _is_blurred(mask, codes, held):
+            codes = _thresholded(mask, codes)
     codes = regrid(_without(codes, gaps), background if gaps is None else NO_DATA)
     return _without(codes, image.read_with_gaps()[1] if image.has_nodata else None)
+
+
+def _segment_codes(mask: Image, layers: np.ndarray, recipe: Recipe, channels: int) -> np.ndarray:
+    """Slicer's segments, as a mask for each or as one of labels. A model may know their names."""
+    listed = mask.header["segments"]
+    names = recipe.names or ()
+    is_named = all(segment.name in names[1:] for segment in listed)
+    classes = [names.index(one.name) if is_named else i for i, one in enumerate(listed, 1)]
+    if recipe.decision != "multilabel":
+        values = classes if is_named else segments.label_values(listed)
+        if is_named and recipe.labels and isinstance(recipe.labels[0], int):
+            values = np.take(recipe.labels, classes).tolist()
+        return segments.painted(layers, listed, values, mask.name)
+    if max(classes) > channels or (len(listed) != channels and not is_named):
+        raise JaxsegError(f"{mask.name} has {len(listed)} segments, and not {channels}.")
+    codes = np.zeros((*mask.shape, channels), np.uint8)
+    for segment, number in zip(listed, classes, strict=True):
+        codes[..., number - 1] |= segment.voxels(layers)
+    return codes
 
 
 def _without(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:
@@ -60,7 +82,7 @@ def _without(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:
 def read_weights(pair: Pair, image: Image, wanted: Wanted) -> np.ndarray:
     """A weight map's stored values as `(*spatial, 1)` floats. Beyond its edge they are 0."""
     assert pair.weights is not None
-    weights = _open(pair.weights, image, wanted, 1)
+    weights = _open(partial(open_image, pair.weights), image, wanted, 1)
     regrid = regridding(weights, image, pair.align)
     values = fit_channels(weights, weights.read(raw=True), 1).astype(np.float32)
     if values.min() < 0:
@@ -70,16 +92,18 @@ def read_weights(pair: Pair, image: Image, wanted: Wanted) -> np.ndarray:
     return regrid(values, 0, order=1)
 
 
-def _open(path: Path, image: Image, wanted: Wanted, channels: int) -> Image:
+def _open(
+    open_file: Callable[[Wanted], Image], image: Image, wanted: Wanted, channels: int
+) -> Image:
     axes = wanted.axes
     axes = axes if axes is None or channels > 1 else axes.upper().replace("C", "")
     axes = axes if len(image.shape) == 3 or channels > 1 else None
     stored = wanted.stored or image.is_time_lapse  # Either way, frames pass for slices.
     wanted = Wanted(len(image.shape), channels, axes, slices=True, stored=stored)
-    mask = open_image(path, wanted)
+    mask = open_file(wanted)
     for number, level in enumerate(mask.levels, 1):  # The image may be one level of a pyramid.
         if level.shape == image.shape != mask.shape:
-            mask = open_image(path, replace(wanted, reading=Reading(level=number)))
+            mask = open_file(replace(wanted, reading=Reading(level=number)))
     return mask
 
 

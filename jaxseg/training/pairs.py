@@ -4,13 +4,16 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import Case, find_cases, formats
+from jaxseg.io import Case, Image, find_cases, formats, open_image
+from jaxseg.io.axes import Wanted
 from jaxseg.io.cases import is_folder
+from jaxseg.io.containers import split_path
+from jaxseg.io.series import ALL
 from jaxseg.training.grids import Align
 
 _CITYSCAPES = r"gt(?:fine|coarse)_"
@@ -28,20 +31,32 @@ class Pair:
     mask: Path
     weights: Path | None = None
     align: Align = None
+    mask_series: str | None = None
 
     @property
     def files(self) -> list[Path]:
         return [*self.image.files, self.mask, *filter(None, [self.weights])]
 
+    def open_mask(self, wanted: Wanted) -> Image:
+        reading = replace(wanted.reading, series=self.mask_series)
+        return open_image(self.mask, replace(wanted, reading=reading))
+
 
 @dataclass(frozen=True)
 class Pairing:
-    """What the names of images and of masks end in, if a mask may be missing, and how it lies."""
+    """What the names of images and of masks end in, if a mask may be missing, and how it lies.
+
+    Attributes:
+        mask_series: Which image of a mask file is the mask. Default: as for the images.
+        wanted: What the images are opened with, which says what counts as one.
+    """
 
     image_suffix: str | None = None
     mask_suffix: str | None = None
     skip_unlabelled: bool = False
     align: Align = None
+    mask_series: str | None = None
+    wanted: Wanted = field(default_factory=Wanted)
 
 
 def find_pairs(
@@ -49,17 +64,25 @@ def find_pairs(
 ) -> list[Pair]:
     """Names match as they are, or else without a word such as `_mask` or `_image` at either end."""
     pairing = pairing or Pairing()
-    cases = _ending_in(_cases(images, channel_files), pairing.image_suffix, "--image-suffix")
-    others = _ending_in(_cases(masks), pairing.mask_suffix, "--mask-suffix")
+    wanted = pairing.wanted
+    cases = _cases(images, channel_files, wanted.stacks_slices)
+    others = _cases(masks, stacks_slices=wanted.stacks_slices)
+    if not any(is_folder(path, wanted.stacks_slices) for path in (images, masks)):
+        others = [replace(others[0], name=cases[0].name)]  # One image, and its mask.
+    cases = _ending_in(cases, pairing.image_suffix, "--image-suffix")
+    others = _ending_in(others, pairing.mask_suffix, "--mask-suffix")
     if pairing.mask_suffix is None:
         others = _without_cityscapes_extras(others)
-    if images.samefile(masks):
+    if images.is_dir() and masks.is_dir() and images.samefile(masks) and not pairing.mask_series:
         if pairing.image_suffix and not pairing.mask_suffix:
             others = [case for case in others if case.files not in {one.files for one in cases}]
         elif not pairing.mask_suffix:
             others = [case for case in others if _bare(case.name, _MASK) != _plain(case.name)]
         taken = {case.files for case in others}
         cases = [case for case in cases if case.files not in taken]
+    if wanted.reading.series == ALL:
+        cases = [each for case in cases for each in case.each_series(wanted)]
+        others = [each for case in others for each in _each_mask(case, wanted)]
     pairs, problems = [], []
     for image_words, mask_words in (("", ""), ("", _MASK), (_IMAGE, _MASK)):
         ours, theirs = _by_name(cases, image_words), _by_name(others, mask_words)
@@ -68,7 +91,7 @@ def find_pairs(
             if more_images or more_masks:
                 files = _files([image, *more_images, mask, *more_masks])
                 problems.append(f"{', '.join(files)} share a name.")
-            pairs.append(Pair(image, mask.files[0], align=pairing.align))
+            pairs.append(_pair(image, mask, pairing))
         cases, others = ([c for left in table.values() for c in left] for table in (ours, theirs))
     if cases and pairs and pairing.skip_unlabelled:
         notice(f"Skipping {len(cases)} image(s) without a mask, such as {_files(cases)[0]}.")
@@ -86,9 +109,29 @@ def find_pairs(
     return sorted(pairs, key=lambda pair: _plain(pair.image.name))
 
 
-def with_weight_maps(pairs: Sequence[Pair], folder: Path) -> list[Pair]:
+def _pair(image: Case, mask: Case, pairing: Pairing) -> Pair:
+    series = mask.series or pairing.mask_series
+    picked = pairing.wanted.reading.series
+    if series is None and picked not in (None, ALL) and len(mask.each_series(pairing.wanted)) > 1:
+        series = picked
+    if mask.path == image.path and series == (image.series or picked):
+        raise JaxsegError(
+            f"{image.title} would be its own mask. Name the one in it with --mask-series."
+        )
+    return Pair(image, mask.path, align=pairing.align, mask_series=series)
+
+
+def _each_mask(mask: Case, wanted: Wanted) -> list[Case]:
+    """The images in `plate_mask.zarr` are named as those in `plate.zarr` are."""
+    each = replace(mask, name=_bare(mask.name, _MASK)).each_series(wanted)
+    return each if len(each) > 1 else [mask]
+
+
+def with_weight_maps(
+    pairs: Sequence[Pair], folder: Path, stacks_slices: bool = False
+) -> list[Pair]:
     """A weight map has the name of its image or its mask, perhaps with `_weights` added."""
-    maps = _by_name(_cases(folder), _WEIGHTS)
+    maps = _by_name(_cases(folder, stacks_slices=stacks_slices), _WEIGHTS)
     found, problems = [], []
     for pair in pairs:
         names = (
@@ -98,7 +141,7 @@ def with_weight_maps(pairs: Sequence[Pair], folder: Path) -> list[Pair]:
         )
         own = next((maps[name] for name in names if name in maps), [])
         if len(own) == 1:
-            found.append(replace(pair, weights=own[0].files[0]))
+            found.append(replace(pair, weights=own[0].path))
         else:
             problems.append(
                 f"{_files([pair.image])[0]} has {len(own)} weight maps in {printable(folder)}."
@@ -107,13 +150,13 @@ def with_weight_maps(pairs: Sequence[Pair], folder: Path) -> list[Pair]:
     return found
 
 
-def _cases(folder: Path, channel_files: bool = False) -> list[Case]:
-    """A folder's images. If it has only folders, such as one for each city, then theirs."""
-    if not folder.is_dir():
-        raise JaxsegError(f"{printable(folder)} is not a folder.")
-    inside = sorted(folder.glob("[!.]*"))
-    is_nested = inside and all(map(is_folder, inside))
-    return find_cases(inside if is_nested else [folder], channel_files)
+def _cases(path: Path, channel_files: bool = False, stacks_slices: bool = False) -> list[Case]:
+    """One image, or a folder's. If that has only folders, such as one for each city, theirs."""
+    if not split_path(path)[0].exists():
+        raise JaxsegError(f"{printable(path)} is not a folder or an image.")
+    inside = sorted(path.glob("[!.]*")) if is_folder(path, stacks_slices) else []
+    is_nested = inside and all(is_folder(one, stacks_slices) for one in inside)
+    return find_cases(inside if is_nested else [path], channel_files, stacks_slices)
 
 
 def _ending_in(cases: list[Case], suffix: str | None, flag: str) -> list[Case]:
@@ -154,7 +197,7 @@ def refuse(problems: Sequence[str], advice: str = "") -> None:
 
 
 def _files(cases: Iterable[Case]) -> list[str]:
-    return [printable(case.files[0]) for case in cases]
+    return [case.title for case in cases]
 
 
 def _by_name(cases: Iterable[Case], words: str) -> dict[str, list[Case]]:

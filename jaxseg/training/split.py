@@ -44,8 +44,8 @@ class Holdout:
         """Those to train on, and those to validate on."""
         if self.folders:
             held_out = find_pairs(*self.folders, channel_files, pairing)
-            seen = {pair.image.files[0].resolve() for pair in pairs}
-            if both := [p.image.name for p in held_out if p.image.files[0].resolve() in seen]:
+            seen = {pair.image.path.resolve() for pair in pairs}
+            if both := [p.image.name for p in held_out if p.image.path.resolve() in seen]:
                 raise JaxsegError(
                     f"The validation images are training images too ({few(both)}), so their scores "
                     "would mean nothing. Keep them in a folder of their own, or use --fold."

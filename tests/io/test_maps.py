@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
@@ -11,7 +12,6 @@ from jaxseg.io import find_cases, open_image, write_image
 from jaxseg.io.axes import Reading, Wanted
 from tests.io.files import GREY, RGB, geotiff_tags, write_slide
 
-rasterio = pytest.importorskip("rasterio")
 pytestmark = pytest.mark.filterwarnings("ignore:Dataset has no geotransform", "ignore:Use `@`")
 
 TURNED = rasterio.Affine(8, 6, 5e5, 6, -8, 4e6)

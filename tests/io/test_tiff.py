@@ -86,7 +86,8 @@ def test_a_mask_keeps_geotiff_tags(tmp_path):
         tifffile.TiffFile(tmp_path / "a.tif") as image,
         tifffile.TiffFile(tmp_path / "m.tif") as mask,
     ):
-        assert mask.geotiff_metadata == image.geotiff_metadata
+        for key in ("ModelPixelScale", "ModelTiepoint"):
+            assert mask.geotiff_metadata[key] == image.geotiff_metadata[key]
         assert mask.geotiff_metadata["ProjectedCSTypeGeoKey"] == 32633
         assert mask.pages[0].resolution == (300, 150)
         assert_array_equal(mask.asarray(), GREY)

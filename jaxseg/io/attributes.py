@@ -1,0 +1,141 @@
+"""Axes and spacings in the attributes of HDF5 and N5 arrays, which have only conventions for them.
+
+The conventions are those of Fiji, ilastik, CREMI, COSEM and the N5 viewer. Lists are in NumPy's
+order here, with x last.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from jaxseg import lengths
+from jaxseg.io.axes import Wanted, letters_of
+from jaxseg.io.image import Image, microscopes_unit
+from jaxseg.lazy import Pixels
+
+_SPACINGS = ("resolution", "voxel_size", "spacing")
+
+
+def image_of(
+    name: str, stored: Pixels, dtype: np.dtype, attributes: Mapping[str, Any], wanted: Wanted
+) -> Image:
+    """An array, with what its attributes say of it."""
+    shape = stored.shape
+    key, sizes, units = _spacing(attributes)
+    axes = letters_of(_axis_names(attributes), len(shape))
+    has_channels = wanted.channels > 1 and wanted.channels in (shape[0], shape[-1])
+    if axes == "???" and len(sizes) == 3 and not has_channels:
+        axes = "ZYX"
+    # A list has a number for each of the array's axes, or else for each axis of space.
+    named = (wanted.axes or axes).upper()
+    if len(named) != len(sizes) or "?" in named:
+        named = _presumed_axes(shape, len(sizes), wanted)
+    rows = zip(named, sizes, units, strict=False)
+    stated = {axis: (size, unit) for axis, size, unit in rows if axis in "ZYX"}
+    spacing, unit = lengths.in_one_unit(stated)
+    return Image(
+        name,
+        stored,
+        dtype,
+        axes,
+        "array",
+        spacing=spacing,
+        origin=_origin(attributes, named, stated, spacing),
+        unit=unit,
+        customary_unit=microscopes_unit(spacing, unit),
+        chunked=True,
+        header={"spacing_attribute": key} if key in _SPACINGS else {},
+    )
+
+
+def describing(like: Image, axes: str) -> dict[str, Any]:
+    """The attributes that give an output with these axes its image's geometry."""
+    space = [axis for axis in axes if axis in "ZYX"]
+    attributes: dict[str, Any] = {"axes": list(axes.lower())}
+    if not like.spacing:
+        return attributes
+    sizes = [like.spacing.get(axis, 1.0) for axis in space]
+    attributes[like.header.get("spacing_attribute", "resolution")] = sizes
+    if like.unit:
+        attributes["units"] = [lengths.ascii_symbol(like.unit)] * len(space)
+    if like.origin:
+        pairs = zip(space, sizes, strict=True)
+        attributes["offset"] = [like.origin.get(axis, size / 2) - size / 2 for axis, size in pairs]
+    return attributes
+
+
+def _presumed_axes(shape: tuple[int, ...], count: int, wanted: Wanted) -> str:
+    if count <= 3:
+        return "ZYX"[3 - count :]
+    has_channels_last = count == len(shape) and shape[-1] == wanted.channels != shape[-4]
+    return ("ZYXC" if has_channels_last else "ZYX").rjust(count, "C")
+
+
+def _axis_names(attributes: Mapping[str, Any]) -> list[str]:
+    with suppress(LookupError, TypeError, ValueError):
+        return [axis["key"] for axis in json.loads(attributes["axistags"])["axes"]]
+    transform = _mapping(attributes.get("transform"))
+    for names in (
+        *map(attributes.get, ("axes", "axis_names", "DIMENSION_LABELS")),
+        transform.get("axes"),
+    ):
+        if isinstance(names, list | str) and any(names):
+            return [str(one).rstrip("^") for one in names]
+    return []
+
+
+def _spacing(attributes: Mapping[str, Any]) -> tuple[str, list[float], list[str | None]]:
+    """Which attribute gives the sizes, those, and their units. One with a unit goes first."""
+    transform = _mapping(attributes.get("transform"))
+    viewers = attributes.get("pixelResolution")
+    viewers = viewers if isinstance(viewers, dict) else {"dimensions": viewers}
+    unit = attributes.get("units", attributes.get("unit"))
+    conventions = [
+        ("transform", transform.get("scale"), transform.get("units")),
+        *((key, attributes.get(key), unit) for key in _SPACINGS),
+        ("pixelResolution", viewers.get("dimensions"), viewers.get("unit")),
+        ("element_size_um", attributes.get("element_size_um"), "µm"),
+    ]
+    options = []
+    for key, values, units in conventions:
+        if len(sizes := _numbers(values)) > 1:
+            units = (
+                units
+                if isinstance(units, list) and len(units) > 1
+                else np.ravel(units).tolist() * len(sizes)
+            )
+            units = [None] * (len(sizes) - len(units)) + list(map(lengths.unit_named, units))
+            options.append((key, sizes, units[-len(sizes) :]))
+    return max(options, key=lambda option: any(option[2]), default=("", [], []))
+
+
+def _origin(
+    attributes: Mapping[str, Any],
+    axes: str,
+    stated: Mapping[str, tuple[float, str | None]],
+    spacing: Mapping[str, float],
+) -> dict[str, float]:
+    """COSEM places the centre of the first pixel, and an `offset` its outer corner."""
+    centre = _numbers(_mapping(attributes.get("transform")).get("translate"))
+    starts = dict(
+        zip(axes[::-1], (centre or _numbers(attributes.get("offset")))[::-1], strict=False)
+    )
+    if not (starts or "resolution" in attributes):
+        return {}
+    half = 0 if centre else 0.5
+    return {
+        axis: (starts.get(axis, 0) / stated[axis][0] + half) * size
+        for axis, size in spacing.items()
+    }
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _numbers(values: Any) -> list[float]:
+    is_numbers = isinstance(values, list) and all(isinstance(v, int | float) for v in values)
+    return list(map(float, values)) if is_numbers else []
