@@ -3,8 +3,9 @@
     python -m benchmarks.samples FOLDER [FOLDER ...]
 
 DICOM is compared with pydicom (or with SimpleITK, where pydicom has no decoder), NIfTI with
-nibabel, a folder called rasterio with rasterio, and other TIFFs with Pillow. Prints each file that
-is not read the same, and the counts.
+nibabel, NRRD with pynrrd, MRC with mrcfile, OME-Zarr with zarr-python, and each HDF5 dataset with
+h5py. A folder called rasterio or openslide is compared with that library, and other TIFFs with
+Pillow. Prints each image that is not read the same, and the counts.
 """
 
 import logging
@@ -12,22 +13,29 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import h5py
+import mrcfile
 import nibabel
+import nrrd
 import numpy as np
+import openslide
 import pydicom
 import rasterio
 import rasterio.warp
 import SimpleITK
 import tifffile
+import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image as Pillow
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Image, formats, open_image, write_image
 from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.containers import split_path
 
 
 class NoReference(Exception):
@@ -84,7 +92,12 @@ def check_nifti(path: Path, image: Image) -> None:
     volume = nibabel.load(path)
     values = np.nan_to_num(theirs(volume.get_fdata))
     assert_allclose(image.as_stored(image.read()), values.reshape(*values.shape[:3], -1), rtol=1e-6)
-    assert_array_equal(image.affine, volume.affine)
+    assert_allclose([image.spacing[axis] for axis in "XYZ"], volume.header.get_zooms()[:3])
+    is_placed = volume.header["sform_code"] or volume.header["qform_code"]
+    if is_placed and np.allclose(
+        nibabel.affines.voxel_sizes(volume.affine), volume.header.get_zooms()[:3]
+    ):
+        assert_array_equal(image.affine, volume.affine)
 
 
 def check_map(path: Path, image: Image) -> None:
@@ -132,13 +145,90 @@ def check_picture(path: Path, image: Image) -> None:
         assert (abs(ours.astype(float) - values) * weights).mean() <= is_rounded
 
 
-def outcome(path: Path) -> tuple[str, str]:
-    kind = formats.format_of(path)
-    checks = {"dicom": check_dicom, "nifti": check_nifti}
-    check = checks.get(kind, check_map if path.parent.name == "rasterio" else check_picture)
+def check_slide(path: Path, image: Image) -> None:
+    slide = theirs(lambda: openslide.open_slide(path))
+    region = np.asarray(theirs(lambda: slide.read_region((0, 0), 0, slide.dimensions)))
+    opaque = region[..., 3] == 255
+    assert image.shape == opaque.shape
+    assert (
+        abs(image.read()[opaque][:, :3] - region[opaque][:, :3].astype(float)).mean()
+        <= image.is_lossy
+    )
+    assert [level.shape[::-1] for level in (image, *image.levels)] == list(slide.level_dimensions)
+    # OpenSlide also takes a printer's 72 dots an inch for a slide's scale.
+    if (microns := float(slide.properties.get("openslide.mpp-x", np.inf))) < 20:
+        assert_allclose(image.in_unit("µm").spacing["X"], microns)
+
+
+def check_nrrd(path: Path, image: Image) -> None:
+    values, header = theirs(lambda: nrrd.read(str(path)))
+    assert_array_equal(image.as_stored(image.read()).squeeze(), values.squeeze())
+    sizes = header.get("spacings")
+    sizes = np.linalg.norm(header["space directions"][:3], axis=1) if sizes is None else sizes
+    assert_allclose([image.spacing[axis] for axis in image.stored_axes], sizes)
+
+
+def check_mrc(path: Path, image: Image) -> None:
+    with theirs(lambda: mrcfile.open(path)) as file:
+        assert_array_equal(image.read()[..., 0], file.data)
+        along = [int(file.header[key]) - 1 for key in ("mapc", "mapr", "maps")]
+        sizes = np.take(file.voxel_size.item(), along)
+    assert_allclose([image.in_unit("Å").spacing[axis] for axis in "XYZ"], sizes, rtol=1e-6)
+
+
+def check_array(values: np.ndarray, image: Image) -> None:
+    axes = image.axes.replace("-", "")
+    order = [axes.index(axis) for axis in "ZYXC" if axis in axes]
+    values = values.squeeze(tuple(i for i, axis in enumerate(image.axes) if axis == "-"))
+    assert_array_equal(image.read(raw=True), values.transpose(order).reshape(*image.shape, -1))
+
+
+def check_zarr(path: Path, image: Image) -> None:
+    group = theirs(lambda: zarr.open_group(path, mode="r"))
+    pyramid = group.attrs.get("ome", group.attrs)["multiscales"][0]
+    check_array(group[pyramid["datasets"][0]["path"]][...], image)
+    assert len(image.levels) + 1 == len(pyramid["datasets"])
+    for transform in pyramid["datasets"][0].get("coordinateTransformations", ())[:1]:
+        assert_allclose([image.spacing[axis] for axis in "YX"], transform["scale"][-2:])
+
+
+def check_hdf5(path: Path, image: Image) -> None:
+    container, inner = split_path(path)
+    with h5py.File(container) as file:
+        check_array(file[inner][...], image)
+
+
+def datasets(path: Path) -> dict[Path, Wanted]:
+    """Each array in an HDF5 file, for a model that takes its shortest inner axis as channels."""
+    arrays = {}
+
+    def note(key: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and node.ndim > 1 and node.dtype.kind in "buif":
+            channels = min(node.shape[-1], node.shape[-3]) if node.ndim > 2 else 1
+            # With as many images as channels, only the user knows which is which.
+            is_tied = node.ndim == 4 and node.shape[0] == channels > 1
+            axes = ("ZYXC" if node.shape[-1] == channels else "ZCYX") if is_tied else None
+            arrays[path / key] = Wanted(2, channels, axes, slices=True)
+
+    with h5py.File(path) as file:
+        file.visititems(note)
+    assert len(formats.entries(path, Wanted())) == len(arrays), f"{path} is listed in part."
+    return arrays
+
+
+CHECKS = {
+    **{"dicom": check_dicom, "nifti": check_nifti, "nrrd": check_nrrd},
+    **{"mrc": check_mrc, "zarr": check_zarr, "hdf5": check_hdf5},
+}
+CHECKS_BY_FOLDER = {"rasterio": check_map, "openslide": check_slide}
+
+
+def outcome(path: Path, wanted: Wanted) -> tuple[str, str]:
+    kind = formats.input_format(path)
+    check = CHECKS_BY_FOLDER.get(path.parent.name) or CHECKS.get(kind, check_picture)
     try:
         reading = Reading(nodata=np.nan if kind == "nifti" else None)
-        image = open_image(path, Wanted(slices=True, reading=reading))
+        image = open_image(path, replace(wanted, reading=reading))
         image.read()
         check(path, image)
     except JaxsegError as error:
@@ -155,11 +245,15 @@ def main() -> None:
     logging.getLogger("jaxseg").disabled = True
     for folder in map(Path, sys.argv[1:]):
         counts: Counter[str] = Counter()
-        for path in sorted(filter(formats.format_of, folder.iterdir())):
-            result, why = outcome(path)
-            counts[result] += 1
-            if result != "same":
-                print(f"  {path.name}: {result}. {why}")
+        for path in sorted(folder.iterdir()):
+            if not (kind := formats.format_of(path) or formats.store_format(path)):
+                continue
+            images = datasets(path) if kind == "hdf5" else {path: Wanted(slices=True)}
+            for image, wanted in images.items():
+                result, why = outcome(image, wanted)
+                counts[result] += 1
+                if result != "same":
+                    print(f"  {image.relative_to(folder)}: {result}. {why}")
         print(f"{folder}: {dict(counts)}")
 
 

@@ -35,7 +35,8 @@ _UNITS = {
     "yd": _Unit("0.9144", "yard"),
     "mi": _Unit("1609.344", "mile"),
 }
-_LENGTH = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([^\W\d]*)\s*", re.IGNORECASE)
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_LENGTH = re.compile(rf"({_NUMBER})\s*([^\W\d]*)(?:\s+|$)")
 
 
 def _plain(text: str) -> str:

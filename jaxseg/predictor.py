@@ -10,7 +10,7 @@ import numpy as np
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import find_cases, from_array
-from jaxseg.io.axes import Reading
+from jaxseg.io.axes import Reading, parse_spacing
 from jaxseg.lazy import in_memory
 from jaxseg.models.base import Model
 from jaxseg.pipeline.intake import Intake, prepare
@@ -43,11 +43,14 @@ class Predictor(NetworkRunner):
             accelerators use "xla" unless only "manual" fits, and CPU devices use "manual".
     """
 
-    def segment(self, image: Any, *, series: int | str | None = None) -> np.ndarray:
+    def segment(
+        self, image: Any, *, series: int | str | None = None, spacing: Any = None
+    ) -> np.ndarray:
         """The mask of one raw image or volume: an array, a Pillow image, or a file's path.
 
         With the decision "none", it is the network's image, in the input's units and type.
-        `series` picks one of a file's several images, by its number or its name.
+        `series` picks one of a file's several images, by its number or its name. `spacing` is the
+        size of its pixels, such as "0.25um" or (2, 0.5, 0.5), if it has none or a wrong one.
         """
         model: Any = self.model
         if hasattr(image, "getexif"):
@@ -62,8 +65,10 @@ class Predictor(NetworkRunner):
         else:  # A module of the user's own takes the array as it is: (*spatial, channels), or 2-D.
             shape = np.shape(image) if np.ndim(image) > 2 else (*np.shape(image), 1)
             intake = Intake(getattr(model, "recipe", Recipe()), len(shape) - 1, shape[-1])
+        sizes, unit = parse_spacing(spacing, "spacing")
+        reading = Reading(None if series is None else str(series), spacing=sizes, unit=unit)
+        intake = replace(intake, reading=reading)
         if is_file:
-            intake = replace(intake, reading=Reading(None if series is None else str(series)))
             stacks_slices = intake.wanted.stacks_slices
             case, *others = find_cases([Path(image)], intake.recipe.channel_files, stacks_slices)
             if others:

@@ -1,11 +1,9 @@
 """The flags that say what files hold, and which of them go together."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxseg import lengths
 from jaxseg.errors import JaxsegError
 
 if TYPE_CHECKING:
@@ -71,9 +69,9 @@ def parse_align(by_header: bool | None) -> "Align":
 def parse_reading(
     series: str | None, level: int | None, nodata: str | None, spacing: str | None
 ) -> "Reading":
-    from jaxseg.io.axes import Reading
+    from jaxseg.io.axes import Reading, parse_spacing
 
-    return Reading(series, level, _nodata(nodata), *_spacing(spacing))
+    return Reading(series, level, _nodata(nodata), *parse_spacing(spacing, "--input-spacing"))
 
 
 def _nodata(text: str | None) -> Any:
@@ -81,15 +79,3 @@ def _nodata(text: str | None) -> Any:
         return text if text is None else "none" if text.lower() == "none" else float(text)
     except ValueError:
         raise JaxsegError(f"Cannot read --nodata {text!r}. Write -9999, nan or none.") from None
-
-
-def _spacing(text: str | None) -> tuple[tuple[float, ...] | None, str | None]:
-    if text is None:
-        return None, None
-    with suppress(ValueError):
-        sizes, unit = lengths.parse(text)
-        if len(sizes) <= 3 and min(sizes) > 0:
-            return sizes, unit
-    raise JaxsegError(
-        f"Cannot read --input-spacing {text!r}. Write it as in 0.25, 0.25um or 2,0.5,0.5mm."
-    )

@@ -31,7 +31,7 @@ def image_of(
         axes = "ZYX"
     # A list has a number for each of the array's axes, or else for each axis of space.
     named = (wanted.axes or axes).upper()
-    if len(named) != len(sizes) or "?" in named:
+    if len(named) != len(sizes) or "?" in named or key == "element_size_um":
         named = _presumed_axes(shape, len(sizes), wanted)
     rows = zip(named, sizes, units, strict=False)
     stated = {axis: (size, unit) for axis, size, unit in rows if axis in "ZYX"}
@@ -49,6 +49,11 @@ def image_of(
         chunked=True,
         header={"spacing_attribute": key} if key in _SPACINGS else {},
     )
+
+
+def output_axes(like: Image) -> str:
+    """An array's mask has the array's own order of axes. Any other has x last."""
+    return like.stored_axes if like.kind == "array" else like.spatial_axes
 
 
 def describing(like: Image, axes: str) -> dict[str, Any]:

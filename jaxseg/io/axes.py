@@ -1,9 +1,13 @@
 """Deciding what each axis of a file is, and asking where that cannot be known."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+
+from jaxseg import lengths
 from jaxseg.errors import JaxsegError, notice
 
 _COLOURS = 4  # An axis no longer than this could be grey, RGB or RGBA.
@@ -52,6 +56,17 @@ class Wanted:
     def stacks_slices(self) -> bool:
         """Whether a folder of numbered pictures is one volume. A Z in `axes` says that each is."""
         return self.spatial_dims == 3 and "Z" not in (self.axes or "").upper()
+
+
+def parse_spacing(text: Any, option: str) -> tuple[tuple[float, ...] | None, str | None]:
+    """A `Reading`'s spacing and unit, from text or from numbers."""
+    if text is None:
+        return None, None
+    with suppress(ValueError):
+        sizes, unit = lengths.parse(",".join(map(str, np.ravel(text))))
+        if len(sizes) <= 3 and min(sizes) > 0:
+            return sizes, unit
+    raise JaxsegError(f"Cannot read {option} {text!r}. Write it as in 0.25, 0.25um or 2,0.5,0.5mm.")
 
 
 def letters_of(names: Sequence[object], rank: int) -> str:

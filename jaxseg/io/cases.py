@@ -122,14 +122,15 @@ def find_cases(
     unique: dict[object, Case] = {}
     for case in cases:
         # Any of a DICOM slide's files stands for all of them.
-        uid = dicom.slide_uid(case.path) if case.path.is_file() and is_dicom(case.path) else None
+        could_be_slide = formats.format_of(case.path) in (None, "dicom") and is_dicom(case.path)
+        uid = dicom.slide_uid(case.path) if could_be_slide and case.path.is_file() else None
         unique.setdefault((case.path.absolute().parent, uid or case.path.name), case)
     return list(unique.values())
 
 
 def is_folder(path: Path, stacks_slices: bool = False) -> bool:
     """Whether `path` is a folder of images, and not one image that is stored as a folder."""
-    if not path.is_dir() or formats.input_format(path) in formats.STORES:
+    if not path.is_dir() or formats.store_format(path):
         return False
     return not (_is_series(path) or (stacks_slices and slices.is_volume(path)))
 

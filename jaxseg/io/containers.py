@@ -15,7 +15,8 @@ def split_path(path: Path) -> tuple[Path, str]:
         end = parent.suffix.lower()
         is_file = end in HDF5_SUFFIXES and not parent.is_dir()
         # A plain folder that happens to have such a name holds files with suffixes of their own.
-        is_store = end == ".n5" and not path.is_file() and path.suffix.lower() != ".n5"
+        is_group = path.suffix.lower() not in (".n5", ".zarr") if path.is_dir() else not path.suffix
+        is_store = end == ".n5" and is_group
         if is_file or is_store:
             return parent, path.relative_to(parent).as_posix()
     return path, ""

@@ -66,22 +66,21 @@ def is_zarr(path: Path) -> bool:
     return path.is_dir() and any((path / name).exists() for name in _ZARR_FILES)
 
 
-def input_format(path: Path) -> str | None:
-    """The name of the format that reads `path`. A folder that is no store holds slices."""
+def store_format(path: Path) -> str | None:
+    """The format of a folder that is a Zarr or N5 store, or a group in one."""
     if is_zarr(path):
         return "zarr"
-    kind = format_of(split_path(path)[0])
-    if path.is_dir() and kind not in STORES:
-        if _is_n5(path):
-            return "n5"
-        return "dicom" if any(map(is_dicom, path.glob("[!.]*"))) else "slices"
-    return kind or ("dicom" if is_dicom(path) else None)
-
-
-def _is_n5(folder: Path) -> bool:
-    attributes = folder / "attributes.json"
+    attributes = path / "attributes.json"
     text = attributes.read_bytes() if attributes.is_file() else b""
-    return b'"n5"' in text or b'"blockSize"' in text
+    kind = "n5" if b'"n5"' in text or b'"blockSize"' in text else format_of(split_path(path)[0])
+    return kind if kind in STORES else None
+
+
+def input_format(path: Path) -> str | None:
+    """The name of the format that reads `path`. A folder that is no store holds slices."""
+    if not path.is_dir():
+        return format_of(split_path(path)[0]) or ("dicom" if is_dicom(path) else None)
+    return store_format(path) or ("dicom" if any(map(is_dicom, path.glob("[!.]*"))) else "slices")
 
 
 def output_format(path: Path) -> str:
@@ -167,6 +166,7 @@ def stack_channels(images: list[Image]) -> Image:
     shape = [first.stored.shape[first.axes.index(axis)] for axis in own]
     stored = Lazy((*shape, sum(image.channels for image in images)), read)
     chunked = all(image.chunked for image in images)
+    scaling = [pair for image in images for pair in image.scaling or [(1, 0)] * image.channels]
     holed = [image for image in images if image.has_nodata]
 
     def valid(box: Box) -> np.ndarray:
@@ -181,11 +181,7 @@ def stack_channels(images: list[Image]) -> Image:
         chunked=chunked,
         nodata=None,
         valid=valid if holed else None,
-        scaling=tuple(
-            pair for image in images for pair in image.scaling or [(1, 0)] * image.channels
-        )
-        if any(image.scaling for image in images)
-        else (),
+        scaling=tuple(scaling) if any(image.scaling for image in images) else (),
         is_cut_out=False,
         levels=(),
     )

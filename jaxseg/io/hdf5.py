@@ -163,8 +163,7 @@ def dataset_names(path: Path) -> list[str]:
 
 
 def write(path: Path, pixels: Pixels, like: Image) -> None:
-    """Spatial axes go in the input's own order, and channels last."""
-    axes = like.stored_axes + "C" * (pixels.shape[-1] > 1)
+    axes = attributes.output_axes(like) + "C" * (pixels.shape[-1] > 1)
     sizes = dict(zip(like.spatial_axes + "C", pixels.shape, strict=True))
     edges = dict(zip(like.spatial_axes, chunk_shape(len(like.shape)), strict=True))
     described = attributes.describing(like, axes)

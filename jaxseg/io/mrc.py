@@ -126,7 +126,8 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     dtype = _stored_type(dtype_of(pixels))
     shape = (channels, *spatial) if channels > 1 else tuple(spatial)
     with mrcfile.new_mmap(path, shape, mrcfile.utils.mode_from_dtype(dtype)) as file:
-        if len(spatial) == 2 and channels > 1:
+        is_of_pictures = len(spatial) == 2 or ("mrc" in like.header and not like.header["mrc"].ispg)
+        if len(shape) == 3 and is_of_pictures:
             file.set_image_stack()
         _place(file.header, like)
         offset = file.header.nbytes

@@ -109,6 +109,8 @@ def _with_x_last(described: dict[str, Any]) -> dict[str, Any]:
 def _pixels(dataset: Path, name: str) -> tuple[Lazy, Any]:
     own = _attributes(dataset)
     compression = own.get("compression") or {"type": own.get("compressionType", "raw")}
+    if own.get("isLabelMultiset"):
+        raise missing_codec(name, "label multisets", "Export plain labels from Paintera.")
     if compression["type"] not in _CODECS:
         raise missing_codec(name, compression["type"])
     # TensorStore is given only the layout, since it refuses other attributes that it finds odd.
@@ -122,7 +124,7 @@ def _pixels(dataset: Path, name: str) -> tuple[Lazy, Any]:
 
 def write(path: Path, pixels: Pixels, like: Image) -> None:
     """The store is itself the dataset, unless the user has named one within it."""
-    axes = "C" * (pixels.shape[-1] > 1) + like.stored_axes
+    axes = "C" * (pixels.shape[-1] > 1) + attributes.output_axes(like)
     sizes = dict(zip(like.spatial_axes + "C", pixels.shape, strict=True))
     edge = chunks.chunk_shape(len(like.shape))[0]
     chunk = tuple(1 if axis == "C" else edge for axis in axes)

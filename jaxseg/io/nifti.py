@@ -42,16 +42,19 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         dtype,
         axes,
         "medical",
-        affine=volume.affine if _fits_pixdim(volume.affine, header) else itk_affine(header),
+        affine=volume.affine if _has_one_grid(header) else itk_affine(header),
         spacing=dict(zip("XYZ", map(float, header.get_zooms()), strict=False)),
         unit=_UNITS.get(int(header["xyzt_units"]) & 7),
         header={"nifti": header, "quantum": abs(getattr(volume.dataobj, "slope", 1))},
     )
 
 
-def _fits_pixdim(affine: np.ndarray, header: Any) -> bool:
+def _has_one_grid(header: Any) -> bool:
+    """Whether a form is set, and has the steps that pixdim has."""
     sizes = header.get_zooms()[:3]
-    return np.allclose(np.linalg.norm(affine[:3, : len(sizes)], axis=0), sizes, rtol=1e-3, atol=0)
+    steps = np.linalg.norm(header.get_best_affine()[:3, : len(sizes)], axis=0)
+    is_set = header["sform_code"] or header["qform_code"]
+    return bool(is_set) and np.allclose(steps, sizes, rtol=1e-3, atol=0)
 
 
 def itk_affine(header: Any) -> np.ndarray:

@@ -1,7 +1,9 @@
 """NRRD and 3D Slicer's segmentations, through pynrrd. SimpleITK reads the layouts that it lacks."""
 
+import itertools
 import re
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,6 @@ from jaxseg.errors import JaxsegError
 from jaxseg.io import itk
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import LPS_TO_RAS, Image, missing_codec
-from jaxseg.io.segments import segments_in
 from jaxseg.lazy import Box, Lazy
 
 _ENCODINGS = ("raw", "txt", "text", "ascii", "hex", "gz", "gzip", "bz2", "bzip2")
@@ -22,6 +23,19 @@ _TO_RAS = {
     **dict.fromkeys(("ras", "right-anterior-superior"), (1, 1, 1, 1)),
     **dict.fromkeys(("las", "left-anterior-superior"), (-1, 1, 1, 1)),
 }
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One of Slicer's: the voxels that have `value` in a layer. Before 4.11, any but 0 counted."""
+
+    name: str
+    layer: int
+    value: int | None
+
+    def voxels(self, layers: np.ndarray) -> np.ndarray:
+        layer = layers[..., self.layer]
+        return layer != 0 if self.value is None else layer == self.value
 
 
 def _library() -> Any:
@@ -64,7 +78,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         affine=affine,
         spacing=spacing,
         unit=unit,
-        header={"nrrd": True, "segments": segments_in(header)},
+        header={"nrrd": True, "segments": _segments(header)},
     )
 
 
@@ -140,6 +154,20 @@ def _geometry(
     signs = _TO_RAS.get(header.get("space", "").lower(), LPS_TO_RAS.diagonal())
     spacing = {"XYZ"[axis]: float(np.linalg.norm(affine[:3, axis])) for axis in stated}
     return np.diag(signs) @ affine, spacing, unit
+
+
+def _segments(header: dict[str, Any]) -> tuple[Segment, ...]:
+    """Slicer lists them in fields of its own. It keeps those that overlap in separate layers."""
+    segments = []
+    for number in itertools.count():
+        prefix = f"Segment{number}_"
+        if not any(key.startswith(prefix) for key in header):
+            break
+        value = header.get(prefix + "LabelValue")
+        layer = int(header.get(prefix + "Layer", number if value is None else 0))
+        name = header.get(prefix + "Name", f"segment {number + 1}")
+        segments.append(Segment(name, layer, None if value is None else int(value)))
+    return tuple(segments)
 
 
 def write(path: Path, pixels: np.ndarray, like: Image) -> None:

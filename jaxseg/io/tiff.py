@@ -91,7 +91,11 @@ def _pictures(file: Any) -> dict[int, Any]:
 
     pictures = {number: one for number, one in enumerate(file.series) if not is_copy(one)}
     # Each file of an OME dataset describes all of its images, and may hold only some.
-    own = {n: one for n, one in pictures.items() if any(p and p.parent is file for p in one)}
+    own = {
+        n: one
+        for n, one in pictures.items()
+        if any(getattr(p, "parent", None) is file for p in one)
+    }
     if own and len(own) < len(pictures):
         notice("An OME-TIFF names further images in other files. To read them, give their folder.")
     return own or pictures or {0: file.series[0]}

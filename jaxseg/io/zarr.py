@@ -21,12 +21,13 @@ from jaxseg.io.image import Image, missing_codec
 from jaxseg.lazy import Lazy, Pixels, boxes, dtype_of
 
 _DRIVERS = {2: "zarr", 3: "zarr3"}
+_LAYOUTS = ("bytes", "sharding_indexed", "transpose")
 # Codecs that only turn bytes into numbers. Others, such as pickle, could run a file's code.
 _SAFE_CODECS = {
     *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
     *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
     *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
-    *("bytes", "sharding_indexed", "transpose"),
+    *_LAYOUTS,
 }
 
 
@@ -87,7 +88,8 @@ def _through_zarr_python(path: Path, name: str, metadata: dict[str, Any]) -> tup
         import zarr
     except ImportError:
         remedy = "Install more with pip install 'jaxseg[codecs]'."
-        raise missing_codec(name, " with ".join(codecs) or "none", remedy) from None
+        unusual = [codec for codec in codecs if codec not in _LAYOUTS]
+        raise missing_codec(name, " with ".join(unusual) or "none", remedy) from None
     if any(codec.startswith("imagecodecs_") for codec in codecs):
         from imagecodecs.numcodecs import register_codecs
 

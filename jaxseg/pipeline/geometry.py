@@ -50,7 +50,8 @@ def check(recipe: Recipe, image: Image) -> None:
         lack = "no spacing" if spacing is None else "a spacing without a unit"
         raise JaxsegError(
             f"The recipe resamples to {described_spacing(step)}, but {image.name} gives {lack}. "
-            "Give the size of its pixels, as in --input-spacing 0.25um."
+            "Give the size of its pixels, as in --input-spacing 0.25um (in Python, "
+            "spacing='0.25um')."
         )
     if step.unit and image.kind == "medical" and image.unit is None:
         notice("The header gives a spacing without a unit. It is taken to be in mm, as in ITK.")
@@ -95,8 +96,9 @@ def _as_its_reader_has_it(recipe: Recipe, image: Image) -> Image:
         factors = np.linalg.norm(image.affine[:3, :3], axis=0) / np.where(steps, steps, 1)
         return replace(image, affine=affine * [*factors, 1])
     reorients = recipe.reads_stored_values and any(isinstance(s, Orient) for s in recipe.steps)
-    if reorients and not recipe.millimetres and aff2axcodes(affine) != ("R", "A", "S"):
-        # When nibabel turns a volume for nnU-Net, it sets pixdim from the affine.
+    is_turned = reorients and not recipe.millimetres and aff2axcodes(affine) != ("R", "A", "S")
+    if is_turned and not header["qform_code"]:
+        # When nibabel turns such a volume for nnU-Net, it sets pixdim from the sform.
         spacing = dict(zip("XYZ", steps.astype(np.float32).tolist(), strict=True))
         return replace(image, affine=affine, spacing=spacing)
     return replace(image, affine=affine)

@@ -1,6 +1,7 @@
 """Images with their masks."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.training.examples import Arrays, PairedFiles
 from jaxseg.training.labels import Labels, code, unlabelled_values
-from jaxseg.training.masks import NO_DATA, read_codes, read_weights
+from jaxseg.training.masks import NO_DATA, read_codes, read_weights, segment_numbers
 from jaxseg.training.pairs import Pair
+from jaxseg.training.segments import check_agreement
 
 
 class Folders(PairedFiles):
@@ -32,7 +34,9 @@ class Folders(PairedFiles):
         self.has_background = not unlabelled
         # For each channel of a pair's mask: its values, and how many pixels have each.
         self._found: dict[Pair, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._segments: dict[Path, dict[str, int]] = {}
         super().__init__(pairs, intake)
+        check_agreement({pair.mask: self._segments[pair.mask] for pair in pairs})
         values = {
             pair.mask: {value for held, _ in self._found[pair] for value in held.tolist()}
             for pair in pairs
@@ -64,6 +68,8 @@ class Folders(PairedFiles):
     def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
         channels = np.moveaxis(self._codes(pair, image), -1, 0)
         self._found[pair] = [np.unique(channel, return_counts=True) for channel in channels]
+        intake = self.intake
+        self._segments[pair.mask] = segment_numbers(pair, image, intake.recipe, intake.wanted)
 
     def _targets(self, pair: Pair, image: Image, canvas: Canvas) -> Arrays:
         # The recipe pads with zeros, which this shift turns into labels that do not count.

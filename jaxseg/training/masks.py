@@ -8,10 +8,11 @@ import numpy as np
 from scipy import ndimage
 
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import Image, open_image, segments
+from jaxseg.io import Image, open_image
 from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.image import fit_channels
 from jaxseg.recipe import Recipe
+from jaxseg.training import segments
 from jaxseg.training.grids import regridding
 from jaxseg.training.pairs import Pair
 
@@ -43,8 +44,8 @@ def read_codes(
     # A palette's indices are the classes, unless the recipe knows classes by their colours.
     is_raw = not (recipe.labels and isinstance(recipe.labels[0], tuple))
     values, gaps = replace(mask, is_cut_out=False).read_with_gaps(raw=is_raw)
-    if mask.header.get("segments") and (mask.channels > 1 or channels > 1):
-        codes = _segment_codes(mask, values, recipe, channels)
+    if segments.numbers(mask, recipe):
+        codes = segments.codes(mask, values, recipe, channels)
     else:
         codes = _codes(mask, _whole(mask, values), channels)
         held = np.unique(codes)
@@ -54,23 +55,13 @@ def read_codes(
     return _without(codes, image.read_with_gaps()[1] if image.has_nodata else None)
 
 
-def _segment_codes(mask: Image, layers: np.ndarray, recipe: Recipe, channels: int) -> np.ndarray:
-    """Slicer's segments, as a mask for each or as one of labels. A model may know their names."""
-    listed = mask.header["segments"]
-    names = recipe.names or ()
-    is_named = all(segment.name in names[1:] for segment in listed)
-    classes = [names.index(one.name) if is_named else i for i, one in enumerate(listed, 1)]
-    if recipe.decision != "multilabel":
-        values = classes if is_named else segments.label_values(listed)
-        if is_named and recipe.labels and isinstance(recipe.labels[0], int):
-            values = np.take(recipe.labels, classes).tolist()
-        return segments.painted(layers, listed, values, mask.name)
-    if max(classes) > channels or (len(listed) != channels and not is_named):
-        raise JaxsegError(f"{mask.name} has {len(listed)} segments, and not {channels}.")
-    codes = np.zeros((*mask.shape, channels), np.uint8)
-    for segment, number in zip(listed, classes, strict=True):
-        codes[..., number - 1] |= segment.voxels(layers)
-    return codes
+def segment_numbers(pair: Pair, image: Image, recipe: Recipe, wanted: Wanted) -> dict[str, int]:
+    """What `read_codes` calls each of a Slicer mask's segments, by their names."""
+    if not pair.mask.name.lower().endswith((".nrrd", ".nhdr")):
+        return {}
+    mask = _open(pair.open_mask, image, wanted, 1)
+    names = (segment.name for segment in mask.header["segments"])
+    return dict(zip(names, segments.numbers(mask, recipe), strict=False))
 
 
 def _without(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:

@@ -132,3 +132,20 @@ def write_slide(path, pixels, kind="svs", microns=0.25):
                     subfiletype=int(number > 0 and kind != "ndpi"),
                 )
     return levels
+
+
+def write_n5(path, array, **attributes):
+    import tensorstore
+
+    spec = {"driver": "n5", "kvstore": f"file://{path}", "metadata": attributes}
+    layout = {"dtype": array.dtype, "shape": array.T.shape}
+    tensorstore.open(spec, create=True, **layout).result()[...] = array.T
+
+
+def write_slices(folder, volume, pattern="{}.png"):
+    """They are numbered from 7, so that their names are not in alphabetical order."""
+    from PIL import Image
+
+    folder.mkdir(exist_ok=True, parents=True)
+    for number, plane in enumerate(volume, 7):
+        Image.fromarray(plane).save(folder / pattern.format(number))

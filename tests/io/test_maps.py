@@ -101,6 +101,9 @@ def test_a_large_maps_mask_is_cloud_optimised(tmp_path, channels):
         order = [page.offset for page in file.pages]
         order += [offset for page in list(file.pages)[::-1] for offset in page.dataoffsets]
     assert order == sorted(order)
+    again = opened(tmp_path / "m.tif", channels, nodata="none")
+    assert_array_equal(again.read(), mask)
+    assert_array_equal(again.levels[1].read(), mask[::4, ::4])
 
 
 @pytest.mark.parametrize("anchor", ["Area", "Point"])
@@ -184,3 +187,41 @@ def test_an_ome_zarr_pyramid_has_levels_and_so_has_its_mask(tmp_path):
     level = opened(tmp_path / "m.zarr", level=2)
     assert (level.spacing, level.unit) == ({"X": 1, "Y": 1}, "µm")
     assert_array_equal(level.read(), LARGE[::4, ::4, :1])
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.jp2", "a.png"])
+def test_a_fourth_band_that_the_model_takes_is_data(tmp_path, name):
+    bands = np.dstack([RGB, GREY * ~GAPS])
+    lossless = {"quality": 100, "reversible": True, "alpha": True}
+    driver, options = {"tif": ("GTiff", {}), "jp2": ("JP2OpenJPEG", lossless), "png": ("PNG", {})}[
+        name[2:]
+    ]
+    save(tmp_path / name, bands, driver, **options).close()
+    assert opened(tmp_path / name, 3).alpha
+    image = opened(tmp_path / name, 4)
+    assert not (image.alpha or image.has_nodata)
+    assert_array_equal(image.read(), bands)
+
+
+@pytest.mark.parametrize("size", [GREY.shape, LARGE.shape[:2]], ids=["small", "large"])
+def test_control_points_reach_the_mask(tmp_path, size):
+    corners = [(0, 0, 5, 9), (0, 30, 8, 9), (20, 0, 5, 7)]
+    place = {
+        "gcps": [rasterio.control.GroundControlPoint(*row) for row in corners],
+        "crs": "EPSG:4326",
+    }
+    rasterio.open(tmp_path / "a.tif", "w", "GTiff", *size[::-1], 1, dtype="uint8", **place).close()
+    write_image(tmp_path / "m.tif", np.ones((*size, 4), np.uint8), opened(tmp_path / "a.tif"))
+    with rasterio.open(tmp_path / "m.tif") as mask:
+        points, system = mask.gcps
+        assert "alpha" not in [kind.name for kind in mask.colorinterp]
+    assert ([(p.row, p.col, p.x, p.y) for p in points], system) == (corners, "EPSG:4326")
+
+
+def test_a_stack_of_maps_keeps_its_slices_and_its_place(tmp_path):
+    stack = np.stack([GREY] * 5)
+    tifffile.imwrite(tmp_path / "a.tif", stack, extratags=geotiff_tags())
+    write_image(tmp_path / "m.tif", stack[..., None], opened(tmp_path / "a.tif"))
+    assert_array_equal(opened(tmp_path / "m.tif").read()[..., 0], stack)
+    with rasterio.open(tmp_path / "m.tif") as mask:
+        assert (mask.res, mask.crs) == ((10, 10), "EPSG:32633")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import nibabel
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from flax import nnx
 
@@ -144,3 +145,19 @@ def test_the_command_and_what_it_refuses(tmp_path):
     enlarging.recipe = replace(enlarging.recipe, steps=(Resize(scale=0.5),))
     with pytest.raises(jaxseg.JaxsegError, match="resamples it too"):
         jaxseg.Predictor(enlarging).segment(image)
+
+
+@pytest.mark.parametrize(("order", "bands"), [((0, 1, 2), [0, 1, 2]), ((2, 0), [0, 2])])
+def test_a_maps_output_keeps_the_scale_and_offset_of_its_bands(tmp_path, order, bands):
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 9, 0, -10, 9)}
+    values = noise((3, 8, 8), "uint16")
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 8, 8, 3, dtype="uint16", **place) as file:
+        file.write(values)
+        file.scales = (1e-4, 2e-4, 0.5)
+        file.offsets = (-0.1, 0, 3)
+    predict(Repeat(len(order), steps=(Channels(order),)), tmp_path / "a.tif", tmp_path / "b.tif")
+    with rasterio.open(tmp_path / "a.tif") as image, rasterio.open(tmp_path / "b.tif") as output:
+        assert np.array_equal(output.read(), values[bands])
+        assert np.array_equal(
+            [output.scales, output.offsets], np.array([image.scales, image.offsets])[:, bands]
+        )
