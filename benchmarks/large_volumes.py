@@ -27,7 +27,7 @@ _MAKE_MODEL = """
 import sys, jaxseg
 from flax import nnx
 from jaxseg.recipe import Normalize, Recipe
-model = jaxseg.UNet(1, 2, 3, widths=(2, 4), rngs=nnx.Rngs(0))
+model = jaxseg.UNet(1, 2, 3, widths=(2,), rngs=nnx.Rngs(0))
 model.recipe = Recipe((Normalize(),))
 jaxseg.save(model, sys.argv[1])
 """

@@ -128,8 +128,10 @@ def pillow_values(path: Path, frame: int) -> np.ndarray:
 
 def check_picture(path: Path, image: Image) -> None:
     frames = image.read() if len(image.shape) == 3 else image.read()[None]
-    with tifffile.TiffFile(path) as file:
-        numbers = [page.index for page in file.series[0]]
+    numbers = [0]
+    if formats.format_of(path) == "tiff":
+        with tifffile.TiffFile(path) as file:
+            numbers = [page.index for page in file.series[0]]
     for number, ours in zip(numbers if numbers[1:] else range(len(frames)), frames, strict=True):
         try:
             values = pillow_values(path, number)

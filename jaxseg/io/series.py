@@ -47,13 +47,16 @@ def is_associated_name(title: str) -> bool:
 
 
 def with_associated(entries: Sequence[Entry]) -> list[Entry]:
-    """Mark a slide's overview and label. One with the shape of a scan may be a stain, or a mask."""
-    is_named = [any(map(is_associated_name, entry.names)) for entry in entries]
-    scans = {entry.shape for entry, named in zip(entries, is_named, strict=True) if not named}
-    return [
-        replace(entry, is_associated=named and bool(scans) and entry.shape not in scans)
-        for entry, named in zip(entries, is_named, strict=True)
-    ]
+    """Mark a slide's overview and label. A "label" of a scan's shape is a stain, or a mask."""
+    shapes = {entry.shape for entry in entries if not any(map(is_associated_name, entry.names))}
+
+    def is_associated(entry: Entry) -> bool:
+        title = next(filter(is_associated_name, entry.names), None)
+        if title is None or not shapes:
+            return False
+        return entry.shape not in shapes or "label" not in title.lower()
+
+    return [replace(entry, is_associated=is_associated(entry)) for entry in entries]
 
 
 def scans(entries: Sequence[Entry]) -> dict[int, Entry]:

@@ -45,11 +45,21 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
     logger.addFilter(keep)
     try:
         with tifffile.TiffFile(path) as file:
+            if _has_stale_shape(file):
+                file.is_shaped = False
             yield file
     finally:
         logger.removeFilter(keep)
     if problems:
         raise damaged(name, problems[0])
+
+
+def _has_stale_shape(file: Any) -> bool:
+    """GDAL keeps tifffile's note of a shape as it adds overviews or a mask, which that omits."""
+    if not (file.is_shaped and file.pages.is_multipage):
+        return False
+    second = file.pages[1].aspage()
+    return bool(second.subfiletype) and not second.is_shaped
 
 
 def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:

@@ -64,7 +64,7 @@ def _write_tiff(path: Path, pixels: Pixels, like: Image) -> None:
         ome=is_ome,
         compressionargs={"level": 3},
         buffersize=2**25,
-        metadata=metadata,
+        metadata=None if like.place and len(spatial) == 2 and not is_ome else metadata,
         extratags=_tags(like),
         **layout,
         **_resolution(like),

@@ -218,6 +218,13 @@ def test_control_points_reach_the_mask(tmp_path, size):
     assert ([(p.row, p.col, p.x, p.y) for p in points], system) == (corners, "EPSG:4326")
 
 
+def test_overviews_that_gdal_adds_to_any_tiff_do_not_damage_it(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, extratags=geotiff_tags())
+    with rasterio.open(tmp_path / "a.tif", "r+") as dataset:
+        dataset.build_overviews([2])
+    assert_array_equal(opened(tmp_path / "a.tif", 3).read(), RGB)
+
+
 def test_a_stack_of_maps_keeps_its_slices_and_its_place(tmp_path):
     stack = np.stack([GREY] * 5)
     tifffile.imwrite(tmp_path / "a.tif", stack, extratags=geotiff_tags())

@@ -112,6 +112,13 @@ def test_nor_is_a_thumbnail_that_comes_first(tmp_path):
     assert_array_equal(opened(tmp_path / "a.tif").read().squeeze(), GREY)
 
 
+def test_nor_is_a_thumbnail_of_the_scans_size(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.svs") as file:
+        for pixels, tile in ((RGB, (16, 16)), (~RGB, None)):
+            file.write(pixels, tile=tile, description="Aperio Image Library", metadata=None)
+    assert_array_equal(opened(tmp_path / "a.svs", channels=3).read(), RGB)
+
+
 def test_a_label_of_the_scans_size_is_an_image(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
         for title in ("raw", "label"):
