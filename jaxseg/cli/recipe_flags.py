@@ -144,7 +144,7 @@ _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
 
 def parse_overrides(texts: dict[str, str | None]) -> Overrides:
     """Read the text of each flag that was given."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, text in texts.items():
         flag, parse, example, _ = _FLAGS[name]
         try:

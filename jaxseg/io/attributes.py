@@ -104,17 +104,19 @@ def _spacing(attributes: Mapping[str, Any]) -> tuple[str, list[float], list[str 
         ("pixelResolution", viewers.get("dimensions"), viewers.get("unit")),
         ("element_size_um", attributes.get("element_size_um"), "µm"),
     ]
-    options = []
-    for key, values, units in conventions:
-        if len(sizes := _numbers(values)) > 1:
-            units = (
-                units
-                if isinstance(units, list) and len(units) > 1
-                else np.ravel(units).tolist() * len(sizes)
-            )
-            units = [None] * (len(sizes) - len(units)) + list(map(lengths.unit_named, units))
-            options.append((key, sizes, units[-len(sizes) :]))
+    options = [
+        (key, sizes, _units(units, len(sizes)))
+        for key, values, units in conventions
+        if len(sizes := _numbers(values)) > 1
+    ]
     return max(options, key=lambda option: any(option[2]), default=("", [], []))
+
+
+def _units(stated: Any, count: int) -> list[str | None]:
+    """From one unit for all sizes, or from a list that ends with the unit of x."""
+    names = stated if isinstance(stated, list) else [stated]
+    names = names * count if len(names) == 1 else [None] * count + names
+    return list(map(lengths.unit_named, names[-count:]))
 
 
 def _origin(

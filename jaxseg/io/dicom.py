@@ -13,7 +13,8 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import dicom_stacks, slide
 from jaxseg.io.axes import Wanted
 from jaxseg.io.dicom_stacks import DicomFrame, Stack, contents
-from jaxseg.io.image import LPS_TO_RAS, Image, damaged, is_dicom, reading
+from jaxseg.io.failures import damaged, reading
+from jaxseg.io.image import LPS_TO_RAS, Image, is_dicom
 from jaxseg.io.series import Entry
 from jaxseg.lazy import Box, Lazy
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxseg.display import printable
 from jaxseg.errors import JaxsegError
-from jaxseg.io.image import reading
+from jaxseg.io.failures import reading
 
 # What may tell the stacks of one series apart, likeliest first, and what a listing calls it.
 _MARKS = {

@@ -19,7 +19,8 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import dicom, series
 from jaxseg.io.axes import Wanted
 from jaxseg.io.containers import HDF5_SUFFIXES, split_path
-from jaxseg.io.image import DICOM_SUFFIXES, Image, is_dicom, reading
+from jaxseg.io.failures import reading
+from jaxseg.io.image import DICOM_SUFFIXES, Image, is_dicom
 from jaxseg.lazy import Box, Lazy, Pixels
 
 # Suffix: the format, and the suffix that its masks get.

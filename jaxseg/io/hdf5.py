@@ -16,7 +16,8 @@ from jaxseg.io import attributes
 from jaxseg.io.axes import Wanted
 from jaxseg.io.chunks import chunk_shape, output_blocks
 from jaxseg.io.containers import split_path
-from jaxseg.io.image import Image, missing_codec
+from jaxseg.io.failures import missing_codec
+from jaxseg.io.image import Image
 from jaxseg.io.series import Entry, in_natural_order
 from jaxseg.lazy import Box, Lazy, Pixels, dtype_of
 
@@ -91,7 +92,7 @@ def _read(container: Path, inner: str, name: str, wanted: Wanted) -> Image:
             raise JaxsegError(
                 f"{name} keeps its values in {printable(absent[0])}, which is missing. Put it back."
             )
-        described = {}
+        described: dict[str, Any] = {}
         for node in (file, dataset.parent, dataset):
             described |= _attributes(node)
         stored = Lazy(dataset.shape, read_box)

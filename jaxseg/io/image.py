@@ -1,8 +1,7 @@
 """An image whose header has been read, and whose pixels are read when asked for."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,9 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxseg import lengths
-from jaxseg.display import by, printable
+from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.axes import Wanted, resolve
+from jaxseg.io.failures import damaged, reading
 from jaxseg.io.places import Place
 from jaxseg.lazy import Box, Lazy, Pixels, whole_box
 from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
@@ -125,8 +125,8 @@ class Image:
             levels = [level._with_spacing(sizes, unit, levels[0].shape) for level in levels]
         number = wanted.reading.level or 0
         if number >= len(levels):
-            sizes = ", ".join(f"{i} is {by(level.shape)}" for i, level in enumerate(levels))
-            raise JaxsegError(f"{self.name} has no level {number}: {sizes}. Check --level.")
+            listing = ", ".join(f"{i} is {by(level.shape)}" for i, level in enumerate(levels))
+            raise JaxsegError(f"{self.name} has no level {number}: {listing}. Check --level.")
         # A level that the user names is read as it is, whatever spacing the recipe asks for.
         others = levels[1:] if wanted.reading.level is None else ()
         image = replace(levels[number], levels=tuple(others))
@@ -375,35 +375,6 @@ def fit_channels(image: Image, pixels: np.ndarray, wanted: int, at_least: bool =
     raise JaxsegError(
         f"{image.name} has {have} channel(s), but the model takes {wanted}. {fix}, or name the "
         "file's axes with --axes if they were misread."
-    )
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Turn whatever a library raises on a bad file into a short message."""
-    try:
-        yield
-    except (JaxsegError, MemoryError):
-        raise
-    except PermissionError:
-        raise JaxsegError(f"There is no permission to read {name}.") from None
-    except Exception as error:
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        raise damaged(name, lines[-1] if lines else type(error).__name__) from error
-
-
-def damaged(name: str, why: str) -> JaxsegError:
-    return JaxsegError(
-        f"Cannot read {name}: it is truncated or damaged, or is not what its name says "
-        f"({printable(why[:160].rstrip('. '))}). Copy or export it again."
-    )
-
-
-def missing_codec(name: str, codec: str, remedy: str = "") -> JaxsegError:
-    """For a sound file that nothing here can decode."""
-    return JaxsegError(
-        f"{name} is stored with the codec {printable(codec)}, which is missing here. "
-        + (remedy or "Save it again with gzip, or without compression.")
     )
 
 

@@ -18,7 +18,8 @@ from jaxseg.errors import JaxsegError
 from jaxseg.io import series
 from jaxseg.io.axes import Wanted
 from jaxseg.io.chunks import slabs
-from jaxseg.io.image import Image, damaged, missing_codec
+from jaxseg.io.failures import damaged, missing_codec
+from jaxseg.io.image import Image
 from jaxseg.lazy import Box, Lazy, Pixels, dtype_of
 
 _UNREAD_MODES = {3: "complex integers", 16: "RGB", 101: "4-bit values"}

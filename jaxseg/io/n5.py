@@ -14,7 +14,8 @@ from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError
 from jaxseg.io import attributes, chunks, containers
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image, missing_codec
+from jaxseg.io.failures import missing_codec
+from jaxseg.io.image import Image
 from jaxseg.io.series import Entry
 from jaxseg.lazy import Lazy, Pixels, dtype_of
 

@@ -13,7 +13,8 @@ from jaxseg import lengths
 from jaxseg.errors import JaxsegError
 from jaxseg.io import itk
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import LPS_TO_RAS, Image, missing_codec
+from jaxseg.io.failures import missing_codec
+from jaxseg.io.image import LPS_TO_RAS, Image
 from jaxseg.lazy import Box, Lazy
 
 _ENCODINGS = ("raw", "txt", "text", "ascii", "hex", "gz", "gzip", "bz2", "bzip2")
@@ -58,6 +59,9 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     others = [axis for axis in range(len(shape)) if axis not in space]
     order = [*space, *others]
     affine, spacing, unit = _geometry(header, space)
+    segments = _segments(header)
+    if not segments and name.lower().endswith(".seg.nrrd") and others:
+        segments = tuple(Segment(f"layer {n}", n, None) for n in range(shape[others[0]]))
 
     def decode(box: Box) -> np.ndarray:
         try:
@@ -78,7 +82,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         affine=affine,
         spacing=spacing,
         unit=unit,
-        header={"nrrd": True, "segments": _segments(header)},
+        header={"nrrd": True, "segments": segments},
     )
 
 

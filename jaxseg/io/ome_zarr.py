@@ -37,7 +37,7 @@ def described(array: Image, pyramid: dict[str, Any], level: int) -> Image:
     scale = np.ones(rank)
     shift = np.zeros(rank)
     for transform in transforms:
-        if transform.get("type") not in _SIMPLE or "path" in transform:
+        if transform.get("type", "identity") not in _SIMPLE or "path" in transform:
             raise JaxsegError(
                 f"{array.name} places its pixels by a transformation of the type "
                 f"{transform.get('type')!r}, which is not read. Give the path of an array inside "

@@ -187,7 +187,8 @@ def _transform(matrix: np.ndarray) -> Any:
 def _read_world_file(path: Path) -> np.ndarray:
     """GDAL would pass over one that it cannot read, and misread one with a byte order mark."""
     try:
-        return np.reshape(affine.loadsw(path.read_text("utf-8-sig").replace(",", ".")), (3, 3))
+        transform = affine.loadsw(path.read_text("utf-8-sig").replace(",", "."))
+        return np.array(transform).reshape(3, 3)
     except ValueError:
         raise JaxsegError(
             f"The world file {printable(path)} must hold six numbers. Mend it, or move it away."

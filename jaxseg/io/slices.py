@@ -152,6 +152,7 @@ def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
         colours=None if reader.is_shown else first.colours,
         chunked=True,
         header={"slices": files, "resolution": first.header.get("resolution", {})},
+        place=first.place,
         nodata=first.nodata,
         is_lossy=first.is_lossy,
     )
@@ -165,7 +166,8 @@ def _has_same_colours(plane: Image, other: Image) -> bool:
     if plane.dtype != np.uint8 or plane.channels > 1:
         return True
     ramp = np.arange(256, dtype=np.uint8)[:, None]
-    return np.array_equal(*((one.colours or np.asarray)(ramp) for one in (plane, other)))
+    ours, theirs = ((one.colours or np.asarray)(ramp) for one in (plane, other))
+    return np.array_equal(ours, theirs)
 
 
 def _spacing(folder: Path, first: Image) -> tuple[dict[str, float], str | None]:

@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 from jaxseg.display import printable
 from jaxseg.io import dicom, formats, places
 from jaxseg.io.cases import Case
-from jaxseg.io.image import is_dicom, reading
+from jaxseg.io.failures import reading
+from jaxseg.io.image import is_dicom
 
 _DATA_FILE = re.compile(
     r"^(?:ElementDataFile\s*=|data ?file:)\s*(.*)", re.MULTILINE | re.IGNORECASE

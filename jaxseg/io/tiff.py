@@ -1,8 +1,8 @@
 """TIFF, OME-TIFF, GeoTIFF and slides, through tifffile, a few tiles at a time if need be."""
 
-import itertools
 import logging
 import math
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from jaxseg.errors import notice
+from jaxseg.display import printable
+from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import picture, places, slide, tiff_meaning
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import Image, damaged, missing_codec, turned
+from jaxseg.io.failures import damaged, missing_codec
+from jaxseg.io.image import Image, turned
 from jaxseg.io.series import Entry, at_position, is_associated_name, with_associated
+from jaxseg.io.tiff_tiles import box_reader
 from jaxseg.io.tiff_writer import write
 from jaxseg.lazy import Box, Lazy, whole_box
 
@@ -44,12 +47,18 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
     logger = logging.getLogger("tifffile")
     logger.addFilter(keep)
     try:
+        file: Any
         with tifffile.TiffFile(path) as file:
             if _has_stale_shape(file):
                 file.is_shaped = False
             yield file
     finally:
         logger.removeFilter(keep)
+    if problems and (absent := re.search(r"failed to read '(.+?)'.*FileNotFound", problems[0])):
+        raise JaxsegError(
+            f"{name} keeps some of its planes in {printable(absent[1])}, which is missing. Put "
+            "that beside it."
+        )
     if problems:
         raise damaged(name, problems[0])
 
@@ -164,7 +173,12 @@ def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
             "header": {"resolution": _resolution(page), "pyramid": is_slide},
             "is_lossy": page.compression in (6, 7),  # Old and new JPEG.
         }
-        if tiff_meaning.needs_pillow(page) and not (wanted.stored or number) and len(series) == 1:
+        if tiff_meaning.needs_pillow(page) and not wanted.stored and len(series) == 1:
+            if number:
+                raise JaxsegError(
+                    f"{name} stores {page.photometric.name} colours, which are read only in a "
+                    "file's first image. Save it as RGB."
+                )
             return replace(picture.read(path, name, wanted), **facts)
         axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
         if (
@@ -253,7 +267,7 @@ def _pixels(
     is_plain = is_plain and all(one.parent is page.parent for one in pages)
     is_plain = is_plain and all(one.keyframe.hash == page.hash for one in pages)
     chunked = is_plain and math.prod(page.chunks) <= _LARGEST_CHUNK
-    part = _box_reader(page.parent.filehandle.path, shape, pages, blank) if chunked else None
+    part = box_reader(page.parent.filehandle.path, shape, pages, blank) if chunked else None
     has_blanks = blank is not None and not all(all(one.databytecounts) for one in pages)
     whole = whole_box(shape)
 
@@ -271,11 +285,11 @@ def _pixels(
 def _masks(path: Path, name: str, file: Any) -> dict[tuple[int, ...], Callable[[Box], Any]]:
     """For each size that has one, GDAL's mask of valid pixels: in the file, or else beside it."""
     found = [level for one in file.series[1:] if one.keyframe.is_mask for level in one.levels]
-    readers = {one.shape: _box_reader(path, one.shape, list(one)) for one in found}
+    readers = {one.shape: box_reader(path, one.shape, list(one)) for one in found}
     if not found and (beside := path.with_name(path.name + ".msk")).is_file():
         with _opened(beside, name) as other:
             levels = other.series[0].levels
-            readers = {one.shape: _box_reader(beside, one.shape, list(one)) for one in levels}
+            readers = {one.shape: box_reader(beside, one.shape, list(one)) for one in levels}
     return readers
 
 
@@ -289,48 +303,3 @@ def _resolution(page: Any) -> dict[str, Any]:
     if not all(isinstance(pair, tuple) and len(pair) == 2 and all(pair) for pair in resolution):
         return {}
     return {"resolution": resolution, "resolutionunit": page.resolutionunit}
-
-
-def _box_reader(
-    path: Path | str, shape: tuple[int, ...], pages: list[Any], blank: int | None = None
-) -> Callable[[Box], Any]:
-    """Decode only the tiles or strips that a box touches."""
-    page = pages[0].keyframe
-    decode, leading = page.decode, len(shape) - len(page.shape)
-    tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
-    extents = [(one.dataoffsets, one.databytecounts) for one in pages]
-    # A page is held as (planes of samples, depth, rows, columns, samples of a pixel).
-    full = page.shaped
-    used = [i for i, size in enumerate(full) if size > 1 or i in (2, 3)]
-    tile = (page.tiledepth, page.tilelength, page.tilewidth)
-    chunk = (1, *(tile if page.is_tiled else (1, page.rowsperstrip, full[3])), full[4])
-    grid = [-(-size // step) for size, step in zip(full, chunk, strict=True)]
-
-    def read_box(box: Box) -> np.ndarray:
-        inner = dict(zip(used, box[leading:], strict=True))
-        cuts = [inner.get(i, slice(0, 1)) for i in range(len(full))]
-        spans = [range(c.start // n, -(-c.stop // n)) for c, n in zip(cuts, chunk, strict=True)]
-        numbers = np.arange(len(extents)).reshape(shape[:leading])[box[:leading]].ravel()
-        result = np.full(
-            (len(numbers), *(c.stop - c.start for c in cuts)), blank or page.nodata, page.dtype
-        )
-        with Path(path).open("rb") as file:
-            for (plane, number), at in itertools.product(
-                zip(result, numbers, strict=True), itertools.product(*spans)
-            ):
-                index = int(np.ravel_multi_index(at, grid))
-                offset, length = (column[index] for column in extents[number])
-                if offset and length:  # Otherwise the tile was never written.
-                    file.seek(offset)
-                    block = decode(file.read(length), index, **tables)[0][None]
-                    _paste(plane, [cut.start for cut in cuts], block, np.multiply(at, chunk))
-        return result.reshape([cut.stop - cut.start for cut in box])
-
-    return read_box
-
-
-def _paste(target: np.ndarray, target_at: Any, block: np.ndarray, block_at: Any) -> None:
-    low = np.maximum(target_at, block_at)
-    high = np.minimum(np.add(target_at, target.shape), np.add(block_at, block.shape))
-    into, out_of = (tuple(map(slice, low - at, high - at)) for at in (target_at, block_at))
-    target[into] = block[out_of]

@@ -17,7 +17,8 @@ from jaxseg.config import read_config
 from jaxseg.errors import JaxsegError
 from jaxseg.io import chunks, containers, ome_zarr, series
 from jaxseg.io.axes import Wanted, letters_of
-from jaxseg.io.image import Image, missing_codec
+from jaxseg.io.failures import missing_codec
+from jaxseg.io.image import Image
 from jaxseg.lazy import Lazy, Pixels, boxes, dtype_of
 
 _DRIVERS = {2: "zarr", 3: "zarr3"}

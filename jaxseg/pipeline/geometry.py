@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image
+from jaxseg.io.failures import reading
 from jaxseg.recipe import Orient, Recipe, Resample, Respace
 from jaxseg.recipe.steps import described_spacing, listed
 
@@ -28,7 +29,8 @@ def for_recipe(recipe: Recipe, image: Image) -> Geometry:
         image = image.with_ground_spacing()
     unit = image.customary_unit
     if "nifti" in image.header:
-        image = _as_its_reader_has_it(recipe, image)
+        with reading(image.name):
+            image = _as_its_reader_has_it(recipe, image)
         unit = "mm" if recipe.millimetres else unit
     image = image.in_unit(unit)
     rank = len(image.shape)
@@ -65,7 +67,7 @@ def check(recipe: Recipe, image: Image) -> None:
     ]
     factor = min(targets) / min(stated, default=min(targets))
     if not 1 / _ABSURD_FACTOR < factor < _ABSURD_FACTOR:
-        own = [image.spacing[axis] for axis in image.spatial_axes if axis in image.spacing]
+        own = tuple(image.spacing[axis] for axis in image.spatial_axes if axis in image.spacing)
         raise JaxsegError(
             f"The recipe's spacing of {described_spacing(step)} has no unit, so it would be in "
             f"{unit}, but the pixels of {image.name} measure {listed(own, ' x ')} {image.unit}. "

@@ -15,7 +15,7 @@ from jaxseg.io import Case, find_cases, formats
 from jaxseg.io.axes import Wanted
 from jaxseg.io.cases import is_folder
 from jaxseg.io.containers import split_path
-from jaxseg.io.image import reading
+from jaxseg.io.failures import reading
 from jaxseg.io.series import ALL
 from jaxseg.pipeline.records import is_output
 from jaxseg.recipe import Recipe
@@ -63,13 +63,13 @@ def plan_tasks(
     if wanted.reading.series == ALL:
         cases = [each for case in cases for each in case.each_series(wanted)]
         several |= len(cases) > 1
-    for path in filter(_names_a_file, filter(None, outputs.values())):
+    for file in filter(_names_a_file, filter(None, outputs.values())):
         if several:
             raise JaxsegError(
-                f"{printable(path)} names one file, but the input is a folder or several images. "
+                f"{printable(file)} names one file, but the input is a folder or several images. "
                 "Name a folder for their outputs."
             )
-        formats.check_output_name(path)
+        formats.check_output_name(file)
     tasks = []
     for case, name in zip(cases, _names(cases), strict=True):
         paths = {}

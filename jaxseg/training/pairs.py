@@ -102,7 +102,7 @@ def find_pairs(
         problems,
         "An image a.png goes with one mask, such as a.png, a_mask.png or a_P.png. Give other "
         "endings with --image-suffix and --mask-suffix. --skip-unlabelled leaves out images that "
-        "have no mask.",
+        "have no mask. With --spatial-dims 3, a folder of numbered slices is one volume.",
     )
     if not pairs:
         raise JaxsegError(f"{printable(images)} holds no pairs of an image and a mask.")

@@ -33,6 +33,8 @@ def codes(mask: Image, layers: np.ndarray, recipe: Recipe, channels: int) -> np.
     """The mask as `(*spatial, channels)` numbers."""
     segments = mask.header["segments"]
     values = numbers(mask, recipe)
+    if not all(0 <= segment.layer < mask.channels for segment in segments):
+        raise JaxsegError(f"{mask.name} lists segments in layers that it lacks. Export it again.")
     if recipe.decision != "multilabel":
         return _painted(layers, segments, values, mask.name)
     is_named = all(segment.name in (recipe.names or ()) for segment in segments)

@@ -79,6 +79,29 @@ def test_several_images_are_listed_and_each_can_be_picked(tmp_path, name):
         assert_array_equal(opened(tmp_path / name, str(number)).read().squeeze(), scan)
 
 
+def test_an_ome_dataset_with_a_file_for_each_position(tmp_path):
+    pixels = (
+        'DimensionOrder="XYZCT" Type="uint8" SizeX="51" SizeY="37" SizeZ="1" SizeC="1" SizeT="1"'
+    )
+    images = "".join(
+        f'<Image><Pixels {pixels} PhysicalSizeX="{n + 1}"><Channel/><TiffData>'
+        f'<UUID FileName="{n}.ome.tif">id{n}</UUID></TiffData></Pixels></Image>'
+        for n in range(3)
+    )
+    for number, scan in enumerate(SCANS):
+        xml = f'<?xml version="1.0"?><OME UUID="id{number}">{images}</OME>'
+        tifffile.imwrite(
+            tmp_path / f"{number}.ome.tif", scan, description=xml, metadata=None, ome=False
+        )
+    for number, scan in enumerate(SCANS):
+        image = opened(tmp_path / f"{number}.ome.tif")
+        assert_array_equal(image.read(np.s_[1:30, 2:50])[..., 0], scan[1:30, 2:50])
+        assert image.spacing == {"X": number + 1}
+    (tmp_path / "2.ome.tif").unlink()
+    with pytest.raises(JaxsegError, match=r"2\.ome\.tif, which is missing"):
+        opened(tmp_path / "0.ome.tif")
+
+
 def test_each_position_has_its_own_spacing(tmp_path):
     write_positions(tmp_path / "a.ome.tif")
     assert opened(tmp_path / "a.ome.tif", "Image2").spacing == {"X": 3, "Y": 3}
