@@ -152,15 +152,9 @@ def _visible(folder: Path) -> list[Path]:
 def _is_image(path: Path, stacks_slices: bool) -> bool:
     if path.is_dir():
         return not is_folder(path, stacks_slices)
-    if formats.suffix(path) in (".map", ".rec", ".st", ".ali") and not _starts_as_mrc(path):
+    if formats.format_of(path) == "mrc" and formats.module("mrc").is_another_format(path):
         return False
     return not dicom.is_beside_scans(path) if is_dicom(path) else bool(formats.suffix(path))
-
-
-def _starts_as_mrc(path: Path) -> bool:
-    """Other programs give those suffixes to text. The sizes in an MRC header have zero bytes."""
-    with path.open("rb") as file:
-        return b"\0" in file.read(16)
 
 
 def _inside(folder: Path, stacks_slices: bool) -> list[Path]:

@@ -5,6 +5,7 @@ the cell they run along.
 """
 
 import math
+import struct
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -31,7 +32,22 @@ _PLACING = ("mapc", "mapr", "maps", "nxstart", "nystart", "nzstart", "origin", "
 warnings.filterwarnings("ignore", module="mrcfile")
 
 
+def is_another_format(path: Path) -> bool:
+    """Other programs use MRC's shorter suffixes too, as Philips' scanners do for PAR/REC."""
+    if path.suffix.lower() not in (".map", ".rec", ".st", ".ali"):
+        return False
+    with path.open("rb") as file:
+        start = file.read(16).ljust(16, b"\0")
+    rows = (struct.unpack(f"{order}4i", start) for order in "<>")
+    return not any(min(sizes) > 0 and 0 <= mode <= max(_UNREAD_MODES) for *sizes, mode in rows)
+
+
 def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+    if is_another_format(path):
+        raise JaxsegError(
+            f"{name} does not start as an MRC file does. If it is a Philips PAR/REC scan, convert "
+            "it to NIfTI with dcm2niix."
+        )
     image = _read(path, name, wanted)
     count, *shape = image.stored.shape
     if image.axes != "CZYX" or count == wanted.channels or wanted.axes:

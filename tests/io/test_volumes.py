@@ -136,6 +136,14 @@ def test_imods_unsigned_bytes_and_a_header_without_its_stamp(tmp_path):
         seen(tmp_path / "a.rec", 1, 3)
 
 
+def test_another_programs_rec_file_is_neither_an_image_nor_damaged(tmp_path):
+    mrcfile.write(tmp_path / "a.rec", VOLUME)
+    VOLUME.tofile(tmp_path / "philips.REC")
+    assert [case.name for case in find_cases([tmp_path])] == ["a"]
+    with pytest.raises(JaxsegError, match="PAR/REC"):
+        seen(tmp_path / "philips.REC", 1, 3)
+
+
 def test_mrcs_stacks_are_not_volumes(tmp_path):
     mrcfile.write(tmp_path / "a.mrcs", VOLUME)
     mrcfile.write(tmp_path / "a.mrc", np.stack([VOLUME, -VOLUME]))
