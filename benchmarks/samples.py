@@ -229,7 +229,8 @@ def outcome(path: Path, wanted: Wanted) -> tuple[str, str]:
     kind = formats.input_format(path)
     check = CHECKS_BY_FOLDER.get(path.parent.name) or CHECKS.get(kind, check_picture)
     try:
-        reading = Reading(nodata=np.nan if kind == "nifti" else None)
+        series = "1" if check is check_picture else None
+        reading = Reading(series, nodata=np.nan if kind == "nifti" else None)
         image = open_image(path, replace(wanted, reading=reading))
         image.read()
         check(path, image)

@@ -58,14 +58,10 @@ def check(recipe: Recipe, image: Image) -> None:
     if step.unit and image.kind == "medical" and image.unit is None:
         notice("The header gives a spacing without a unit. It is taken to be in mm, as in ITK.")
     targets = [size for size in step.spacing if size]
-    if step.unit or image.unit is None or spacing is None or not targets:
+    sizes = [size for size in image.in_unit(unit).spacing.values() if size > 0]
+    if step.unit or not (image.unit and sizes and targets):
         return
-    stated = [
-        size
-        for axis, size in zip(image.spatial_axes, spacing, strict=True)
-        if axis in image.spacing
-    ]
-    factor = min(targets) / min(stated, default=min(targets))
+    factor = min(targets) / min(sizes)
     if not 1 / _ABSURD_FACTOR < factor < _ABSURD_FACTOR:
         own = tuple(image.spacing[axis] for axis in image.spatial_axes if axis in image.spacing)
         raise JaxsegError(

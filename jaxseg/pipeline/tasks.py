@@ -76,10 +76,8 @@ def plan_tasks(
         for kind, path in outputs.items():
             end = _suffix(kind, case, recipe)
             if path is not None:
-                is_itself = _names_a_file(path) or (
-                    not (end or several) and _suits_slices(path, outputs)
-                )
-                paths[kind] = path if is_itself else path / (name + end)
+                takes_slices = not (end or several) and _suits_slices(path, outputs)
+                paths[kind] = path if takes_slices or _names_a_file(path) else path / (name + end)
             elif kind == "mask":
                 paths[kind] = _default(case, name, end, folders, recipe)
         tasks.append(Task(case, paths, several, datasets))
@@ -164,10 +162,8 @@ def _names(cases: list[Case]) -> list[str]:
 def _longer(name: str, case: Case) -> str:
     path = case.files[0].absolute()
     end = path.name[len(formats.stem(path)) :].replace(".", "_")
-    options = [case.name, case.name + end]
-    if case.inner:
-        options.insert(1, f"{case.name}_{case.inner.replace('/', '_')}")
-        options[2] = options[1] + end
+    with_dataset = "_".join([case.name, *Path(case.inner).parts])
+    options = [case.name, with_dataset, with_dataset + end]
     for folder in path.parents:
         options.append(f"{folder.name}_{options[-1]}")
     return next((option for option in options if len(option) > len(name)), name)

@@ -73,7 +73,8 @@ def find_pairs(
     others = _ending_in(others, pairing.mask_suffix, "--mask-suffix")
     if pairing.mask_suffix is None:
         others = _without_cityscapes_extras(others)
-    if images.is_dir() and masks.is_dir() and images.samefile(masks) and not pairing.mask_series:
+    is_one_folder = images.is_dir() and masks.is_dir() and images.samefile(masks)
+    if is_one_folder and not _are_within_images(others, pairing):
         if pairing.image_suffix and not pairing.mask_suffix:
             others = [case for case in others if case.files not in {one.files for one in cases}]
         elif not pairing.mask_suffix:
@@ -107,6 +108,13 @@ def find_pairs(
     if not pairs:
         raise JaxsegError(f"{printable(images)} holds no pairs of an image and a mask.")
     return sorted(pairs, key=lambda pair: _plain(pair.image.name))
+
+
+def _are_within_images(masks: list[Case], pairing: Pairing) -> bool:
+    """Whether each file holds its own mask, since no names tell images and masks apart."""
+    has_mask_names = any(_bare(case.name, _MASK) != _plain(case.name) for case in masks)
+    has_suffixes = pairing.image_suffix or pairing.mask_suffix
+    return bool(pairing.mask_series) and not (has_mask_names or has_suffixes)
 
 
 def _pair(image: Case, mask: Case, pairing: Pairing) -> Pair:

@@ -193,6 +193,7 @@ def test_images_and_masks_may_share_their_files_or_each_hold_many():
     write_hdf5("a.h5", one=VOLUME, two=VOLUME)
     write_hdf5("a_mask.h5", one=VOLUME // 64, two=VOLUME % 2)
     assert_array_equal(truths(".", ".", "all"), [VOLUME // 64, VOLUME % 2])
+    assert_array_equal(truths(".", ".", "one", "two"), [VOLUME % 2])
 
 
 @pytest.mark.slow

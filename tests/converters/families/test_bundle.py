@@ -267,3 +267,10 @@ def test_a_damaged_config_gives_a_recipe_or_a_clear_error(tmp_path):
         except JaxsegError:
             refused += 1
     assert 100 < refused < 380
+
+
+@pytest.mark.parametrize(("reader", "is_itk"), [("ITKReader", True), ("NibabelReader", False)])
+def test_the_recipe_says_which_library_reads_nifti(tmp_path, reader, is_itk):
+    settings = config()
+    settings["preprocessing"]["transforms"][0]["reader"] = reader
+    assert recipe_of(tmp_path, settings).millimetres == is_itk
