@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxseg import lengths
 from jaxseg.display import by
-from jaxseg.errors import JaxsegError, notice
+from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted, resolve
 from jaxseg.io.failures import damaged, reading
 from jaxseg.io.places import Place
-from jaxseg.lazy import Box, Lazy, Pixels, whole_box
+from jaxseg.lazy import Box, Pixels, whole_box
 from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
 
 MAX_CHANNELS = 4096
@@ -347,37 +347,6 @@ def from_array(array: Any, wanted: Wanted, name: str = "The image") -> Image:
     return Image(name, pixels, pixels.dtype, "?" * pixels.ndim, "array").settled(wanted)
 
 
-def fit_channels(image: Image, pixels: np.ndarray, wanted: int, at_least: bool = False) -> Any:
-    """Give a model the channels that it takes, where the picture means the same either way."""
-    have = pixels.shape[-1]
-    if have == wanted or (at_least and have > wanted):
-        return pixels
-    if image.kind != "medical":
-        top = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else None
-        opaque = have == 4 and top is not None and pixels[..., 3].min() == top
-        if image.alpha or opaque:
-            if not opaque and np.ptp(pixels[..., -1]):
-                notice("Ignoring transparency: the model sees the colours under it.")
-                if image.place and have == 4:
-                    notice("If a map's fourth band is data, train with --channel-order 0,1,2,3.")
-            pixels = pixels[..., :-1]
-        if pixels.shape[-1] == 3 and wanted == 1 and (pixels == pixels[..., :1]).all():
-            pixels = pixels[..., :1]
-    if pixels.shape[-1] == 1 and wanted == 3 and image.kind != "medical":
-        notice("The model takes three channels, so a grey image is repeated in each.")
-        return pixels.repeat(3, -1)
-    if pixels.shape[-1] == wanted:
-        return pixels
-    if have > wanted:
-        fix = f"Pick some with --channel-order {','.join(map(str, range(wanted)))}"
-    else:
-        fix = "Give an image that has them all"
-    raise JaxsegError(
-        f"{image.name} has {have} channel(s), but the model takes {wanted}. {fix}, or name the "
-        "file's axes with --axes if they were misread."
-    )
-
-
 def is_dicom(path: Path) -> bool:
     """By name or by content, since scanners give their files no suffix."""
     if path.name.lower().endswith(DICOM_SUFFIXES):
@@ -388,25 +357,3 @@ def is_dicom(path: Path) -> bool:
         head = file.read(132)
     # A slide may be a TIFF and a DICOM file at once.
     return head[128:] == b"DICM" and path.suffix.lower() not in (".tif", ".tiff")
-
-
-def upright(pixels: np.ndarray, orientation: int, y: int = 0) -> np.ndarray:
-    """Apply an EXIF or TIFF orientation to rows on axis `y` and columns on the next."""
-    if orientation > 4:
-        pixels = pixels.swapaxes(y, y + 1)
-    flips = {2: (y + 1,), 3: (y, y + 1), 4: (y,), 6: (y + 1,), 7: (y, y + 1), 8: (y,)}
-    return np.flip(pixels, flips.get(orientation, ()))
-
-
-def turned(image: Image, orientation: Any) -> Image:
-    """The image as a viewer would show it."""
-    if orientation not in range(2, 9):
-        return image
-    notice("Applying the EXIF rotation: the model sees the picture upright, and so is the mask.")
-    stored, y = image.stored, image.axes.index("Y")
-    whole = whole_box(stored.shape)
-    shape = upright(np.broadcast_to(0, stored.shape), orientation, y).shape
-    pixels = Lazy(shape, lambda box: upright(stored[whole], orientation, y)[box])
-    swap = {"X": "Y", "Y": "X"} if orientation > 4 else {}
-    spacing = {swap.get(axis, axis): size for axis, size in image.spacing.items()}
-    return replace(image, stored=pixels, chunked=False, spacing=spacing, header={}, levels=())

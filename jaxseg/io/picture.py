@@ -13,7 +13,8 @@ from jaxseg.errors import JaxsegError
 from jaxseg.io import places
 from jaxseg.io.axes import Wanted
 from jaxseg.io.failures import damaged
-from jaxseg.io.image import MAX_PIXELS, Image, turned
+from jaxseg.io.image import MAX_PIXELS, Image
+from jaxseg.io.orientation import turned
 from jaxseg.lazy import Lazy
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")

@@ -19,7 +19,8 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import picture, places, slide, tiff_meaning
 from jaxseg.io.axes import Wanted
 from jaxseg.io.failures import damaged, missing_codec
-from jaxseg.io.image import Image, turned
+from jaxseg.io.image import Image
+from jaxseg.io.orientation import turned
 from jaxseg.io.series import Entry, at_position, is_associated_name, with_associated
 from jaxseg.io.tiff_tiles import box_reader
 from jaxseg.io.tiff_writer import write

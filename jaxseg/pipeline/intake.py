@@ -10,7 +10,7 @@ from jaxseg.display import by
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image
 from jaxseg.io.axes import Reading, Wanted
-from jaxseg.io.image import fit_channels
+from jaxseg.io.channels import fit_channels
 from jaxseg.lazy import Box, Lazy
 from jaxseg.pipeline import geometry
 from jaxseg.pipeline.nodata import gaps_of

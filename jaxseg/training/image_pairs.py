@@ -8,7 +8,7 @@ import numpy as np
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Image
 from jaxseg.io.axes import Reading
-from jaxseg.io.image import fit_channels
+from jaxseg.io.channels import fit_channels
 from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.recipe.regrid import Turn

@@ -10,7 +10,7 @@ from scipy import ndimage
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image, open_image
 from jaxseg.io.axes import Reading, Wanted
-from jaxseg.io.image import fit_channels
+from jaxseg.io.channels import fit_channels
 from jaxseg.recipe import Recipe
 from jaxseg.training import segments
 from jaxseg.training.grids import regridding

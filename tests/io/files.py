@@ -7,7 +7,7 @@ import pytest
 
 from jaxseg.io import open_image
 from jaxseg.io.axes import Wanted
-from jaxseg.io.image import fit_channels
+from jaxseg.io.channels import fit_channels
 
 _RNG = np.random.default_rng(0)
 RGB = _RNG.integers(0, 256, (37, 51, 3), np.uint8)
