@@ -40,7 +40,7 @@ test-oldest:
 	.venv-oldest/bin/python -m pip install -c .ci/constraints-oldest.txt \
 		torchvision monai einops scikit-image
 	.venv-oldest/bin/python -m pytest -n 2 -m 'not exhaustive' \
-		tests/converters tests/generated tests/graph
+		tests/converters tests/generated tests/aten
 
 # mypy and import-linter find modules by folder, so they get the package as it is installed.
 lint: install

@@ -16,7 +16,7 @@ from matplotlib import cbook
 from PIL import Image
 
 import jaxseg
-from jaxseg.converters.twin import Twin
+from jaxseg.converters.families.milesial import MilesialUNet
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -28,7 +28,7 @@ def write_inputs(folder: Path) -> np.ndarray:
     x = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None] / 255
 
     torch.manual_seed(0)
-    module = Twin(3, 2, [(8, 8), (16, 16), (8, 8)], [8])
+    module = MilesialUNet(3, 2, [(8, 8), (16, 16), (8, 8)], [8])
     with torch.no_grad():
         # These steps fit the batch norms to the photograph.
         for _ in range(30):

@@ -25,7 +25,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from benchmarks.report import Table
-from jaxseg.converters.families.bundle_trusted import own_code
+from jaxseg.converters.families.monai_bundle.trusted import own_code
 
 BUNDLES = (
     *("segmentation_template", "spleen_ct_segmentation", "ventricular_short_axis_3label"),
@@ -122,7 +122,8 @@ def keep_labels_whole(before: Any, after: Any) -> None:
 
 
 def compare(root: Path, network: Any) -> str:
-    image, parser = write_image(root), their_parser(root)
+    image = write_image(root)
+    parser = their_parser(root)
     if "ITKReader" in str(parser["preprocessing"]) and not monai.data.image_reader.has_itk:
         del parser["preprocessing"]["transforms"][0]["reader"]  # nibabel gives the same here.
     names = ("preprocessing", "inferer", "postprocessing")
@@ -158,9 +159,11 @@ def main() -> None:
             torch.manual_seed(0)
             network = write_weights(root, name in arguments.compare)
             convert = ("convert", root, "-o", root / "model.jaxseg")
-            error, how = jaxseg(*convert), "Yes"
+            error = jaxseg(*convert)
+            how = "Yes"
             if "--trust" in error:
-                error, how = jaxseg(*convert, "--trust"), "With `--trust`"
+                error = jaxseg(*convert, "--trust")
+                how = "With `--trust`"
             is_compared = name in arguments.compare and not error
             table.add(name, error or how, compare(root, network) if is_compared else "")
 

@@ -48,7 +48,8 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="Rewrite the table in the docs.")
     parser.add_argument("--skip-4k", action="store_true", help="Leave out the 4K image.")
     arguments = parser.parse_args()
-    module, photo = references.in_torch(2), Image.fromarray(skimage.data.retina())
+    module = references.in_torch(2)
+    photo = Image.fromarray(skimage.data.retina())
     with torch.no_grad():  # An even split of the classes, so that the mask is not trivial.
         logits = module(_tensor(photo.resize((256, 256))))
         module.head.bias[1] += (logits[:, 0] - logits[:, 1]).median()

@@ -46,12 +46,14 @@ def in_jaxseg(work: Work, devices: int = 1, memory: str | None = None) -> Runner
 
     import jaxseg
     from jaxseg.sharding.devices import start
-    from jaxseg.training.groups import grouped
     from jaxseg.training.network import PureModel
+    from jaxseg.training.param_groups import grouped
     from jaxseg.training.step import StepOptions
     from jaxseg.training.trainer import Trainer
 
-    found, x, labels = start(devices), work.x, work.labels
+    found = start(devices)
+    x = work.x
+    labels = work.labels
     model = references.in_jaxseg(len(work.size))
     if not work.train:
         predictor = jaxseg.Predictor(model, found, memory=memory)

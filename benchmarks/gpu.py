@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 PEERS = {"PyTorch eager": False, "torch.compile": True}
@@ -48,7 +48,8 @@ class Measurement:
 
 def checks(sizes: Sizes) -> Iterator[Measurement]:
     """What is not timed, and so may share the card."""
-    image, volume = {"size": sizes.image}, {"size": sizes.volume}
+    image = {"size": sizes.image}
+    volume = {"size": sizes.volume}
     forward = {
         "2-D": image,
         "2-D, manual halos": {**image, "halos": "manual"},
@@ -67,9 +68,9 @@ def checks(sizes: Sizes) -> Iterator[Measurement]:
 
 def timings(sizes: Sizes) -> Iterator[Measurement]:
     works = {
-        f"Forward, {by(sizes.image)}": {"size": sizes.image},
-        f"Forward, {by(sizes.volume)}": {"size": sizes.volume},
-        f"Training step, {by(sizes.training)}": {"size": sizes.training, "train": True},
+        f"Forward, {format_shape(sizes.image)}": {"size": sizes.image},
+        f"Forward, {format_shape(sizes.volume)}": {"size": sizes.volume},
+        f"Training step, {format_shape(sizes.training)}": {"size": sizes.training, "train": True},
     }
     for work, given in works.items():
         for precision in PRECISIONS:
@@ -138,7 +139,8 @@ def parity_table(untimed: list[Measurement], results: dict[str, Any]) -> report.
         else:
             own = f" (PyTorch's own: {found['own']:.0e})" if "own" in found else ""
             error = f"{found['error']:.0e}{own}"
-        size, strategy = by(measurement.arguments["size"]), found.get("strategy", "")
+        size = format_shape(measurement.arguments["size"])
+        strategy = found.get("strategy", "")
         memory = _gib(found.get("planned")), _gib(found.get("peak"))
         table.add(measurement.name, size, strategy, error, *memory)
     return table

@@ -82,7 +82,8 @@ def parity(size: Size, convert: bool = False, **options: Any) -> Figures:
 
 def windows_parity(size: Size, window: Size) -> Figures:
     """Sliding windows that do not overlap, against PyTorch on each window."""
-    x, model = references.example(size), references.in_jaxseg(len(size))
+    x = references.example(size)
+    model = references.in_jaxseg(len(size))
     model.recipe = jaxseg.recipe.Recipe(steps=(), window=jaxseg.recipe.Window(window, (0.0,)))
     expected = np.zeros(size, np.int64)
     for corner in itertools.product(*map(range, [0] * len(size), size, window)):
@@ -94,7 +95,8 @@ def windows_parity(size: Size, window: Size) -> Figures:
 
 def training_parity(size: Size) -> Figures:
     """One SGD step against PyTorch's in float64, beside PyTorch's own float32 error."""
-    x, model = references.example(size), references.in_jaxseg(len(size))
+    x = references.example(size)
+    model = references.in_jaxseg(len(size))
     jaxseg.fit(model, optax.sgd(1.0), [(x, _labels(x))], loss=jaxseg.losses.cross_entropy)
     _set_torch_precision("float32", tune=False)
 
@@ -104,7 +106,8 @@ def training_parity(size: Size) -> Figures:
         F.cross_entropy(logits, torch.from_numpy(_labels(x)).to(TORCH_DEVICE)).backward()
         return torch.cat([p.grad.flatten() for p in module.parameters()]).cpu().numpy()  # type: ignore[union-attr]
 
-    after, before = jaxseg.to_torch(model), references.in_torch(len(size)).named_parameters()
+    after = jaxseg.to_torch(model)
+    before = references.in_torch(len(size)).named_parameters()
     ours = torch.cat([(p.detach() - after[name]).flatten() for name, p in before]).numpy()
     expected = gradient(torch.float64)
     return {"error": _error(ours, expected), "own": _error(gradient(torch.float32), expected)}
@@ -121,11 +124,13 @@ def _timed(run: Callable[[], Any]) -> Figures:
 
 def jaxseg_speed(size: Size, precision: str, train: bool = False) -> Figures:
     """From an array on the host to the logits, or the loss, on the host."""
-    x, model = references.example(size), references.in_jaxseg(len(size))
+    x = references.example(size)
+    model = references.in_jaxseg(len(size))
     if not train:
         predictor = jaxseg.Predictor(model, precision=precision)
         return _timed(lambda: predictor.logits(x))
-    asked_at, labels = [], _labels(x).astype(np.int32)
+    asked_at = []
+    labels = _labels(x).astype(np.int32)
 
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for _ in range(3 + _TIMED_RUNS):
@@ -145,7 +150,8 @@ def torch_speed(
     torch.compiler.reset()  # After a few compilations of one function, it would fall back to eager.
     torch.cuda.empty_cache()
     example = references.example(size)
-    x, labels = _channels_first(example), torch.from_numpy(_labels(example))
+    x = _channels_first(example)
+    labels = torch.from_numpy(_labels(example))
     module = references.in_torch(len(size)).to(TORCH_DEVICE).train(train)
     optimizer = torch.optim.Adam(module.parameters(), 1e-3)
     network = torch.compile(module, dynamic=False) if compile else module

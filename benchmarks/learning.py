@@ -59,7 +59,8 @@ def in_torch(
     for step, (x, labels) in enumerate(batches):
         optimizer.param_groups[0]["lr"] = float(rate(step))
         optimizer.zero_grad()
-        y, truth = logits(x), torch.from_numpy(labels).to(device)
+        y = logits(x)
+        truth = torch.from_numpy(labels).to(device)
         chance = y.softmax(1)[:, 1]
         dice = (2 * (chance * truth).sum() + 1e-5) / (chance.sum() + truth.sum() + 1e-5)
         (1 - dice + torch.nn.functional.cross_entropy(y, truth.long())).backward()
@@ -79,12 +80,16 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=4)
     args = parser.parse_args()
     devices = start(args.devices)
-    slices, steps, widths = read(args.folder), args.steps, tuple(args.widths)
-    training, held_out = slices[:-HELD_OUT], slices[-HELD_OUT:]
+    slices = read(args.folder)
+    steps = args.steps
+    widths = tuple(args.widths)
+    training = slices[:-HELD_OUT]
+    held_out = slices[-HELD_OUT:]
     rate = optax.warmup_cosine_decay_schedule(4e-4, 1e-2, steps // 10, steps, 1e-4)
 
     torch.manual_seed(0)
-    module, model = Reference(2, 1, widths), jaxseg.UNet(1, 2, widths=widths, rngs=None)
+    module = Reference(2, 1, widths)
+    model = jaxseg.UNet(1, 2, widths=widths, rngs=None)
     copy_weights(module, model)
     ours: list[float] = []
     theirs: list[float] = []

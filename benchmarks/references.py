@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import jaxseg
-from jaxseg.models.weights import named_weights
+from jaxseg.models.base import named_weights
 
 # By spatial axes: input channels, widths and norm.
 REFERENCES = {2: (3, (64, 128, 256, 512, 1024), "batch"), 3: (1, (32, 64, 128, 256), "instance")}
@@ -33,9 +33,11 @@ class Reference(nn.Module):
 
     def __init__(self, dims: int, channels: int = 0, widths: tuple[int, ...] = ()) -> None:
         super().__init__()
-        channels, widths = channels or REFERENCES[dims][0], widths or REFERENCES[dims][1]
+        channels = channels or REFERENCES[dims][0]
+        widths = widths or REFERENCES[dims][1]
         conv, up = (nn.Conv2d, nn.ConvTranspose2d) if dims == 2 else (nn.Conv3d, nn.ConvTranspose3d)
-        down, back = itertools.pairwise((channels, *widths)), list(itertools.pairwise(widths[::-1]))
+        down = itertools.pairwise((channels, *widths))
+        back = list(itertools.pairwise(widths[::-1]))
         self.encoder = nn.ModuleList(Block(dims, *pair) for pair in down)
         self.ups = nn.ModuleList(up(*pair, 2, 2) for pair in back)
         self.decoder = nn.ModuleList(Block(dims, *pair) for pair in back)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from jaxseg.atomic import atomic
+from jaxseg._utils.atomic import atomic
 
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -103,7 +103,8 @@ def check_nifti(path: Path, image: Image) -> None:
 def check_map(path: Path, image: Image) -> None:
     pixels, gaps = image.read_with_gaps(raw=True)
     with theirs(lambda: rasterio.open(path)) as source, tempfile.TemporaryDirectory() as folder:
-        values, valid = np.moveaxis(theirs(source.read), 0, -1), source.dataset_mask() > 0
+        values = np.moveaxis(theirs(source.read), 0, -1)
+        valid = source.dataset_mask() > 0
         assert_array_equal(True if gaps is None else ~gaps, valid)
         # JPEG decoders may smooth subsampled colour differently.
         assert (

@@ -125,14 +125,17 @@ def _peak_memory() -> int:
 
 def run_suite(suite: Suite) -> report.Table:
     header = ("", "Seconds", "Speed", "Set-up and compile, s", "Peak GiB", "Difference")
-    table, first, everyone = report.Table(*header), None, dict(suite.contenders())
+    table = report.Table(*header)
+    first = None
+    everyone = dict(suite.contenders())
     # On GPUs they go one by one, because an idle process keeps its memory.
     groups = [{name: everyone[name]} for name in everyone] if GPUS else [everyone]
     for name, found in (row for group in groups for row in _in_turns(group, suite).items()):
         if found.failure:
             table.add(name, f"failed: {found.failure}", *[""] * 4)
             continue
-        first, best = first or found, min(found.times)
+        first = first or found
+        best = min(found.times)
         difference = np.abs(found.result - first.result).max() / np.abs(first.result).max()
         table.add(
             name,

@@ -16,8 +16,8 @@ from flax import nnx
 import jaxseg
 from benchmarks import report
 from jaxseg.sharding.gpus import described_gpus
-from jaxseg.training.groups import grouped
 from jaxseg.training.network import PureModel
+from jaxseg.training.param_groups import grouped
 from jaxseg.training.step import StepOptions
 from jaxseg.training.trainer import Trainer
 
@@ -53,10 +53,12 @@ def computations(hlo: str) -> dict[str, dict[str, Instruction]]:
 def _fusion_bytes(body: dict[str, Instruction]) -> float:
     """An operand counts by the share that slices take of it, and an update by its patch."""
     *_, root = body
-    total, shares = float(body[root].nbytes), defaultdict(float, {root: 1.0})
+    total = float(body[root].nbytes)
+    shares = defaultdict(float, {root: 1.0})
     in_place = {root, *body[root].operands} if body[root].op in ("tuple", "bitcast") else {root}
     for name, each in reversed(body.items()):
-        share, operands = min(shares[name], 1), each.operands
+        share = min(shares[name], 1)
+        operands = each.operands
         if each.op == "parameter":
             total += share * each.nbytes
         elif each.op in _SLICES:
@@ -65,7 +67,8 @@ def _fusion_bytes(body: dict[str, Instruction]) -> float:
             in_place.add(operands[0])
             total += body[operands[1]].nbytes
             if body[operands[0]].op in ("parameter", "bitcast"):  # It is written in place.
-                total, operands = total - each.nbytes, operands[1:]
+                total = total - each.nbytes
+                operands = operands[1:]
         for operand in operands:
             shares[operand] += share
     return total
@@ -74,7 +77,9 @@ def _fusion_bytes(body: dict[str, Instruction]) -> float:
 def traffic(hlo: str) -> dict[str, float]:
     """Bytes by kind of kernel, and how many convolutions run while a halo is on its way."""
     found = computations(hlo)
-    main, totals, in_flight = found["ENTRY"], defaultdict[str, float](float), 0
+    main = found["ENTRY"]
+    totals = defaultdict[str, float](float)
+    in_flight = 0
     for each in main.values():
         in_flight += each.op == "collective-permute-start"
         in_flight -= each.op == "collective-permute-done"
@@ -95,7 +100,8 @@ def main() -> None:
     kinds = ("convolutions", "sums", "others")
     table = report.Table("Halos", "GiB moved", *map(str.capitalize, kinds), "Overlapped")
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=nnx.Rngs(0))
-    network, cards = PureModel(model), described_gpus("a100", 4)
+    network = PureModel(model)
+    cards = described_gpus("a100", 4)
     batch = [jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32")]
     for halos in ("xla", "manual"):
         groups = grouped(network, optax.adam(1e-3))

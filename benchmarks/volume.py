@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--memory")
     args = parser.parse_args()
-    devices, size = layout(args.devices, None), parse_shape(args.shape, "shape")
+    devices = layout(args.devices, None)
+    size = parse_shape(args.shape, "shape")
     ball = sum(np.linspace(-1, 1, n).reshape(-1, *[1] * i) ** 2 for i, n in enumerate(size[::-1]))
     labels = (ball < 0.5)[None]
     x = np.random.default_rng(0).normal(labels[..., None], 1).astype(np.float32)

@@ -46,7 +46,8 @@ def command(
 ) -> tuple[float, float]:
     """The seconds of a whole process: on the clock, and of the CPU."""
     environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": str(folder / cache)}
-    start, before = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    start = time.perf_counter()
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     arguments = [python, "-m", "jaxseg", *words.split()]
     subprocess.run(arguments, cwd=folder, env=environment, check=True, capture_output=True)
     used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
@@ -56,7 +57,8 @@ def command(
 def sizes(folder: Path, other: str | None) -> Iterator[Row]:
     model = jaxseg.UNet(3, 2, widths=(8, 16, 32, 64), up="linear", rngs=nnx.Rngs(0))
     jaxseg.save(model, folder / "narrow.jaxseg")
-    rng, seconds = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    seconds = []
     for name, spread in (("mixed", 0.15), ("alike", 0)):
         (folder / name).mkdir()
         for number, size in enumerate((384, 512) * rng.uniform(1 - spread, 1 + spread, (30, 2))):

@@ -20,11 +20,11 @@ import torch
 import jaxseg
 from benchmarks import report
 from benchmarks.zoo_models import ZOO, Entry
-from jaxseg.converters import outputs
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
+from jaxseg.converters.capture import outputs
+from jaxseg.engine.runtime import Runtime
 from jaxseg.inference.snapshot import Snapshot, gathers
 from jaxseg.inference.strategy import Workload
-from jaxseg.runtime.runtime import Runtime
 from jaxseg.sharding.gpus import described_gpus
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, from_torch, to_torch
@@ -98,7 +98,8 @@ def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Workload:
 def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
     """On 4 devices: bytes on each, the share of one device's activations, and if halo-only."""
     workload = on_gpus(model, size, 4)
-    one, four = on_gpus(model, size, 1).whole(), workload.whole("xla")
+    one = on_gpus(model, size, 1).whole()
+    four = workload.whole("xla")
     weights = workload.snapshot.weights.nbytes
     ratio = (four.bytes_per_device - weights) / (one.bytes_per_device - weights)
     # Only this network's own maps of up to 1,024 positions are small enough to be gathered.
@@ -115,7 +116,7 @@ def _row(name: str, entry: Entry) -> list[str]:
     errors = [f"{max(getattr(each, who) for each in found):.0e}" for who in ("ours", "pytorch")]
     if entry.large is None:
         count = len(gathers(model, (1, *entry.traced[1:], model.in_channels)))
-        sizes = f"fixed, {by(entry.traced[1:])}"
+        sizes = f"fixed, {format_shape(entry.traced[1:])}"
         return [name, *errors, sizes, "", "", f"gathers: {count}", f"{seconds:.0f}"]
     nbytes, ratio, halo_only = memory(model, entry.large)
     assert halo_only, name

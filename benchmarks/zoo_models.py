@@ -69,7 +69,8 @@ class _Headed(nn.Module):
 
     def __init__(self, encoder: nn.Module, maps: Callable[..., Any], widths: Size) -> None:
         super().__init__()
-        self.encoder, self.maps = encoder, maps
+        self.encoder = encoder
+        self.maps = maps
         self.heads = nn.ModuleList(nn.Linear(width, 3) for width in widths)
 
     def forward(self, x: torch.Tensor) -> Any:

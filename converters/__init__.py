@@ -72,6 +72,6 @@ def to_torch(model: Any, *, fold: int | None = None) -> dict[str, "torch.Tensor"
         fold: For a model with several sets of weights, the position of the one to give, from 0.
     """
     require_torch()
-    from jaxseg.converters.export import state_dict
+    from jaxseg.converters.weights_export import state_dict
 
     return state_dict(model, fold)

@@ -11,17 +11,19 @@ from typing import Any
 import jax
 import torch
 
-from jaxseg.converters import export, families, nested, outputs, reference, script
-from jaxseg.converters.copying import Copy
-from jaxseg.converters.outputs import Head
-from jaxseg.converters.randomness import converting
-from jaxseg.converters.signature import Signature
-from jaxseg.converters.source import Options, Rebuilt, Source
-from jaxseg.converters.verify import Check, verify
-from jaxseg.display import few
+from jaxseg._utils.formatting import abbreviate
+from jaxseg.converters import families, nested, weights_export
+from jaxseg.converters.capture import outputs, torchscript
+from jaxseg.converters.capture.outputs import Head
+from jaxseg.converters.capture.signature import Signature
+from jaxseg.converters.checks import reference
+from jaxseg.converters.checks.forward import Check, verify
+from jaxseg.converters.isolation.module_copy import Copy
+from jaxseg.converters.isolation.randomness import converting
+from jaxseg.converters.loading.source import Options, Rebuilt, Source
 from jaxseg.errors import JaxsegError, notice, working
+from jaxseg.models.base import named_weights
 from jaxseg.models.ensemble import Ensemble
-from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe
 from jaxseg.sharding.mesh import Layout, devices_of
 
@@ -53,7 +55,7 @@ def convert_module(
             "into its class first. For a fastai Learner, pass learn.model."
         )
     if isinstance(module, torch.jit.ScriptModule):
-        script.check(module, "The TorchScript module")
+        torchscript.check(module, "The TorchScript module")
     is_several = any(isinstance(each, list | tuple) for each in input_shape)
     shape, *others = input_shape if is_several else [input_shape]
     reference.check_shape(shape)
@@ -117,7 +119,7 @@ def _convert(
     if not any(v[...].dtype == "float64" for v in named_weights(members[0]).values()):
         doubles = [name for name, value in stored.items() if value.dtype == torch.float64]
         if rounded := [name for name in doubles if (stored[name].float() != stored[name]).any()]:
-            notice(f"Rounded from float64 to float32: {few(rounded)}.")
+            notice(f"Rounded from float64 to float32: {abbreviate(rounded)}.")
 
     model = members[0] if len(members) == 1 else Ensemble(members)
     model.recipe = recipe
@@ -126,7 +128,7 @@ def _convert(
         "torch": str(torch.__version__),
         "checked": {**asdict(check), "size": list(check.size)},
         **network.details,
-        **export.record(members[0], stored, network.renamed),
+        **weights_export.record(members[0], stored, network.renamed),
     }
     return model, check
 
@@ -134,10 +136,8 @@ def _convert(
 def _head(found: Any, output: str | int | None, rank: int) -> Head:
     """An output that is itself called "all" can be chosen by its index."""
     keeps_all = output == outputs.ALL
-    name, tensors = (
-        outputs.choose(found, None if keeps_all else output, rank),
-        nested.tensors(found),
-    )
+    name = outputs.choose(found, None if keeps_all else output, rank)
+    tensors = nested.tensors(found)
     if len(tensors) > 1 and output is None:
         notice(
             f"The model returns {outputs.describe(tensors)}. Keeping {name}; choose another, or "
@@ -147,10 +147,12 @@ def _head(found: Any, output: str | int | None, rank: int) -> Head:
 
 
 def _capture(module: Any, input_shape: tuple[int, ...], head: Head, signature: Signature) -> Any:
-    from jaxseg.converters.importer import import_module  # Slow to import, and not always needed.
+    from jaxseg.converters.capture.build_model import (
+        import_module,  # Slow to import, and not always needed.
+    )
 
     if isinstance(module, torch.jit.ScriptModule):
-        module = script.ScriptInterpreter(module)
+        module = torchscript.ScriptInterpreter(module)
     return import_module(module, input_shape, head, signature)
 
 

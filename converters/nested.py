@@ -42,7 +42,7 @@ def filled(template: Any, found: Mapping[str, Any]) -> Any:
 
 
 def to_json(template: Any) -> Any:
-    """As `jaxseg.graph.structure` reads it. Only numbers and text stay beside the slots."""
+    """As `jaxseg.aten.io_structure` reads it. Only numbers and text stay beside the slots."""
     if isinstance(template, Slot):
         return template.name
     items = _items(template)

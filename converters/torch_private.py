@@ -25,10 +25,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
 
-from jaxseg.converters.threads import here_or_elsewhere, replaced_here
+from jaxseg.converters.isolation.threads import here_or_elsewhere, replaced_here
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-tree_map, tree_map_only, tree_leaves = pytree.tree_map, pytree.tree_map_only, pytree.tree_leaves
+tree_map = pytree.tree_map
+tree_map_only = pytree.tree_map_only
+tree_leaves = pytree.tree_leaves
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 _SAVED_SIZE = re.compile(r"L\[[^\]]*\](?:\[[^\]]*\])*\.size\(\)\[(\d)\]")
 
@@ -260,7 +262,8 @@ def leaves_behind(y: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that autograd's graph leads to from `y`."""
     if y.grad_fn is None:
         return [y] if y.requires_grad else []
-    seen, pending = set[Any](), list[Any]([y.grad_fn])
+    seen = set[Any]()
+    pending = list[Any]([y.grad_fn])
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
@@ -297,7 +300,9 @@ def plain_checkpoints(
     def stand_in(*_: Any, **__: Any) -> Iterator[None]:
         # A generator starts at the first `next`, so the frame above is that of `checkpoint`.
         caller = sys._getframe(1).f_locals
-        function, args, kwargs = caller["function"], caller["args"], caller["kwargs"]
+        function = caller["function"]
+        args = caller["args"]
+        kwargs = caller["kwargs"]
         with around(lambda: function(*args, **kwargs)):
             yield
 

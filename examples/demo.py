@@ -17,12 +17,15 @@ from PIL import Image
 from skimage import data, filters, morphology
 
 import jaxseg
-from jaxseg.converters.twin import Twin
+from jaxseg.converters.families.milesial import MilesialUNet
 
-HEIGHT, WIDTH = 2160, 3840
+HEIGHT = 2160
+WIDTH = 3840
 DEVICES = 4
 WIDTHS = (8, 16, 32, 64)
-STEPS, BATCH, CROP = 200, 8, 80
+STEPS = 200
+BATCH = 8
+CROP = 80
 
 
 def picture_and_labels() -> tuple[np.ndarray, np.ndarray]:
@@ -47,7 +50,7 @@ def train(x: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     # On ops this small, threads that wait for each other crawl when the machine is busy.
     torch.set_num_threads(1)
     ups = WIDTHS[-2::-1]
-    network = Twin(3, 2, [(width, width) for width in WIDTHS + ups], ups)
+    network = MilesialUNet(3, 2, [(width, width) for width in WIDTHS + ups], ups)
     optimiser = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=STEPS)
     generator = np.random.default_rng(0)
@@ -77,7 +80,8 @@ def run(folder: Path, command: str) -> None:
 def show_halos(predictor: jaxseg.Predictor) -> None:
     """Compare the program that jaxseg hands to XLA with the one that XLA makes of it."""
     shape = (HEIGHT, WIDTH, 3)
-    plan, given = predictor.plan(shape), predictor.lower(shape).as_text()
+    plan = predictor.plan(shape)
+    given = predictor.lower(shape).as_text()
     permutes = plan.collectives["collective-permute"]
     print(
         f"\njaxseg hands XLA one program for the whole image, with "

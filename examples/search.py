@@ -58,7 +58,9 @@ class Supernet(nn.Module):
         self.betas = (1e-3 * torch.randn(layers, 2)).requires_grad_()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        alphas, betas, x = self.alphas.softmax(-1), self.betas.softmax(-1), self.stem(x)
+        alphas = self.alphas.softmax(-1)
+        betas = self.betas.softmax(-1)
+        x = self.stem(x)
         for i, (fine, coarse) in enumerate(zip(self.fine, self.coarse, strict=True)):
             small = coarse(F.avg_pool2d(x, 2), alphas[i])
             large = F.interpolate(small, x.shape[2:], mode="bilinear")

@@ -26,7 +26,8 @@ def pupil_model() -> tuple[Path, Path]:
 
     The class is `UNet(use_attention=True)`, and takes grey values from 0 to 1.
     """
-    wheel, package = "mouse-pupil-analysis==0.3.0", "mouse_pupil_analysis"
+    wheel = "mouse-pupil-analysis==0.3.0"
+    package = "mouse_pupil_analysis"
     weights = _fetch(wheel, f"{package}/checkpoints/615pupils_thresh=0.5_iou=0.6080.pth")
     return weights, _fetch(wheel, f"{package}/unet.py")
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from jaxseg import environment
+from jaxseg._utils import environment
 
 if TYPE_CHECKING:
     from jaxseg import plot as plot
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
     from jaxseg.errors import JaxsegError as JaxsegError
     from jaxseg.models import layers as layers
     from jaxseg.models.unet import UNet as UNet
-    from jaxseg.ops.target import halos as halos
+    from jaxseg.ops.halo.target import halos as halos
     from jaxseg.predictor import Predictor as Predictor
     from jaxseg.sharding.devices import use_cpu_devices as use_cpu_devices
     from jaxseg.sharding.mesh import make_mesh as make_mesh
     from jaxseg.store import load as load
     from jaxseg.store import save as save
-    from jaxseg.training import losses as losses
-    from jaxseg.training import metrics as metrics
     from jaxseg.training.fit import fit as fit
+    from jaxseg.training.scoring import losses as losses
+    from jaxseg.training.scoring import metrics as metrics
 
 _HOMES = {
     "JaxsegError": "jaxseg.errors",
@@ -36,7 +36,7 @@ _HOMES = {
     "UNet": "jaxseg.models.unet",
     "fit": "jaxseg.training.fit",
     "from_torch": "jaxseg.converters",
-    "halos": "jaxseg.ops.target",
+    "halos": "jaxseg.ops.halo.target",
     "load": "jaxseg.store",
     "make_mesh": "jaxseg.sharding.mesh",
     "save": "jaxseg.store",
@@ -45,8 +45,8 @@ _HOMES = {
 }
 _MODULES = {
     "layers": "jaxseg.models.layers",
-    "losses": "jaxseg.training.losses",
-    "metrics": "jaxseg.training.metrics",
+    "losses": "jaxseg.training.scoring.losses",
+    "metrics": "jaxseg.training.scoring.metrics",
     "plot": "jaxseg.plot",
     "recipe": "jaxseg.recipe",
 }

@@ -52,9 +52,12 @@ class _Console(logging.Handler):
 @contextmanager
 def plain_notices() -> Iterator[None]:
     """Show notices and libraries' warnings as plain lines, whatever a library does to logging."""
-    console, propagated, show = _Console(), logger.propagate, warnings.showwarning
+    console = _Console()
+    propagated = logger.propagate
+    show = warnings.showwarning
     logger.addHandler(console)
-    logger.propagate, level = False, logger.level
+    logger.propagate = False
+    level = logger.level
     logger.setLevel(logging.INFO)
     warnings.showwarning = lambda message, *_, **__: notice(str(message))
     try:
@@ -62,4 +65,5 @@ def plain_notices() -> Iterator[None]:
     finally:
         logger.removeHandler(console)
         logger.setLevel(level)
-        logger.propagate, warnings.showwarning = propagated, show
+        logger.propagate = propagated
+        warnings.showwarning = show

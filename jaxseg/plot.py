@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxseg._utils.arithmetic import ceil_div
+from jaxseg.engine.memory import GIB, format_bytes
 from jaxseg.errors import JaxsegError
 from jaxseg.io.overlay import overlay
-from jaxseg.runtime.budget import GIB, show
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,7 +47,7 @@ def memory(bytes_per_device: Mapping[Any, int], *, ax: "Axes | None" = None) -> 
     ax = _axes(ax, (6, 0.8 + 0.35 * len(bytes_per_device)))
     sizes = list(bytes_per_device.values())
     bars = ax.barh([str(name) for name in bytes_per_device], [size / GIB for size in sizes])
-    ax.bar_label(bars, [show(size) for size in sizes], padding=3)
+    ax.bar_label(bars, [format_bytes(size) for size in sizes], padding=3)
     ax.invert_yaxis()
     ax.margins(x=0.15)
     ax.set_xlabel("GiB per device")
@@ -63,7 +64,7 @@ def _axes(ax: "Axes | None", size: tuple[float, float]) -> "Axes":
 def _draw_shards(ax: "Axes", size: tuple[int, ...], mesh: Mesh) -> None:
     # XLA rounds shards up, so the last ones are short, or empty.
     tops, lefts = (
-        np.arange(0, extent, -(-extent // mesh.shape.get(name, 1))) - 0.5
+        np.arange(0, extent, ceil_div(extent, mesh.shape.get(name, 1))) - 0.5
         for name, extent in zip(("height", "width"), size, strict=True)
     )
     for draw, cuts in ((ax.axhline, tops), (ax.axvline, lefts)):

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxseg._utils.lazy_array import in_memory
 from jaxseg.errors import JaxsegError
+from jaxseg.inference.nodata import marked_mask
+from jaxseg.inference.prepare import Intake, prepare
+from jaxseg.inference.result import infer
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import find_cases, from_array
 from jaxseg.io.axes import Reading, parse_spacing
-from jaxseg.lazy import in_memory
 from jaxseg.models.base import Model
-from jaxseg.pipeline.intake import Intake, prepare
-from jaxseg.pipeline.nodata import marked_mask
-from jaxseg.pipeline.result import infer
 from jaxseg.recipe import Recipe
 
 

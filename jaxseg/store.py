@@ -14,15 +14,14 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxseg.atomic import atomic
-from jaxseg.config import read_config
+from jaxseg._utils.atomic import atomic
+from jaxseg._utils.config import read_config
+from jaxseg._utils.private_orbax import read_arrays, write_arrays
 from jaxseg.errors import JaxsegError
-from jaxseg.models.base import Model, require_model
+from jaxseg.models.base import Model, named_weights, require_model
 from jaxseg.models.edits import arguments, first_edit, folds
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.unet import UNet
-from jaxseg.models.weights import named_weights
-from jaxseg.private_orbax import read_arrays, write_arrays
 from jaxseg.recipe import Recipe
 from jaxseg.sharding.transfer import fetch
 
@@ -122,14 +121,15 @@ def _member(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
     if manifest["unet"] is not None:
         model = UNet(**manifest["unet"], rngs=None)
     else:
-        from jaxseg.graph.program import Program
+        from jaxseg.aten.schema import StoredModel
         from jaxseg.models.imported import Imported
 
         data = read_config(folder / "graph.json")
         if zlib.crc32((folder / "graph.json").read_bytes()) != manifest["graph"]:
             raise JaxsegError("graph.json does not match its checksum")
-        model = Imported(Program(data))
-    variables, checksums = named_weights(model), manifest["folds"][fold]
+        model = Imported(StoredModel(data))
+    variables = named_weights(model)
+    checksums = manifest["folds"][fold]
     if odd := sorted(set(variables) ^ set(checksums)):
         raise JaxsegError(f"the network and the list of weights disagree on {odd[0]}")
     blanks = {name: variable.get_value() for name, variable in variables.items()}

@@ -12,7 +12,7 @@ import jax
 import pytest
 
 import jaxseg
-from jaxseg.runtime import disk_cache
+from jaxseg.engine import disk_cache
 
 jaxseg.use_cpu_devices(8)
 # Start now, or a first test that passes --devices would set the count for all the others.

@@ -12,10 +12,10 @@ import numpy as np
 
 import jaxseg
 from jaxseg.cli import main
-from jaxseg.models.weights import named_weights
+from jaxseg.models.base import named_weights
 from jaxseg.ops import cpu
-from jaxseg.ops.target import tracing_for
-from jaxseg.sharding.collectives import collectives
+from jaxseg.ops.halo.target import tracing_for
+from jaxseg.sharding.hlo import collectives
 
 
 @dataclass

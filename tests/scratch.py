@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 def fill(folder):
     """Write model.pth, model.jaxseg, photo.png, images/ and masks/. Gives PyTorch's logits."""
     torch = pytest.importorskip("torch")
-    from jaxseg.converters.twin import Twin
+    from jaxseg.converters.families.milesial import MilesialUNet
     from tests.torch_helpers import calibrate, run
 
     def photo(size, seed):
@@ -31,7 +31,7 @@ def fill(folder):
     Image.fromarray(pixels).save(folder / "photo.png")
 
     torch.manual_seed(0)
-    module = calibrate(Twin(3, 2, [(4, 4), (8, 8), (4, 4)], [4]), (3, 32, 32))
+    module = calibrate(MilesialUNet(3, 2, [(4, 4), (8, 8), (4, 4)], [4]), (3, 32, 32))
     torch.save({**module.state_dict(), "mask_values": [0, 255]}, folder / "model.pth")
     result = run_cli("convert", folder / "model.pth")
     assert result.code == 0, result.err

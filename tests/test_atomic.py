@@ -1,6 +1,6 @@
 import pytest
 
-from jaxseg.atomic import atomic
+from jaxseg._utils.atomic import atomic
 from jaxseg.errors import JaxsegError
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from jaxseg import config
-from jaxseg.config import parse_config, read_config
+from jaxseg._utils import config
+from jaxseg._utils.config import parse_config, read_config
 from jaxseg.errors import JaxsegError
 from tests.fuzzing import corruptions
 

@@ -1,6 +1,6 @@
 import os
 
-from jaxseg import environment
+from jaxseg._utils import environment
 from jaxseg.sharding import devices
 from tests.helpers import run_cli
 

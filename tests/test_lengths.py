@@ -1,6 +1,6 @@
 import pytest
 
-from jaxseg import lengths
+from jaxseg._utils import lengths
 
 
 @pytest.mark.parametrize(

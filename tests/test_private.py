@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxseg
-from jaxseg import private_jax, private_orbax
+from jaxseg._utils import private_jax, private_orbax
 from jaxseg.sharding.gpus import described_gpus, memory_of
 from tests.marks import needs_gpu_compiler
 from tests.scratch import ROOT

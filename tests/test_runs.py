@@ -20,12 +20,14 @@ import tifffile
 from PIL import Image
 
 import jaxseg
-from jaxseg import atomic, cli, private_orbax, stopping
+from jaxseg import cli
+from jaxseg._utils import atomic, private_orbax
+from jaxseg._utils import signals as stopping
+from jaxseg.engine import memory as budget
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.inference import streaming
+from jaxseg.inference.resume import PartialOutput
 from jaxseg.models.identity import network_digest
-from jaxseg.pipeline import streaming
-from jaxseg.pipeline.scratch import Scratch
-from jaxseg.runtime import budget
 from jaxseg.training.trainer import Trainer
 from tests.helpers import picture, run_cli, small_unet
 from tests.training.helpers import Own, batch, tensors, worst, write_pairs
@@ -81,14 +83,14 @@ def room_for(nbytes):
 
 
 def test_a_stream_is_not_resumed_by_another_network_with_the_same_weights(monkeypatch):
-    store, words = Scratch.__setitem__, f"{PREDICT} slide.tif --window 128x128"
+    store, words = PartialOutput.__setitem__, f"{PREDICT} slide.tif --window 128x128"
 
     def once(self, box, block):
         store(self, box, block)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Scratch, "__setitem__", once)
+        patch.setattr(PartialOutput, "__setitem__", once)
         assert run(f"{words} -o mask.tif").code
     assert np.load(".mask.tif.jaxseg-partial/done.npy").any()
     save(small_unet(1, widths=(4,), activation="elu"))

@@ -13,8 +13,8 @@ from flax import nnx
 
 import jaxseg
 from jaxseg import JaxsegError, layers, store
+from jaxseg.models.base import named_weights
 from jaxseg.models.ensemble import Ensemble
-from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe
 from tests.fuzzing import corruptions, mutations
 from tests.helpers import error, picture, randomise, small_unet

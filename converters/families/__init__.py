@@ -11,33 +11,33 @@ from importlib import import_module
 
 import numpy as np
 
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state_dicts import names_training_aid
-from jaxseg.display import few
+from jaxseg._utils.formatting import abbreviate
+from jaxseg.converters.loading.source import Rebuilt, Source
+from jaxseg.converters.loading.state_dicts import names_training_aid
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.steps import listed
 
-# The first to recognise a source takes it.
-FAMILIES = (
-    "bundle",
-    "nnunet",
-    "transformers",
-    "torchscript",
-    "pt2",
-    "pickled",
-    "custom",
-    "milesial",
-    "smp",
-    "fastai",
-)
+# Each family's name and module. The first to recognise a source takes it.
+FAMILIES = {
+    "bundle": "monai_bundle.load",
+    "nnunet": "nnunet.load",
+    "transformers": "huggingface.load",
+    "torchscript": "torchscript",
+    "pt2": "pt2",
+    "pickled": "pickled",
+    "custom": "custom",
+    "milesial": "milesial",
+    "smp": "smp",
+    "fastai": "fastai",
+}
 _STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(mean|std)")
 
 
 def load(source: Source) -> tuple[str, Rebuilt]:
     """Rebuild a source in PyTorch, and name its family."""
-    for name in FAMILIES:
-        family = import_module(f"{__name__}.{name}")
+    for name, module in FAMILIES.items():
+        family = import_module(f"{__name__}.{module}")
         if family.recognises(source):
             if source.options.postprocessing and name != "nnunet":
                 raise JaxsegError("--postprocessing is only for nnU-Net's results. Leave it out.")
@@ -53,7 +53,7 @@ def load(source: Source) -> tuple[str, Rebuilt]:
         )
     source.checkpoint.require_weights()
     raise JaxsegError(
-        f"{source.path} holds weights ({few(source.weights, 3)}) but does not say "
+        f"{source.path} holds weights ({abbreviate(source.weights, 3)}) but does not say "
         "which network they belong to. Name its class and the arguments it was built with:\n"
         f"  jaxseg convert {source.path} --model FILE.py:CLASS --model-args '{{\"classes\": 2}}'"
     )

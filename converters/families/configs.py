@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters.messages import gist
+from jaxseg._utils.formatting import gist
 from jaxseg.errors import JaxsegError
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters import definitions, require, resnet
-from jaxseg.converters.families import fastai_recipe
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import under
-from jaxseg.converters.state_dicts import Weights
+from jaxseg.converters import require
+from jaxseg.converters.families import fastai_recipe, resnet
+from jaxseg.converters.loading import user_code
+from jaxseg.converters.loading.key_matching import under
+from jaxseg.converters.loading.source import Rebuilt, Source
+from jaxseg.converters.loading.state_dicts import Weights
 from jaxseg.errors import JaxsegError, notice
 
 _ANCHOR = "layers.0.0.weight"
@@ -29,7 +30,7 @@ def load(source: Source) -> Rebuilt:
     weights = under(source.weights, _ANCHOR)
     source.assume("the fastai U-Net", _ASSUMED)
     factory = partial(_dynamic_unet, weights)
-    module = definitions.construct(factory, "DynamicUnet", source.options.model_args)
+    module = user_code.construct(factory, "DynamicUnet", source.options.model_args)
     stored = source.load_into(module, source.weight_sets(), _FIX, is_inferred=True)
     if not source.options.gives_size:
         notice(

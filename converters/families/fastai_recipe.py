@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxseg.converters.families.picture_steps import PictureSteps, resize_filter
-from jaxseg.converters.source import Source
+from jaxseg.converters.loading.source import Source
 from jaxseg.recipe import Centre, Normalize, Recipe, Rescale, Resize, Step, UnitRange
 from jaxseg.recipe.steps import Border, Filter
 

@@ -1,24 +1,88 @@
 """Checkpoints of milesial/Pytorch-UNet, which become the hand-written `UNet`."""
 
 import re
+from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
 import jax
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
 
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import under
-from jaxseg.converters.state_dicts import Weights
-from jaxseg.converters.twin import Twin
+from jaxseg.converters.loading.key_matching import under
+from jaxseg.converters.loading.source import Rebuilt, Source
+from jaxseg.converters.loading.state_dicts import Weights
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.models.base import named_weights
 from jaxseg.models.unet import UNet
-from jaxseg.models.weights import named_weights
 from jaxseg.recipe import Recipe, Resize, UnitRange
 
 _FIRST = "inc.double_conv.0.weight"
 _LAYERS = {"0": "conv1", "1": "norm1", "3": "conv2", "4": "norm2"}
 _FIX = "If you changed the network, name your class with --model FILE.py:CLASS."
+
+
+class MilesialUNet(nn.Module):
+    """The network.
+
+    Args:
+        in_channels: Channels of the input.
+        classes: Channels of the output.
+        block_widths: `(middle, out)` of each block, on the way down and then on the way up.
+        up_widths: The output of each transposed convolution, or None to resize bilinearly.
+        bias: Whether the 3×3 convolutions have one.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        classes: int,
+        block_widths: Sequence[tuple[int, int]],
+        up_widths: Sequence[int] | None = None,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.depth = len(block_widths) // 2
+        outs = [out for _, out in block_widths]
+
+        def block(inputs: int, index: int) -> nn.Module:
+            layers: list[nn.Module] = []
+            for width in block_widths[index]:
+                conv = nn.Conv2d(inputs, width, 3, padding=1, bias=bias)
+                layers += [conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+                inputs = width
+            return _chain(double_conv=nn.Sequential(*layers))
+
+        self.inc = block(in_channels, 0)
+        for i in range(self.depth):
+            down = nn.Sequential(nn.MaxPool2d(2), block(outs[i], i + 1))
+            self.add_module(f"down{i + 1}", _chain(maxpool_conv=down))
+        for i in range(self.depth):
+            below = outs[self.depth + i]
+            skip = outs[self.depth - 1 - i]
+            up: nn.Module = nn.UpsamplingBilinear2d(scale_factor=2)
+            if up_widths is not None:
+                up = nn.ConvTranspose2d(below, up_widths[i], 2, stride=2)
+                below = up_widths[i]
+            merge = block(skip + below, self.depth + 1 + i)
+            self.add_module(f"up{i + 1}", nn.ModuleDict({"up": up, "conv": merge}))
+        self.outc = _chain(conv=nn.Conv2d(outs[-1], classes, 1))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        maps = [self.inc(x)]
+        for i in range(1, self.depth + 1):
+            maps.append(self.get_submodule(f"down{i}")(maps[-1]))
+        x = maps.pop()
+        for i in range(1, self.depth + 1):
+            x = self.get_submodule(f"up{i}.up")(x)
+            skip = maps.pop()
+            # Pooling dropped at most one row and one column, which come back as zeros at the end.
+            x = F.pad(x, (0, skip.shape[3] - x.shape[3], 0, skip.shape[2] - x.shape[2]))
+            x = self.get_submodule(f"up{i}.conv")(torch.cat([skip, x], dim=1))
+        return self.outc(x)
 
 
 def recognises(source: Source) -> bool:
@@ -31,7 +95,7 @@ def load(source: Source) -> Rebuilt:
     weights = _modern(source.weights)
     try:
         sizes = _sizes(under(weights, _FIRST))
-        twin = Twin(**sizes)
+        twin = MilesialUNet(**sizes)
     except (KeyError, IndexError) as error:
         raise JaxsegError(
             f"The weights do not fit Pytorch-UNet. Missing: {error}. {_FIX}"
@@ -64,7 +128,8 @@ def recipe(source: Source, classes: int | None = None) -> Recipe:
         # The values are those seen in the training masks, whatever the number of classes.
         # Upstream leaves a class with no value at zero.
         zero = [0] * len(labels[0]) if isinstance(labels[0], list) else 0
-        given, labels = len(labels), (labels + [zero] * needed)[:needed]
+        given = len(labels)
+        labels = (labels + [zero] * needed)[:needed]
         notice(f"The checkpoint has {given} mask values for {needed} classes. Using {labels}.")
     return Recipe(steps=(Resize(), UnitRange("bytes")), labels=labels)
 
@@ -103,7 +168,7 @@ def _old(name: str) -> str:
 
 
 def _sizes(weights: Weights) -> dict[str, Any]:
-    """The arguments that `Twin` and `UNet` share."""
+    """The arguments that `MilesialUNet` and `UNet` share."""
     last = next(i for i in count(1) if not any(name.startswith(f"down{i}.") for name in weights))
     levels = range(1, last)
     blocks = ["inc", *(f"down{i}.maxpool_conv.1" for i in levels), *(f"up{i}.conv" for i in levels)]
@@ -134,9 +199,13 @@ def _flax_name(name: str) -> str:
     return f"encoder.{level}.{_LAYERS[path[-1]]}.{tensor}"
 
 
-def _unet(twin: Twin, sizes: dict[str, Any]) -> UNet:
+def _unet(twin: MilesialUNet, sizes: dict[str, Any]) -> UNet:
     model = UNet(**sizes, up="transposed" if sizes["up_widths"] else "linear", rngs=None)
     tensors = {_flax_name(name): tensor for name, tensor in twin.state_dict().items()}
     for name, variable in named_weights(model).items():
         variable.set_value(jax.device_put(tensors[name].numpy().astype(variable.get_value().dtype)))
     return model
+
+
+def _chain(**layers: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(layers))

@@ -4,18 +4,19 @@ from dataclasses import replace
 
 import torch
 
-from jaxseg.converters import checkpoint, weight_sets
-from jaxseg.converters.checkpoint import Checkpoint, needs_trust
+from jaxseg._utils.formatting import abbreviate
 from jaxseg.converters.families import fastai
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state_dicts import StateDict, joined, names_training_aid
-from jaxseg.converters.weight_sets import WeightSets
-from jaxseg.display import few
+from jaxseg.converters.loading import checkpoint, weight_sets
+from jaxseg.converters.loading.checkpoint import Checkpoint, needs_trust
+from jaxseg.converters.loading.source import Rebuilt, Source
+from jaxseg.converters.loading.state_dicts import StateDict, joined, names_training_aid
+from jaxseg.converters.loading.weight_sets import WeightSets
 from jaxseg.errors import JaxsegError, notice
 
 
 def recognises(source: Source) -> bool:
-    stored, options = source.checkpoint, source.options
+    stored = source.checkpoint
+    options = source.options
     if stored is None or not (stored.skipped or stored.unpickled):
         return False
     if all(one.is_pickled for one in stored.state_dicts):
@@ -28,7 +29,7 @@ def load(source: Source) -> Rebuilt:
     stored = source.checkpoint
     assert stored is not None
     if not source.options.trust:
-        raise needs_trust(source.path, f"pickled Python objects ({few(stored.skipped)})")
+        raise needs_trust(source.path, f"pickled Python objects ({abbreviate(stored.skipped)})")
     source.refuse_model_args()
     if not stored.unpickled:
         contents = checkpoint.unpickle(source.path, source.options.model)
@@ -39,7 +40,8 @@ def load(source: Source) -> Rebuilt:
     if isinstance(stored.contents, torch.nn.Module) and source.options.weights is None:
         return Rebuilt((stored.contents,))
 
-    key, models = source.options.weights, _models(stored)
+    key = source.options.weights
+    models = _models(stored)
     if key is not None and (chosen := _named(models, key)):
         return Rebuilt((_only(chosen, source).module,))
     networks = [one for one in models if not names_training_aid(one.key)] or models
@@ -48,7 +50,9 @@ def load(source: Source) -> Rebuilt:
             raise weight_sets.no_such_set(source.path, key, models)
         model = _only(networks, source)
         if others := [repr(one.key) for one in models if one is not model]:
-            notice(f"Using the model under {model.key!r}, not {few(others)}. --weights chooses.")
+            notice(
+                f"Using the model under {model.key!r}, not {abbreviate(others)}. --weights chooses."
+            )
         return Rebuilt((model.module,))
     # Some of the sets are only weights, which could be the model's too.
     module = _only(networks, source).module

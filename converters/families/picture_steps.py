@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from jaxseg.converters.source import Source
+from jaxseg.converters.loading.source import Source
 from jaxseg.errors import notice
 from jaxseg.recipe import Centre, Normalize, Pad, Recipe, Rescale, Resize, Step, Window
-from jaxseg.recipe.framing import centre_box, padded_shape
-from jaxseg.recipe.resampling import resized_shape
+from jaxseg.recipe.crop_pad import centre_box, padded_shape
+from jaxseg.recipe.resample.steps import resized_shape
 from jaxseg.recipe.steps import Filter
 
 

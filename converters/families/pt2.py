@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from jaxseg.config import parse_config
+from jaxseg._utils.config import parse_config
+from jaxseg._utils.formatting import gist
 from jaxseg.converters import torch_private
-from jaxseg.converters.checkpoint import damaged, needs_trust
-from jaxseg.converters.messages import gist
-from jaxseg.converters.source import Rebuilt, Source
+from jaxseg.converters.loading.checkpoint import damaged, needs_trust
+from jaxseg.converters.loading.source import Rebuilt, Source
 from jaxseg.errors import JaxsegError, notice
 
 _RAW = re.compile(
@@ -51,7 +51,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
-    from jaxseg.converters.exported import import_program
+    from jaxseg.converters.capture.pt2 import import_program
 
     source.refuse_model_args()
     source.refuse_weights_key()
@@ -90,7 +90,8 @@ class _Batched(torch.nn.Module):
 
     def __init__(self, program: torch.nn.Module, batch: int) -> None:
         super().__init__()
-        self.program, self.batch = program, batch
+        self.program = program
+        self.batch = batch
 
     def forward(self, x: torch.Tensor) -> Any:
         outputs = self.program(torch.cat([x] * self.batch))
@@ -102,7 +103,8 @@ def _screened(path: Path) -> io.BytesIO:
     try:
         with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copy, "w") as screened:
             for entry in archive.namelist():
-                name, data = entry.partition("/")[2], archive.read(entry)
+                name = entry.partition("/")[2]
+                data = archive.read(entry)
                 if _JSON.fullmatch(name):
                     data = json.dumps(_screen(parse_config(data.decode(), str(path)))).encode()
                 elif name == _SAMPLE:

@@ -6,21 +6,22 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from jaxseg.config import read_config
-from jaxseg.converters import definitions, require, resnet, shards
-from jaxseg.converters.checkpoint import needs_trust
-from jaxseg.converters.families import smp_recipe
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.converters.state import under
-from jaxseg.converters.state_dicts import Weights
-from jaxseg.display import few
+from jaxseg._utils.config import read_config
+from jaxseg._utils.formatting import abbreviate
+from jaxseg.converters import require
+from jaxseg.converters.families import resnet, smp_recipe
+from jaxseg.converters.loading import split_weights, user_code
+from jaxseg.converters.loading.checkpoint import needs_trust
+from jaxseg.converters.loading.key_matching import under
+from jaxseg.converters.loading.source import Rebuilt, Source
+from jaxseg.converters.loading.state_dicts import Weights
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Normalize
 
 _ANCHOR = "decoder.blocks.0.conv1.0.weight"
 _STAGES = [f"encoder.layer{i}" for i in (1, 2, 3, 4)]
 # What to fetch from the Hugging Face Hub.
-FILES = ("config.json", smp_recipe.PIPELINE, *shards.SAVED_NAMES)
+FILES = ("config.json", smp_recipe.PIPELINE, *split_weights.SAVED_NAMES)
 
 
 def recognises(source: Source) -> bool:
@@ -51,7 +52,7 @@ def load(source: Source) -> Rebuilt:
     arguments = {**config, **source.options.model_args}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        module = definitions.construct(factory, name, {**arguments, "encoder_weights": None})
+        module = user_code.construct(factory, name, {**arguments, "encoder_weights": None})
     stored = source.load_into(module, sets, "Check --model-args.", is_inferred=folder is None)
 
     channels = arguments.get("in_channels", 3)
@@ -80,7 +81,7 @@ def _normalisation(encoder: str, weights: Any) -> Normalize:
 
 def _folder(source: Source) -> Path | None:
     """The `save_pretrained` folder that the source is, or holds the weights of."""
-    folder = shards.saved_folder(source.path)
+    folder = split_weights.saved_folder(source.path)
     config = folder / "config.json"
     return folder if config.is_file() and "_model_class" in read_config(config) else None
 
@@ -88,8 +89,8 @@ def _folder(source: Source) -> Path | None:
 def _weights_file(path: Path) -> Path:
     if path.is_file():
         return path
-    saved = [path / name for name in shards.SAVED_NAMES if (path / name).is_file()]
-    return saved[0] if saved else shards.weights_in(path)
+    saved = [path / name for name in split_weights.SAVED_NAMES if (path / name).is_file()]
+    return saved[0] if saved else split_weights.weights_in(path)
 
 
 def _check(config: dict[str, Any], factory: type, path: Path) -> None:
@@ -105,7 +106,7 @@ def _check(config: dict[str, Any], factory: type, path: Path) -> None:
     if any(mark in str(config.get("encoder_name")) for mark in ":/\\"):
         risky.append("encoder_name")
     if risky:
-        raise needs_trust(path, f"settings that can load other files ({few(risky)})")
+        raise needs_trust(path, f"settings that can load other files ({abbreviate(risky)})")
 
 
 def _infer(weights: Weights, source: Source) -> dict[str, Any]:

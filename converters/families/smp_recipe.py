@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxseg.config import read_config
-from jaxseg.converters import resnet
+from jaxseg._utils.config import read_config
+from jaxseg.converters.families import resnet
 from jaxseg.converters.families.configs import malformed
 from jaxseg.converters.families.picture_steps import PictureSteps, resize_filter
-from jaxseg.converters.source import Source
+from jaxseg.converters.loading.source import Source
 from jaxseg.recipe import Centre, Clip, Normalize, Pad, Recipe, Rescale, Resize, Step, UnitRange
 from jaxseg.recipe.steps import Border, Filter, Intensity
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters import script, torch_private
-from jaxseg.converters.checkpoint import needs_trust
-from jaxseg.converters.messages import gist
-from jaxseg.converters.source import Rebuilt, Source
-from jaxseg.display import few
+from jaxseg._utils.formatting import abbreviate, gist
+from jaxseg.converters import torch_private
+from jaxseg.converters.capture import torchscript
+from jaxseg.converters.loading.checkpoint import needs_trust
+from jaxseg.converters.loading.source import Rebuilt, Source
 from jaxseg.errors import JaxsegError
 
 # TorchScript cannot reach Python, but these ops of its own read and write files.
@@ -29,7 +29,7 @@ def load(source: Source) -> Rebuilt:
     source.refuse_model_args()
     source.refuse_weights_key()
     module = read(source.path, trust=source.options.trust)
-    script.check(module, str(source.path))
+    torchscript.check(module, str(source.path))
     return Rebuilt((module,))
 
 
@@ -69,7 +69,7 @@ def _check_ops(path: Path, module: Any) -> None:
         node.kind()
         for part in module.modules()
         for method in torch_private.script_methods(part).values()
-        for node in script.nodes(method.inlined_graph)
+        for node in torchscript.nodes(method.inlined_graph)
     }
     unsafe = [
         kind
@@ -78,4 +78,4 @@ def _check_ops(path: Path, module: Any) -> None:
         or kind.partition("::")[2] in (*_FILE_OPS, "PythonOp")
     ]
     if unsafe:
-        raise needs_trust(path, f"TorchScript code that uses {few(unsafe)}")
+        raise needs_trust(path, f"TorchScript code that uses {abbreviate(unsafe)}")

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from jaxseg.converters.aliasing import Cell
+from jaxseg.converters.capture.functionalize import Cell
 from jaxseg.converters.parallel import taps, torch_private
 from jaxseg.converters.parallel.record import Record
 from jaxseg.converters.parallel.segment import Segment

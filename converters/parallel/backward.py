@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from jaxseg.converters.aliasing import Cell
+from jaxseg.converters.capture.functionalize import Cell
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.activation import Activation
 from jaxseg.converters.parallel.autograd import SECOND_BACKWARD

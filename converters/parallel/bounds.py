@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from jaxseg.aten.schema import Ref
 from jaxseg.converters.parallel.tape import Number, Op, mapped
-from jaxseg.graph.program import Ref
 
 _LOSSES = ("cross_entropy_loss", "nll_loss", "nll_loss2d", "nll_loss_nd")
 _ALONG_AN_AXIS = ("gather", "scatter", "index_select")

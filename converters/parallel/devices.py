@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import torch
 
-from jaxseg.converters.parallel import crossing
+from jaxseg.converters.parallel import transfer
 from jaxseg.converters.parallel.listing import Listing
 from jaxseg.converters.parallel.program import Program
 from jaxseg.converters.parallel.tape import Tape
+from jaxseg.engine.memory import format_bytes, least_over_hosts
+from jaxseg.engine.runtime import Runtime, Tf32
 from jaxseg.errors import notice
+from jaxseg.ops.halo.target import chosen_halos
 from jaxseg.ops.numerics import resolve_precision
-from jaxseg.ops.target import chosen_halos
-from jaxseg.runtime.budget import least_over_hosts, show
-from jaxseg.runtime.runtime import Runtime, Tf32
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of
 
 _MOST_PROGRAMS = 64
@@ -53,7 +53,7 @@ class Devices:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """All work of JAX's happens inside this, whatever mesh the caller has set."""
-        with _one_at_a_time, crossing.leaving_cuda_as_it_was(), jax.set_mesh(None):
+        with _one_at_a_time, transfer.leaving_cuda_as_it_was(), jax.set_mesh(None):
             yield
 
     def program_for(self, listing: Listing, tape: Tape) -> Program:
@@ -76,7 +76,9 @@ class Devices:
         """Replace a program that has run out of memory by one that takes the next way to save."""
         torch.cuda.empty_cache()
         needed = program.function.bytes_per_device
-        notice(f"Memory ran out at {show(needed)} a device, so SpatialParallel will use less.")
+        notice(
+            f"Memory ran out at {format_bytes(needed)} a device, so SpatialParallel will use less."
+        )
         runtime = program.runtime.with_budget(int(0.9 * min(needed, program.runtime.budget)))
         runtime.workspace = 0
         other = Program(program.listing, program.open_numbers, runtime, self.narrows)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters.aliasing import Cell, View
+from jaxseg.aten.schema import Ref
+from jaxseg.converters.capture.functionalize import Cell, View
 from jaxseg.converters.parallel import bounds, torch_private
 from jaxseg.converters.parallel.activation import Activation
 from jaxseg.converters.parallel.devices import allows_tf32
@@ -24,7 +25,6 @@ from jaxseg.converters.parallel.tape import (
     tensors_in,
 )
 from jaxseg.converters.torch_private import schema
-from jaxseg.graph.program import Ref
 
 aten = torch.ops.aten
 # Each makes a tensor of a given size, with the type and device of its first argument.

@@ -15,15 +15,15 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from jaxseg.converters import lines
-from jaxseg.converters.aliasing import Cell
+from jaxseg.aten.schema import Ref
+from jaxseg.converters import source_lines
+from jaxseg.converters.capture.functionalize import Cell
 from jaxseg.converters.parallel import taps, torch_private
 from jaxseg.converters.parallel.activation import Activation, in_pytorch, this_thread
 from jaxseg.converters.parallel.autograd import OWN_FUNCTIONS
 from jaxseg.converters.parallel.recorder import Recorder
 from jaxseg.converters.parallel.tape import FUNCTION, Layout, current_line, mapped, tensors_in
 from jaxseg.converters.torch_private import has_setup_context
-from jaxseg.graph.program import Ref
 
 
 @cache
@@ -71,7 +71,7 @@ def _forward(recorder: Recorder, forward: Any, *args: Any, **kwargs: Any) -> Any
         except RuntimeError as error:
             if "data pointer" not in str(error):  # It calls a compiled extension.
                 raise
-    recorder.segment.engine.notice_whole(function.__name__, lines.of_function(forward))
+    recorder.segment.engine.notice_whole(function.__name__, source_lines.of_function(forward))
     with recorder.paused(), torch.set_grad_enabled(had_grad):
         outputs = function.apply(*mapped(in_pytorch, inputs), **kwargs)
     return mapped(partial(_as_activation, recorder), outputs)

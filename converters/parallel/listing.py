@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxseg.aten.schema import WITH_GRADIENT, Ref
 from jaxseg.converters.parallel.snapshots import Snapshots
 from jaxseg.converters.parallel.tape import DETACH, GRADIENT, LEAF, PIECE, Layout, Op, Tape
-from jaxseg.graph.program import WITH_GRADIENT, Ref
 
 _ADD = Op("add.Tensor", [Ref(0), Ref(1)])
 _WITHOUT_CHANNELS = Op("squeeze.dim", [Ref(0), 1])

@@ -10,15 +10,16 @@ import jax
 import torch
 from torch import nn
 
-from jaxseg import environment
-from jaxseg.converters import nested, reference
+from jaxseg._utils import environment
+from jaxseg.converters import nested
+from jaxseg.converters.checks import reference
 from jaxseg.converters.parallel import parts, torch_private
+from jaxseg.converters.parallel.calls import CallHandler
 from jaxseg.converters.parallel.devices import Devices
-from jaxseg.converters.parallel.engine import Engine
 from jaxseg.converters.parallel.plan import plan_call
+from jaxseg.engine.memory import parse_memory
+from jaxseg.engine.plan import Plan
 from jaxseg.errors import JaxsegError
-from jaxseg.runtime.budget import parse_memory
-from jaxseg.runtime.plan import Plan
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of
 
 environment.share_process_with_pytorch()
@@ -72,7 +73,7 @@ class SpatialParallel(nn.DataParallel):
         if memory is not None:
             parse_memory(memory)
         layout = _layout(device_ids if mesh is None else mesh)
-        engine = Engine(Devices(layout, memory, precision))
+        engine = CallHandler(Devices(layout, memory, precision))
         vars(self).update(_engine=engine, output_device=output_device, dim=dim)
         self._wrap(module)
 
@@ -210,7 +211,7 @@ class SpatialParallel(nn.DataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        engine = Engine(Devices(None, **state.pop("_options")))
+        engine = CallHandler(Devices(None, **state.pop("_options")))
         super().__setstate__(state | {"_engine": engine})
         self._take_signature()
 
@@ -218,7 +219,7 @@ class SpatialParallel(nn.DataParallel):
         """Programs depend on no module, so a copy shares them."""
         other = memo[id(self)] = object.__new__(type(self))
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        vars(other)["_engine"] = Engine(self._engine.devices)
+        vars(other)["_engine"] = CallHandler(self._engine.devices)
         return other
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from jaxseg.converters.parallel.engine import Engine
+from jaxseg.converters.parallel.calls import CallHandler
 
 
-def through(engine: Engine, value: Any) -> Any:
+def through(engine: CallHandler, value: Any) -> Any:
     """An attribute of a module, in a form whose calls are split."""
     if isinstance(value, Part):
         return value
@@ -40,7 +40,7 @@ class Part:
 
     __slots__ = ("__weakref__", "_call", "_engine", "_module")
 
-    def __init__(self, engine: Engine, module: nn.Module, call: Any = None) -> None:
+    def __init__(self, engine: CallHandler, module: nn.Module, call: Any = None) -> None:
         """`call` takes the place of calling the module."""
         object.__setattr__(self, "_call", call)
         object.__setattr__(self, "_engine", engine)
@@ -103,5 +103,5 @@ class Part:
         return operator.getitem, ([unwrapped(self)], 0)
 
 
-def _engine_of(part: Part) -> Engine:
+def _engine_of(part: Part) -> CallHandler:
     return object.__getattribute__(part, "_engine")

@@ -6,24 +6,24 @@ from typing import Any
 import torch
 
 from jaxseg.converters import nested
-from jaxseg.converters.copying import Copy
+from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.activation import Activation
 from jaxseg.converters.parallel.backward import BackwardPass
+from jaxseg.converters.parallel.calls import CallHandler
 from jaxseg.converters.parallel.devices import Devices
-from jaxseg.converters.parallel.engine import Engine
 from jaxseg.converters.parallel.listing import Request
 from jaxseg.converters.parallel.program import Program
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.segment import Segment
+from jaxseg.engine.plan import Plan, gathers_in, tally
+from jaxseg.engine.remat import LEVELS, REPEATED
+from jaxseg.engine.tiled.program import TiledFunction, recorded
 from jaxseg.errors import JaxsegError
-from jaxseg.runtime.plan import Plan, gathers_in, tally
-from jaxseg.runtime.remat import LEVELS, REPEATED
-from jaxseg.sharding.collectives import collectives
-from jaxseg.tiling.function import TiledFunction, recorded
+from jaxseg.sharding.hlo import collectives
 
 
-class _Planning(Engine):
+class _Planning(CallHandler):
     """Notes each program that a call needs."""
 
     def __init__(self, devices: Devices) -> None:

@@ -11,22 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jaxseg._utils.digests import digest
+from jaxseg._utils.formatting import format_shape
+from jaxseg.aten.context import Context
+from jaxseg.aten.interpreter import Interpreter
+from jaxseg.aten.io_structure import input_name
+from jaxseg.aten.lowerings import knows
+from jaxseg.aten.schema import COTANGENT, WITH_GRADIENT, Node, Ref, StoredGraph
 from jaxseg.converters.parallel.listing import Listing
 from jaxseg.converters.parallel.tape import LEAF, Number, line_name, mapped
-from jaxseg.display import by
+from jaxseg.engine import disk_cache
+from jaxseg.engine.runtime import Runtime
+from jaxseg.engine.whole import Problem, WholeFunction
+from jaxseg.engine.within_budget import within_budget
 from jaxseg.errors import JaxsegError, working
-from jaxseg.graph.context import Context
-from jaxseg.graph.interpret import Interpreter
-from jaxseg.graph.lowerings import knows
-from jaxseg.graph.program import COTANGENT, WITH_GRADIENT, Node, Ref, StoredGraph
-from jaxseg.graph.rewrites import optimised
-from jaxseg.graph.structure import input_name
-from jaxseg.identity import digest
 from jaxseg.ops.pointwise import apply, cast
-from jaxseg.runtime import disk_cache
-from jaxseg.runtime.function import Problem, WholeFunction
-from jaxseg.runtime.runtime import Runtime
-from jaxseg.tiling.choice import within_budget
+from jaxseg.ops.rewrites import optimised
 
 # Outputs of up to this many numbers, such as running statistics, leave the devices together.
 _SMALL = 4096
@@ -80,7 +80,10 @@ class Program:
             if work not in self._done and not is_whole:
                 batch, *size, _ = self.problem.maps[0].shape
                 what = "a training step" if self.problem.has_backward else "a forward pass"
-                wait = f"SpatialParallel is compiling {what} for a batch of {batch} at {by(size)}"
+                wait = (
+                    f"SpatialParallel is compiling {what} for a batch of {batch} at "
+                    f"{format_shape(size)}"
+                )
                 contexts.enter_context(working(wait, logging.WARNING))
                 contexts.enter_context(disk_cache.in_use())
             yield

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from jaxseg.converters.aliasing import Cell
+from jaxseg.converters.capture.functionalize import Cell
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.tape import Layout
 from jaxseg.errors import JaxsegError

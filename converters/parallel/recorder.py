@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jaxseg.converters import windows
+from jaxseg.converters.compat import swin_ops
 from jaxseg.converters.parallel.activation import METADATA, Activation, in_pytorch, this_thread
 from jaxseg.converters.parallel.dispatch import Dispatcher
 from jaxseg.converters.parallel.segment import Segment
@@ -118,7 +118,7 @@ class Recorder(TorchFunctionMode):
         torch.set_autocast_cache_enabled(False)
         try:
             with ignoring_subclasses():
-                if function is windows.call_op:
+                if function is swin_ops.call_op:
                     return self.dispatcher.record_window_op(*args)
                 return self.dispatcher.call(function, args, kwargs)
         finally:

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 import torch
 
-from jaxseg.converters.parallel import crossing
+from jaxseg.converters.parallel import transfer
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.listing import Listing, Request
 from jaxseg.converters.parallel.program import pack_name, stand_in_image
 from jaxseg.converters.parallel.snapshots import Snapshots
 from jaxseg.converters.parallel.tape import Tape
+from jaxseg.engine.memory import is_exhaustion
+from jaxseg.engine.tiled.program import TiledFunction
 from jaxseg.errors import JaxsegError
-from jaxseg.runtime.budget import is_exhaustion
 from jaxseg.sharding.transfer import OnMesh
-from jaxseg.tiling.function import TiledFunction
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Run:
             for name, positions in self.program.bundles.items():
                 numbers = [steps[position] for position in positions]
                 layouts = [self.request.outputs[number] for number in numbers]
-                tensors = crossing.unpacked(bundles[name], layouts, home)
+                tensors = transfer.unpacked(bundles[name], layouts, home)
                 outputs.update(zip(numbers, tensors, strict=True))
         return outputs
 
@@ -65,13 +65,13 @@ class Run:
             gradients = {}
             for position, array in zip(listing.varied_maps, of_maps, strict=True):
                 leaf = leaves[listing.maps[position]]
-                gradient = crossing.to_torch(array, leaf.layout, leaf.device, is_map=True)
+                gradient = transfer.to_torch(array, leaf.layout, leaf.device, is_map=True)
                 gradients[listing.maps[position]] = gradient
             for position in listing.trained_packs:
                 numbers = self._snapshots.members[listing.packs[position]]
                 layouts = [leaves[number].layout for number in numbers]
                 array = of_packs[pack_name(position)]
-                tensors = crossing.unpacked(array, layouts, leaves[numbers[0]].device)
+                tensors = transfer.unpacked(array, layouts, leaves[numbers[0]].device)
                 gradients.update(zip(numbers, tensors, strict=True))
         return gradients
 
@@ -124,7 +124,7 @@ class Run:
             is_map = blank.ndim == self.listing.dims + 2
             if is_map:
                 cotangent = cotangent.reshape(len(blank), -1, *blank.shape[1:-1])
-            arriving.append(crossing.to_jax(cotangent, cotangent.dtype, platform, is_map))
+            arriving.append(transfer.to_jax(cotangent, cotangent.dtype, platform, is_map))
         of_packs, of_maps = program.function.backward(self.residuals, arriving)
         _wait_for([*of_packs.values(), *of_maps])
         return of_packs, of_maps

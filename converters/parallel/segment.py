@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import torch
 
-from jaxseg.converters.aliasing import Cell
-from jaxseg.converters.parallel import crossing, torch_private
+from jaxseg.converters.capture.functionalize import Cell
+from jaxseg.converters.parallel import torch_private, transfer
 from jaxseg.converters.parallel.autograd import Junction
 from jaxseg.converters.parallel.bounds import Bounds
 from jaxseg.converters.parallel.devices import Devices
@@ -32,11 +32,11 @@ _ONE_INDEX = Layout((), (), torch.int64)
 
 
 class EngineLike(Protocol):
-    """What a segment and its recorder need of the `Engine`."""
+    """What a segment and its recorder need of the `CallHandler`."""
 
     devices: Devices
     usage: Usage
-    last_packs: Sequence[crossing.Pack]
+    last_packs: Sequence[transfer.Pack]
 
     def new_segment(self, home: torch.device) -> "Segment": ...
     def prepare(self, segment: "Segment", request: Request) -> Run: ...
@@ -327,7 +327,7 @@ class Segment:
         else:
             is_map = len(result.shape) == len(self.tape.image_shape or (1, 1, 1, 1))
             with self.engine.devices.in_use():
-                tensor = crossing.to_torch(result, layout, device, is_map)
+                tensor = transfer.to_torch(result, layout, device, is_map)
         if not keeps_strides or tensor.stride() == layout.strides:
             return tensor
         blank = torch.empty_strided(layout.shape, layout.strides, device="meta")

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters import aten
+from jaxseg.aten.lowerings import knows
+from jaxseg.aten.lowerings.maths import ELEMENTWISE
+from jaxseg.aten.schema import Ref
+from jaxseg.converters.capture import aten_calls
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.tape import Layout, Number, Op, mapped, tensors_in
 from jaxseg.converters.torch_private import decomposition, is_aten, schema
-from jaxseg.graph.lowerings import knows
-from jaxseg.graph.lowerings.maths import ELEMENTWISE
-from jaxseg.graph.program import Ref
 
 _META = torch.device("meta")
 _TYPES = {
@@ -137,7 +137,7 @@ def _thawed(frozen: Sequence[Any], device: torch.device = _META) -> list[Any]:
 @lru_cache(maxsize=8192)
 def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.dtype) -> Way:
     frozen_args, names, frozen_kwargs = signature
-    name = aten.graph_name(op)
+    name = aten_calls.graph_name(op)
     base = name.partition(".")[0]
 
     def blanks(device: torch.device) -> tuple[list[Any], dict[str, Any]]:
@@ -169,7 +169,7 @@ def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.
         return None
     if base == "cat" and any(x.numel() for x in args[0]) and not all(x.numel() for x in args[0]):
         return partial(_cat_without_empty, returned.dtype)
-    if _is_beyond_lowering(name, aten.arguments(op, args, kwargs)[0]):
+    if _is_beyond_lowering(name, aten_calls.arguments(op, args, kwargs)[0]):
         return None
     if _CONVOLUTIONS.fullmatch(base):
         returned = _in_format_of(args[:2], returned)
@@ -285,7 +285,7 @@ def _recordable(
     follows_precision: bool,
     device: torch.device | None,
 ) -> Recordable | None:
-    name = aten.graph_name(op)
+    name = aten_calls.graph_name(op)
     base = name.partition(".")[0]
     inputs = tensors_in([*args, *kwargs.values()])
     outputs = tensors_in([returned])
@@ -294,7 +294,7 @@ def _recordable(
     if any(x.dtype not in _TYPES for x in inputs) or kwargs.get("generator") is not None:
         return None
     positions = {id(tensor): position for position, tensor in enumerate(inputs)}
-    positional, keywords, written = aten.arguments(op, args, kwargs)
+    positional, keywords, written = aten_calls.arguments(op, args, kwargs)
     if written is not None and (len(outputs) > 1 or torch.Tag.inplace_view in op.tags):
         return None
     if base == "embedding" and (positional["padding_idx"] >= 0 or positional["scale_grad_by_freq"]):
@@ -324,8 +324,8 @@ def _recordable(
         return Result(Layout.of(tensor), int(tensor.storage_offset()), dtype)
 
     running: tuple[int, ...] = ()
-    if base in aten.RUNNING:
-        *statistics, is_training = list(positional.values())[aten.RUNNING[base] :][:3]
+    if base in aten_calls.RUNNING:
+        *statistics, is_training = list(positional.values())[aten_calls.RUNNING[base] :][:3]
         running = tuple(positions[id(x)] for x in statistics if is_training and x is not None)
     results = tuple(map(result, outputs))
     node_args = [node_argument(argument, value) for argument, value in positional.items()]

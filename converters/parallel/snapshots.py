@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from jaxseg.converters.parallel import crossing
-from jaxseg.converters.parallel.crossing import Pack
+from jaxseg.converters.parallel import transfer
 from jaxseg.converters.parallel.tape import Tape
+from jaxseg.converters.parallel.transfer import Pack
 
 
 class Snapshots:
@@ -65,5 +65,5 @@ class Snapshots:
         assert self._tape.image_shape is not None
         if tensor.dim() < len(self._tape.image_shape):
             tensor = tensor.unsqueeze(1)
-        dtype = crossing.narrowest_type(tensor)
-        return crossing.to_jax(tensor, dtype, self._platform, is_map=True)
+        dtype = transfer.narrowest_type(tensor)
+        return transfer.to_jax(tensor, dtype, self._platform, is_map=True)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import torch
 
-from jaxseg.converters.aliasing import Cell, View
+from jaxseg.aten.schema import Ref
+from jaxseg.converters.capture.functionalize import Cell, View
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.tape import DETACH, Layout, Tape
-from jaxseg.graph.program import Ref
 
 
 @dataclass(eq=False)

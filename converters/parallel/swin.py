@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from jaxseg.converters import stand_ins
+from jaxseg.converters.compat import registry
+from jaxseg.converters.compat.swin import STAND_INS
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.activation import this_thread
-from jaxseg.converters.swin import STAND_INS
 from jaxseg.converters.torch_private import child_table
 
 _intercepted: set[type] = set()
@@ -35,7 +35,7 @@ def _with_stand_in(forward: Callable[..., Any]) -> Callable[..., Any]:
         if recorder is None or "_is_twin" in vars(block) or _is_watched(block):
             return forward(block, *args, **kwargs)
         with recorder.paused():
-            stand_in = stand_ins.for_block(block)
+            stand_in = registry.for_block(block)
         if stand_in is None:
             return forward(block, *args, **kwargs)
         twin = _twin(block)

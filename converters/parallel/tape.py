@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jaxseg.converters import lines
-from jaxseg.converters.aliasing import Memory
-from jaxseg.graph.program import COTANGENT, Ref
+from jaxseg.aten.schema import COTANGENT, Ref
+from jaxseg.converters import source_lines
+from jaxseg.converters.capture.functionalize import Memory
 
 
 class Layout(NamedTuple):
@@ -176,9 +176,9 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 def current_line() -> tuple[str, int] | None:
     """Where the model's own code is."""
-    frame = lines.models_frame(sys._getframe(1))
+    frame = source_lines.models_frame(sys._getframe(1))
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
 def line_name(line: tuple[str, int] | None) -> str:
-    return lines.named(*line) if line else "an unknown line"
+    return source_lines.named(*line) if line else "an unknown line"

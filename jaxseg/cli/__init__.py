@@ -6,6 +6,8 @@ import sys
 
 import typer
 
+from jaxseg._utils.environment import configure_command_line
+from jaxseg._utils.signals import exiting_on_signals
 from jaxseg.cli.convert import convert
 from jaxseg.cli.evaluate import evaluate
 from jaxseg.cli.export import export
@@ -13,9 +15,7 @@ from jaxseg.cli.info import info
 from jaxseg.cli.plan import plan
 from jaxseg.cli.predict import predict
 from jaxseg.cli.train import train
-from jaxseg.environment import configure_command_line
 from jaxseg.errors import JaxsegError, plain_notices
-from jaxseg.stopping import exiting_on_signals
 
 app = typer.Typer(
     help="Run and train PyTorch segmentation models on images too large for one GPU.",

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from jaxseg.atomic import check_writable
+from jaxseg._utils.atomic import check_writable
+from jaxseg._utils.config import parse_config
 from jaxseg.cli.options import Overwrite, Trust, parse_shape
 from jaxseg.cli.recipe_flags import recipe_flags
-from jaxseg.config import parse_config
 from jaxseg.errors import JaxsegError, notice, working
 from jaxseg.recipe.overrides import Overrides
 
@@ -82,8 +82,9 @@ def convert(
         devices = _several_devices()
 
         from jaxseg import store
-        from jaxseg.converters import convert, hub
-        from jaxseg.converters.source import Options
+        from jaxseg.converters import convert
+        from jaxseg.converters.loading import hub
+        from jaxseg.converters.loading.source import Options
         from jaxseg.inference.snapshot import gathers
 
     options = Options(

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxseg._utils.formatting import as_text
 from jaxseg.cli import file_flags, options
 from jaxseg.cli.recipe_flags import Axes, recipe_flags
-from jaxseg.display import as_text
 from jaxseg.recipe.overrides import Overrides
 
 _TITLES = {"dice": "Dice", "iou": "IoU", "foreground_accuracy": "Foreground accuracy"}
@@ -48,14 +48,14 @@ def evaluate(
     """Score a model's masks, or its images, against the true ones."""
     layout = options.layout(devices, mesh)
 
-    from jaxseg.pipeline.intake import Intake
+    from jaxseg.inference.prepare import Intake
     from jaxseg.predictor import Predictor
-    from jaxseg.training.evaluate import evaluate as score
-    from jaxseg.training.evaluate import evaluate_images
-    from jaxseg.training.folders import Folders
-    from jaxseg.training.image_pairs import ImagePairs
-    from jaxseg.training.labels import parse_label
-    from jaxseg.training.pairs import Pairing, find_pairs
+    from jaxseg.training.data.image_pairs import ImagePairs
+    from jaxseg.training.data.labels import parse_label
+    from jaxseg.training.data.mask_pairs import Folders
+    from jaxseg.training.data.pairing import Pairing, find_pairs
+    from jaxseg.training.scoring.evaluate import evaluate as score
+    from jaxseg.training.scoring.evaluate import evaluate_images
 
     reading = file_flags.parse_reading(series, level, nodata, input_spacing)
     network = options.open_model(model, trust, overrides, layout)

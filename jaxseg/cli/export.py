@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from jaxseg.atomic import check_writable
+from jaxseg._utils.atomic import check_writable
 from jaxseg.cli.options import Overwrite
 from jaxseg.errors import JaxsegError, notice
 
@@ -27,7 +27,7 @@ def export(
     _check_suffix(out)
     check_writable(out, overwrite=overwrite)
     require_torch()
-    from jaxseg.converters.export import state_dict, write
+    from jaxseg.converters.weights_export import state_dict, write
     from jaxseg.sharding.devices import present
     from jaxseg.store import load
 

@@ -8,7 +8,7 @@ from jaxseg.errors import JaxsegError
 
 if TYPE_CHECKING:
     from jaxseg.io.axes import Reading
-    from jaxseg.training.grids import Align
+    from jaxseg.training.data.grids import Align
 
 Series = Annotated[
     str | None,

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from jaxseg._utils.formatting import as_text
 from jaxseg.cli import options
-from jaxseg.display import as_text
 from jaxseg.errors import JaxsegError
 
 _PACKAGES = ("jaxseg", "jax", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax", "torch")
@@ -26,7 +26,7 @@ def info(
     """Show the devices and versions, or describe a model."""
     from importlib import metadata
 
-    from jaxseg.runtime.budget import default_budget, show
+    from jaxseg.engine.memory import default_budget, format_bytes
     from jaxseg.sharding.devices import start
 
     found = start(devices)
@@ -40,7 +40,10 @@ def info(
         kinds = Counter(device.device_kind for device in found)
         facts = [
             ("Devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
-            ("Budget", f"{show(default_budget(found)[0])} a device, unless --memory is given"),
+            (
+                "Budget",
+                f"{format_bytes(default_budget(found)[0])} a device, unless --memory is given",
+            ),
             ("Versions", ", ".join(versions)),
         ]
         print(as_text(facts))

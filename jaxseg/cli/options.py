@@ -103,12 +103,12 @@ def on_hosts(
     if not slurm and (coordinator, processes, process_id) == (None, None, None):
         yield layout(devices, mesh)
         return
-    from jaxseg.sharding import hosts
+    from jaxseg.sharding import multihost
     from jaxseg.sharding.mesh import count_devices, make_mesh
 
-    cluster = hosts.Cluster.of(coordinator, processes, process_id, slurm)
+    cluster = multihost.Cluster.of(coordinator, processes, process_id, slurm)
     sizes = parse_mesh(mesh) if mesh else None
-    with hosts.joined(cluster, count_devices(sizes, devices) if sizes else devices) as found:
+    with multihost.joined(cluster, count_devices(sizes, devices) if sizes else devices) as found:
         yield make_mesh(**sizes, devices=found) if sizes else found
 
 
@@ -133,7 +133,8 @@ def open_model(
     from jaxseg import store
     from jaxseg.recipe.overrides import Overrides
 
-    overrides, path = overrides or Overrides(), store.model_folder(path)
+    overrides = overrides or Overrides()
+    path = store.model_folder(path)
     if not path.exists():
         raise JaxsegError(f"{path} does not exist. Give a model folder or a PyTorch checkpoint.")
     if is_model_folder(path):
@@ -146,7 +147,7 @@ def open_model(
 
     require_torch()
     from jaxseg.converters.convert import convert
-    from jaxseg.converters.source import Options
+    from jaxseg.converters.loading.source import Options
 
     model, check = convert(path, Options(trust=trust, overrides=overrides), on)
     notice(f"Converted {path} for this run, and checked it {check}. `jaxseg convert` keeps it.")

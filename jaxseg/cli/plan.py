@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from jaxseg._utils.formatting import as_text
 from jaxseg.cli import options
-from jaxseg.display import as_text
 from jaxseg.errors import JaxsegError
 
 if TYPE_CHECKING:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from jaxseg._utils.formatting import printable
 from jaxseg.cli import file_flags, options
 from jaxseg.cli.recipe_flags import Axes, recipe_flags
-from jaxseg.display import printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe.overrides import Overrides
 
 if TYPE_CHECKING:
-    from jaxseg.pipeline.folder import FolderRun
-    from jaxseg.pipeline.tasks import Task
+    from jaxseg.inference.folder import FolderRun
+    from jaxseg.inference.tasks import Task
 
 
 @recipe_flags
@@ -65,9 +65,9 @@ def predict(
     if whole and overrides.window:
         raise JaxsegError("--whole and --window contradict each other. Give one.")
     with options.on_hosts(devices, mesh, coordinator, processes, process_id, slurm) as layout:
-        from jaxseg.pipeline.folder import FolderRun
-        from jaxseg.pipeline.intake import Intake
-        from jaxseg.pipeline.tasks import plan_tasks
+        from jaxseg.inference.folder import FolderRun
+        from jaxseg.inference.prepare import Intake
+        from jaxseg.inference.tasks import plan_tasks
         from jaxseg.predictor import Predictor
 
         reading = file_flags.parse_reading(series, level, nodata, input_spacing)

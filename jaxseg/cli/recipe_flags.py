@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from jaxseg import lengths
+from jaxseg._utils import lengths
 from jaxseg.cli.options import parse_shape
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Clip, Rescale

@@ -123,12 +123,12 @@ def train(
         import jax
 
         from jaxseg.store import RUN_MODEL
+        from jaxseg.training.data.holdout import Holdout
+        from jaxseg.training.data.labels import parse_label
+        from jaxseg.training.data.pairing import Pairing
         from jaxseg.training.job import Data, Learning, NewUNet, TrainingJob
-        from jaxseg.training.labels import parse_label
         from jaxseg.training.loop import Schedule
-        from jaxseg.training.pairs import Pairing
-        from jaxseg.training.run import Run
-        from jaxseg.training.split import Holdout
+        from jaxseg.training.runs.run_folder import Run
         from jaxseg.training.step import StepOptions
 
         Run.check(out, overwrite)

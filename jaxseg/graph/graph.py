@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg.ops.locality import Call, Keywords, Local, Locality, Reduction
-from jaxseg.ops.record import Placeholder
+from jaxseg.graph.locality import Call, Keywords, Local, Locality, Reduction
+from jaxseg.graph.placeholder import Placeholder
 
 
 def history(outputs: Any) -> list[Placeholder]:
@@ -75,7 +75,8 @@ class Value:
 
     def bound(self, arrays: Mapping[int, jax.Array]) -> Call:
         """The op as a function of its maps and options. `arrays` has its other inputs."""
-        op, structure = self.op, jax.tree.structure(self.args[0])
+        op = self.op
+        structure = jax.tree.structure(self.args[0])
         assert op is not None
         others = jax.tree.map(arrays.__getitem__, self.args[1:])
 

@@ -1,1 +1,1 @@
-"""Running a network on arrays: whole across the mesh if that fits, and otherwise in tiles."""
+"""From files to masks: reading, the recipe, sliding windows, streaming and folder runs."""

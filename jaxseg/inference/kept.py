@@ -13,14 +13,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxseg import private_jax
-from jaxseg.atomic import atomic
+from jaxseg._utils import private_jax
+from jaxseg._utils.atomic import atomic
+from jaxseg.engine import disk_cache
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.strategy import Workload
 from jaxseg.inference.whole import WholeProgram
 from jaxseg.models.base import require_model
 from jaxseg.models.identity import network_digest
-from jaxseg.runtime import disk_cache
 from jaxseg.sharding import transfer
 
 
@@ -33,7 +33,8 @@ class KeptProgram:
     output_shape: tuple[int, ...]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        mesh, weights = self.workload.mesh, self.workload.snapshot.weights
+        mesh = self.workload.mesh
+        weights = self.workload.snapshot.weights
         y = self.compiled(weights.on(mesh), transfer.place(x, mesh))
         return transfer.fetch(y, self.output_shape)
 
@@ -72,7 +73,8 @@ def _path(workload: Workload) -> Path | None:
     is_plain_rule = workload.rule is None or is_dataclass(workload.rule)
     if not (disk_cache.folder() and is_ours and is_plain_rule):
         return None
-    device, model = runtime.devices[0], require_model(snapshot.model, "keep")
+    device = runtime.devices[0]
+    model = require_model(snapshot.model, "keep")
     facts = (
         (network_digest(model), model.recipe.output, str(snapshot.structure)),
         (snapshot.weights.shapes(), workload.x, workload.rule),

@@ -11,22 +11,22 @@ import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
+from jaxseg._utils.lazy_array import Pixels
+from jaxseg.engine.flips import UNFLIPPED, Flips
+from jaxseg.engine.memory import explaining_exhaustion, format_bytes
+from jaxseg.engine.plan import Plan
+from jaxseg.engine.runtime import Runtime
+from jaxseg.engine.sharing import SharedPrograms
+from jaxseg.engine.tiled.compiled_pass import Progress, Sink, TiledProgram
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import kept
-from jaxseg.inference.mirrors import UNMIRRORED, Mirrors
 from jaxseg.inference.several import SeveralRunner
-from jaxseg.inference.sharing import SharedPrograms
 from jaxseg.inference.snapshot import Decision, Snapshot
 from jaxseg.inference.strategy import Choice, Workload, choose, whole_if_it_fits
 from jaxseg.inference.whole import WholeProgram
-from jaxseg.lazy import Pixels
 from jaxseg.models.base import Model, Outputs
-from jaxseg.runtime.budget import explaining_exhaustion, show
-from jaxseg.runtime.plan import Plan
-from jaxseg.runtime.runtime import Runtime
 from jaxseg.sharding.mesh import Layout
-from jaxseg.tiling.program import Progress, Sink, TiledProgram
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -46,7 +46,8 @@ class NetworkRunner:
         self._runtime = Runtime(mesh, memory, precision, halos)
         self._snapshot = Snapshot(model, self._runtime)
         self.model: Any = self._snapshot.model
-        self.precision, self.devices = precision, self._runtime.devices
+        self.precision = precision
+        self.devices = self._runtime.devices
         self._workloads = lru_cache(maxsize=64)(self._new_workload)
         self._choose = lru_cache(maxsize=32)(choose)
         self._kept = lru_cache(maxsize=32)(kept.find)
@@ -137,14 +138,14 @@ class NetworkRunner:
         workload = self._workload(self._batched(shape), _FLOAT32, None)
         return workload.is_roomy(self._runtime.budget) or bool(whole_if_it_fits(workload))
 
-    def whole_program(self, shape: Sequence[int], mirrors: Mirrors) -> WholeProgram | None:
+    def whole_program(self, shape: Sequence[int], mirrors: Flips) -> WholeProgram | None:
         """The one program for the mean logits over some mirror images, if any fits. Not public."""
         workload = self._workload(self._batched(shape), _FLOAT32, None, mirrors)
         return whole_if_it_fits(workload) if workload.x.shape == tuple(shape) else None
 
     def explaining_exhaustion(self) -> AbstractContextManager[None]:
         """Turn running out of memory into advice. Not public."""
-        smaller = show(self._runtime.budget * 0.6).replace(" ", "")
+        smaller = format_bytes(self._runtime.budget * 0.6).replace(" ", "")
         return explaining_exhaustion(
             f"Other programs may be using some. Try --memory {smaller} (in Python, "
             f'memory="{smaller}"), which gives the same answer, or use more devices.'
@@ -196,12 +197,12 @@ class NetworkRunner:
         return shape
 
     def _workload(
-        self, shape: tuple[int, ...], dtype: np.dtype, rule: Decision, mirrors: Mirrors = UNMIRRORED
+        self, shape: tuple[int, ...], dtype: np.dtype, rule: Decision, mirrors: Flips = UNFLIPPED
     ) -> Workload:
         return self._workloads(shape, dtype, rule, mirrors)
 
     def _new_workload(
-        self, shape: tuple[int, ...], dtype: np.dtype, rule: Decision, mirrors: Mirrors
+        self, shape: tuple[int, ...], dtype: np.dtype, rule: Decision, mirrors: Flips
     ) -> Workload:
         if isinstance(self.model, Model):
             fitted = self.model.fit_size(shape[1:-1])
@@ -209,7 +210,7 @@ class NetworkRunner:
                 self._told_of_padding = True
                 notice(
                     f"{self.model.why_padded(shape[1:-1])} Such inputs are padded with zeros at "
-                    f"the end, here to {by(fitted)}, and the result is cropped."
+                    f"the end, here to {format_shape(fitted)}, and the result is cropped."
                 )
             shape = (self.model.fit_batch(shape[0], fitted), *shape[1:])
         return Workload(self._snapshot, jax.ShapeDtypeStruct(shape, dtype), rule, mirrors)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxseg.engine.runtime import Runtime
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.models import layers
 from jaxseg.models.unet import UNet
-from jaxseg.runtime.runtime import Runtime
 from jaxseg.sharding import transfer
-from jaxseg.sharding.mesh import describe
+from jaxseg.sharding.mesh import format_mesh
 
 LIMIT = 1e-4
 
@@ -61,7 +61,7 @@ def self_test(devices: Sequence[jax.Device]) -> Iterator[tuple[str, float]]:
         expected = _output_and_gradient(model, x, Runtime(reference, halos="xla"))
         for halos in routes:
             runtime = Runtime(devices, halos=halos)
-            where = f"{halos} halos on {describe(runtime.mesh_for(shape).shape)}"
+            where = f"{halos} halos on {format_mesh(runtime.mesh_for(shape).shape)}"
             found = _output_and_gradient(model, x, runtime)
             for part, ours, theirs in zip(("forward", "gradient"), found, expected, strict=True):
                 yield f"{name}, {part}, {where}", _error(ours, theirs)

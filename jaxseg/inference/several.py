@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxseg.aten.io_structure import joined_inputs, split_inputs
+from jaxseg.engine.whole import Problem
+from jaxseg.engine.within_budget import within_budget
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.structure import joined_inputs, split_inputs
 from jaxseg.inference.snapshot import Snapshot
 from jaxseg.models.base import Outputs
 from jaxseg.ops.pointwise import cast
-from jaxseg.runtime.function import Problem
-from jaxseg.tiling.choice import within_budget
 
 
 class SeveralRunner:

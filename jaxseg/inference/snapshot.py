@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
-from jaxseg import private_jax
+from jaxseg._utils import private_jax
+from jaxseg.engine.padded import Outline
+from jaxseg.engine.plan import gathers_in
+from jaxseg.engine.runtime import Runtime
+from jaxseg.engine.tiled.compiled_pass import Traced
+from jaxseg.engine.weights import Weights
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.rewrites import emit
-from jaxseg.inference.padded import Outline
+from jaxseg.graph.fingerprint import fingerprint
 from jaxseg.models.base import Model, Outputs, outputs_at_any_size
-from jaxseg.ops.fingerprint import fingerprint
 from jaxseg.ops.pointwise import pointwise
-from jaxseg.ops.rows import keeping_row_maps
-from jaxseg.runtime.plan import gathers_in
-from jaxseg.runtime.runtime import Runtime
-from jaxseg.runtime.weights import Weights
-from jaxseg.tiling.program import Traced
+from jaxseg.ops.rewrites import emit
+from jaxseg.ops.row_tables import keeping_row_tables
 
 # What is done with each position's logits on the devices, such as taking the argmax.
 Decision = Callable[[jax.Array], jax.Array] | None
@@ -33,7 +33,8 @@ class Snapshot:
                 f"Predictor takes a Flax NNX model, not {type(model).__name__}. Open a model "
                 "folder with jaxseg.load, or convert a PyTorch module with jaxseg.from_torch."
             )
-        self.model, self.runtime = nnx.clone(model), runtime
+        self.model = nnx.clone(model)
+        self.runtime = runtime
         self.model.eval()
         self.has_graph = isinstance(model, Model)
         self.structure, state = nnx.split(self.model)
@@ -42,7 +43,8 @@ class Snapshot:
 
     def call(self, weights: Sequence[jax.Array], x: jax.Array, rule: Decision) -> jax.Array:
         """The network on an array or a placeholder, padded and cropped if its size needs it."""
-        exact, y = x.dtype, self.outputs(weights, [x]).heads[0]
+        exact = x.dtype
+        y = self.outputs(weights, [x]).heads[0]
         return pointwise([y], fn=lambda y: rule(y.astype(exact)) if rule else y.astype(exact))
 
     def outputs(self, weights: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> Outputs:
@@ -56,7 +58,7 @@ class Snapshot:
 
     def outline(self, x: jax.ShapeDtypeStruct, rule: Decision) -> Outline:
         """The graph at one shape, in the form that other shapes may share."""
-        with keeping_row_maps():
+        with keeping_row_tables():
             traced, preparation = self._trace(x, rule)
         return Outline(traced, fingerprint(private_jax.as_data(preparation)))
 

@@ -7,18 +7,18 @@ from functools import cached_property, partial
 
 import jax
 
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
+from jaxseg.engine.flips import UNFLIPPED, Flips, mean_over_flips
+from jaxseg.engine.memory import MAX_GPU_ELEMENTS, as_flag, format_bytes, parse_memory
+from jaxseg.engine.padded import Outline
+from jaxseg.engine.plan import Plan, gathers_in, tally
+from jaxseg.engine.tiled.compiled_pass import TiledProgram, Traced
+from jaxseg.engine.tiled.fitting import fit_tiles
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.graph import Value
-from jaxseg.inference.mirrors import UNMIRRORED, Mirrors, mean_over_mirrors
-from jaxseg.inference.padded import Outline
 from jaxseg.inference.snapshot import Decision, Snapshot
 from jaxseg.inference.whole import WholeProgram
-from jaxseg.runtime.budget import MAX_GPU_ELEMENTS, as_flag, parse_memory, show
-from jaxseg.runtime.plan import Plan, gathers_in, tally
-from jaxseg.sharding.collectives import collectives
-from jaxseg.tiling.fitting import fit_tiles
-from jaxseg.tiling.program import TiledProgram, Traced
+from jaxseg.sharding.hlo import collectives
 
 _TOO_MANY = "the whole has a tensor of 2^31 elements or more, where cuDNN is reported to fail"
 
@@ -34,10 +34,14 @@ class Workload:
         snapshot: Snapshot,
         x: jax.ShapeDtypeStruct,
         rule: Decision,
-        mirrors: Mirrors = UNMIRRORED,
+        mirrors: Flips = UNFLIPPED,
     ) -> None:
-        self.snapshot, self.runtime, self.x, self.rule = snapshot, snapshot.runtime, x, rule
-        self.mesh, self.size = self.runtime.mesh_for(x.shape), x.shape[1:-1]
+        self.snapshot = snapshot
+        self.runtime = snapshot.runtime
+        self.x = x
+        self.rule = rule
+        self.mesh = self.runtime.mesh_for(x.shape)
+        self.size = x.shape[1:-1]
         self._mirrors = mirrors
         self._whole: dict[str, WholeProgram] = {}
 
@@ -67,7 +71,8 @@ class Workload:
         halos = halos or self.runtime.halo_choices[0]
         if halos not in self._whole:
             # The graph is traced here, because that cannot be done inside the program's jit.
-            forward, weights = partial(self._forward, self.traced), self.snapshot.weights
+            forward = partial(self._forward, self.traced)
+            weights = self.snapshot.weights
             self._whole[halos] = WholeProgram(forward, weights, self.x, self.runtime, halos)
         return self._whole[halos]
 
@@ -78,7 +83,7 @@ class Workload:
             network = partial(self.snapshot.call, weights, rule=self.rule)
         else:
             network = partial(traced.graph.run, constants=traced.constants(weights))
-        return mean_over_mirrors(network, x, self._mirrors)
+        return mean_over_flips(network, x, self._mirrors)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -118,7 +123,10 @@ class Choice:
 
     @cached_property
     def plan(self) -> Plan:
-        workload, program, strategy, reason = self.workload, self.program, "whole", self.reason
+        workload = self.workload
+        program = self.program
+        strategy = "whole"
+        reason = self.reason
         if isinstance(program, TiledProgram):
             cut_axes = {a for each in program.plans for a, n in enumerate(each.counts) if n > 1}
             strategy = "stripes" if len(cut_axes) <= 1 else "streamed"
@@ -139,7 +147,7 @@ class Choice:
 
 
 def _describe_tiles(program: TiledProgram) -> str:
-    counts = [by(each.counts) for each in program.plans]
+    counts = [format_shape(each.counts) for each in program.plans]
     passes = "1 pass" if len(counts) == 1 else f"{len(counts)} passes"
     shown = counts if len(counts) <= 8 else [*counts[:8], "..."]
     return f"{passes} in overlapping tiles ({', '.join(shown)})"
@@ -152,8 +160,9 @@ def choose(workload: Workload, chunks: tuple[int, ...] | None = None) -> Choice:
     if isinstance(found, Choice):
         return found
     raise JaxsegError(
-        f"An input of {by(workload.x.shape[1:-1])} does not fit in {show(budget)} a device: "
-        f"{found}, and {_why_not_tiles(workload)}. {_remedy(workload, budget, chunks)}"
+        f"An input of {format_shape(workload.x.shape[1:-1])} does not fit in "
+        f"{format_bytes(budget)} a device: {found}, and {_why_not_tiles(workload)}. "
+        f"{_remedy(workload, budget, chunks)}"
     )
 
 
@@ -177,7 +186,7 @@ def _within(workload: Workload, budget: int, chunks: tuple[int, ...] | None) -> 
     if chunks is not None:
         found = "it is streamed from disk"
     elif is_hopeless:
-        found = f"one layer alone holds {show(workload.layer_bytes)} a device"
+        found = f"one layer alone holds {format_bytes(workload.layer_bytes)} a device"
     else:
         found = _whole_within(workload, budget)
     if isinstance(found, Choice) or workload.traced is None:
@@ -192,14 +201,15 @@ def _whole_within(workload: Workload, budget: int) -> Choice | str:
     """XLA's halos if they fit, or else manual ones, which hold less. Or else the obstacle."""
     if not workload.runtime.on_cpu and workload.map_elements >= MAX_GPU_ELEMENTS:
         return _TOO_MANY
-    reason, obstacle = "it fits, so nothing is computed twice", ""
+    reason = "it fits, so nothing is computed twice"
+    obstacle = ""
     for halos in workload.runtime.halo_choices:
         program = workload.whole(halos)
         executable = program.executable
         if executable.fits(budget, is_likely=workload.is_roomy(budget)):
             is_refused = executable.is_too_large_for_cudnn()
             return _TOO_MANY if is_refused else Choice(workload, program, reason)
-        needs = show(program.bytes_per_device)
+        needs = format_bytes(program.bytes_per_device)
         reason = f"it fits with manual halos, where XLA's need {needs} a device"
         obstacle = f"the whole needs {needs} a device"
         if executable.ran_out:
@@ -215,9 +225,8 @@ def _why_not_tiles(workload: Workload) -> str:
         return f"{name} is a module of your own, which has no graph to cut into tiles"
     if workload.gathers:
         return f"tiles do not help {workload.gathers[0]}, which needs a whole map"
-    return (
-        f"the smallest tiles do not fit beside {show(workload.snapshot.weights.nbytes)} of weights"
-    )
+    weights = format_bytes(workload.snapshot.weights.nbytes)
+    return f"the smallest tiles do not fit beside {weights} of weights"
 
 
 def _remedy(workload: Workload, budget: int, chunks: tuple[int, ...] | None) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from jaxseg.runtime.runtime import Runtime
-from jaxseg.runtime.weights import Weights
+from jaxseg.engine.runtime import Runtime
+from jaxseg.engine.weights import Weights
 from jaxseg.sharding import transfer
 
 Forward = Callable[[Sequence[jax.Array], jax.Array], jax.Array]
@@ -25,7 +25,9 @@ class WholeProgram:
         runtime: Runtime,
         halos: str,
     ) -> None:
-        self._weights, self._mesh, self.runtime = weights, runtime.mesh_for(x.shape), runtime
+        self._weights = weights
+        self._mesh = runtime.mesh_for(x.shape)
+        self.runtime = runtime
 
         def program(weights: Sequence[jax.Array], placed: jax.Array) -> jax.Array:
             y = forward(weights, transfer.trim(placed, x.shape))

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxseg import lengths
+from jaxseg._utils import lengths
+from jaxseg._utils.lazy_array import Pixels
 from jaxseg.io.axes import Wanted, letters_of
 from jaxseg.io.image import Image, microscopes_unit
-from jaxseg.lazy import Pixels
 
 _SPACINGS = ("resolution", "voxel_size", "spacing")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxseg import lengths
+from jaxseg._utils import lengths
 from jaxseg.errors import JaxsegError, notice
 
 _COLOURS = 4  # An axis no longer than this could be grey, RGB or RGBA.
@@ -132,7 +132,8 @@ def _channel_axis(
     name: str, shape: tuple[int, ...], unknown: list[int], rank: int, wanted: Wanted, is_array: bool
 ) -> int | None:
     """Which unnamed axis holds the channels. None if the file is a stack of grey slices."""
-    first, last = unknown[0], unknown[-1]
+    first = unknown[0]
+    last = unknown[-1]
     ends = sorted({first, last})
     exact = [i for i in (unknown if rank > 3 else ends) if shape[i] == wanted.channels]
     if len(exact) == 1:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxseg._utils.lazy_array import Box, Pixels, boxes
 from jaxseg.io.image import Image
-from jaxseg.lazy import Box, Pixels, boxes
 
 _SLAB_VALUES = 2**25
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jaxseg.display import printable
+from jaxseg._utils.formatting import printable
 from jaxseg.errors import JaxsegError
 
 

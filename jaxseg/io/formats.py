@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxseg.atomic import atomic
-from jaxseg.display import by, printable
+from jaxseg._utils.atomic import atomic
+from jaxseg._utils.formatting import format_shape, printable
+from jaxseg._utils.lazy_array import Box, Lazy, Pixels
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io import dicom, series
+from jaxseg.io import series
 from jaxseg.io.axes import Wanted
 from jaxseg.io.containers import HDF5_SUFFIXES, split_path
 from jaxseg.io.failures import reading
+from jaxseg.io.filetypes import dicom
 from jaxseg.io.image import DICOM_SUFFIXES, Image, is_dicom
-from jaxseg.lazy import Box, Lazy, Pixels
 
 # Suffix: the format, and the suffix that its masks get.
 _FORMATS = {
@@ -146,8 +147,9 @@ def stack_channels(images: list[Image]) -> Image:
         ours, theirs = ([image.spacing.get(a, 1) for a in "XYZ"] for image in (first, other))
         if other.shape != first.shape or not np.allclose(ours, theirs, rtol=1e-4, atol=0):
             raise JaxsegError(
-                f"{other.name} ({by(other.shape)}) is not on the same grid as {first.name} "
-                f"({by(first.shape)}). The channels of a case need one size and one spacing."
+                f"{other.name} ({format_shape(other.shape)}) is not on the same grid as "
+                f"{first.name} ({format_shape(first.shape)}). The channels of a case need one "
+                "size and one spacing."
             )
         directions = [i.affine[:3, :3] for i in (first, other) if i.affine is not None]
         if len(directions) == 2 and not np.allclose(
@@ -232,4 +234,4 @@ def write_image(
 
 
 def module(kind: str) -> Any:
-    return import_module(f"jaxseg.io.{kind}")
+    return import_module(f"jaxseg.io.filetypes.{kind}")

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxseg import lengths
-from jaxseg.display import by
+from jaxseg._utils import lengths
+from jaxseg._utils.formatting import format_shape
+from jaxseg._utils.lazy_array import Box, Pixels, whole_box
 from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted, resolve
 from jaxseg.io.failures import damaged, reading
-from jaxseg.io.places import Place
-from jaxseg.lazy import Box, Pixels, whole_box
+from jaxseg.io.georeference import Place
 from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
 
 MAX_CHANNELS = 4096
@@ -108,7 +108,8 @@ class Image:
         if 0 in self.stored.shape:
             raise JaxsegError(f"{self.name} is empty: its shape is {self.stored.shape}.")
         axes = resolve(self.name, self.stored.shape, self.axes, wanted, self.kind == "array")
-        alpha, nodata = self.alpha and "C" in axes, wanted.reading.nodata
+        alpha = self.alpha and "C" in axes
+        nodata = wanted.reading.nodata
         changes: dict[str, Any] = {
             "axes": axes,
             "alpha": alpha,
@@ -125,7 +126,9 @@ class Image:
             levels = [level._with_spacing(sizes, unit, levels[0].shape) for level in levels]
         number = wanted.reading.level or 0
         if number >= len(levels):
-            listing = ", ".join(f"{i} is {by(level.shape)}" for i, level in enumerate(levels))
+            listing = ", ".join(
+                f"{i} is {format_shape(level.shape)}" for i, level in enumerate(levels)
+            )
             raise JaxsegError(f"{self.name} has no level {number}: {listing}. Check --level.")
         # A level that the user names is read as it is, whatever spacing the recipe asks for.
         others = levels[1:] if wanted.reading.level is None else ()
@@ -191,7 +194,8 @@ class Image:
         """A coarser level, which covers the same extent. `valid` is its own mask, if it has one."""
         sizes = zip(self.axes, self.stored.shape, stored.shape, strict=True)
         factors = {axis: fine / coarse for axis, fine, coarse in sizes}
-        down, across = factors.get("Y", 1), factors.get("X", 1)
+        down = factors.get("Y", 1)
+        across = factors.get("X", 1)
         if self.valid and valid is None:
             valid = _thinned(self.valid, (down, across))
         return replace(
@@ -275,7 +279,8 @@ class Image:
         kept = self.axes.replace("-", "")
         pixels = pixels.squeeze(tuple(i for i, axis in enumerate(self.axes) if axis == "-"))
         if "C" not in kept:
-            pixels, kept = pixels[..., None], kept + "C"
+            pixels = pixels[..., None]
+            kept = kept + "C"
         pixels = pixels.transpose([kept.index(axis) for axis in self.spatial_axes + "C"])
         return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
@@ -290,8 +295,8 @@ class Image:
             if limit == MAX_PIXELS:
                 hint = " An image that is streamed may be larger."
             raise JaxsegError(
-                f"{self.name} has {by(shape)} pixels of {self.channels} channel(s). The limits "
-                f"are {limit:,} pixels and {MAX_CHANNELS:,} channels.{hint}"
+                f"{self.name} has {format_shape(shape)} pixels of {self.channels} channel(s). The "
+                f"limits are {limit:,} pixels and {MAX_CHANNELS:,} channels.{hint}"
             )
 
     def _check_memory(self) -> None:
@@ -300,9 +305,9 @@ class Image:
         needed = math.prod(self.stored.shape) * (self.dtype.itemsize + 4)  # As read, and as floats.
         if needed > psutil.virtual_memory().total:
             raise JaxsegError(
-                f"{self.name} has {by(self.shape)} pixels, which need {needed / 2**30:.0f} GiB, "
-                "more memory than this machine has. To stream it, give it and its outputs a "
-                "format such as tiled TIFF, Zarr or HDF5."
+                f"{self.name} has {format_shape(self.shape)} pixels, which need "
+                f"{needed / 2**30:.0f} GiB, more memory than this machine has. To stream it, give "
+                "it and its outputs a format such as tiled TIFF, Zarr or HDF5."
             )
 
 

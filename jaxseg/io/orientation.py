@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxseg._utils.lazy_array import Lazy, whole_box
 from jaxseg.errors import notice
 from jaxseg.io.image import Image
-from jaxseg.lazy import Lazy, whole_box
 
 
 def upright(pixels: np.ndarray, orientation: int, y: int = 0) -> np.ndarray:
@@ -23,7 +23,8 @@ def turned(image: Image, orientation: Any) -> Image:
     if orientation not in range(2, 9):
         return image
     notice("Applying the EXIF rotation: the model sees the picture upright, and so is the mask.")
-    stored, y = image.stored, image.axes.index("Y")
+    stored = image.stored
+    y = image.axes.index("Y")
     whole = whole_box(stored.shape)
     shape = upright(np.broadcast_to(0, stored.shape), orientation, y).shape
     pixels = Lazy(shape, lambda box: upright(stored[whole], orientation, y)[box])

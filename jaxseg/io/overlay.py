@@ -21,7 +21,8 @@ def overlay(image: np.ndarray, classes: np.ndarray) -> np.ndarray:
         )
     if classes.ndim == 3:
         best = np.count_nonzero(classes, axis=(1, 2)).argmax()
-        image, classes = image[best], classes[best]
+        image = image[best]
+        classes = classes[best]
     picture = _bytes(image[..., :3] if image.shape[-1] > 2 else image[..., :1].repeat(3, -1))
     edge = np.zeros(classes.shape, bool)
     width = 1 + max(classes.shape) // 1500

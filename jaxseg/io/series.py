@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxseg.display import by, few, printable
+from jaxseg._utils.formatting import abbreviate, format_shape, printable
+from jaxseg._utils.lazy_array import Box, Lazy
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.image import Image
-from jaxseg.lazy import Box, Lazy
 
 ALL = "all"
 _LISTED = 40
@@ -39,7 +39,7 @@ class Entry:
         cls, open: Callable[[], Image], shape: Sequence[int], title: str = "", inner: str = ""
     ) -> "Entry":
         names = tuple(dict.fromkeys(filter(None, (inner, title))))
-        return cls(open, names, ", ".join([*names, by(shape)]), inner, tuple(shape))
+        return cls(open, names, ", ".join([*names, format_shape(shape)]), inner, tuple(shape))
 
 
 def is_associated_name(title: str) -> bool:
@@ -62,7 +62,7 @@ def with_associated(entries: Sequence[Entry]) -> list[Entry]:
 def scans(entries: Sequence[Entry]) -> dict[int, Entry]:
     """The images that count, by their numbers in the listing."""
     if left_out := [entry.names[-1] for entry in entries if entry.is_associated]:
-        notice(f"Leaving out a slide's {printable(few(left_out))}. --series can pick one.")
+        notice(f"Leaving out a slide's {printable(abbreviate(left_out))}. --series can pick one.")
     return {number: entry for number, entry in enumerate(entries, 1) if not entry.is_associated}
 
 

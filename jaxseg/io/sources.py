@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from jaxseg.display import printable
-from jaxseg.io import dicom, formats, places
-from jaxseg.io.cases import Case
+from jaxseg._utils.formatting import printable
+from jaxseg.io import formats, georeference
+from jaxseg.io.discovery import Case
 from jaxseg.io.failures import reading
+from jaxseg.io.filetypes import dicom
 from jaxseg.io.image import is_dicom
 
 _DATA_FILE = re.compile(
@@ -34,13 +35,15 @@ def _sources(path: Path) -> list[Path]:
         if formats.suffix(path) in (".mhd", ".nhdr"):
             return [path, *_detached_pixels(path)]
         if formats.suffix(path) == ".vrt":
-            from jaxseg.io.gdal import mosaic_files
+            from jaxseg.io.filetypes.gdal import mosaic_files
 
-            return [file for one in mosaic_files(path) for file in (one, *places.sidecars_of(one))]
+            return [
+                file for one in mosaic_files(path) for file in (one, *georeference.sidecars_of(one))
+            ]
         if kind == "tiff":
-            return [path, *places.sidecars_of(path), *_other_ome_files(path)]
+            return [path, *georeference.sidecars_of(path), *_other_ome_files(path)]
         is_map = kind in ("picture", "gdal")
-        return [path, *places.sidecars_of(path)] if is_map else [path]
+        return [path, *georeference.sidecars_of(path)] if is_map else [path]
 
 
 def _detached_pixels(header: Path) -> list[Path]:

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxseg.display import as_html, as_text, by
+from jaxseg._utils.formatting import as_html, as_text, format_shape
+from jaxseg.aten.io_structure import assembled
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.structure import assembled
 from jaxseg.ops.pointwise import cast
-from jaxseg.ops.rows import pad
+from jaxseg.ops.row_tables import pad
 from jaxseg.recipe import Recipe
 
 
@@ -51,7 +51,9 @@ class Model(nnx.Module):
     """A network built only from `ops`, so that it emits its graph when given a placeholder."""
 
     def __init__(self, in_channels: int, classes: int, spatial_dims: int) -> None:
-        self.in_channels, self.classes, self.spatial_dims = in_channels, classes, spatial_dims
+        self.in_channels = in_channels
+        self.classes = classes
+        self.spatial_dims = spatial_dims
         self.recipe = Recipe()
         self._source = "{}"  # As text, because jit hashes a module's static attributes.
 
@@ -71,7 +73,8 @@ class Model(nnx.Module):
                 "parts of it with dataclasses.replace(model.recipe, ...)."
             )
         if name == "source":  # NNX would take the dict for a submodule.
-            name, value = "_source", json.dumps(value)
+            name = "_source"
+            value = json.dumps(value)
         super().__setattr__(name, value)
 
     def facts(self) -> list[tuple[str, str]]:
@@ -128,7 +131,7 @@ class Model(nnx.Module):
 
     def why_padded(self, spatial: Sequence[int]) -> str:
         """A sentence on a size that `fit_size` changes."""
-        return f"This model does not take {by(spatial)}."
+        return f"This model does not take {format_shape(spatial)}."
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
         """`batch` if the network takes that many examples at once, or else a number it takes."""
@@ -188,3 +191,17 @@ def require_model(model: nnx.Module, action: str) -> Model:
             "nnx.state can be saved with Orbax."
         )
     return model
+
+
+def named_weights(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """Every parameter and buffer by its dotted name, which for a converted graph is PyTorch's."""
+    return {
+        weight_name(path): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+    }
+
+
+def weight_name(path: tuple[object, ...]) -> str:
+    """The dotted name of a path in a model's state. An imported model's table adds no level."""
+    return ".".join(str(part) for part in path if part != "tensors_by_name")

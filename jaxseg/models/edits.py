@@ -14,11 +14,10 @@ from flax import nnx
 
 from jaxseg.errors import JaxsegError
 from jaxseg.models import layers
-from jaxseg.models.base import Model
+from jaxseg.models.base import Model, weight_name
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.imported import Imported
 from jaxseg.models.unet import UNet, UNetConfig
-from jaxseg.models.weights import weight_name
 
 # These do not change what a network computes in eval mode, or are stored in their own way.
 _UNCOMPARED = ("use_running_average", "rngs", "recipe", "_source", "config", "classes")

@@ -16,7 +16,8 @@ class Ensemble(Model):
     def __init__(self, members: Sequence[Model]) -> None:
         first = members[0]
         super().__init__(first.in_channels, first.classes, first.spatial_dims)
-        self.recipe, self.source = first.recipe, first.source
+        self.recipe = first.recipe
+        self.source = first.source
         self.members = nnx.List(members)
 
     def __call__(self, x: jax.Array) -> jax.Array:

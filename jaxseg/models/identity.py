@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from flax import nnx
 
-from jaxseg.identity import digest
+from jaxseg._utils.digests import digest
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.imported import Imported
 from jaxseg.models.unet import UNet

@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
+from jaxseg.aten import guards, paths
+from jaxseg.aten.context import Context
+from jaxseg.aten.interpreter import Interpreter
+from jaxseg.aten.schema import Mode, Ref, StoredGraph, StoredModel, TrainingRecord
 from jaxseg.errors import JaxsegError
-from jaxseg.graph import guards, paths
-from jaxseg.graph.context import Context
-from jaxseg.graph.interpret import Interpreter
-from jaxseg.graph.program import Mode, Program, Ref, StoredGraph, TrainingRecord
-from jaxseg.graph.rewrites import optimised
+from jaxseg.graph.placeholder import Placeholder, recording_gradients
 from jaxseg.models.base import Model, Outputs
 from jaxseg.ops.pointwise import cast
-from jaxseg.ops.record import Placeholder, recording_gradients
+from jaxseg.ops.rewrites import optimised
 
 
 class Constant(nnx.Variable):
@@ -34,7 +34,7 @@ class Imported(Model):
     and the input's size between a mode's graphs.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: StoredModel) -> None:
         super().__init__(program.traced[1], program.classes, len(program.traced) - 2)
         self.program = program
         self.use_running_average = True
@@ -97,7 +97,8 @@ class Imported(Model):
         number = self._mode.graph_number(x.shape[:-1])
         if number is None:
             raise self._refusal(x.shape[:-1])
-        is_training, record = not self.use_running_average, self.training_record
+        is_training = not self.use_running_average
+        record = self.training_record
         if is_training and record and record.refusal:
             raise JaxsegError(
                 f"In train mode this model would differ from PyTorch. {record.refusal} To predict "
@@ -106,7 +107,8 @@ class Imported(Model):
         # A gradient's operands would only burden the tiles of a prediction.
         differentiable = recording_gradients.value or not isinstance(x, Placeholder)
         graph = self._mode.graphs[number]
-        run, heads = self._interpreter(graph, dtype, differentiable), self._heads(graph)
+        run = self._interpreter(graph, dtype, differentiable)
+        heads = self._heads(graph)
         wanted = list(dict.fromkeys([*heads, *graph.outputs.values()]))
         tensors = {name: variable.get_value() for name, variable in self.tensors_by_name.items()}
         found, written = optimised(lambda x: run([x, *others], tensors, wanted), x)
@@ -119,7 +121,8 @@ class Imported(Model):
 
     def _heads(self, graph: StoredGraph) -> list[Ref]:
         """Deep supervision belongs to the output that was the main one at conversion."""
-        name, first = self.recipe.output, self.program.eval.graphs[0]
+        name = self.recipe.output
+        first = self.program.eval.graphs[0]
         if name is None or first.outputs[name] == first.output:
             return [graph.output, *graph.auxiliary]
         if name not in graph.outputs:
@@ -153,7 +156,8 @@ class Imported(Model):
     def architecture(self) -> str:
         first, *others = self.program.eval.graphs
         branches = f", and {len(others)} more for other sizes" if others else ""
-        return f"a graph of {len(first.nodes)} ops, captured at {by(self.traced_size)}{branches}"
+        size = format_shape(self.traced_size)
+        return f"a graph of {len(first.nodes)} ops, captured at {size}{branches}"
 
     def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
         """Follow `nnx.view`."""
@@ -184,15 +188,16 @@ class Imported(Model):
             raise self._not_captured(size)
         if fitted := self._nearest(size, larger=True):
             return fitted
-        window = by(self._nearest(size, larger=False) or self.traced_size)
+        window = format_shape(self._nearest(size, larger=False) or self.traced_size)
         raise JaxsegError(
-            f"This model does not take {by(spatial)} or anything larger{self._evidence(size)}. "
-            f"It takes {window}: run it in windows, with --window {window}."
+            f"This model does not take {format_shape(spatial)} or anything "
+            f"larger{self._evidence(size)}. It takes {window}: run it in windows, with --window "
+            f"{window}."
         )
 
     def why_padded(self, spatial: Sequence[int]) -> str:
         size = (self.program.traced[0], *spatial)
-        return f"This model does not take {by(spatial)}{self._evidence(size)}."
+        return f"This model does not take {format_shape(spatial)}{self._evidence(size)}."
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
         size = (batch, *spatial)
@@ -257,12 +262,12 @@ class Imported(Model):
                 f"Use a batch of {', '.join(map(str, batches[:8]))}."
             )
         near = [self._nearest(size, larger) for larger in (False, True)]
-        working = [by(each) for each in dict.fromkeys([*near, self.traced_size]) if each]
+        working = [format_shape(each) for each in dict.fromkeys([*near, self.traced_size]) if each]
         return JaxsegError(
-            f"{cause}, and what the model does at {by(size[1:])} was not captured. Sizes that "
-            f"work include {', '.join(working)}. Convert it again with --input-shape "
-            f"{by((self.in_channels, *size[1:]))} (in Python, input_shape), or run it in windows, "
-            f"with --window {working[0]}."
+            f"{cause}, and what the model does at {format_shape(size[1:])} was not captured. "
+            f"Sizes that work include {', '.join(working)}. Convert it again with --input-shape "
+            f"{format_shape((self.in_channels, *size[1:]))} (in Python, input_shape), or run it "
+            f"in windows, with --window {working[0]}."
         )
 
     def _refusal(self, size: Sequence[int]) -> JaxsegError:
@@ -270,12 +275,12 @@ class Imported(Model):
         fitted = self.fit_size(size[1:])
         if fitted != tuple(size[1:]):
             return JaxsegError(
-                f"{self.why_padded(size[1:])} Pad the input to {by(fitted)}, or use "
+                f"{self.why_padded(size[1:])} Pad the input to {format_shape(fitted)}, or use "
                 "jaxseg.Predictor, which pads and crops."
             )
         if not self._fails_in_pytorch(size):
             return self._not_captured(size)
         return JaxsegError(
-            f"This model does not take a batch of {size[0]} at {by(fitted)}"
+            f"This model does not take a batch of {size[0]} at {format_shape(fitted)}"
             f"{self._evidence(size)}. Use a batch of {self.program.traced[0]}."
         )

@@ -28,12 +28,12 @@ import numpy as np
 from flax import nnx
 
 from jaxseg.errors import JaxsegError
+from jaxseg.graph.placeholder import Placeholder
 from jaxseg.ops import norm
 from jaxseg.ops.conv import conv, conv_transpose
 from jaxseg.ops.pool import adaptive_avg_pool, avg_pool, max_pool
-from jaxseg.ops.record import Placeholder
 from jaxseg.ops.resize import resize
-from jaxseg.ops.rows import centre, pad
+from jaxseg.ops.row_tables import centre, pad
 from jaxseg.ops.shuffle import pixel_shuffle
 from jaxseg.ops.stencil import Sizes, Stencil
 from jaxseg.sharding import annotate
@@ -119,20 +119,22 @@ class Conv(nnx.Module):
         rngs: nnx.Rngs | None,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
-        self.window = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
-        self.groups, self.padding_mode = groups, padding_mode
-        shape = (out_channels, in_channels // groups, *self.window.size)
+        self.stencil = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
+        self.groups = groups
+        self.padding_mode = padding_mode
+        shape = (out_channels, in_channels // groups, *self.stencil.size)
         self.weight = _uniform(shape, math.prod(shape[1:]), rngs)
         self.bias = _uniform([out_channels], math.prod(shape[1:]), rngs) if bias else None
 
     def __call__(self, *inputs: jax.Array) -> jax.Array:
-        window = self.window
-        _check_input(self, inputs[0], len(window.size))
+        stencil = self.stencil
+        _check_input(self, inputs[0], len(stencil.size))
         if self.padding_mode != "zeros":
-            inputs = tuple(pad(x, window.padding, self.padding_mode) for x in inputs)
-            window = window.unpadded()
-        weight, bias = _value(self.weight), _value(self.bias)
-        return conv(inputs, weight, bias, window=window, groups=self.groups)
+            inputs = tuple(pad(x, stencil.padding, self.padding_mode) for x in inputs)
+            stencil = stencil.unpadded()
+        weight = _value(self.weight)
+        bias = _value(self.bias)
+        return conv(inputs, weight, bias, stencil=stencil, groups=self.groups)
 
 
 class ConvTranspose(nnx.Module):
@@ -154,16 +156,18 @@ class ConvTranspose(nnx.Module):
         rngs: nnx.Rngs | None,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
-        self.window = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
-        self.groups, self.output_padding = groups, output_padding
-        shape = (in_channels, out_channels // groups, *self.window.size)
+        self.stencil = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
+        self.groups = groups
+        self.output_padding = output_padding
+        shape = (in_channels, out_channels // groups, *self.stencil.size)
         self.weight = _uniform(shape, math.prod(shape[1:]), rngs)
         self.bias = _uniform([out_channels], math.prod(shape[1:]), rngs) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        _check_input(self, x, len(self.window.size))
-        weight, bias = _value(self.weight), _value(self.bias)
-        return conv_transpose(x, weight, bias, self.window, self.output_padding, self.groups)
+        _check_input(self, x, len(self.stencil.size))
+        weight = _value(self.weight)
+        bias = _value(self.bias)
+        return conv_transpose(x, weight, bias, self.stencil, self.output_padding, self.groups)
 
 
 class BatchNorm(nnx.Module):
@@ -173,7 +177,8 @@ class BatchNorm(nnx.Module):
     """
 
     def __init__(self, channels: int, *, eps: float = 1e-5, momentum: float = 0.1) -> None:
-        self.eps, self.momentum = eps, momentum
+        self.eps = eps
+        self.momentum = momentum
         self.use_running_average = False
         self.weight = nnx.Param(_filled([channels], 1))
         self.bias = nnx.Param(_filled([channels], 0))
@@ -182,11 +187,14 @@ class BatchNorm(nnx.Module):
         self.num_batches_tracked = nnx.BatchStat(_filled([], 0, np.int32))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight, bias = _value(self.weight), _value(self.bias)
-        mean, variance = _value(self.running_mean), _value(self.running_var)
+        weight = _value(self.weight)
+        bias = _value(self.bias)
+        mean = _value(self.running_mean)
+        variance = _value(self.running_var)
         if self.use_running_average:
             return norm.frozen_norm(x, mean, variance, weight, bias, self.eps)
-        stats, count = norm.batch_moments(x), norm.batch_count(x)
+        stats = norm.batch_moments(x)
+        count = norm.batch_count(x)
         mean, variance = norm.running_averages(mean, variance, stats, count, self.momentum)
         self.running_mean.set_value(mean)
         self.running_var.set_value(variance)
@@ -207,7 +215,8 @@ class GroupNorm(nnx.Module):
         self, groups: int, channels: int, *, eps: float = 1e-5, affine: bool = True
     ) -> None:
         _check_groups(groups, channels)
-        self.groups, self.eps = groups, eps
+        self.groups = groups
+        self.eps = eps
         self.weight = nnx.Param(_filled([channels], 1)) if affine else None
         self.bias = nnx.Param(_filled([channels], 0)) if affine else None
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
 from jaxseg.errors import JaxsegError
 from jaxseg.models import layers
 from jaxseg.models.base import Model
@@ -167,7 +167,9 @@ class UNet(Model):
             up_widths=tuple(up_widths or skips),
         )
 
-        self.encoder, self.ups, self.decoder = nnx.List[Any](), nnx.List[Any](), nnx.List[Any]()
+        self.encoder = nnx.List[Any]()
+        self.ups = nnx.List[Any]()
+        self.decoder = nnx.List[Any]()
         channels = in_channels
         for level, pair in enumerate(blocks[:levels]):
             stride = 2 if level and down == "conv" else 1
@@ -217,7 +219,7 @@ class UNet(Model):
         if any(self._output(extent) < 1 for extent in shape[1:-1]):
             least = next(n for n in range(min(shape[1:-1]), 2**31) if self._output(n) > 0)
             raise JaxsegError(
-                f"An input of {by(shape[1:-1])} is too small for this U-Net of "
+                f"An input of {format_shape(shape[1:-1])} is too small for this U-Net of "
                 f"{len(self.encoder)} levels. Each side must be at least {least}."
             )
 

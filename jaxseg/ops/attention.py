@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxseg.ops.locality import Local
+from jaxseg.graph.locality import Local
+from jaxseg.ops.declare import op
 from jaxseg.ops.numerics import precision, widened
-from jaxseg.ops.record import op
 from jaxseg.sharding.annotate import constrain
-from jaxseg.sharding.halo import on_blocks
+from jaxseg.sharding.halo import on_shards
 
 # The most scores to hold at once.
 _CHUNK = 2**24
@@ -153,7 +153,7 @@ def attention(
         return attend_by_heads(blocks[0], *given, heads=heads, scale=scale, fills=fills)
 
     with jax.named_scope("attention"):
-        return on_blocks(work, q.shape[1:-1], [q], per_example=whole)
+        return on_shards(work, q.shape[1:-1], [q], per_example=whole)
 
 
 @op(locality=Local())
@@ -185,4 +185,4 @@ def window_attention(
         y = jax.lax.map(one_window, rows, batch_size=len(rows[0]) // chunks)
         return y[:count].reshape(blocks[2].shape)
 
-    return on_blocks(work, q.shape[1:-1], [q, k, v, code], [bias])
+    return on_shards(work, q.shape[1:-1], [q, k, v, code], [bias])

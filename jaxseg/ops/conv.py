@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.errors import JaxsegError
+from jaxseg.graph.fingerprint import Alike
+from jaxseg.graph.locality import Sliding, Span
 from jaxseg.ops import cpu
+from jaxseg.ops.declare import jitted, op
 from jaxseg.ops.direct import direct
-from jaxseg.ops.fingerprint import Alike
-from jaxseg.ops.locality import Sliding, Span
+from jaxseg.ops.halo.exchange import slide
+from jaxseg.ops.halo.route import Layer, Route, choose_route, count_halo, is_widely_dilated
+from jaxseg.ops.halo.target import Target, for_each_platform, likely_target
 from jaxseg.ops.numerics import widened
-from jaxseg.ops.record import jitted, op
-from jaxseg.ops.route import Layer, Route, choose_route, count_halo, is_widely_dilated
-from jaxseg.ops.rows import pad, pick
+from jaxseg.ops.row_tables import pad, pick
 from jaxseg.ops.shuffle import depth_to_space
-from jaxseg.ops.slide import slide
 from jaxseg.ops.stencil import Sizes, Stencil, per_axis, splits
-from jaxseg.ops.target import Target, for_each_platform, likely_target
 from jaxseg.sharding.annotate import constrain, mesh_sizes, shard_counts
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -39,7 +40,7 @@ def conv(
     weight: jax.Array,
     bias: jax.Array | None,
     *,
-    window: Stencil,
+    stencil: Stencil,
     groups: int = 1,
     after: Activation | None = None,
 ) -> jax.Array:
@@ -47,9 +48,9 @@ def conv(
     channels = sum(x.shape[-1] for x in parts)
     if channels != weight.shape[1] * groups:
         raise JaxsegError(f"A conv for {weight.shape[1] * groups} channels was given {channels}.")
-    window.output(parts[0].shape[1:-1])
+    stencil.output(parts[0].shape[1:-1])
     shape = (*parts[0].shape[:-1], channels)
-    layer = Layer("conv", shape, window, groups=groups, outputs=len(weight))
+    layer = Layer("conv", shape, stencil, groups=groups, outputs=len(weight))
     count_halo(layer, mesh_sizes(), likely_target())
     # Each layer brings an activation of its own making, and yet alike ones are traced only once.
     return _conv(parts, weight, bias, layer=layer, after=Alike(after))
@@ -89,11 +90,11 @@ def _routed(
     """`finish(convolution, bias)`. `kernel` is `(*window, inputs, outputs)`."""
 
     def on_device(
-        maps: Sequence[jax.Array], window: Stencil, kernel: jax.Array, bias: jax.Array | None
+        maps: Sequence[jax.Array], stencil: Stencil, kernel: jax.Array, bias: jax.Array | None
     ) -> jax.Array:
         if target.cpu_kernels:
-            return cpu.convolve(maps, kernel, bias, window, layer.groups, finish)
-        return finish(direct(maps, kernel, window, layer.groups), bias)
+            return cpu.convolve(maps, kernel, bias, stencil, layer.groups, finish)
+        return finish(direct(maps, kernel, stencil, layer.groups), bias)
 
     route = choose_route(layer, mesh_sizes(), target)
     if route is Route.SHIFTED:
@@ -105,15 +106,17 @@ def _shifted(
     parts: Sequence[jax.Array], kernel: jax.Array, layer: Layer, target: Target
 ) -> jax.Array:
     """Convolve with one slice of the kernel at a time, and move each result to where it belongs."""
-    window, counts = layer.window, shard_counts(len(layer.shape))
-    axis = next(filter(is_widely_dilated, splits(layer.shape, window, counts))).axis
-    extent, outputs = layer.shape[axis + 1], window.output(layer.shape[1:-1])[axis]
-    read = window.reads(Span(np.arange(outputs), 1), axis)
-    sources = np.where(read.inside(extent), read.rows, -1)[:, :: window.dilation[axis]]
-    size = tuple(1 if i == axis else taps for i, taps in enumerate(window.size))
-    flat = replace(layer, window=replace(window.padded(axis, 0, 0), size=size))
+    stencil = layer.stencil
+    counts = shard_counts(len(layer.shape))
+    axis = next(filter(is_widely_dilated, splits(layer.shape, stencil, counts))).axis
+    extent = layer.shape[axis + 1]
+    outputs = stencil.output(layer.shape[1:-1])[axis]
+    read = stencil.reads(Span(np.arange(outputs), 1), axis)
+    sources = np.where(read.inside(extent), read.rows, -1)[:, :: stencil.dilation[axis]]
+    size = tuple(1 if i == axis else taps for i, taps in enumerate(stencil.size))
+    flat = replace(layer, stencil=replace(stencil.padded(axis, 0, 0), size=size))
     terms = []
-    for piece, rows in zip(jnp.split(kernel, window.size[axis], axis), sources.T, strict=True):
+    for piece, rows in zip(jnp.split(kernel, stencil.size[axis], axis), sources.T, strict=True):
         y = _routed(parts, piece, None, flat, lambda y, bias: y, target)
         terms.append(pick(y, axis + 1, rows))
     return reduce(jnp.add, terms)
@@ -123,7 +126,7 @@ def conv_transpose(
     x: jax.Array,
     weight: jax.Array,
     bias: jax.Array | None,
-    window: Stencil,
+    stencil: Stencil,
     output_padding: Sizes = 0,
     groups: int = 1,
 ) -> jax.Array:
@@ -132,24 +135,30 @@ def conv_transpose(
     XLA's own form, by `lhs_dilation`, gathers for the weight's gradient, and on jax 0.10 has
     wrong gradients on tiny maps.
     """
-    dims, stride = x.ndim - 2, window.stride
-    taps = [-(-reach // step) for reach, step in zip(window.reach, stride, strict=True)]
-    spread = zip(taps, stride, window.reach, window.dilation, strict=True)
+    dims = x.ndim - 2
+    stride = stencil.stride
+    taps = [ceil_div(reach, step) for reach, step in zip(stencil.reach, stride, strict=True)]
+    spread = zip(taps, stride, stencil.reach, stencil.dilation, strict=True)
     zeros = [(0, count * step - reach, gap - 1) for count, step, reach, gap in spread]
     kernel = lax.pad(weight, jnp.zeros((), weight.dtype), [(0, 0, 0), (0, 0, 0), *zeros])
-    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
+    inputs = weight.shape[0] // groups
+    outputs = weight.shape[1]
     kernel = kernel.reshape(groups, inputs, outputs, *np.ravel([taps, stride], order="F"))
-    tap_axes, phase_axes = range(3, kernel.ndim, 2), range(4, kernel.ndim, 2)
+    tap_axes = range(3, kernel.ndim, 2)
+    phase_axes = range(4, kernel.ndim, 2)
     kernel = jnp.flip(kernel, tap_axes).transpose(0, *phase_axes, 2, 1, *tap_axes)
     if bias is not None:
         bias = jnp.tile(bias.reshape(groups, 1, outputs), (1, math.prod(stride), 1)).ravel()
 
-    sides, crops = [], []
+    sides = []
+    crops = []
     for axis, extra in enumerate(per_axis(output_padding, dims)):
-        (first, cut), step, extent = window.padding[axis], stride[axis], x.shape[axis + 1]
-        stop = (extent - 1) * step + window.reach[axis] - cut + extra
-        sides.append((taps[axis] - 1 - first // step, -(-stop // step) - extent))
+        first, cut = stencil.padding[axis]
+        step = stride[axis]
+        extent = x.shape[axis + 1]
+        stop = (extent - 1) * step + stencil.reach[axis] - cut + extra
+        sides.append((taps[axis] - 1 - first // step, ceil_div(stop, step) - extent))
         crops.append((-(first % step), -(-stop % step)))
     plain = Stencil.of(dims, taps, padding=sides)
-    y = conv([x], kernel.reshape(-1, inputs, *taps), bias, window=plain, groups=groups)
+    y = conv([x], kernel.reshape(-1, inputs, *taps), bias, stencil=plain, groups=groups)
     return pad(depth_to_space(y, factors=stride, groups=groups), crops) if max(stride) > 1 else y

@@ -19,13 +19,13 @@ def pieces(parts: Sequence[jax.Array], kernel: jax.Array) -> list[tuple[jax.Arra
 
 
 def direct(
-    parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil, groups: int = 1
+    parts: Sequence[jax.Array], kernel: jax.Array, stencil: Stencil, groups: int = 1
 ) -> jax.Array:
     """`kernel` is `(*window, inputs, outputs)`."""
-    axes = "DHW"[-len(window.size) :]
-    # XLA copies a block to join its halo, and would hold the copies of all the parts at once.
+    axes = "DHW"[-len(stencil.size) :]
+    # XLA copies a shard to join its halo, and would hold the copies of all the parts at once.
     is_split = max(shard_counts(parts[0].ndim)[1:-1]) > 1
-    in_turn = len(parts) > 2 and is_split and max(window.size) > 1
+    in_turn = len(parts) > 2 and is_split and max(stencil.size) > 1
     total = None
     for x, piece in pieces(parts, kernel):
         if in_turn and total is not None:
@@ -33,9 +33,9 @@ def direct(
         y = lax.conv_general_dilated(
             x,
             piece,
-            window_strides=window.stride,
-            padding=window.padding,
-            rhs_dilation=window.dilation,
+            window_strides=stencil.stride,
+            padding=stencil.padding,
+            rhs_dilation=stencil.dilation,
             dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
             feature_group_count=groups,
             precision=convolution_precision(),

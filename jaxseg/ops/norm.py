@@ -11,7 +11,7 @@ from jaxseg.errors import JaxsegError
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import affine, apply, pointwise
 from jaxseg.ops.reduce import moments, reduce_space
-from jaxseg.ops.rows import keeps_row_maps
+from jaxseg.ops.row_tables import keeps_row_tables
 
 Vector = jax.Array | None
 
@@ -66,14 +66,14 @@ def batch_moments(x: jax.Array) -> jax.Array:
             f"Batch norm in training needs more than one value a channel, but a map is {x.shape}. "
             "Use a larger batch or input, or put the model in eval mode."
         )
-    if keeps_row_maps(x):
+    if keeps_row_tables(x):
         return apply(moments(x), _positions(x), fn=_over_batch)
     return apply(moments(x), fn=_over_batch)
 
 
 def batch_count(x: jax.Array) -> Any:
     """How many values those are taken from."""
-    return apply(_positions(x), fn=jnp.sum) if keeps_row_maps(x) else math.prod(x.shape[:-1])
+    return apply(_positions(x), fn=jnp.sum) if keeps_row_tables(x) else math.prod(x.shape[:-1])
 
 
 def _positions(x: jax.Array) -> jax.Array:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxseg.ops.fingerprint import Alike
-from jaxseg.ops.locality import Local
-from jaxseg.ops.record import jitted, op
+from jaxseg.graph.fingerprint import Alike
+from jaxseg.graph.locality import Local
+from jaxseg.ops.declare import jitted, op
 from jaxseg.sharding.annotate import constrain, replicate
 
 

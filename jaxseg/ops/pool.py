@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxseg.ops.locality import Sliding
+from jaxseg._utils.arithmetic import ceil_div
+from jaxseg._utils.resize_tables import area
+from jaxseg.graph.locality import Sliding
+from jaxseg.ops.declare import op
+from jaxseg.ops.halo.exchange import slide
+from jaxseg.ops.halo.route import Layer
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import activate, pointwise
-from jaxseg.ops.record import op
 from jaxseg.ops.reduce import project, reduce_space
-from jaxseg.ops.route import Layer
-from jaxseg.ops.rows import RowMap, pick, remap, unchanged
-from jaxseg.ops.slide import slide
-from jaxseg.ops.stencil import Sizes, Stencil, checked, per_axis, taps
-from jaxseg.resize_tables import area
+from jaxseg.ops.row_tables import RowTable, apply_row_table, pick, unchanged
+from jaxseg.ops.stencil import Sizes, Stencil, checked_rows, per_axis, taps
 
 # Up to this many rows a bin, a pool reads its rows one by one.
 _FEW_TAPS = 8
@@ -36,15 +37,15 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> jax.Array:
     """The maximum of each window, with PyTorch's arguments."""
-    window = Stencil.of(x.ndim - 2, size, stride or size, padding, dilation)
-    return max_over(x, rounded_up(window, x) if ceil_mode else window)
+    stencil = Stencil.of(x.ndim - 2, size, stride or size, padding, dilation)
+    return max_over(x, rounded_up(stencil, x) if ceil_mode else stencil)
 
 
-def max_over(x: jax.Array, window: Stencil) -> jax.Array:
+def max_over(x: jax.Array, stencil: Stencil) -> jax.Array:
     """`max_pool`, given its window."""
-    if window == Stencil.of(x.ndim - 2, x.shape[1:-1], window.stride):
+    if stencil == Stencil.of(x.ndim - 2, x.shape[1:-1], stencil.stride):
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="max")
-    return window_max(x, window=window, fill=-math.inf)
+    return sliding_max(x, stencil=stencil, fill=-math.inf)
 
 
 def avg_pool(
@@ -56,53 +57,55 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> jax.Array:
     """The mean of each window, with PyTorch's arguments."""
-    window = Stencil.of(x.ndim - 2, size, stride or size, padding)
-    return mean_over(x, rounded_up(window, x) if ceil_mode else window, count_include_pad)
+    stencil = Stencil.of(x.ndim - 2, size, stride or size, padding)
+    return mean_over(x, rounded_up(stencil, x) if ceil_mode else stencil, count_include_pad)
 
 
-def mean_over(x: jax.Array, window: Stencil, count_include_pad: bool) -> jax.Array:
+def mean_over(x: jax.Array, stencil: Stencil, count_include_pad: bool) -> jax.Array:
     """`avg_pool`, given its window."""
     spatial = x.shape[1:-1]
-    if window == Stencil.of(len(spatial), spatial, window.stride):
+    if stencil == Stencil.of(len(spatial), spatial, stencil.stride):
         return adaptive_avg_pool(x, 1)
-    size = window.output(spatial)
-    bins = [_bins(window, axis, spatial, count_include_pad) for axis in range(len(spatial))]
+    size = stencil.output(spatial)
+    bins = [_bins(stencil, axis, spatial, count_include_pad) for axis in range(len(spatial))]
     # The gradient of a sliding sum costs a whole window at every position, whatever the stride.
-    if max(window.size) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
+    if max(stencil.size) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
         tables = [
-            RowMap(rows.clip(0, extent - 1), ((rows >= 0) & (rows < extent)) / counted)
+            RowTable(rows.clip(0, extent - 1), ((rows >= 0) & (rows < extent)) / counted)
             for (rows, counted), extent in zip(bins, spatial, strict=True)
         ]
         return project(x, tables=tuple(tables))
-    y = window_mean(x, window=window)
-    for axis, ((_, counted), width) in enumerate(zip(bins, window.size, strict=True)):
+    y = sliding_mean(x, stencil=stencil)
+    for axis, ((_, counted), width) in enumerate(zip(bins, stencil.size, strict=True)):
         if (counted != width).any():
             rows = np.arange(size[axis])[:, None]
-            y = remap(y, axis=axis + 1, rows=RowMap(rows, width / counted))
+            y = apply_row_table(y, axis=axis + 1, rows=RowTable(rows, width / counted))
         else:
             y = unchanged(y, axis + 1)
     return y
 
 
 def _bins(
-    window: Stencil, axis: int, spatial: Sequence[int], count_include_pad: bool
+    stencil: Stencil, axis: int, spatial: Sequence[int], count_include_pad: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows of each window along an axis, padding included, and how many of them count."""
-    margin, width = window.padding[axis][0], window.size[axis]
-    starts = np.arange(window.output(spatial)[axis])[:, None] * window.stride[axis] - margin
+    margin = stencil.padding[axis][0]
+    width = stencil.size[axis]
+    starts = np.arange(stencil.output(spatial)[axis])[:, None] * stencil.stride[axis] - margin
     low = -margin if count_include_pad else 0
     counted = np.minimum(starts + width, spatial[axis] - low) - np.maximum(starts, low)
     return starts + np.arange(width), counted
 
 
-def rounded_up(window: Stencil, x: jax.Array) -> Stencil:
+def rounded_up(stencil: Stencil, x: jax.Array) -> Stencil:
     """PyTorch's `ceil_mode`, as more padding at the end."""
     for axis, extent in enumerate(x.shape[1:-1]):
-        (before, after), step = window.padding[axis], window.stride[axis]
-        span = extent + before + after - window.reach[axis]
-        if -(-span // step) * step < extent + before:  # The last window must start inside.
-            window = window.padded(axis, before, after + -span % step)
-    return window
+        before, after = stencil.padding[axis]
+        step = stencil.stride[axis]
+        span = extent + before + after - stencil.reach[axis]
+        if ceil_div(span, step) * step < extent + before:  # The last window must start inside.
+            stencil = stencil.padded(axis, before, after + -span % step)
+    return stencil
 
 
 def _wins(new: jax.Array, best: jax.Array) -> jax.Array:
@@ -115,59 +118,66 @@ def _larger(best: jax.Array, new: jax.Array) -> jax.Array:
 
 
 @op(locality=Sliding())
-def window_max(x: jax.Array, *, window: Stencil, fill: float) -> jax.Array:
+def sliding_max(x: jax.Array, *, stencil: Stencil, fill: float) -> jax.Array:
     """The maximum of each window. `reduce_window` would gather tiny maps."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
-        (y,) = blocks
+    def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
+        (y,) = shards
         for axis in reversed(range(y.ndim - 2)):
             y = reduce(_larger, taps(y, local, axis, fill))
         return y
 
-    return slide(kernel, [x], Layer("pool", x.shape, window, fill))
+    return slide(kernel, [x], Layer("pool", x.shape, stencil, fill))
 
 
 @op(locality=Sliding())
-def window_argmax(x: jax.Array, *, window: Stencil, fill: float) -> jax.Array:
+def sliding_argmax(x: jax.Array, *, stencil: Stencil, fill: float) -> jax.Array:
     """The position of each window's maximum, counted row by row within the window."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
-        y, where, unit = blocks[0], jnp.zeros(blocks[0].shape, jnp.int32), 1
+    def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
+        y = shards[0]
+        where = jnp.zeros(shards[0].shape, jnp.int32)
+        unit = 1
         for axis in reversed(range(y.ndim - 2)):
             pairs = zip(taps(y, local, axis, fill), taps(where, local, axis, 0), strict=True)
             y, where = next(pairs)
             for tap, (value, inner) in enumerate(pairs, start=1):
-                where, y = jnp.where(_wins(value, y), inner + tap * unit, where), _larger(y, value)
+                where = jnp.where(_wins(value, y), inner + tap * unit, where)
+                y = _larger(y, value)
             unit *= local.size[axis]
         return where
 
-    return slide(kernel, [x], Layer("pool", x.shape, window, fill))
+    return slide(kernel, [x], Layer("pool", x.shape, stencil, fill))
 
 
 @op(locality=Sliding())
-def window_mean(x: jax.Array, *, window: Stencil) -> jax.Array:
+def sliding_mean(x: jax.Array, *, stencil: Stencil) -> jax.Array:
     """The mean of each window, padding included."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
-        size, stride = (1, *local.size, 1), (1, *local.stride, 1)
+    def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
+        size = (1, *local.size, 1)
+        stride = (1, *local.stride, 1)
         sides = ((0, 0), *local.padding, (0, 0))
-        total = lax.reduce_window(widened(blocks[0]), 0.0, lax.add, size, stride, sides)
+        total = lax.reduce_window(widened(shards[0]), 0.0, lax.add, size, stride, sides)
         return (total / math.prod(local.size)).astype(x.dtype)
 
-    return slide(kernel, [x], Layer("pool", x.shape, window))
+    return slide(kernel, [x], Layer("pool", x.shape, stencil))
 
 
 def adaptive_avg_pool(x: jax.Array, size: Sizes) -> jax.Array:
     """The mean of each of `size` bins, as PyTorch lays them out."""
-    spatial, size = x.shape[1:-1], per_axis(size, x.ndim - 2)
+    spatial = x.shape[1:-1]
+    size = per_axis(size, x.ndim - 2)
     if max(size) == 1:
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="mean")
-    tables = [RowMap(*area(have, checked(want))) for have, want in zip(spatial, size, strict=True)]
+    tables = [
+        RowTable(*area(have, checked_rows(want))) for have, want in zip(spatial, size, strict=True)
+    ]
     if max(table.index.shape[1] for table in tables) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
         return project(x, tables=tuple(tables))
     for axis, table in enumerate(tables):
         if spatial[axis] != size[axis]:
-            x = remap(x, axis=axis + 1, rows=table)
+            x = apply_row_table(x, axis=axis + 1, rows=table)
         else:
             x = unchanged(x, axis + 1)
     return x
@@ -180,7 +190,7 @@ def adaptive_max_pool(x: jax.Array, size: Sizes) -> jax.Array:
     if max(size) == 1:
         return reduce_space(x, axes=tuple(range(1, dims + 1)), how="max")
     for axis in reversed(range(dims)):
-        rows, _ = area(x.shape[axis + 1], checked(size[axis]))
+        rows, _ = area(x.shape[axis + 1], checked_rows(size[axis]))
         widths = [rows.shape[1] if i == axis else 1 for i in range(dims)]
         x = max_pool(pick(x, axis + 1, rows.ravel()), widths)
     return x
@@ -199,13 +209,13 @@ def _row_strides(size: Sequence[int]) -> list[int]:
     return [math.prod(size[axis + 1 :]) for axis in range(len(size))]
 
 
-def max_pool_indices(x: jax.Array, window: Stencil) -> jax.Array:
+def max_pool_indices(x: jax.Array, stencil: Stencil) -> jax.Array:
     """PyTorch's `return_indices`: where each maximum is in the flattened input."""
-    within = window_argmax(x, window=window, fill=-math.inf)
+    within = sliding_argmax(x, stencil=stencil, fill=-math.inf)
     strides = np.array(_row_strides(x.shape[1:-1]))
-    places = np.indices(window.size).reshape(len(strides), -1).T
-    offsets = (places * window.dilation - [before for before, _ in window.padding]) @ strides
-    origins = flat_positions(within.shape[1:-1], (strides * window.stride).tolist())
+    places = np.indices(stencil.size).reshape(len(strides), -1).T
+    offsets = (places * stencil.dilation - [before for before, _ in stencil.padding]) @ strides
+    origins = flat_positions(within.shape[1:-1], (strides * stencil.stride).tolist())
     return pointwise([within, *origins], offsets.astype(np.int32), fn=_locate)
 
 
@@ -215,21 +225,29 @@ def _locate(within: jax.Array, *rest: Any) -> jax.Array:
     return jnp.asarray(sum(origins) + sum(moves))
 
 
-def max_unpool(x: jax.Array, indices: jax.Array, window: Stencil, size: Sequence[int]) -> jax.Array:
-    """Put each value back where `max_pool_indices` says that `window` found it.
+def max_unpool(
+    x: jax.Array, indices: jax.Array, stencil: Stencil, size: Sequence[int]
+) -> jax.Array:
+    """Put each value back where `max_pool_indices` says that `stencil` found it.
 
     Each output position asks the few windows that cover it, so nothing is scattered.
     """
     here = flat_positions(size, _row_strides(size))
-    covering = [-(-reach // step) for reach, step in zip(window.reach, window.stride, strict=True)]
+    covering = [
+        ceil_div(reach, step) for reach, step in zip(stencil.reach, stencil.stride, strict=True)
+    ]
     y = None
     # Where windows disagree, PyTorch's last write wins.
     for back in reversed(list(np.ndindex(*covering))):
-        value, index = x, indices
+        value = x
+        index = indices
         for axis, extent in enumerate(size):
-            rows = (np.arange(extent) + window.padding[axis][0]) // window.stride[axis] - back[axis]
+            rows = (np.arange(extent) + stencil.padding[axis][0]) // stencil.stride[axis] - back[
+                axis
+            ]
             rows = np.where((rows >= 0) & (rows < x.shape[axis + 1]), rows, -1)
-            value, index = pick(value, axis + 1, rows), pick(index, axis + 1, rows, -1)
+            value = pick(value, axis + 1, rows)
+            index = pick(index, axis + 1, rows, -1)
         y = activate(value, fn=partial(jnp.multiply, 0)) if y is None else y
         y = pointwise([y, value, index, *here], fn=_claim)
     assert y is not None

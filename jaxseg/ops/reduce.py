@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.ops.locality import Call, Keywords, Padded, Reduction, Size, Tile
+from jaxseg.graph.locality import Call, Keywords, Padded, Reduction, Size, Tile
+from jaxseg.ops.declare import op
 from jaxseg.ops.numerics import widened
-from jaxseg.ops.record import op
-from jaxseg.ops.rows import RowMap
+from jaxseg.ops.row_tables import RowTable
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts
-from jaxseg.sharding.halo import for_this_device, on_blocks, split_by_device
+from jaxseg.sharding.halo import for_this_device, on_shards, split_by_device
 
 _SAMPLE_STRIDE = 16
 
@@ -22,10 +22,13 @@ class _OverAxes(Reduction):
         return options["axes"]
 
     def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
-        how, axes = options["how"], options["axes"]
+        how = options["how"]
+        axes = options["axes"]
         if how not in ("max", "min"):
             return tile.masked(_for_sums(x), 0).sum(axes, keepdims=True)
-        extreme = getattr(jnp, how)(tile.masked(x, _loser(x.dtype, how)), axes, keepdims=True)
+        extreme = getattr(jnp, how)(
+            tile.masked(x, _identity_value(x.dtype, how)), axes, keepdims=True
+        )
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return extreme
         # Positions that tie share the gradient, so their number comes after the extremes.
@@ -35,9 +38,12 @@ class _OverAxes(Reduction):
     def on_padded(
         self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
-        (x,), how = maps, options["how"]
+        (x,) = maps
+        how = options["how"]
         if how != "mean":
-            return call([padded.masked(x, 0 if how == "sum" else _loser(x.dtype, how))], options)
+            return call(
+                [padded.masked(x, 0 if how == "sum" else _identity_value(x.dtype, how))], options
+            )
         total = call([padded.masked(widened(x), 0)], {**options, "how": "sum"})
         mean = total / padded.count(options["axes"], total.dtype)
         return mean.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else mean
@@ -79,7 +85,7 @@ def reduce_space(x: jax.Array, *, axes: tuple[int, ...], how: str) -> jax.Array:
     return constrain(total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total)
 
 
-def _loser(dtype: np.dtype, how: str) -> Any:
+def _identity_value(dtype: np.dtype, how: str) -> Any:
     """The value that changes no "max", or no "min"."""
     if jnp.issubdtype(dtype, jnp.floating):
         return -np.inf if how == "max" else np.inf
@@ -97,7 +103,8 @@ class _Moments(Reduction):
     """A tile gives its mean and its squared distances from it. Plain sums are safe in float64."""
 
     def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
-        axes, count = tuple(range(1, x.ndim - 1)), jnp.ones((), jnp.int32)
+        axes = tuple(range(1, x.ndim - 1))
+        count = jnp.ones((), jnp.int32)
         for axis, rows in enumerate(x.shape[1:-1]):
             count *= tile.entry(tile.counted[axis].sum(1), axis) if axis in tile.counted else rows
         x = tile.masked(widened(x), 0)
@@ -109,7 +116,8 @@ class _Moments(Reduction):
     def on_padded(
         self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
-        x, axes = widened(maps[0]), tuple(range(1, maps[0].ndim - 1))
+        x = widened(maps[0])
+        axes = tuple(range(1, maps[0].ndim - 1))
         count = padded.count(axes, x.dtype)
         mean = padded.masked(x, 0).sum(axes, keepdims=True) / count
         variance = padded.masked(jnp.square(x - mean), 0).sum(axes, keepdims=True) / count
@@ -148,7 +156,8 @@ def moments(x: jax.Array) -> jax.Array:
     of the distances from a rough mean, that of every 16th row. No input can put that more than four
     standard deviations from the true one.
     """
-    axes, counts = tuple(range(1, x.ndim - 1)), shard_counts(x.ndim)
+    axes = tuple(range(1, x.ndim - 1))
+    counts = shard_counts(x.ndim)
     # Along an axis that is split, taking some rows would move them between devices.
     whole = [axis for axis in axes if counts[axis] == 1]
     sample = x
@@ -191,7 +200,7 @@ class _Projecting(Reduction):
 
 
 @op(locality=_Projecting())
-def project(x: jax.Array, *, tables: tuple[RowMap, ...]) -> jax.Array:
+def project(x: jax.Array, *, tables: tuple[RowTable, ...]) -> jax.Array:
     """Apply to each spatial axis a row map with few rows and many taps, as a matrix."""
     return _projected(x, list(map(_dense, tables, x.shape[1:-1])))
 
@@ -205,19 +214,19 @@ def _projected(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
         """This device's share of so many rows. The last may run on, with -1."""
         return for_this_device(split_by_device(np.arange(rows), counts[axis]), axis, x.ndim)
 
-    def work(blocks: Sequence[jax.Array], *whole: Any) -> jax.Array:
-        # The rows that even out the last block are zeros, so their columns do not matter.
+    def work(shards: Sequence[jax.Array], *whole: Any) -> jax.Array:
+        # The rows that even out the last shard are zeros, so their columns do not matter.
         mine = [m[:, own(m.shape[1], axis)] for axis, m in enumerate(whole, start=1)]
-        y = jax.lax.psum(_contract(blocks[0], mine), tuple(a for a in axes if a != "batch"))
+        y = jax.lax.psum(_contract(shards[0], mine), tuple(a for a in axes if a != "batch"))
         for axis, matrix in enumerate(whole, start=1):
             y = jnp.take(y, own(len(matrix), axis), axis, mode="clip")
         return y.astype(x.dtype)
 
     shared = [jnp.asarray(matrix, jnp.promote_types(x.dtype, jnp.float32)) for matrix in matrices]
-    return on_blocks(work, [len(matrix) for matrix in matrices], [x], shared)
+    return on_shards(work, [len(matrix) for matrix in matrices], [x], shared)
 
 
-def _dense(rows: RowMap, extent: int) -> np.ndarray:
+def _dense(rows: RowTable, extent: int) -> np.ndarray:
     """A row map as a matrix of shape `(rows, extent)`."""
     assert rows.weight is not None
     matrix = np.zeros((len(rows.index), extent))

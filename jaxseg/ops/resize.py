@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg import resize_tables as tables
+from jaxseg._utils import resize_tables as tables
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.pool import adaptive_avg_pool
-from jaxseg.ops.rows import RowMap, keeps_row_maps, pick, remap, unchanged
-from jaxseg.ops.stencil import checked, per_axis
+from jaxseg.ops.row_tables import RowTable, apply_row_table, keeps_row_tables, pick, unchanged
+from jaxseg.ops.stencil import checked_rows, per_axis
 
 _MODES = ("nearest", "nearest-exact", "linear", "cubic", "area")
 
@@ -38,15 +38,16 @@ def resize(
     if size is None:
         size = [math.floor(n * factor) for n, factor in zip(spatial, scales, strict=True)]
     size = per_axis(size, len(spatial))
-    if min(map(checked, size)) < 1:
+    if min(map(checked_rows, size)) < 1:
         raise JaxsegError("The input is too small for this network: a map is resized to nothing.")
     if mode == "area":
         return adaptive_avg_pool(x, size)
     real = np.float64 if x.dtype == jnp.float64 else np.float32
     # Shrink first, and grow the outermost axis last, to keep the map in between small.
     order = sorted(range(len(size)), key=lambda i: (size[i] / spatial[i], -i))
-    for axis in reversed(range(len(size))) if keeps_row_maps(x) else order:
-        have, want = spatial[axis], size[axis]
+    for axis in reversed(range(len(size))) if keeps_row_tables(x) else order:
+        have = spatial[axis]
+        want = size[axis]
         if have == want and mode != "cubic":
             x = unchanged(x, axis + 1)
             continue
@@ -62,5 +63,5 @@ def resize(
             table = tables.antialiased(have, want, step, mode)
         else:
             table = tables.interpolated(have, want, step, mode, align_corners)
-        x = remap(x, axis=axis + 1, rows=RowMap(*table))
+        x = apply_row_table(x, axis=axis + 1, rows=RowTable(*table))
     return x

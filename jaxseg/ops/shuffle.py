@@ -7,16 +7,17 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.errors import JaxsegError
-from jaxseg.ops.locality import Call, Keywords, Local, Size, Sliding, Span, Tile, narrowed
+from jaxseg.graph.locality import Call, Keywords, Local, Size, Sliding, Span, Tile, narrowed
+from jaxseg.ops.declare import op
+from jaxseg.ops.halo.exchange import slide
+from jaxseg.ops.halo.route import Layer, Route, choose_route
+from jaxseg.ops.halo.target import likely_target
 from jaxseg.ops.numerics import storing_gradient
-from jaxseg.ops.record import op
-from jaxseg.ops.route import Layer, Route, choose_route
-from jaxseg.ops.slide import slide
 from jaxseg.ops.stencil import Sizes, Stencil, per_axis
-from jaxseg.ops.target import likely_target
 from jaxseg.sharding.annotate import constrain, mesh_sizes, shard_counts
-from jaxseg.sharding.halo import on_blocks, split_by_device, take_rows
+from jaxseg.sharding.halo import on_shards, split_by_device, take_rows
 
 
 class _Spreading(Local):
@@ -27,7 +28,7 @@ class _Spreading(Local):
 
     def reads(self, wanted: Span, axis: int, options: Keywords) -> Span:
         factor = options["factors"][axis]
-        return Span.between(wanted.start // factor, -(-(wanted.start + wanted.length) // factor))
+        return Span.between(wanted.start // factor, ceil_div(wanted.start + wanted.length, factor))
 
     def on_tile(
         self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
@@ -39,22 +40,23 @@ class _Spreading(Local):
 
 @op(locality=_Spreading())
 def depth_to_space(x: jax.Array, *, factors: tuple[int, ...], groups: int) -> jax.Array:
-    """Spread channels, laid out as `(groups, *factors, rest)`, over a finer grid."""
+    """ShardedState channels, laid out as `(groups, *factors, rest)`, over a finer grid."""
     size = [extent * factor for extent, factor in zip(x.shape[1:-1], factors, strict=True)]
-    counts, dims = shard_counts(x.ndim), len(factors)
+    counts = shard_counts(x.ndim)
+    dims = len(factors)
 
-    def spread(block: jax.Array) -> jax.Array:
-        batch, *spatial, _ = block.shape
-        y = block.reshape(batch, *spatial, groups, *factors, -1)
+    def spread(shard: jax.Array) -> jax.Array:
+        batch, *spatial, _ = shard.shape
+        y = shard.reshape(batch, *spatial, groups, *factors, -1)
         pairs = [i for axis in range(1, dims + 1) for i in (axis, axis + dims + 1)]
         y = y.transpose(0, *pairs, dims + 1, y.ndim - 1)
         return y.reshape(batch, *np.multiply(spatial, factors), -1)
 
-    def on_device(blocks: Sequence[jax.Array]) -> jax.Array:
-        y = spread(blocks[0])
+    def on_device(shards: Sequence[jax.Array]) -> jax.Array:
+        y = spread(shards[0])
         if likely_target().cpu_kernels and max(counts[1:]) > 1:
             # The gradient is a sum with a term for each halo. XLA would repeat it for each of its
-            # readers, and hold every term at the block's full size for them.
+            # readers, and hold every term at the shard's full size for them.
             y = storing_gradient(y)
         for axis, extent in enumerate(size, start=1):
             y = take_rows(y, axis, split_by_device(np.arange(extent), counts[axis]))
@@ -63,7 +65,7 @@ def depth_to_space(x: jax.Array, *, factors: tuple[int, ...], groups: int) -> ja
     layer = Layer("shuffle", x.shape, Stencil.of(dims, 1))
     if choose_route(layer, mesh_sizes(), likely_target()) is Route.ANNOTATED:
         return constrain(spread(constrain(x)))
-    return on_blocks(on_device, size, [x])
+    return on_shards(on_device, size, [x])
 
 
 def pixel_shuffle(x: jax.Array, factor: Sizes) -> jax.Array:
@@ -75,15 +77,15 @@ def pixel_shuffle(x: jax.Array, factor: Sizes) -> jax.Array:
 
 
 @op(locality=Sliding())
-def space_to_depth(x: jax.Array, *, window: Stencil) -> jax.Array:
+def space_to_depth(x: jax.Array, *, stencil: Stencil) -> jax.Array:
     """Move each window, as large as its stride, into channels laid out `(channels, *window)`."""
 
-    def kernel(blocks: Sequence[jax.Array], local: Stencil) -> jax.Array:
-        batch, *spatial, channels = blocks[0].shape
+    def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
+        batch, *spatial, channels = shards[0].shape
         pairs = list(zip(local.output(spatial), local.size, strict=True))
-        y = lax.slice(blocks[0], (0,) * x.ndim, (batch, *(n * k for n, k in pairs), channels))
+        y = lax.slice(shards[0], (0,) * x.ndim, (batch, *(n * k for n, k in pairs), channels))
         y = y.reshape(batch, *(n for pair in pairs for n in pair), channels)
         y = y.transpose(0, *range(1, y.ndim, 2), *range(2, y.ndim, 2))
         return y.reshape(*y.shape[: x.ndim - 1], -1)
 
-    return slide(kernel, [x], Layer("shuffle", x.shape, window))
+    return slide(kernel, [x], Layer("shuffle", x.shape, stencil))

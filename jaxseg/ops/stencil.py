@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxseg.display import by
+from jaxseg._utils.arithmetic import ceil_div
+from jaxseg._utils.formatting import format_shape
 from jaxseg.errors import JaxsegError
-from jaxseg.ops.locality import Span
+from jaxseg.graph.locality import Span
 
 Sizes = int | Sequence[int]
 
@@ -20,7 +21,7 @@ Sizes = int | Sequence[int]
 _MOST_ROWS = 2**26
 
 
-def checked(rows: Any) -> int:
+def checked_rows(rows: Any) -> int:
     """A number of rows that is safe to make a table of."""
     if not abs(rows) <= _MOST_ROWS:
         raise JaxsegError(f"The network asks for {rows} rows. The limit is {_MOST_ROWS:,}.")
@@ -49,16 +50,17 @@ class Stencil:
         dims: int, size: Sizes, stride: Sizes = 1, padding: Any = 0, dilation: Sizes = 1
     ) -> "Stencil":
         """A window from PyTorch's arguments. `padding` may be "same", "valid", or hold pairs."""
-        sizes, dilations = per_axis(size, dims), per_axis(dilation, dims)
+        sizes = per_axis(size, dims)
+        dilations = per_axis(dilation, dims)
         if padding == "same":
             totals = [d * (k - 1) for k, d in zip(sizes, dilations, strict=True)]
             padding = [(total // 2, total - total // 2) for total in totals]
         sides = per_axis(0 if padding == "valid" else padding, dims)
         pairs = tuple(per_axis(side, 2) for side in sides)
-        window = Stencil(sizes, per_axis(stride, dims), dilations, pairs)
-        if min(map(checked, (*sizes, *window.stride, *dilations, *window.reach))) < 1:
-            raise JaxsegError(f"A window's size, stride and dilation must be positive: {window}.")
-        return window
+        stencil = Stencil(sizes, per_axis(stride, dims), dilations, pairs)
+        if min(map(checked_rows, (*sizes, *stencil.stride, *dilations, *stencil.reach))) < 1:
+            raise JaxsegError(f"A window's size, stride and dilation must be positive: {stencil}.")
+        return stencil
 
     @property
     def reach(self) -> tuple[int, ...]:
@@ -66,8 +68,9 @@ class Stencil:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
     def reads(self, wanted: Span, axis: int) -> Span:
-        """The input rows that some output rows read. Devices' blocks and tiles both ask this."""
-        stride, (before, _) = self.stride[axis], self.padding[axis]
+        """The input rows that some output rows read. Devices' shards and tiles both ask this."""
+        stride = self.stride[axis]
+        before, _ = self.padding[axis]
         return Span(wanted.start * stride - before, (wanted.length - 1) * stride + self.reach[axis])
 
     def padded(self, axis: int, before: int, after: int) -> "Stencil":
@@ -82,10 +85,10 @@ class Stencil:
         """The output's size for an input of this size."""
         axes = zip(spatial, self.padding, self.reach, self.stride, strict=True)
         size = tuple((n + sum(sides) - reach) // stride + 1 for n, sides, reach, stride in axes)
-        if min(map(checked, size)) < 1:
+        if min(map(checked_rows, size)) < 1:
             raise JaxsegError(
-                f"The input is too small for this network: a {by(self.reach)} window meets a map "
-                f"of {by(spatial)}. Use a larger input."
+                f"The input is too small for this network: a {format_shape(self.reach)} window "
+                f"meets a map of {format_shape(spatial)}. Use a larger input."
             )
         return size
 
@@ -94,7 +97,7 @@ class Stencil:
 class Split:
     """A window along a spatial axis of `extent` rows, with `rows` of output on each device."""
 
-    window: Stencil
+    stencil: Stencil
     axis: int
     count: int
     extent: int
@@ -103,40 +106,40 @@ class Split:
     def reads(self, first: int, length: int) -> np.ndarray:
         """For each device, the input rows behind some of its output rows. Padding is -1."""
         wanted = Span(np.arange(self.count) * self.rows + first, length)
-        read = self.window.reads(wanted, self.axis)
+        read = self.stencil.reads(wanted, self.axis)
         return np.where(read.inside(self.extent), read.rows, -1)
 
     @property
     def halo(self) -> tuple[int, int]:
-        """The rows that a block lacks before and after, if it lines up with its output."""
-        before = self.window.padding[self.axis][0]
-        return before, self.window.reach[self.axis] - self.window.stride[self.axis] - before
+        """The rows that a shard lacks before and after, if it lines up with its output."""
+        before = self.stencil.padding[self.axis][0]
+        return before, self.stencil.reach[self.axis] - self.stencil.stride[self.axis] - before
 
     @property
     def edge(self) -> int:
         """The output rows that depend on the halo, at whichever end has more."""
-        return -(-max(self.halo) // self.window.stride[self.axis])
+        return ceil_div(max(self.halo), self.stencil.stride[self.axis])
 
     @property
     def lines_up(self) -> bool:
-        owned = -(-self.extent // self.count)
-        return owned == self.rows * self.window.stride[self.axis] and min(self.halo) >= 0
+        owned = ceil_div(self.extent, self.count)
+        return owned == self.rows * self.stencil.stride[self.axis] and min(self.halo) >= 0
 
 
-def splits(shape: Sequence[int], window: Stencil, counts: Sequence[int]) -> list[Split]:
-    """The spatial axes of an input that are split, given the number of blocks along each axis."""
-    axes = zip(counts[1:-1], shape[1:-1], window.output(shape[1:-1]), strict=True)
+def splits(shape: Sequence[int], stencil: Stencil, counts: Sequence[int]) -> list[Split]:
+    """The spatial axes of an input that are split, given the number of shards along each axis."""
+    axes = zip(counts[1:-1], shape[1:-1], stencil.output(shape[1:-1]), strict=True)
     return [
-        Split(window, axis, count, extent, rows=-(-output // count))
+        Split(stencil, axis, count, extent, rows=ceil_div(output, count))
         for axis, (count, extent, output) in enumerate(axes)
         if count > 1
     ]
 
 
-def taps(x: jax.Array, window: Stencil, axis: int, fill: float) -> list[jax.Array]:
+def taps(x: jax.Array, stencil: Stencil, axis: int, fill: float) -> list[jax.Array]:
     """One strided slice for each position in the window along a spatial axis."""
-    sides = [(*window.padding[axis], 0) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
+    sides = [(*stencil.padding[axis], 0) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
     x = lax.pad(x, jnp.asarray(fill, x.dtype), sides)
-    last = x.shape[axis + 1] - window.reach[axis] + 1
-    offsets = range(0, window.reach[axis], window.dilation[axis])
-    return [lax.slice_in_dim(x, i, i + last, window.stride[axis], axis + 1) for i in offsets]
+    last = x.shape[axis + 1] - stencil.reach[axis] + 1
+    offsets = range(0, stencil.reach[axis], stencil.dilation[axis])
+    return [lax.slice_in_dim(x, i, i + last, stencil.stride[axis], axis + 1) for i in offsets]

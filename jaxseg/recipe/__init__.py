@@ -1,6 +1,6 @@
 """Pre- and post-processing as data. Importing it loads neither NumPy nor JAX.
 
-`before` and `after` carry a recipe out.
+`preprocess` and `postprocess` carry a recipe out.
 """
 
 from jaxseg.recipe.recipe import Recipe, Window

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
+from jaxseg._utils.lazy_array import Box, Pixels
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.lazy import Box, Pixels
-from jaxseg.recipe.gaps import cleared, interpolated
-from jaxseg.recipe.regrid import Mapper, Regrid, regridded
+from jaxseg.recipe.nodata import cleared, interpolated
+from jaxseg.recipe.resample.regrid import Mapper, Regrid, regridded
 from jaxseg.recipe.units import Units
 
 T = TypeVar("T")
@@ -44,7 +44,8 @@ class Move:
 
     def part(self, box: Box) -> tuple[Box, "Move"]:
         """The box of the new grid that a box of the old one is made from, and the way back."""
-        values, labels = self.back, self.back_labels or self.back
+        values = self.back
+        labels = self.back_labels or self.back
         assert isinstance(values, Regrid) and isinstance(labels, Regrid)
         given = tuple(
             slice(min(one.start, other.start), max(one.stop, other.stop))
@@ -100,7 +101,8 @@ class Canvas:
             self.gaps = regridded(move.onto, self.gaps)
             self.pixels = cleared(mixed, self.gaps)
         else:
-            self.pixels, self.gaps = regridded(values, self.pixels), regridded(move.onto, self.gaps)
+            self.pixels = regridded(values, self.pixels)
+            self.gaps = regridded(move.onto, self.gaps)
         if self.filled is not None:
             self.filled = move.onto(self.filled[..., None])[..., 0]
         self.boxes = None
@@ -160,7 +162,7 @@ def checked_size(
     """Refuse a new grid that is empty or absurd, before it is allocated."""
     if not (min(sizes) >= 1 and math.prod(map(float, sizes)) <= limit):
         raise JaxsegError(
-            f"The recipe would turn {by(old)} pixels into "
+            f"The recipe would turn {format_shape(old)} pixels into "
             f"{'x'.join(f'{size:.0f}' for size in sizes)}, and the limits are 1 to {limit:,}. "
             "Check the scale, or the spacing and its units."
         )

@@ -141,7 +141,8 @@ def _normalize(
 
     def shift(i: int) -> Change:
         def change(plane: np.ndarray) -> np.ndarray:
-            where, result = _where(plane, step.over, image), (plane - means[i]) / stds[i]
+            where = _where(plane, step.over, image)
+            result = (plane - means[i]) / stds[i]
             return result if where is None else np.where(where, result, plane)
 
         return Change(change, 1 / float(stds[i]), -float(means[i]) / float(stds[i]))
@@ -168,12 +169,16 @@ def _map_range(step: Clip | Rescale, values: Blocks) -> Change:
 
 def moments(values: Blocks) -> tuple[float, float]:
     """The mean and standard deviation, merged chunk by chunk without cancellation."""
-    count, mean, squares = 0, 0.0, 0.0
+    count = 0
+    mean = 0.0
+    squares = 0.0
     for chunk in values():
-        shift, total = float(chunk.mean(dtype=np.float64)) - mean, count + chunk.size
+        shift = float(chunk.mean(dtype=np.float64)) - mean
+        total = count + chunk.size
         squares += float(chunk.var(dtype=np.float64)) * chunk.size
         squares += shift**2 * count * chunk.size / total
-        count, mean = total, mean + shift * chunk.size / total
+        count = total
+        mean = mean + shift * chunk.size / total
     return mean, (squares / max(count, 1)) ** 0.5
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from jaxseg.errors import JaxsegError
-from jaxseg.recipe.largest import Largest
-from jaxseg.recipe.record import Record
+from jaxseg.recipe.components import Largest
 from jaxseg.recipe.steps import Border, Channels, Step, UnitRange, listed
+from jaxseg.recipe.validation import Record
 
 VERSION = 1
 _MAX_STEPS = 4096

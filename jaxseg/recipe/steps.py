@@ -9,9 +9,9 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from jaxseg._utils.lengths import unit_named
 from jaxseg.errors import JaxsegError
-from jaxseg.lengths import unit_named
-from jaxseg.recipe.record import Record
+from jaxseg.recipe.validation import Record
 
 _UNIT_RULE = "unit must be a length, such as nm, um or mm"
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxseg._utils.lazy_array import Box
 from jaxseg.errors import JaxsegError
-from jaxseg.lazy import Box
 from jaxseg.recipe.canvas import Move
-from jaxseg.recipe.regrid import Reframe, Turn
+from jaxseg.recipe.resample.regrid import Reframe, Turn
 
 # For each axis, how many of the output's pixels there are to one of the input's.
 Zoom = Sequence[float] | np.ndarray
@@ -26,7 +26,8 @@ def zoomed(numbers: Sequence[int] | np.ndarray, zoom: Zoom) -> tuple[int, ...]:
 
 
 def zoomed_box(box: Box, zoom: Zoom) -> Box:
-    starts, stops = zoomed([cut.start for cut in box], zoom), zoomed([c.stop for c in box], zoom)
+    starts = zoomed([cut.start for cut in box], zoom)
+    stops = zoomed([c.stop for c in box], zoom)
     return tuple(map(slice, starts, stops))
 
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 
 import jax
 
-from jaxseg import private_jax
-from jaxseg.environment import CUDA_EXTENSION, clashing_cuda_packages, has_nvidia_gpu
+from jaxseg._utils import private_jax
+from jaxseg._utils.environment import CUDA_EXTENSION, clashing_cuda_packages, has_nvidia_gpu
+from jaxseg._utils.private_jax import CUDA_PLUGINS
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.private_jax import CUDA_PLUGINS
 
 # A CPU collective aborts the process when a device is about a minute late, which is normal when
 # several devices share a few cores on a large image.
@@ -96,7 +96,8 @@ def _without_idle_plugins() -> Iterator[None]:
 @contextmanager
 def _native_stderr_muted() -> Iterator[None]:
     """The plugin warns of the missing driver before its log level can be set."""
-    original, muted = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    original = os.dup(2)
+    muted = os.open(os.devnull, os.O_WRONLY)
     os.dup2(muted, 2)
     try:
         yield

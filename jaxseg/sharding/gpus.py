@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxseg import private_jax
-from jaxseg.environment import GPU_SHARE, cuda12_compiler
+from jaxseg._utils import private_jax
+from jaxseg._utils.environment import GPU_SHARE, cuda12_compiler
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.devices import load_cuda_compiler
 

@@ -1,8 +1,8 @@
-"""Work on each device's own block, with the rows it lacks sent by its neighbours.
+"""Work on each device's own shard, with the rows it lacks sent by its neighbours.
 
 This is for the ops that `ops.route` does not leave to XLA's partitioner. Along an axis of
 `n` rows split `k` ways, device `j` owns rows `j * s` to `(j + 1) * s`, where `s = ceil(n / k)`.
-XLA uses the same layout, so entering and leaving a block moves no data.
+XLA uses the same layout, so entering and leaving a shard moves no data.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,14 +18,14 @@ from jax.sharding import PartitionSpec
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts, spec_for
 
 
-def on_blocks(
+def on_shards(
     work: Callable[..., jax.Array],
     size: Sequence[int],
     maps: Sequence[jax.Array],
     shared: Any = (),
     per_example: Sequence[jax.Array] = (),
 ) -> jax.Array:
-    """Call `work(blocks, *shared, *per_example)` on each device, and join the results.
+    """Call `work(shards, *shared, *per_example)` on each device, and join the results.
 
     `size` is the spatial size of the whole result, of which `work` gives this device's rows.
     Each device gets all of `shared`, and its own examples of `per_example`.
@@ -37,7 +37,7 @@ def on_blocks(
         return work(maps, *shared, *per_example)
     spec = _naming_idle_axes(spec_for(counts))
     joined = jax.shard_map(
-        lambda blocks, whole, examples: work(blocks, *whole, *examples),
+        lambda shards, whole, examples: work(shards, *whole, *examples),
         in_specs=(spec, PartitionSpec(), _naming_idle_axes(spec_for(counts[:1]))),
         out_specs=spec,
         check_vma=False,
@@ -54,7 +54,7 @@ def _naming_idle_axes(spec: PartitionSpec) -> PartitionSpec:
     """The same split, with the mesh's axes of size 1 added to the batch's.
 
     The gradient of `shard_map` sums over each mesh axis that a spec leaves out. Over an axis of
-    size 1 that changes nothing, but on CPU devices it still is an all-reduce of the whole block.
+    size 1 that changes nothing, but on CPU devices it still is an all-reduce of the whole shard.
     """
     mesh = jax.sharding.get_abstract_mesh()
     idle = [name for name in mesh.auto_axes if mesh.shape[name] == 1]
@@ -88,14 +88,15 @@ def along(vector: Any, axis: int, ndim: int) -> Any:
     return vector.reshape([-1 if i == axis else 1 for i in range(ndim)])
 
 
-def take_rows(block: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) -> jax.Array:
-    """Inside `on_blocks`, give device `j` the rows `wanted[j]` of the whole array.
+def take_rows(shard: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) -> jax.Array:
+    """Inside `on_shards`, give device `j` the rows `wanted[j]` of the whole array.
 
     A row of -1 is made of `fill`. Only rows that a device lacks are sent.
     """
-    owned = block.shape[axis]
+    owned = shard.shape[axis]
     valid = wanted >= 0
-    pieces, places = [], np.zeros_like(wanted)
+    pieces = []
+    places = np.zeros_like(wanted)
     offset = 0
     for message in _messages(wanted, owned):
         if message is None:
@@ -103,12 +104,14 @@ def take_rows(block: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) 
             first, length = (mine.min(), int(np.ptp(mine)) + 1) if mine.size else (np.int64(0), 1)
             starts = dict.fromkeys(range(len(wanted)), int(first))
             routes = [(j, j) for j in starts]
-            pieces.append(_rows(block, axis, first, length))
+            pieces.append(_rows(shard, axis, first, length))
         else:
-            starts, length, routes = message.starts(owned), message.length, list(message.spans)
+            starts = message.starts(owned)
+            length = message.length
+            routes = list(message.spans)
             table = np.array([starts.get(j, max(starts.values())) for j in range(len(wanted))])
-            piece = _rows(block, axis, for_this_device(table, axis, block.ndim), length)
-            pieces.append(lax.ppermute(piece, axis_names(block.ndim)[axis], routes))
+            piece = _rows(shard, axis, for_this_device(table, axis, shard.ndim), length)
+            pieces.append(lax.ppermute(piece, axis_names(shard.ndim)[axis], routes))
         for sender, receiver in routes:
             sent = valid[receiver] & (wanted[receiver] // owned == sender)
             places[receiver, sent] = wanted[receiver, sent] % owned - starts[sender] + offset
@@ -116,8 +119,8 @@ def take_rows(block: jax.Array, axis: int, wanted: np.ndarray, fill: float = 0) 
     rows = _select(jnp.concatenate(pieces, axis), axis, places, valid)
     if valid.all():
         return rows
-    inside = along(for_this_device(valid, axis, block.ndim), axis, block.ndim)
-    return jnp.where(inside, rows, jnp.asarray(fill, block.dtype))
+    inside = along(for_this_device(valid, axis, shard.ndim), axis, shard.ndim)
+    return jnp.where(inside, rows, jnp.asarray(fill, shard.dtype))
 
 
 @dataclass
@@ -132,7 +135,7 @@ class _Message:
         return max(stop - start for start, stop in self.spans.values())
 
     def starts(self, owned: int) -> dict[int, int]:
-        """Where each sender's slice begins, so that a halo lies next to the receiver's block."""
+        """Where each sender's slice begins, so that a halo lies next to the receiver's shard."""
         length = self.length
         return {
             sender: max(0, min(stop - length if self.from_above else start, owned - length))
@@ -145,7 +148,7 @@ class _Message:
 
 
 def _messages(wanted: np.ndarray, owned: int) -> list[_Message | None]:
-    """The exchanges, in the order of their rows. None stands for the device's own block."""
+    """The exchanges, in the order of their rows. None stands for the device's own shard."""
     by_distance: dict[int, _Message] = {}
     for receiver, rows in enumerate(wanted):
         for sender in set((rows[rows >= 0] // owned).tolist()) - {receiver}:

@@ -34,7 +34,7 @@ def count_devices(sizes: Mapping[str, int], expected: int | None = None) -> int:
     count = math.prod(sizes.values())
     if expected not in (None, count):
         raise JaxsegError(
-            f"The mesh {describe(sizes)} takes {count} devices, not {expected}. "
+            f"The mesh {format_mesh(sizes)} takes {count} devices, not {expected}. "
             "Leave out --devices, or make the sizes multiply to it."
         )
     return count
@@ -54,7 +54,7 @@ def make_mesh(*, devices: Sequence[jax.Device] | None = None, **sizes: int) -> M
     count = count_devices(sizes)
     if count > len(devices):
         raise JaxsegError(
-            f"The mesh {describe(sizes)} takes {count} devices, but there are {len(devices)}. "
+            f"The mesh {format_mesh(sizes)} takes {count} devices, but there are {len(devices)}. "
             f"Use a smaller mesh or, without GPUs, call jaxseg.use_cpu_devices({count}) first."
         )
     grid = np.array(devices[:count]).reshape([sizes.get(name, 1) for name in AXES])
@@ -62,7 +62,7 @@ def make_mesh(*, devices: Sequence[jax.Device] | None = None, **sizes: int) -> M
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def describe(sizes: Mapping[str, int]) -> str:
+def format_mesh(sizes: Mapping[str, int]) -> str:
     """Mesh sizes as `--mesh` takes them."""
     return ",".join(f"{name}={size}" for name, size in sizes.items() if size != 1) or "height=1"
 
@@ -91,7 +91,7 @@ def mesh_for(layout: Layout | None, shape: Sequence[int]) -> Mesh:
     """The mesh for inputs of shape `(batch, *spatial, channels)`.
 
     A given mesh is checked. Otherwise the devices split the batch as far as it divides, and then
-    space, where halos cost least. CPUs get the shortest cuts. On accelerators XLA copies a block
+    space, where halos cost least. CPUs get the shortest cuts. On accelerators XLA copies a shard
     once for each split axis, to join its halos, so a large input is split along one.
     """
     layout = default_layout() if layout is None else layout

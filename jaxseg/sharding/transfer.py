@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxseg import private_jax
+from jaxseg._utils import private_jax
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts, spec_for
 from jaxseg.sharding.halo import pad_to_shards
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxseg.runtime.runtime import Executable, Runtime
-from jaxseg.sharding.spread import Spread
-from jaxseg.training import parts
-from jaxseg.training.parts import Part
+from jaxseg.engine.runtime import Executable, Runtime
+from jaxseg.sharding.sharded_state import ShardedState
+from jaxseg.training import batch as parts
+from jaxseg.training.batch import Part
 from jaxseg.training.step import State
 
 
@@ -39,7 +39,7 @@ class CompiledStep:
 def lower_step(
     step: Callable[..., tuple[State, Any]],
     arguments: Sequence[Any],
-    spread: Spread,
+    spread: ShardedState,
     runtime: Runtime,
     halos: str | None = None,
 ) -> Executable:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxseg.engine.runtime import Runtime
 from jaxseg.inference.snapshot import Snapshot
 from jaxseg.models.base import Model
 from jaxseg.ops.conv import conv
-from jaxseg.runtime.runtime import Runtime
 
 # The backward pass of a U-Net's finest level holds about this many maps, whatever it recomputes.
 _MAPS_AT_ONCE = 5

@@ -8,23 +8,23 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxseg._utils.digests import array_digest, digest
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.identity import array_digest, digest
 from jaxseg.models.base import Model
 from jaxseg.models.edits import first_edit
 from jaxseg.models.identity import network_digest
 from jaxseg.sharding.mesh import Layout
-from jaxseg.training import losses
-from jaxseg.training.batches import BatchSource
-from jaxseg.training.checkpoint import BATCHES, NETWORK
-from jaxseg.training.fingerprint import Fingerprint
-from jaxseg.training.groups import Optimizers, grouped
+from jaxseg.training.data.loader import BatchSource
 from jaxseg.training.loop import Feed, Loop, Schedule
 from jaxseg.training.network import Patterns, PureModel
-from jaxseg.training.reports import Callback
-from jaxseg.training.run import Run
+from jaxseg.training.param_groups import Optimizers, grouped
+from jaxseg.training.runs.checkpoint import BATCHES, NETWORK
+from jaxseg.training.runs.fingerprint import Fingerprint
+from jaxseg.training.runs.reports import Callback
+from jaxseg.training.runs.run_folder import Run
+from jaxseg.training.scoring import losses
+from jaxseg.training.scoring.accumulator import Scoring
 from jaxseg.training.step import Loss, StepOptions
-from jaxseg.training.tally import Scoring
 from jaxseg.training.trainer import Trainer
 
 

@@ -14,9 +14,10 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxseg.display import by
+from jaxseg._utils.digests import content_digest
+from jaxseg._utils.formatting import format_shape
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.identity import content_digest
+from jaxseg.inference.prepare import Intake
 from jaxseg.io import Case
 from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.containers import split_path
@@ -25,27 +26,27 @@ from jaxseg.io.sources import source_files
 from jaxseg.models.base import Model
 from jaxseg.models.identity import network_digest
 from jaxseg.models.unet import UNet
-from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.overrides import Overrides
-from jaxseg.sharding.hosts import hosts_differ
 from jaxseg.sharding.mesh import Layout
+from jaxseg.sharding.multihost import hosts_differ
 from jaxseg.store import checksum
-from jaxseg.training import losses, reports
-from jaxseg.training.batches import BatchSource
-from jaxseg.training.checkpoint import NETWORK, RECIPE
-from jaxseg.training.dataset import Batches, Sampling
-from jaxseg.training.examples import PairedFiles
-from jaxseg.training.folders import Folders
-from jaxseg.training.groups import grouped
-from jaxseg.training.image_pairs import ImagePairs
+from jaxseg.training.data.dataset import Batches, Sampling
+from jaxseg.training.data.examples import PairedFiles
+from jaxseg.training.data.holdout import Holdout
+from jaxseg.training.data.image_pairs import ImagePairs
+from jaxseg.training.data.loader import BatchSource
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import Pair, Pairing, find_pairs, with_weight_maps
 from jaxseg.training.loop import NOTHING_COUNTS, Loop, Schedule
 from jaxseg.training.network import PureModel
-from jaxseg.training.pairs import Pair, Pairing, find_pairs, with_weight_maps
-from jaxseg.training.run import Run
-from jaxseg.training.split import Holdout
+from jaxseg.training.param_groups import grouped
+from jaxseg.training.runs import reports
+from jaxseg.training.runs.checkpoint import NETWORK, RECIPE
+from jaxseg.training.runs.run_folder import Run
+from jaxseg.training.scoring import losses
+from jaxseg.training.scoring.accumulator import Scoring
 from jaxseg.training.step import Loss, StepOptions
-from jaxseg.training.tally import Scoring
 from jaxseg.training.trainer import Trainer
 
 _WIDTHS = {2: (32, 64, 128, 256, 512), 3: (32, 64, 128, 256)}
@@ -173,9 +174,11 @@ class TrainingJob:
         wanted = Wanted(start.spatial_dims or 2, axes=self.data.axes, reading=self.data.reading)
         data = replace(self.data, pairing=replace(self.data.pairing, wanted=wanted))
         if isinstance(start, NewUNet):
-            (intake, pairs), outputs = _intake(start, data), start.classes
+            intake, pairs = _intake(start, data)
+            outputs = start.classes
         else:
-            intake, outputs = Intake.of(start, data.axes, data.reading), start.classes
+            intake = Intake.of(start, data.axes, data.reading)
+            outputs = start.classes
             pairs = find_pairs(data.images, data.masks, start.recipe.channel_files, data.pairing)
         recipe = intake.recipe
         if self.learning.compares_images:
@@ -188,7 +191,8 @@ class TrainingJob:
         pairs = pairs + held_out if data.holdout.folders else pairs
         files: Folders | ImagePairs
         if self.learning.compares_images:
-            files, recipe = ImagePairs(pairs, intake, outputs), intake.recipe
+            files = ImagePairs(pairs, intake, outputs)
+            recipe = intake.recipe
         else:
             files = Folders(pairs, intake, outputs, data.ignore, data.already_reduced)
             recipe = files.labels.recorded(recipe)
@@ -203,7 +207,8 @@ class TrainingJob:
     def _loop(
         self, model: Model, files: Folders | ImagePairs, split: Split, layout: Layout
     ) -> Loop:
-        learning, steps = self.learning, self.schedule.steps or 1
+        learning = self.learning
+        steps = self.schedule.steps or 1
         sampling = _sampling(self.data, model)
         training, held_out = (
             [e for pair in pairs for e in files.examples[pair]] for pairs in split
@@ -212,7 +217,7 @@ class TrainingJob:
         validation = Batches(files, held_out, sampling, model.fit_size) if held_out else None
         notice(
             f"Training on {len(training)} examples, {sampling.batch_size} a step, at "
-            f"{' or '.join(map(by, batches.sizes))}. Validating on {len(held_out)}."
+            f"{' or '.join(map(format_shape, batches.sizes))}. Validating on {len(held_out)}."
         )
         network = PureModel(model)
         groups = grouped(network, learning.optimizers(steps), learning.freeze, learning.train_norms)
@@ -321,8 +326,9 @@ def _new_unet(new: NewUNet, data: Data, folders: Folders | ImagePairs) -> Model:
         outputs = new.classes or len(folders.labels.values) - (intake.recipe.decision == "regions")
     elif max(folders.zoom) > 1:
         raise JaxsegError(
-            f"The targets are {by(folders.zoom)} times the images' size, and a new UNet keeps its "
-            "input's. Give a converted model that enlarges, or enlarge the images beforehand."
+            f"The targets are {format_shape(folders.zoom)} times the images' size, and a new UNet "
+            "keeps its input's. Give a converted model that enlarges, or enlarge the images "
+            "beforehand."
         )
     else:
         outputs = folders.outputs
@@ -358,13 +364,15 @@ def _intake(new: NewUNet, data: Data) -> tuple[Intake, list[Pair]]:
         recipe = replace(recipe, steps=(*recipe.steps, Normalize()))
     order = new.overrides.channel_order
     dims = new.spatial_dims or (3 if len(images[0].shape) == 3 and images[0].shape[0] > 1 else 2)
-    recipe, channels = new.overrides.apply(recipe), len(order or ()) or channels
+    recipe = new.overrides.apply(recipe)
+    channels = len(order or ()) or channels
     return Intake(recipe, dims, channels, data.axes, data.reading), pairs
 
 
 def _sampling(data: Data, model: Model) -> Sampling:
     """A model that predicts in windows is trained on crops of their size."""
-    dims, window = model.spatial_dims, model.recipe.window
+    dims = model.spatial_dims
+    window = model.recipe.window
     crop = data.crop or (window and tuple(size or 2**31 for size in window.size))
     if crop and len(crop) not in (1, dims):
         raise JaxsegError(f"The model is {dims}-D, but --crop has {len(crop)} sizes.")

@@ -11,20 +11,22 @@ import jax
 import numpy as np
 import optax
 
-from jaxseg import stopping
+from jaxseg._utils import signals
+from jaxseg.engine.memory import explaining_exhaustion
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.runtime.budget import explaining_exhaustion
-from jaxseg.sharding.hosts import from_each_process, hosts_differ
+from jaxseg.sharding.multihost import from_each_process, hosts_differ
 from jaxseg.store import checksum
-from jaxseg.training import losses, parts, reports
-from jaxseg.training.batches import Batch, BatchSource
-from jaxseg.training.checkpoint import AGAIN, Progress
-from jaxseg.training.fingerprint import Fingerprint
+from jaxseg.training import batch as parts
+from jaxseg.training.data.loader import Batch, BatchSource
 from jaxseg.training.network import Tensors
-from jaxseg.training.reports import Callback
-from jaxseg.training.run import METRICS, Run, history
+from jaxseg.training.runs import reports
+from jaxseg.training.runs.checkpoint import AGAIN, Progress
+from jaxseg.training.runs.fingerprint import Fingerprint
+from jaxseg.training.runs.reports import Callback
+from jaxseg.training.runs.run_folder import METRICS, Run, history
+from jaxseg.training.scoring import losses
+from jaxseg.training.scoring.accumulator import MetricAccumulator, Scoring
 from jaxseg.training.step import State
-from jaxseg.training.tally import Scoring, Tally
 from jaxseg.training.trainer import ADVICE, Active, Shaped, Trainer
 
 # A source of batches, and the groups that it updates.
@@ -86,8 +88,11 @@ class Loop:
     ) -> None:
         if schedule.patience and validation is None:
             raise JaxsegError("Early stopping needs validation data. Give some, or no patience.")
-        self.trainer, self.feeds, self.validation = trainer, feeds, validation
-        self.schedule, self.run = schedule.suited(trainer.functions.compares_images), run
+        self.trainer = trainer
+        self.feeds = feeds
+        self.validation = validation
+        self.schedule = schedule.suited(trainer.functions.compares_images)
+        self.run = run
         self.callbacks: Sequence[Callback] = ()
         self.fingerprint: Fingerprint | None = None
         self.scoring = Scoring()
@@ -114,7 +119,7 @@ class Loop:
             advice = f"Give a smaller --memory, which recomputes more. {ADVICE}"
             with explaining_exhaustion(advice):
                 self.trainer.start(state)
-                with stopping.deferred(self._has_unsaved_work):
+                with signals.deferred(self._has_unsaved_work):
                     self._train()
         return history(self.progress)
 
@@ -150,7 +155,7 @@ class Loop:
         try:
             with _bar(self._total(), self.progress.step) as advance:
                 self._steps(advance)
-        except stopping.Stopped:
+        except signals.Stopped:
             self._give_to_model(trainer.tensors())
             if self.run and self.progress.step > self._saved_step and self._has_labels:
                 self._save(publish=True)
@@ -199,7 +204,8 @@ class Loop:
             # The next batch is read while the devices work.
             is_last = progress.step + 1 == self.schedule.steps
             ahead = None if is_last else next(stream, None)
-            loss, rate = self._loss(jax.device_get(results), batches), self._learning_rate()
+            loss = self._loss(jax.device_get(results), batches)
+            rate = self._learning_rate()
             if self.fingerprint:
                 for (source, _), (_, index), batch in zip(
                     self.feeds, positions, batches, strict=True
@@ -262,7 +268,8 @@ class Loop:
 
     def _counts(self, batch: Batch) -> bool:
         """Whether any label counts. A loss of the user's own may have other ideas of floats."""
-        loss, labels = self.trainer.options.loss, parts.mask(batch)
+        loss = self.trainer.options.loss
+        labels = parts.mask(batch)
         is_own = labels.dtype.kind == "f" and not losses.is_built_in(loss)
         if is_own or self.trainer.functions.compares_images:
             return True
@@ -285,7 +292,8 @@ class Loop:
         )
 
     def _cause(self, *batch: Any) -> str:
-        x, labels = parts.image(batch), parts.mask(batch)
+        x = parts.image(batch)
+        labels = parts.mask(batch)
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(batch)):
             return "The batch holds NaN or infinite values."
         outputs = self.trainer.network.outputs
@@ -301,12 +309,14 @@ class Loop:
 
     def _pause(self, is_over: bool) -> None:
         """Validate, report and write a checkpoint."""
-        progress, trainer = self.progress, self.trainer
+        progress = self.progress
+        trainer = self.trainer
         row = self._validate(self.validation) if self.validation else {}
         if row:
             scores = [self.schedule.score(earlier) for earlier in progress.validations]
             if self.schedule.score(row) > max(scores, default=-math.inf):
-                progress.best_step, progress.best = progress.step, trainer.tensors()
+                progress.best_step = progress.step
+                progress.best = trainer.tensors()
             progress.validations.append(row)
         is_best = progress.best_step == progress.step
         if (row or self.run) and jax.process_index() == 0:
@@ -323,7 +333,8 @@ class Loop:
 
     def _save(self, publish: bool) -> None:
         """Write a checkpoint and, to `publish`, the metrics and the model if it is the best."""
-        progress, trainer = self.progress, self.trainer
+        progress = self.progress
+        trainer = self.trainer
         if self.run is None:
             return
         state = trainer.spread.fetch(trainer.state)
@@ -339,7 +350,7 @@ class Loop:
         self._saved_step = progress.step
 
     def _validate(self, source: BatchSource) -> dict[str, Any]:
-        tally = Tally(self.scoring)
+        tally = MetricAccumulator(self.scoring)
         has_labels = False
         for index, batch in enumerate(source.one_pass()):
             _stop_if_asked()
@@ -367,27 +378,31 @@ class Loop:
         return self.progress.step % every == 0 if every else has_new_epoch
 
     def _is_over(self) -> bool:
-        step, epoch = self.progress.step, self.progress.positions[0][0]
-        steps, epochs = self.schedule.steps, self.schedule.epochs
+        step = self.progress.step
+        epoch = self.progress.positions[0][0]
+        steps = self.schedule.steps
+        epochs = self.schedule.epochs
         return step >= (steps or math.inf) or epoch >= (epochs or math.inf)
 
     def _has_stalled(self) -> bool:
-        best, patience = self.progress.best_step or 0, self.schedule.patience
+        best = self.progress.best_step or 0
+        patience = self.schedule.patience
         if not patience or sum(row["step"] > best for row in self.progress.validations) < patience:
             return False
         notice(f"Stopping early: {self.schedule.monitor} has not improved since step {best}.")
         return True
 
     def _total(self) -> int | None:
-        length, epochs = self.feeds[0][0].length(), self.schedule.epochs
+        length = self.feeds[0][0].length()
+        epochs = self.schedule.epochs
         limits = [self.schedule.steps, length and epochs and length * epochs]
         return min((limit for limit in limits if limit), default=None)
 
 
 def _stop_if_asked() -> None:
     """Every process stops here, if any has had a signal."""
-    if from_each_process(stopping.is_requested()).any():
-        raise stopping.Stopped
+    if from_each_process(signals.is_requested()).any():
+        raise signals.Stopped
 
 
 def _require_same_on_hosts(arrays: Any, what: str) -> None:

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxseg.engine.choose import cheapest
+from jaxseg.engine.remat import rematerialised
+from jaxseg.engine.runtime import Executable, Runtime
 from jaxseg.errors import notice
 from jaxseg.models.base import Model
-from jaxseg.runtime.levers import cheapest
-from jaxseg.runtime.remat import rematerialised
-from jaxseg.runtime.runtime import Executable, Runtime
 from jaxseg.sharding import transfer
-from jaxseg.sharding.spread import Spread
-from jaxseg.training import parts
+from jaxseg.sharding.sharded_state import ShardedState
+from jaxseg.training import batch as parts
+from jaxseg.training.batch import Part, Size
 from jaxseg.training.compiled import CompiledStep, lower_step
 from jaxseg.training.network import Tensors
-from jaxseg.training.parts import Part, Size
 from jaxseg.training.ragged import RaggedFunction
 from jaxseg.training.step import State, StepFunctions
 
@@ -43,8 +43,10 @@ def without_padding(batch: Part, sizes: Sizes) -> Part:
 class MixedSizes:
     """Its methods give None where the network or the budget allows no such program."""
 
-    def __init__(self, functions: StepFunctions, runtime: Runtime, spread: Spread) -> None:
-        self._functions, self._runtime, self._spread = functions, runtime, spread
+    def __init__(self, functions: StepFunctions, runtime: Runtime, spread: ShardedState) -> None:
+        self._functions = functions
+        self._runtime = runtime
+        self._spread = spread
         self._ragged: dict[Hashable, RaggedFunction] = {}
         self._programs: dict[Hashable, Executable | None] = {}
 
@@ -105,7 +107,8 @@ class MixedSizes:
         level: str,
         halos: str,
     ) -> CompiledStep:
-        shapes, mesh = parts.shapes(part), function.mesh
+        shapes = parts.shapes(part)
+        mesh = function.mesh
         forward = rematerialised(lambda p, new, old: function(old[0] | new, p, old[1]), level)
 
         def loss_of(trained: Tensors, rest: Tensors, given: Any) -> Any:
@@ -120,7 +123,8 @@ class MixedSizes:
         return CompiledStep(lower_step(step, arguments, spread, self._runtime, halos), level)
 
     def _lower_validation(self, function: RaggedFunction, part: Part, sizing: Any) -> Executable:
-        shapes, mesh = parts.shapes(part), function.mesh
+        shapes = parts.shapes(part)
+        mesh = function.mesh
         weights = replace(self._spread, shapes=self._spread.shapes["model"], mesh=mesh)
 
         def validate(tensors: Tensors, placed: Part, sizing: Any) -> Any:

@@ -10,17 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxseg.display import few
+from jaxseg._utils.formatting import abbreviate
+from jaxseg.aten.schema import TrainingRecord
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.graph.program import TrainingRecord
-from jaxseg.models.base import Model, Outputs, outputs_at_any_size
-from jaxseg.models.geometry import OutputGeometry, output_geometry
+from jaxseg.models.base import Model, Outputs, outputs_at_any_size, weight_name
 from jaxseg.models.imported import Imported
-from jaxseg.models.weights import weight_name
+from jaxseg.models.output_geometry import OutputGeometry, output_geometry
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import cast, pointwise
 from jaxseg.ops.resize import resize
-from jaxseg.ops.rows import centre
+from jaxseg.ops.row_tables import centre
 from jaxseg.sharding.transfer import fetch
 
 Tensors = dict[str, Any]
@@ -44,7 +43,8 @@ class PureModel:
             copy = nnx.clone(model)
             copy.train() if train else copy.eval()
             self._structures[train], state = nnx.split(copy)
-        self._tree, leaves = jax.tree.structure(state), _named(state)
+        self._tree = jax.tree.structure(state)
+        leaves = _named(state)
         self._names = list(leaves)
         self.random_keys = {
             name: jax.random.key_impl(a) for name, a in leaves.items() if _is_key(a)
@@ -99,7 +99,7 @@ class PureModel:
                 starts = list(dict.fromkeys(".".join(n.split(".")[:2]) for n in self.parameters))
                 raise JaxsegError(
                     f"No parameter is named {pattern!r}. This model's names start with "
-                    f"{few(starts, 12)}."
+                    f"{abbreviate(starts, 12)}."
                 )
             chosen |= found
         return [name for name in self.parameters if name in chosen]
@@ -133,7 +133,8 @@ class PureModel:
 
     def aligned(self, logits: jax.Array, labels: jax.Array, shape: Sequence[int]) -> Any:
         """Both on one grid: labels lose a border if the network does, or logits are resized."""
-        size, given = tuple(shape[1:-1]), logits.shape[1:-1]
+        size = tuple(shape[1:-1])
+        given = logits.shape[1:-1]
         if labels.shape[1:-1] == given or labels.shape[1:-1] != size:
             return logits, labels
         if output_geometry(self.model, shape) == OutputGeometry(given, loses_border=True):

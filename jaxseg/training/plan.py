@@ -7,16 +7,16 @@ import jax
 import numpy as np
 import optax
 
+from jaxseg.engine.plan import Plan, tally
+from jaxseg.engine.remat import LEVELS, REPEATED
 from jaxseg.inference.snapshot import gathers
 from jaxseg.models.base import Model
-from jaxseg.models.geometry import output_geometry
-from jaxseg.runtime.plan import Plan, tally
-from jaxseg.runtime.remat import LEVELS, REPEATED
-from jaxseg.sharding.collectives import collectives
+from jaxseg.models.output_geometry import output_geometry
+from jaxseg.sharding.hlo import collectives
 from jaxseg.sharding.mesh import Layout
-from jaxseg.training import losses
-from jaxseg.training.groups import grouped
 from jaxseg.training.network import PureModel
+from jaxseg.training.param_groups import grouped
+from jaxseg.training.scoring import losses
 from jaxseg.training.step import StepOptions
 from jaxseg.training.tiled_step import TiledStep
 from jaxseg.training.trainer import ADVICE, Trainer
@@ -45,13 +45,13 @@ def plan_step(
         trainer.require_fit([batch])
     program = trainer.program(*batch)
     if isinstance(program, TiledStep):
-        reason, held, repeated = (
-            program.describe(),
-            program.tiled.host_bytes,
-            program.tiled.repeated,
-        )
+        reason = program.describe()
+        held = program.tiled.host_bytes
+        repeated = program.tiled.repeated
     else:
-        reason, held, repeated = LEVELS[program.level], 0, REPEATED[program.level]
+        reason = LEVELS[program.level]
+        held = 0
+        repeated = REPEATED[program.level]
     if not trainer.fits(program):
         reason += f", and still it does not fit. {ADVICE}"
     return Plan(

@@ -13,19 +13,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxseg import private_jax
+from jaxseg._utils import private_jax
+from jaxseg.engine.padded import Outline, PaddedGraph, Sizing, stacked
+from jaxseg.engine.runtime import Runtime
+from jaxseg.engine.tiled.program import recorded
+from jaxseg.engine.whole import Problem
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.padded import Outline, PaddedGraph, Sizing, stacked
-from jaxseg.ops.fingerprint import fingerprint
-from jaxseg.ops.record import recording_gradients
-from jaxseg.ops.rows import keeping_row_maps
-from jaxseg.runtime.function import Problem
-from jaxseg.runtime.runtime import Runtime
+from jaxseg.graph.fingerprint import fingerprint
+from jaxseg.graph.placeholder import recording_gradients
+from jaxseg.ops.row_tables import keeping_row_tables
 from jaxseg.sharding.annotate import replicate
-from jaxseg.tiling.function import recorded
-from jaxseg.training import parts
+from jaxseg.training import batch
+from jaxseg.training.batch import Part, Size
 from jaxseg.training.network import Tensors
-from jaxseg.training.parts import Part, Size
 
 
 class RaggedFunction:
@@ -38,10 +38,13 @@ class RaggedFunction:
     def __init__(
         self, function: Callable[..., Any], tensors: Tensors, part: Part, runtime: Runtime
     ) -> None:
-        self._function, self._tensors, self._part, self._runtime = function, tensors, part, runtime
+        self._function = function
+        self._tensors = tensors
+        self._part = part
+        self._runtime = runtime
         # Each example has tables of its own, so the devices split space and not the batch.
-        self.mesh: Mesh = runtime.mesh_for((1, *parts.image(part).shape[1:]))
-        self.size: Size = parts.image(part).shape[1:-1]
+        self.mesh: Mesh = runtime.mesh_for((1, *batch.image(part).shape[1:]))
+        self.size: Size = batch.image(part).shape[1:-1]
         self._outline = lru_cache(maxsize=8)(self._new_outline)
         self._samples = [self._outline(self.size)]
         self._graph = PaddedGraph(self._samples, self.mesh.shape)
@@ -69,18 +72,20 @@ class RaggedFunction:
             roomier = PaddedGraph([*self._samples, outline], self.mesh.shape)
             if (found := roomier.sizing(outline)) is not None:
                 self._samples.append(outline)
-                self._graph, self._sizings, self.version = roomier, {}, self.version + 1
+                self._graph = roomier
+                self._sizings = {}
+                self.version = self.version + 1
         return found
 
     def _new_outline(self, size: Size) -> Outline:
-        part = parts.cropped(parts.blanks(self._part), size)
-        flat = parts.flat(part)
+        part = batch.cropped(batch.blanks(self._part), size)
+        flat = batch.flat(part)
 
         def of_maps(tensors: Tensors, *maps: np.ndarray) -> Any:
-            return self._function(tensors, parts.joined(part, {}, maps), flat), ()
+            return self._function(tensors, batch.joined(part, {}, maps), flat), ()
 
-        problem = Problem(of_maps, self._tensors, parts.split(part)[1], trained=list(self._tensors))
-        with keeping_row_maps():
+        problem = Problem(of_maps, self._tensors, batch.split(part)[1], trained=list(self._tensors))
+        with keeping_row_tables():
             traced, preparation = recorded(problem, self._runtime)
         graph = replace(traced.graph, outputs=traced.graph.outputs[0])
         return Outline(replace(traced, graph=graph), fingerprint(private_jax.as_data(preparation)))

@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxseg.engine.remat import rematerialised
 from jaxseg.errors import JaxsegError
 from jaxseg.models.base import Outputs
 from jaxseg.ops.numerics import resolve_precision
 from jaxseg.ops.pointwise import apply, cast
-from jaxseg.runtime.remat import rematerialised
 from jaxseg.sharding.annotate import replicate
-from jaxseg.training import losses, metrics, parts, supervision
-from jaxseg.training.groups import Group
+from jaxseg.training import batch as parts
+from jaxseg.training.batch import Part
 from jaxseg.training.network import PureModel, Tensors
-from jaxseg.training.parts import Part
+from jaxseg.training.param_groups import Group
+from jaxseg.training.scoring import losses, metrics
 
 State = dict[str, Any]
 Loss = Callable[..., jax.Array]
@@ -114,7 +115,9 @@ class StepFunctions:
         `failed`, unless a smaller loss scale may mend it. `value_fn` gives the loss at other
         parameters, for the optimisers that search along a line.
         """
-        tensors, scale, (loss, gradients, written) = state["model"], state["scale"], found
+        tensors = state["model"]
+        scale = state["scale"]
+        loss, gradients, written = found
         is_scaled = self.options.precision == "float16"
         factor = scale["factor"] if is_scaled else 1
         tensors = tensors | _either(jnp.isfinite(loss), written, {n: tensors[n] for n in written})
@@ -202,7 +205,8 @@ class StepFunctions:
 
     def _aligned(self, logits: jax.Array, part: Part) -> list[jax.Array]:
         """The logits, the labels that are scored and any weight map, on one grid."""
-        shape, targets = parts.image(part).shape, (parts.mask(part), *part[2:])
+        shape = parts.image(part).shape
+        targets = (parts.mask(part), *part[2:])
         pairs = [self.network.aligned(logits, target, shape) for target in targets]
         return [pairs[0][0], *(target for _, target in pairs)]
 
@@ -211,7 +215,7 @@ class StepFunctions:
         loss = self.options.loss
         if losses.is_built_in(loss):
             maps = self._aligned(outputs.heads[0], part)
-            return supervision.deeply(partial(_called, loss), maps, outputs.heads[1:])
+            return losses.deep_supervision_loss(partial(_called, loss), maps, outputs.heads[1:])
         if len(outputs.named) == 1 and "" in outputs.named and parts.has_one_target(part):
             logits, *targets = self._aligned(outputs.heads[0], part)
             given = [Outputs([], {"": logits}), *targets]

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg.runtime.function import Problem
-from jaxseg.runtime.runtime import Executable, Runtime
+from jaxseg.engine.runtime import Executable, Runtime
+from jaxseg.engine.tiled.program import TiledFunction, fit_function
+from jaxseg.engine.whole import Problem
 from jaxseg.sharding import transfer
-from jaxseg.sharding.spread import Spread
-from jaxseg.tiling.function import TiledFunction, fit_function
-from jaxseg.training import parts
+from jaxseg.sharding.sharded_state import ShardedState
+from jaxseg.training import batch as parts
+from jaxseg.training.batch import Part
 from jaxseg.training.compiled import lower_step
 from jaxseg.training.network import Tensors
-from jaxseg.training.parts import Part
 from jaxseg.training.step import State, StepFunctions
 
 TILES = "tiles"
@@ -28,7 +28,7 @@ class Tiler:
 
     functions: StepFunctions
     runtime: Runtime
-    spread: Spread
+    spread: ShardedState
 
     def step(self, part: Part, active: Sequence[int]) -> "TiledStep | None":
         """For parts of these shapes. None if no tiles fit the budget."""
@@ -77,7 +77,8 @@ class Tiler:
         self, shape: Sequence[int], names: Sequence[str], active: Sequence[int]
     ) -> Executable:
         """The program `(state, loss, gradients, buffers) -> (state, result)`."""
-        spread, tensors = self.spread, self.spread.shapes["model"]
+        spread = self.spread
+        tensors = self.spread.shapes["model"]
 
         def update(state: State, *found: Any) -> Any:
             return self.functions.update(state, found, active, shape)
@@ -101,7 +102,9 @@ class TiledStep:
     level = TILES
 
     def __init__(self, tiler: Tiler, tiled: TiledFunction, update: Executable) -> None:
-        self._tiler, self.tiled, self._update = tiler, tiled, update
+        self._tiler = tiler
+        self.tiled = tiled
+        self._update = update
         self.executable, self.bytes_per_device = max(
             (tiled.executable, tiled.bytes_per_device + tiler.resident),
             (update, update.bytes_per_device),
@@ -118,7 +121,8 @@ class TiledStep:
         """The mean loss, its gradients, and the buffers as the last part leaves them."""
         is_scaled = self._tiler.functions.options.precision == "float16"
         factor = float(transfer.fetch(state["scale"]["factor"])) if is_scaled else 1
-        tensors, losses = self._tiler.tensors(state), []
+        tensors = self._tiler.tensors(state)
+        losses = []
         total: Tensors = {}
         buffers: Tensors = {}
         for part in batch:

@@ -10,22 +10,23 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxseg.display import by
+from jaxseg._utils.formatting import format_shape
+from jaxseg.engine.choose import cheapest
+from jaxseg.engine.memory import as_flag, format_bytes
+from jaxseg.engine.runtime import Runtime
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.snapshot import gathers
 from jaxseg.models.base import Model
-from jaxseg.runtime.budget import as_flag, show
-from jaxseg.runtime.levers import cheapest
-from jaxseg.runtime.runtime import Runtime
 from jaxseg.sharding.mesh import Layout, make_mesh
-from jaxseg.sharding.spread import Spread
-from jaxseg.training import losses, parts
+from jaxseg.sharding.sharded_state import ShardedState
+from jaxseg.training import batch as parts
+from jaxseg.training.batch import Part
 from jaxseg.training.compiled import CompiledStep, lower_step
 from jaxseg.training.estimates import least_bytes
-from jaxseg.training.groups import Group
 from jaxseg.training.mixed import MixedSizes, Sizes, without_padding
 from jaxseg.training.network import PureModel, Tensors
-from jaxseg.training.parts import Part
+from jaxseg.training.param_groups import Group
+from jaxseg.training.scoring import losses
 from jaxseg.training.step import FIRST_SCALE, State, StepFunctions, StepOptions
 from jaxseg.training.tiled_step import TiledStep, Tiler
 
@@ -55,11 +56,15 @@ class Trainer:
         options: StepOptions,
         halos: str = "auto",
     ) -> None:
-        self.network, self.groups, self.options = network, groups, options
+        self.network = network
+        self.groups = groups
+        self.options = options
         self.functions = StepFunctions(network, groups, options)
         self.runtime = Runtime(layout, options.memory, options.precision, halos)
         shapes = jax.eval_shape(self.first_state, network.read())
-        self.spread = Spread(shapes, make_mesh(devices=self.runtime.devices), options.shard_weights)
+        self.spread = ShardedState(
+            shapes, make_mesh(devices=self.runtime.devices), options.shard_weights
+        )
         self._weights = replace(self.spread, shapes=shapes["model"])
         self._steps: dict[tuple[Hashable, Active], CompiledStep | TiledStep] = {}
         self._validations: dict[Hashable, Callable[[Part], Any]] = {}
@@ -139,7 +144,10 @@ class Trainer:
         if key not in self._steps:
             self._steps[key] = best = self._search(batch, active)
             if isinstance(best, TiledStep):
-                notice(f"A step on {by(parts.image(batch).shape[1:-1])} takes {best.describe()}.")
+                notice(
+                    f"A step on {format_shape(parts.image(batch).shape[1:-1])} takes "
+                    f"{best.describe()}."
+                )
             elif best.executable.is_too_large_for_cudnn():
                 notice(
                     "This step has a tensor of 2^31 elements or more on one card, where cuDNN is "
@@ -153,7 +161,9 @@ class Trainer:
 
         if not self._has_graph:
             return cheapest(self.runtime, whole, tiles=None)
-        part, numbers, model = self.part_shapes(batch), self._numbers(active), self.network.model
+        part = self.part_shapes(batch)
+        numbers = self._numbers(active)
+        model = self.network.model
         trains_all = len(self.functions.trained(numbers)) == len(self.network.parameters)
         least = None
         if trains_all and not model.has_several:
@@ -173,16 +183,16 @@ class Trainer:
         if not over:
             return
         step, shape = max(over, key=lambda found: found[0].bytes_per_device)
-        what = f"A training step on {shape[0]} of {by(shape[1:-1])}"
+        what = f"A training step on {shape[0]} of {format_shape(shape[1:-1])}"
         # With no limit, a real GPU tunes it, and its figure then includes cuDNN's workspace.
         if self.options.memory is not None:
             step.executable.fits()
         if step.executable.ran_out:
             raise JaxsegError(f"{what} ran out of memory as it was compiled. {ADVICE}")
         raise JaxsegError(
-            f"{what} needs at least {show(step.bytes_per_device, round_up=True)} on each of "
-            f"{step.executable.mesh.size} device(s), and the budget is "
-            f"{show(self.runtime.budget)}. If they have that much, give --memory "
+            f"{what} needs at least {format_bytes(step.bytes_per_device, round_up=True)} on each "
+            f"of {step.executable.mesh.size} device(s), and the budget is "
+            f"{format_bytes(self.runtime.budget)}. If they have that much, give --memory "
             f"{as_flag(step.bytes_per_device)}. {ADVICE} {self._why_not_tiles(shape)}"
         )
 
@@ -208,15 +218,18 @@ class Trainer:
     ) -> CompiledStep:
         """The jitted step, `(state, parts) -> (state, result)`, which donates the state."""
         batch = (x, labels) if weight_map is None else (x, labels, weight_map)
-        count, shapes = self._count(parts.image(batch).shape[0]), self.part_shapes(batch)
+        count = self._count(parts.image(batch).shape[0])
+        shapes = self.part_shapes(batch)
         mesh = self.runtime.mesh_for(parts.image(shapes).shape)
         loss_of = partial(self.functions.loss, flat=parts.flat(shapes), level=level)
 
         def step(state: State, placed: Sequence[Part]) -> Any:
-            trimmed, shape = [parts.trimmed(p, shapes) for p in placed], parts.image(shapes).shape
+            trimmed = [parts.trimmed(p, shapes) for p in placed]
+            shape = parts.image(shapes).shape
             return self.functions.train(state, trimmed, loss_of, self._numbers(active), shape)
 
-        spread, arguments = replace(self.spread, mesh=mesh), [[parts.padded(shapes, mesh)] * count]
+        spread = replace(self.spread, mesh=mesh)
+        arguments = [[parts.padded(shapes, mesh)] * count]
         return CompiledStep(lower_step(step, arguments, spread, self.runtime, halos), level)
 
     def first_state(self, tensors: Tensors) -> State:

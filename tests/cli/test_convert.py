@@ -116,10 +116,10 @@ def test_export_refuses_a_name_that_promises_another_format(tmp_path, name):
 
 @needs_torch
 def test_nothing_is_written_if_the_result_differs(tmp_path, monkeypatch, state):
-    from jaxseg.converters.twin import Twin
+    from jaxseg.converters.families.milesial import MilesialUNet
 
-    forward = Twin.forward
-    monkeypatch.setattr(Twin, "forward", lambda self, x: forward(self, x.flip(1)))
+    forward = MilesialUNet.forward
+    monkeypatch.setattr(MilesialUNet, "forward", lambda self, x: forward(self, x.flip(1)))
     assert_refused(run_cli("convert", "model.pth"), "differs from PyTorch", tmp_path)
 
 

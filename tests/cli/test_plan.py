@@ -8,8 +8,8 @@ import pytest
 import jaxseg
 from jaxseg.inference import selftest
 from jaxseg.sharding import devices
-from jaxseg.sharding.collectives import largest_tensor
 from jaxseg.sharding.gpus import compiler_options, described_gpus
+from jaxseg.sharding.hlo import largest_tensor
 from tests.helpers import run_cli, small_unet
 from tests.marks import needs_gpu_compiler
 from tests.scratch import ROOT

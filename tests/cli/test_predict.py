@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.special import softmax
 
 import jaxseg
-from jaxseg.pipeline import folder
+from jaxseg.inference import folder
 from jaxseg.recipe import Normalize, Recipe, UnitRange
 from tests.helpers import error, picture, run_cli, small_unet
 from tests.io.files import AFFINE

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.special import softmax
 
 import jaxseg
-from jaxseg.training.split import Holdout
+from jaxseg.training.data.holdout import Holdout
 from tests.helpers import picture, run_cli, small_unet
 from tests.training.helpers import tensors, write_pairs
 

@@ -11,7 +11,7 @@ from torch import nn
 import jaxseg
 from jaxseg.converters import convert as conversion
 from jaxseg.converters import families
-from jaxseg.converters.source import Options, Source
+from jaxseg.converters.loading.source import Options, Source
 from tests import helpers
 from tests.torch_helpers import calibrate, from_torch, to_torch
 

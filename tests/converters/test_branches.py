@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from jaxseg import JaxsegError, Predictor
-from jaxseg.converters import branches
-from jaxseg.converters.importer import import_module
+from jaxseg.converters.capture import branches
+from jaxseg.converters.capture.build_model import import_module
 from tests.helpers import error, picture
 from tests.torch_helpers import WithConv, run, to_torch
 

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import safetensors.torch
 
 from jaxseg import JaxsegError
-from jaxseg.converters import checkpoint
+from jaxseg.converters.loading import checkpoint
 from tests.converters import networks
 from tests.converters.networks import Touch, assert_same_bits, rebuild, saved
 

@@ -8,8 +8,8 @@ import jax
 from torch import nn
 
 import jaxseg
-from jaxseg.converters.outputs import Head
-from jaxseg.converters.verify import verify
+from jaxseg.converters.capture.outputs import Head
+from jaxseg.converters.checks.forward import verify
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits
 from tests.torch_helpers import from_torch

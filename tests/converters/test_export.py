@@ -10,10 +10,10 @@ from flax import nnx
 from torch import nn
 
 import jaxseg
-from jaxseg.converters import export
+from jaxseg.converters import weights_export
 from jaxseg.converters.convert import _convert
-from jaxseg.converters.source import Options, Rebuilt
-from jaxseg.models.weights import named_weights
+from jaxseg.converters.loading.source import Options, Rebuilt
+from jaxseg.models.base import named_weights
 from tests.converters import networks
 from tests.converters.networks import assert_same_bits
 
@@ -44,7 +44,7 @@ def test_names_types_and_bits_survive_the_model_folder(tmp_path, dtype):
     assert_same_bits(state, module.state_dict())
     Odd().load_state_dict(state, strict=True)
 
-    export.write(state, tmp_path / "model.safetensors")
+    weights_export.write(state, tmp_path / "model.safetensors")
     stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert_same_bits({name: stored[name] for name in state}, state)
 

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 
 import jaxseg
 from jaxseg import JaxsegError, Predictor
-from jaxseg.converters import capture, conditions, failures, train_check
-from jaxseg.converters.importer import import_module
+from jaxseg.converters.capture import export as capture
+from jaxseg.converters.capture import guards
+from jaxseg.converters.capture.build_model import import_module
+from jaxseg.converters.checks import failures, training
 from tests.helpers import error, picture
 from tests.torch_helpers import WithConv, run
 
@@ -85,7 +87,7 @@ def test_a_model_that_capture_fails_on_is_not_told_to_change(monkeypatch, tested
 
 
 def test_a_step_that_jaxseg_cannot_repeat_is_no_fault_of_the_model(monkeypatch):
-    monkeypatch.setattr(train_check, "replay", None)
+    monkeypatch.setattr(training, "replay", None)
     refusal = import_module(WithConv(lambda conv, x: conv(x)), SHAPE).program.training.refusal
     assert "no fault of the model" in refusal and "Rewrite" not in refusal
 
@@ -119,7 +121,7 @@ def test_the_callers_modes_change_nothing(mode):
 
 
 def test_too_much_reasoning_about_sizes_is_counted_and_told(monkeypatch, caplog):
-    monkeypatch.setattr(conditions, "MOST_EFFORT", 8)
+    monkeypatch.setattr(guards, "MOST_EFFORT", 8)
     import_module(WithConv(lambda conv, x: F.max_pool2d(conv(x), 2) * (x.shape[2] > 3)), SHAPE)
     assert "grew too long to reason about" in caplog.text
 

@@ -11,10 +11,10 @@ from torch import nn
 
 import jaxseg
 from jaxseg import JaxsegError, Predictor
-from jaxseg.converters.importer import import_module
-from jaxseg.graph import guards
+from jaxseg.aten import guards
+from jaxseg.converters.capture.build_model import import_module
 from jaxseg.inference.snapshot import gathers
-from jaxseg.models.weights import named_weights
+from jaxseg.models.base import named_weights
 from tests.helpers import error, picture
 from tests.torch_helpers import calibrate, run
 

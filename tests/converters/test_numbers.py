@@ -6,7 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from jaxseg import Predictor
-from jaxseg.converters.importer import import_module
+from jaxseg.converters.capture.build_model import import_module
 from tests.helpers import error, picture
 from tests.torch_helpers import WithConv, run
 

@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from jaxseg import JaxsegError
-from jaxseg.converters import outputs
+from jaxseg.converters.capture import outputs
 
 FINE, COARSE, OTHER = torch.ones(1, 2, 8, 8), torch.ones(1, 2, 4, 4), torch.zeros(1, 2, 8, 8)
 LABEL = torch.ones(1, 2)

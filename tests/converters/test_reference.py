@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 
 from jaxseg import JaxsegError
-from jaxseg.converters import reference
+from jaxseg.converters.checks import reference
 from tests.converters.networks import assert_same_bits
 
 

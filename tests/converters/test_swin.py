@@ -12,10 +12,10 @@ from flax import nnx
 from torch import nn
 
 import jaxseg
-from jaxseg.converters import stand_ins
-from jaxseg.converters.importer import import_module
+from jaxseg.converters.capture.build_model import import_module
+from jaxseg.converters.compat import registry
 from jaxseg.inference.snapshot import gathers
-from jaxseg.models.weights import named_weights
+from jaxseg.models.base import named_weights
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, from_torch, run, to_torch
 
@@ -177,8 +177,8 @@ def test_a_block_that_does_something_else_is_not_replaced(monkeypatch):
     from torchvision.models import swin_transformer as swin
 
     attend = swin.shifted_window_attention
-    assert len(stand_ins.find(torchvision())) == 2
+    assert len(registry.find(torchvision())) == 2
     monkeypatch.setattr(swin, "shifted_window_attention", lambda *a, **k: attend(*a, **k).flip(1))
     module = torchvision()
-    assert list(stand_ins.find(module)) == [module.layers[1]]
-    assert stand_ins.has_other_windows(module)
+    assert list(registry.find(module)) == [module.layers[1]]
+    assert registry.has_other_windows(module)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jaxseg
 from jaxseg import JaxsegError
-from jaxseg.converters.importer import import_module
+from jaxseg.converters.capture.build_model import import_module
 from tests.helpers import error, picture
 from tests.torch_helpers import WithConv, run, to_torch
 

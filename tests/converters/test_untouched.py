@@ -26,11 +26,11 @@ from torch.utils.checkpoint import checkpoint
 
 import jaxseg
 from jaxseg import JaxsegError
-from jaxseg.converters.capture import Subject, capture_at
-from jaxseg.converters.importer import import_module
-from jaxseg.converters.outputs import Head
-from jaxseg.converters.randomness import seeded
-from jaxseg.converters.tensors import TensorTable
+from jaxseg.converters.capture.build_model import import_module
+from jaxseg.converters.capture.export import Subject, capture_at
+from jaxseg.converters.capture.outputs import Head
+from jaxseg.converters.capture.tensor_table import TensorTable
+from jaxseg.converters.isolation.randomness import seeded
 from tests.helpers import error, picture
 from tests.torch_helpers import WithConv, run, to_torch
 
@@ -101,7 +101,7 @@ class ReadOnly(OrderedDict):
 
 
 @dataclass(slots=True)
-class Tally:
+class MetricAccumulator:
     calls: int = 0
 
 
@@ -147,7 +147,7 @@ def nested_records(net):
 
 
 def counters(net):
-    net.tally = Tally()
+    net.tally = MetricAccumulator()
     net.counter = itertools.count()
     net.histogram = np.zeros(2)
 
@@ -541,7 +541,7 @@ def test_a_model_that_answers_differently_each_time_is_refused(source):
 
     module = WithConv(drifting)
     module.conv.generator = random.Random(0)
-    module.conv.tally = Tally()
+    module.conv.tally = MetricAccumulator()
     with pytest.raises(JaxsegError, match="different outputs for the same input"):
         jaxseg.from_torch(module, SHAPE)
 

@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from jaxseg.errors import JaxsegError
-from jaxseg.io import find_cases, formats, open_image, slide, write_image
+from jaxseg.io import find_cases, formats, open_image, write_image
 from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.filetypes import slide
 from jaxseg.io.sources import source_files
 from tests.io import slides
 

@@ -8,11 +8,11 @@ from flax import nnx
 
 import jaxseg
 from jaxseg import JaxsegError, Predictor, layers
-from jaxseg.graph.rewrites import emit
-from jaxseg.models.weights import named_weights
+from jaxseg.models.base import named_weights
 from jaxseg.ops.conv import conv
 from jaxseg.ops.pointwise import activate, affine
-from jaxseg.sharding.collectives import collectives
+from jaxseg.ops.rewrites import emit
+from jaxseg.sharding.hlo import collectives
 from tests.helpers import error, gathered, picture, small_unet
 
 slow = pytest.mark.slow

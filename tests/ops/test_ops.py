@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jaxseg import JaxsegError, layers
-from jaxseg.ops import attention, norm, slide
+from jaxseg.ops import attention, norm
 from jaxseg.ops.conv import conv, conv_transpose
+from jaxseg.ops.halo import exchange
 from jaxseg.ops.stencil import Stencil
 from tests.helpers import picture
 from tests.ops.compare import check, torch
@@ -23,20 +24,20 @@ def check_conv(
     shape, mesh, kernel, stride=1, padding=0, dilation=1, groups=1, mode=None, **options
 ):
     dims = len(shape) - 2
-    window = Stencil.of(dims, kernel, stride, padding, dilation)
+    stencil = Stencil.of(dims, kernel, stride, padding, dilation)
 
     def ours(x, weight, bias):
         if mode is None:
-            return conv([x], weight, bias, window=window, groups=groups)
-        x = layers.pad(x, window.padding, mode)
-        return conv([x], weight, bias, window=window.unpadded(), groups=groups)
+            return conv([x], weight, bias, stencil=stencil, groups=groups)
+        x = layers.pad(x, stencil.padding, mode)
+        return conv([x], weight, bias, stencil=stencil.unpadded(), groups=groups)
 
     def theirs(x, weight, bias):
-        x = F.pad(x, [n for pair in window.padding[::-1] for n in pair], mode or "constant")
+        x = F.pad(x, [n for pair in stencil.padding[::-1] for n in pair], mode or "constant")
         return getattr(F, f"conv{dims}d")(x, weight, bias, stride, 0, dilation, groups)
 
     outputs = options.pop("outputs", 8)
-    weights = [(outputs, shape[-1] // groups, *window.size), (outputs,)]
+    weights = [(outputs, shape[-1] // groups, *stencil.size), (outputs,)]
     check(ours, theirs, shape, mesh, weights, **options)
 
 
@@ -44,20 +45,20 @@ def check_transposed(
     shape, mesh, kernel, stride, padding=0, extra=0, groups=1, dilation=1, **options
 ):
     dims = len(shape) - 2
-    window = Stencil.of(dims, kernel, stride, padding, dilation)
+    stencil = Stencil.of(dims, kernel, stride, padding, dilation)
 
     def theirs(x, weight, bias):
         function = getattr(F, f"conv_transpose{dims}d")
         return function(x, weight, bias, stride, padding, extra, groups, dilation)
 
-    weights = [(shape[-1], 6 // groups, *window.size), (6,)]
+    weights = [(shape[-1], 6 // groups, *stencil.size), (6,)]
     check(
-        lambda *a: conv_transpose(*a, window, extra, groups),
+        lambda *a: conv_transpose(*a, stencil, extra, groups),
         theirs,
         shape,
         mesh,
         weights,
-        room=np.prod(np.add(window.reach, window.stride) - 1) / np.prod(window.size),
+        room=np.prod(np.add(stencil.reach, stencil.stride) - 1) / np.prod(stencil.size),
         **options,
     )
 
@@ -261,8 +262,8 @@ def test_pools_with_manual_halos(name):
     ],
 )
 def test_large_blocks_are_not_copied_to_join_their_halos(shape, mesh, options, monkeypatch):
-    monkeypatch.setattr("jaxseg.ops.route._LARGE", 0)
-    monkeypatch.setattr(slide, "_mended", spy := Mock(wraps=slide._mended))
+    monkeypatch.setattr("jaxseg.ops.halo.route._LARGE", 0)
+    monkeypatch.setattr(exchange, "_mended", spy := Mock(wraps=exchange._mended))
     jax.clear_caches()
     check_conv(shape, mesh, **options, route="manual" if len(shape) == 4 else "cpu")
     assert spy.called

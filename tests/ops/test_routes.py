@@ -9,14 +9,14 @@ import pytest
 from flax import nnx
 
 import jaxseg
-from jaxseg.models.weights import weight_name
+from jaxseg.models.base import weight_name
 from jaxseg.ops import cpu
 from jaxseg.ops.conv import conv as convolve
-from jaxseg.ops.route import Layer, Route, choose_route
+from jaxseg.ops.halo.route import Layer, Route, choose_route
+from jaxseg.ops.halo.target import Target
 from jaxseg.ops.stencil import Stencil
-from jaxseg.ops.target import Target
 from jaxseg.sharding import transfer
-from jaxseg.sharding.collectives import collectives
+from jaxseg.sharding.hlo import collectives
 from tests.helpers import error, gathered, picture, small_unet
 from tests.training.helpers import worst
 
@@ -27,8 +27,8 @@ COLLECTIVE = r"collective_|all_gather|all_reduce|all_to_all|reduce_scatter|manua
 
 
 def conv(shape, size=3, stride=1, dilation=1, groups=1, outputs=64):
-    window = Stencil.of(2, size, stride, dilation * (size // 2), dilation)
-    return Layer("conv", shape, window, groups=groups, outputs=outputs)
+    stencil = Stencil.of(2, size, stride, dilation * (size // 2), dilation)
+    return Layer("conv", shape, stencil, groups=groups, outputs=outputs)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def conv(shape, size=3, stride=1, dilation=1, groups=1, outputs=64):
         (conv(LARGE, groups=64), GPU, Route.ANNOTATED),
         (Layer("pool", LARGE, Stencil.of(2, 3, 2, 1), -np.inf), GPU, Route.ANNOTATED),
         (conv(LARGE, 1), MANUAL, Route.ANNOTATED),
-        (conv(LARGE), MANUAL, Route.MENDED),
-        (conv(LARGE), CPU, Route.MENDED),
+        (conv(LARGE), MANUAL, Route.EDGES_REDONE),
+        (conv(LARGE), CPU, Route.EDGES_REDONE),
         (conv(SMALL), MANUAL, Route.JOINED),
         (conv(SMALL, groups=2), GPU, Route.JOINED),
         (conv(SMALL, groups=64, outputs=128), GPU, Route.JOINED),
@@ -153,7 +153,7 @@ def test_many_parts_convolved_in_turn_are_their_concatenation():
     weight = np.random.default_rng(0).standard_normal((3, 8, 3, 3), np.float32)
 
     def ours(parts):
-        return convolve(parts, weight, None, window=Stencil.of(2, 3, 1, 1, 1))
+        return convolve(parts, weight, None, stencil=Stencil.of(2, 3, 1, 1, 1))
 
     def plain(parts):
         joined, layout = jnp.concatenate(parts, axis=-1), ("NHWC", "OIHW", "NHWC")

@@ -7,9 +7,9 @@ from scipy.special import expit, softmax
 
 from jaxseg import recipe as r
 from jaxseg.errors import JaxsegError
-from jaxseg.recipe import Recipe, after
-from jaxseg.recipe.before import before
+from jaxseg.recipe import Recipe, postprocess
 from jaxseg.recipe.canvas import Canvas
+from jaxseg.recipe.preprocess import before
 
 LOGITS = np.random.default_rng(0).normal(0, 2, (9, 11, 3)).astype(np.float32)
 
@@ -39,30 +39,30 @@ def painted(logits):
     ],
 )
 def test_host_and_devices_decide_alike(recipe, output, expected):
-    np.testing.assert_array_equal(after.decide(recipe, output, []), expected)
-    np.testing.assert_array_equal(after.Rule.of(recipe)(jnp.asarray(output)), expected)
+    np.testing.assert_array_equal(postprocess.decide(recipe, output, []), expected)
+    np.testing.assert_array_equal(postprocess.Rule.of(recipe)(jnp.asarray(output)), expected)
 
 
 def test_nan_logits_never_become_a_mask():
     output = LOGITS.copy()
     output[3, 4, 1] = np.nan
     with pytest.raises(JaxsegError, match="NaN"):
-        after.checked(output)
+        postprocess.checked(output)
     with pytest.raises(JaxsegError, match="NaN"):
-        after.checked(np.asarray(after.Rule.of(Recipe())(jnp.asarray(output))))
+        postprocess.checked(np.asarray(postprocess.Rule.of(Recipe())(jnp.asarray(output))))
 
 
 def test_many_classes_and_large_values_get_a_wider_type():
-    classes = after.decide(Recipe(), np.eye(300, dtype=np.float32)[None], [])
+    classes = postprocess.decide(Recipe(), np.eye(300, dtype=np.float32)[None], [])
     np.testing.assert_array_equal(classes.ravel(), np.arange(300))
-    mask = after.label_values(Recipe(labels=(-1, 70_000)), np.array([[[0], [1]]]))
+    mask = postprocess.label_values(Recipe(labels=(-1, 70_000)), np.array([[[0], [1]]]))
     assert mask.ravel().tolist() == [-1, 70_000]
 
 
 def test_what_was_cropped_away_is_certain_background():
     canvas = Canvas(np.pad(np.ones((9, 11, 1)), ((2, 1), (0, 3), (0, 0))))
     before(Recipe((r.Crop(),)), canvas)
-    found = after.probabilities(Recipe(), LOGITS, canvas.moves)
+    found = postprocess.probabilities(Recipe(), LOGITS, canvas.moves)
     np.testing.assert_allclose(found[2:-1, :-3], softmax(LOGITS, -1), atol=1e-6)
     assert (found[:2] == (1, 0, 0)).all()
 
@@ -72,9 +72,9 @@ def test_a_hundred_classes_are_resampled_in_a_fraction_of_one_copy():
     before(Recipe((r.Resample((2.0,)),)), canvas)
     output = np.random.default_rng(0).standard_normal((20, 20, 20, 100), np.float32)
     tracemalloc.start()
-    classes = after.decide(Recipe(), output, canvas.moves)
+    classes = postprocess.decide(Recipe(), output, canvas.moves)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    whole = after.logits(output, canvas.moves)
+    whole = postprocess.logits(output, canvas.moves)
     np.testing.assert_array_equal(classes[..., 0], whole.argmax(-1))
     assert peak < whole.nbytes / 10

@@ -6,10 +6,11 @@ from PIL import Image
 
 from jaxseg import recipe as r
 from jaxseg.errors import JaxsegError
-from jaxseg.recipe import intensity, taps
-from jaxseg.recipe.before import before
+from jaxseg.recipe import intensity
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.resampling import resizer
+from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.resample import separable
+from jaxseg.recipe.resample.steps import resizer
 from tests.helpers import error
 
 RNG = np.random.default_rng(0)
@@ -56,7 +57,7 @@ def test_scipys_splines(order):
     for (old, _), (new, _) in SIZES:
         line = RNG.random(old, np.float32)
         expected = zoom(line, new / old, order=order, mode="nearest", grid_mode=True)
-        assert error(taps.spline(line, 0, new, order), expected) < 1e-5
+        assert error(separable.spline(line, 0, new, order), expected) < 1e-5
 
 
 def test_statistics_over_blocks_are_those_of_the_whole():

@@ -9,10 +9,10 @@ from jaxseg import recipe as r
 from jaxseg.cli.recipe_flags import parse_overrides
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe
-from jaxseg.recipe.after import decide
-from jaxseg.recipe.before import before
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.largest import Largest
+from jaxseg.recipe.components import Largest
+from jaxseg.recipe.postprocess import decide
+from jaxseg.recipe.preprocess import before
 from jaxseg.recipe.steps import STEPS
 from tests.fuzzing import mutations
 

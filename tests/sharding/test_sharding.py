@@ -8,10 +8,10 @@ import jaxseg
 from jaxseg import JaxsegError
 from jaxseg.sharding import transfer
 from jaxseg.sharding.annotate import constrain, eager_safe, replicate
-from jaxseg.sharding.collectives import collectives
 from jaxseg.sharding.gpus import described_gpus
-from jaxseg.sharding.halo import on_blocks, split_by_device, take_rows
-from jaxseg.sharding.mesh import describe, mesh_for
+from jaxseg.sharding.halo import on_shards, split_by_device, take_rows
+from jaxseg.sharding.hlo import collectives
+from jaxseg.sharding.mesh import format_mesh, mesh_for
 from tests.helpers import picture
 from tests.marks import needs_gpu_compiler
 
@@ -27,7 +27,7 @@ from tests.marks import needs_gpu_compiler
     ],
 )
 def test_the_default_mesh_splits_the_batch_and_then_has_the_least_halo(count, shape, expected):
-    assert describe(mesh_for(jax.devices()[:count], shape).shape) == expected
+    assert format_mesh(mesh_for(jax.devices()[:count], shape).shape) == expected
 
 
 @needs_gpu_compiler
@@ -41,7 +41,7 @@ def test_the_default_mesh_splits_the_batch_and_then_has_the_least_halo(count, sh
     ],
 )
 def test_gpus_split_one_axis_unless_the_blocks_would_be_thin(shape, expected):
-    assert describe(mesh_for(described_gpus("a100", 4), shape).shape) == expected
+    assert format_mesh(mesh_for(described_gpus("a100", 4), shape).shape) == expected
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_any_rows_can_be_taken(seed):
     x = picture((1, extent, 2, 1))
 
     def taken(x):
-        return on_blocks(
+        return on_shards(
             lambda b: take_rows(b[0], 1, split_by_device(rows, count), 7), (length, 2), [x]
         )
 

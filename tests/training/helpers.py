@@ -7,8 +7,8 @@ from flax import nnx
 from PIL import Image
 
 from jaxseg import layers
-from jaxseg.training.groups import grouped
 from jaxseg.training.network import PureModel
+from jaxseg.training.param_groups import grouped
 from jaxseg.training.step import StepOptions
 from jaxseg.training.trainer import Trainer
 from tests.helpers import picture, randomise

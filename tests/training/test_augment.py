@@ -6,13 +6,13 @@ import pytest
 from scipy.ndimage import binary_erosion, gaussian_filter
 
 import jaxseg
-from jaxseg.pipeline.intake import Intake
+from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Normalize, Recipe
-from jaxseg.training import augment
-from jaxseg.training.dataset import Batches, Sampling
-from jaxseg.training.folders import Folders
-from jaxseg.training.image_pairs import ImagePairs
-from jaxseg.training.pairs import find_pairs, with_weight_maps
+from jaxseg.training.data import augment
+from jaxseg.training.data.dataset import Batches, Sampling
+from jaxseg.training.data.image_pairs import ImagePairs
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import find_pairs, with_weight_maps
 
 
 def smooth(shape):

@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 
 from jaxseg.errors import JaxsegError
-from jaxseg.pipeline.intake import Intake
+from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Pad, Recipe, UnitRange
-from jaxseg.training.dataset import Batches, Sampling, canvases
-from jaxseg.training.folders import Folders
-from jaxseg.training.pairs import find_pairs
+from jaxseg.training.data.dataset import Batches, Sampling, canvases
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import find_pairs
 from tests.training.helpers import write_pairs
 
 CLASSES = np.arange(12 * 16).reshape(12, 16) % 3

@@ -9,13 +9,12 @@ import tifffile
 from scipy.ndimage import gaussian_filter
 
 from jaxseg.errors import JaxsegError
-from jaxseg.pipeline.intake import Intake
+from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.evaluate import evaluate, evaluate_images
-from jaxseg.training.folders import Folders
-from jaxseg.training.image_pairs import ImagePairs
-from jaxseg.training.pairs import find_pairs
-from jaxseg.training.surfaces import surface_scores
+from jaxseg.training.data.image_pairs import ImagePairs
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import find_pairs
+from jaxseg.training.scoring.evaluate import evaluate, evaluate_images, surface_scores
 
 # It takes an image's values for its classes.
 COPIER = SimpleNamespace(

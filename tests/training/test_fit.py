@@ -11,9 +11,9 @@ import optax
 import pytest
 
 import jaxseg
-from jaxseg import private_orbax
+from jaxseg._utils import private_orbax
 from jaxseg.errors import JaxsegError
-from jaxseg.sharding import hosts
+from jaxseg.sharding import multihost
 from jaxseg.training import loop
 from tests.helpers import randomise, small_unet
 from tests.training.helpers import Own, batch, tensors, worst
@@ -203,6 +203,6 @@ def test_validation_psnr_is_scikit_images_and_a_resumed_run_has_one_range(tmp_pa
 
 def test_hosts_that_began_from_other_weights_are_refused(monkeypatch):
     monkeypatch.setattr(loop, "jax", mock.Mock(wraps=jax, process_count=lambda: 2))
-    monkeypatch.setattr(hosts, "from_each_process", lambda value: np.array([value, value + 1]))
+    monkeypatch.setattr(multihost, "from_each_process", lambda value: np.array([value, value + 1]))
     with pytest.raises(JaxsegError, match="hosts have different weights"):
         fit(Own())

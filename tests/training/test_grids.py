@@ -12,12 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from jaxseg.errors import JaxsegError
+from jaxseg.inference.prepare import Intake
 from jaxseg.io.axes import Reading
-from jaxseg.pipeline.intake import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.folders import Folders
-from jaxseg.training.image_pairs import ImagePairs
-from jaxseg.training.pairs import Pairing, find_pairs
+from jaxseg.training.data.image_pairs import ImagePairs
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import Pairing, find_pairs
 from tests.io.files import AFFINE, geotiff_tags, write_zarr
 
 VOLUME = np.random.default_rng(0).integers(0, 3, (8, 10, 12), np.uint8)

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageFilter
 
 from jaxseg.errors import JaxsegError
-from jaxseg.pipeline.intake import Intake
+from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.folders import Folders
-from jaxseg.training.pairs import Pairing, find_pairs
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import Pairing, find_pairs
 from tests.io.files import geotiff_tags
 
 RADIUS = np.hypot(*np.ogrid[-24:24, -24:24])

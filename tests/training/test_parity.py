@@ -15,7 +15,7 @@ from torch import nn
 
 import jaxseg
 from benchmarks.references import Reference, copy_weights
-from jaxseg.tiling.planner import plan_passes
+from jaxseg.engine.tiled.planner import plan_passes
 from tests.helpers import gathered, picture
 from tests.torch_helpers import calibrate, to_torch
 from tests.training.helpers import gradients, tiled, trainer, worst
@@ -132,7 +132,7 @@ def test_three_steps_in_tiles(name, monkeypatch):
         """The inputs are too small for any budget to need tiles."""
         return [replace(p, counts=(2, 3, 1)[: len(p.counts)]) for p in plan_passes(*arguments)]
 
-    monkeypatch.setattr("jaxseg.tiling.fitting.plan_passes", cut)
+    monkeypatch.setattr("jaxseg.engine.tiled.fitting.plan_passes", cut)
     with jax.enable_x64():
         check(name, "1", "float64", 1e-8, in_tiles=True)
 

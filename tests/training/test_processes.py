@@ -13,7 +13,7 @@ from PIL import Image
 
 import jaxseg
 from jaxseg.errors import JaxsegError
-from jaxseg.sharding.hosts import Cluster
+from jaxseg.sharding.multihost import Cluster
 from tests.helpers import run_cli
 from tests.training.helpers import tensors, worst, write_pairs
 

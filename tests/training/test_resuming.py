@@ -15,9 +15,10 @@ import optax
 import pytest
 
 import jaxseg
-from jaxseg import layers, private_orbax
+from jaxseg import layers
+from jaxseg._utils import private_orbax
 from jaxseg.errors import JaxsegError
-from jaxseg.training import fingerprint
+from jaxseg.training.runs import fingerprint
 from tests.helpers import randomise, small_unet
 from tests.training.helpers import Own, batch, tensors, worst
 

@@ -5,10 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from jaxseg.errors import JaxsegError
-from jaxseg.pipeline.intake import Intake
+from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.folders import Folders
-from jaxseg.training.pairs import find_pairs
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.pairing import find_pairs
 
 nrrd = pytest.importorskip("nrrd")
 

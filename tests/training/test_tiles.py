@@ -86,8 +86,8 @@ def test_any_network_size_and_budget(seed, monkeypatch):
     }
     # The host has room for everything, or only on disk, or for little anywhere.
     memory, disk = one((2**40, 0), (0, 2**40), (x.nbytes * 6, 0))
-    monkeypatch.setattr("jaxseg.tiling.shelf.memory_room", lambda: memory)
-    monkeypatch.setattr("jaxseg.tiling.shelf.disk_room", lambda: disk)
+    monkeypatch.setattr("jaxseg.engine.tiled.host_buffers.memory_room", lambda: memory)
+    monkeypatch.setattr("jaxseg.engine.tiled.host_buffers.disk_room", lambda: disk)
     with jax.enable_x64():
         model = doubled(small_unet(2, classes, dims, seed=seed, widths=(3, 4), **design))
         step = compare(model, data[: one(2, 3)], one(1, 2, 3, 4), rng.uniform(0.3, 0.5), **options)

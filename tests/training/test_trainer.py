@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxseg
+from jaxseg.engine.remat import LEVELS, rematerialised
 from jaxseg.ops.cpu import at_any_size
-from jaxseg.runtime.remat import LEVELS, rematerialised
 from jaxseg.sharding.gpus import described_gpus
 from tests.helpers import gathered, run_cli, small_unet
 from tests.marks import needs_gpu_compiler
@@ -52,7 +52,7 @@ def test_sharded_gradients_match_one_devices(shape, route):
 @pytest.mark.parametrize("level", list(LEVELS)[1:])
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_recomputing_changes_no_gradient(level, platform, monkeypatch):
-    monkeypatch.setattr("jaxseg.runtime.remat.platform", lambda: platform)
+    monkeypatch.setattr("jaxseg.engine.remat.platform", lambda: platform)
 
     def network(x, trained, rest):
         skip = x = jax.nn.relu(x @ rest["frozen"])

@@ -29,33 +29,34 @@ def convolve(
     parts: Sequence[jax.Array],
     kernel: jax.Array,
     bias: jax.Array | None,
-    window: Stencil,
+    stencil: Stencil,
     groups: int,
     finish: Finish,
 ) -> jax.Array:
     """`finish(convolution, bias)` of one device's block, with the best kernel."""
-    dims, forced = len(window.size), at_any_size.value
-    positions = len(parts[0]) * math.prod(window.output(parts[0].shape[1:-1]))
+    dims = len(stencil.size)
+    forced = at_any_size.value
+    positions = len(parts[0]) * math.prod(stencil.output(parts[0].shape[1:-1]))
     work = positions * kernel.size
     if (
         dims == 1
-        or (window == Stencil.of(dims, 1) and groups == 1)
+        or (stencil == Stencil.of(dims, 1) and groups == 1)
         or not (forced or work >= _WORTH_IT)
     ):
-        return finish(planes.plain(parts, kernel, window, groups), bias)
+        return finish(planes.plain(parts, kernel, stencil, groups), bias)
     if groups > 1:
-        return finish(planes.grouped(parts[0], kernel, window, groups), bias)
+        return finish(planes.grouped(parts[0], kernel, stencil, groups), bias)
     roomy = positions >= 64 * 4**dims and min(kernel.shape[-2:]) >= 8 and work >= 16 * _WORTH_IT
-    if window.unpadded() == Stencil.of(dims, 3) and (forced or roomy):
-        return _three_wide(tuple(parts), kernel, bias, window, finish, forced)
-    return finish(planes.dense(parts, kernel, window), bias)
+    if stencil.unpadded() == Stencil.of(dims, 3) and (forced or roomy):
+        return _three_wide(tuple(parts), kernel, bias, stencil, finish, forced)
+    return finish(planes.dense(parts, kernel, stencil), bias)
 
 
 def _forward(
     parts: Sequence[jax.Array],
     kernel: jax.Array,
     bias: jax.Array | None,
-    window: Stencil,
+    stencil: Stencil,
     finish: Finish,
     forced: bool,
 ) -> Any:
@@ -64,8 +65,8 @@ def _forward(
     is_wide = inputs * outputs / (inputs + outputs) >= (40 if kernel.ndim == 4 else 10)
     is_long = kernel.ndim == 5 or math.prod(parts[0].shape[:-1]) * kernel.size >= _WORTH_A_LOOP
     if forced or (is_wide and is_long):
-        return winograd.convolve(parts, kernel, window, lambda y: finish(y, bias))
-    return finish(planes.dense(parts, kernel, window), bias)
+        return winograd.convolve(parts, kernel, stencil, lambda y: finish(y, bias))
+    return finish(planes.dense(parts, kernel, stencil), bias)
 
 
 _three_wide = jax.custom_vjp(_forward, nondiff_argnums=(3, 4, 5))
@@ -79,29 +80,29 @@ def _saving(
     parts: Sequence[jax.Array],
     kernel: jax.Array,
     bias: jax.Array | None,
-    window: Stencil,
+    stencil: Stencil,
     finish: Finish,
     forced: bool,
 ) -> Any:
-    y, unfinish = jax.vjp(finish, _forward(parts, kernel, None, window, _as_is, forced), bias)
+    y, unfinish = jax.vjp(finish, _forward(parts, kernel, None, stencil, _as_is, forced), bias)
     return y, (parts, kernel, unfinish)
 
 
 def _backward(
-    window: Stencil, finish: Finish, forced: bool, saved: Any, cotangent: jax.Array
+    stencil: Stencil, finish: Finish, forced: bool, saved: Any, cotangent: jax.Array
 ) -> Any:
     parts, kernel, unfinish = saved
     dy, d_bias = unfinish(cotangent)
-    dims = len(window.size)
+    dims = len(stencil.size)
     back = Stencil.of(
-        dims, 3, padding=[(2 - before, 2 - after) for before, after in window.padding]
+        dims, 3, padding=[(2 - before, 2 - after) for before, after in stencil.padding]
     )
 
     d_parts = tuple(
         _forward([dy], jnp.flip(piece, range(dims)).swapaxes(-1, -2), None, back, _as_is, forced)
         for _, piece in pieces(parts, kernel)
     )
-    return d_parts, winograd.kernel_gradient(parts, dy, window).astype(kernel.dtype), d_bias
+    return d_parts, winograd.kernel_gradient(parts, dy, stencil).astype(kernel.dtype), d_bias
 
 
 _three_wide.defvjp(_saving, _backward)

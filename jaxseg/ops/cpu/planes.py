@@ -18,11 +18,11 @@ _BLOCK = 64
 
 
 def plain(
-    parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil, groups: int = 1
+    parts: Sequence[jax.Array], kernel: jax.Array, stencil: Stencil, groups: int = 1
 ) -> jax.Array:
     """XLA's own convolution or, for a kernel of one tap, a matrix product."""
-    if groups > 1 or window != Stencil.of(len(window.size), 1):
-        return direct(parts, kernel, window, groups)
+    if groups > 1 or stencil != Stencil.of(len(stencil.size), 1):
+        return direct(parts, kernel, stencil, groups)
     products = [
         jnp.tensordot(x, piece.reshape(piece.shape[-2:]), 1, precision=precision())
         for x, piece in pieces(parts, kernel)
@@ -30,14 +30,14 @@ def plain(
     return reduce(jnp.add, products)
 
 
-def dense(parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil) -> jax.Array:
+def dense(parts: Sequence[jax.Array], kernel: jax.Array, stencil: Stencil) -> jax.Array:
     """A volume's planes become a batch of images, for each of the kernel's planes."""
-    if len(window.size) == 2:
-        return _flat(parts, kernel, window)
-    flat = Stencil(window.size[1:], window.stride[1:], window.dilation[1:], window.padding[1:])
+    if len(stencil.size) == 2:
+        return _flat(parts, kernel, stencil)
+    flat = Stencil(stencil.size[1:], stencil.stride[1:], stencil.dilation[1:], stencil.padding[1:])
     terms = []
     for x, piece in pieces(parts, kernel):
-        images = [tap.reshape(-1, *tap.shape[2:]) for tap in taps(x, window, 0, 0)]
+        images = [tap.reshape(-1, *tap.shape[2:]) for tap in taps(x, stencil, 0, 0)]
         if len(images) * x.shape[-1] <= 2 * kernel.shape[-1]:  # Few enough to stack as channels.
             terms.append(
                 _flat([jnp.concatenate(images, -1)], jnp.concatenate(list(piece), -2), flat)
@@ -50,53 +50,59 @@ def dense(parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil) -> jax
     return y.reshape(len(parts[0]), -1, *y.shape[1:])
 
 
-def _flat(parts: Sequence[jax.Array], kernel: jax.Array, window: Stencil) -> jax.Array:
+def _flat(parts: Sequence[jax.Array], kernel: jax.Array, stencil: Stencil) -> jax.Array:
     """On jax 0.10, a conv with no padding is up to five times slower. So pad, and crop."""
-    if any(map(any, window.padding)) or max(window.size) == 1:
-        return reduce(jnp.add, (_convolved(x, piece, window) for x, piece in pieces(parts, kernel)))
-    height, _ = window.output(parts[0].shape[1:-1])
-    return _flat(parts, kernel, window.padded(0, 0, 1))[:, :height]
+    if any(map(any, stencil.padding)) or max(stencil.size) == 1:
+        return reduce(
+            jnp.add, (_convolved(x, piece, stencil) for x, piece in pieces(parts, kernel))
+        )
+    height, _ = stencil.output(parts[0].shape[1:-1])
+    return _flat(parts, kernel, stencil.padded(0, 0, 1))[:, :height]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _convolved(x: jax.Array, kernel: jax.Array, window: Stencil) -> jax.Array:
+def _convolved(x: jax.Array, kernel: jax.Array, stencil: Stencil) -> jax.Array:
     """A 2-D convolution whose gradients are channels-last convolutions too.
 
     JAX's have other layouts. XLA reorders those only outside a `cond`, where recomputing puts them,
     and otherwise runs them as plain loops, a hundred times as slowly.
     """
-    return plain([x], kernel, window)
+    return plain([x], kernel, stencil)
 
 
-def _gradients(window: Stencil, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _gradients(stencil: Stencil, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     convolve = partial(
         lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"), precision=precision()
     )
-    around_dy, around_x = [], []
-    for axis, (before, _) in enumerate(window.padding):
-        reach = (window.size[axis] - 1) * window.dilation[axis]
-        unread = before + x.shape[axis + 1] - 1 - (dy.shape[axis + 1] - 1) * window.stride[axis]
+    around_dy = []
+    around_x = []
+    for axis, (before, _) in enumerate(stencil.padding):
+        reach = (stencil.size[axis] - 1) * stencil.dilation[axis]
+        unread = before + x.shape[axis + 1] - 1 - (dy.shape[axis + 1] - 1) * stencil.stride[axis]
         around_dy.append((reach - before, unread))
         around_x.append((before, reach - unread))
     turned = jnp.flip(kernel, (0, 1)).swapaxes(2, 3)
-    dx = convolve(dy, turned, (1, 1), around_dy, window.stride, window.dilation)
+    dx = convolve(dy, turned, (1, 1), around_dy, stencil.stride, stencil.dilation)
     # The channels of `x` act as a batch, and `dy` as a kernel.
     as_kernel = jnp.moveaxis(dy, 0, 2)
-    d_kernel = convolve(x.swapaxes(0, 3), as_kernel, window.dilation, around_x, None, window.stride)
+    d_kernel = convolve(
+        x.swapaxes(0, 3), as_kernel, stencil.dilation, around_x, None, stencil.stride
+    )
     return dx, jnp.moveaxis(d_kernel, 0, 2)
 
 
 _convolved.defvjp(
-    lambda x, kernel, window: (_convolved(x, kernel, window), (x, kernel)), _gradients
+    lambda x, kernel, stencil: (_convolved(x, kernel, stencil), (x, kernel)), _gradients
 )
 
 
-def grouped(x: jax.Array, kernel: jax.Array, window: Stencil, groups: int) -> jax.Array:
+def grouped(x: jax.Array, kernel: jax.Array, stencil: Stencil, groups: int) -> jax.Array:
     """Depthwise, as shifted products. Otherwise a few dense convs with zeros in their kernels."""
-    inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
+    inputs = kernel.shape[-2]
+    outputs = kernel.shape[-1] // groups
     if inputs == 1:
-        return _depthwise(x, kernel[..., 0, :], window, outputs)
+        return _depthwise(x, kernel[..., 0, :], stencil, outputs)
     merged = max(
         n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or n * inputs <= _BLOCK)
     )
@@ -105,27 +111,27 @@ def grouped(x: jax.Array, kernel: jax.Array, window: Stencil, groups: int) -> ja
         jnp.split(x, groups // merged, -1), jnp.split(kernel, groups // merged, -1), strict=True
     )
     spread = [
-        dense([part], jnp.tile(block, (merged, 1)) * diagonal, window) for part, block in blocks
+        dense([part], jnp.tile(block, (merged, 1)) * diagonal, stencil) for part, block in blocks
     ]
     return jnp.concatenate(spread, -1)
 
 
-def _depthwise(x: jax.Array, kernel: jax.Array, window: Stencil, multiplier: int) -> jax.Array:
-    size = window.output(x.shape[1:-1])
+def _depthwise(x: jax.Array, kernel: jax.Array, stencil: Stencil, multiplier: int) -> jax.Array:
+    size = stencil.output(x.shape[1:-1])
     padded = lax.pad(
-        x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*p, 0) for p in window.padding), (0, 0, 0)]
+        x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*p, 0) for p in stencil.padding), (0, 0, 0)]
     )
     padded = jnp.repeat(padded, multiplier, -1) if multiplier > 1 else padded
     # Fused into every tap, the padding would keep the sum from being vectorised.
     padded = lax.optimization_barrier(padded)
     terms = []
-    for tap in itertools.product(*map(range, window.size)):
-        starts = [t * gap for t, gap in zip(tap, window.dilation, strict=True)]
+    for tap in itertools.product(*map(range, stencil.size)):
+        starts = [t * gap for t, gap in zip(tap, stencil.dilation, strict=True)]
         stops = [
-            s + (n - 1) * step + 1 for s, n, step in zip(starts, size, window.stride, strict=True)
+            s + (n - 1) * step + 1 for s, n, step in zip(starts, size, stencil.stride, strict=True)
         ]
         view = lax.slice(
-            padded, (0, *starts, 0), (len(x), *stops, kernel.shape[-1]), (1, *window.stride, 1)
+            padded, (0, *starts, 0), (len(x), *stops, kernel.shape[-1]), (1, *stencil.stride, 1)
         )
         terms.append(widened(view) * kernel[tap])
     return reduce(jnp.add, terms).astype(x.dtype)

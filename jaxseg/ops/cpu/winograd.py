@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.ops.numerics import widened, zero_after
 from jaxseg.ops.stencil import Stencil
 
@@ -28,7 +29,9 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-_OUTPUT, _KERNEL, _INPUT = _evaluation(4).T, _evaluation(3), np.linalg.inv(_evaluation(6)).T
+_OUTPUT = _evaluation(4).T
+_KERNEL = _evaluation(3)
+_INPUT = np.linalg.inv(_evaluation(6)).T
 
 
 def _transform(matrix: np.ndarray, x: jax.Array, dims: int) -> jax.Array:
@@ -58,20 +61,20 @@ class _Chunks:
         lengths: list[int] = []
         for axis, extent in reversed(list(enumerate(extents))):
             unit = 4 if axis else 1
-            patches = -(-extent // unit)
-            patches = -(-patches // max(1, round(patches / room)))
+            patches = ceil_div(extent, unit)
+            patches = ceil_div(patches, max(1, round(patches / room)))
             lengths.insert(0, min(patches * unit, extent))
             room = max(room / patches, 1)
         return _Chunks(tuple(extents), tuple(lengths))
 
     @property
     def counts(self) -> list[int]:
-        return [-(-n // length) for n, length in zip(self.extents, self.lengths, strict=True)]
+        return [ceil_div(n, length) for n, length in zip(self.extents, self.lengths, strict=True)]
 
     @property
     def patches(self) -> list[int]:
         """Patches along each axis of a chunk."""
-        return [self.lengths[0], *(-(-length // 4) for length in self.lengths[1:])]
+        return [self.lengths[0], *(ceil_div(length, 4) for length in self.lengths[1:])]
 
     def origin(self, number: jax.Array) -> list[jax.Array]:
         pairs = zip(jnp.unravel_index(number, self.counts), self.lengths, strict=True)
@@ -80,7 +83,8 @@ class _Chunks:
     def places(self, shape: Sequence[int], starts: Sequence[Any], width: int) -> jax.Array:
         """Flat positions in a map as `(position in the patch, patch)`, or -1 beyond its edges."""
         dims = len(starts) - 1
-        flat, inside = jnp.zeros((), jnp.int32), jnp.ones((), bool)
+        flat = jnp.zeros((), jnp.int32)
+        inside = jnp.ones((), bool)
         grid = np.indices([width] * dims + self.patches, np.int32, sparse=True)
         for axis, start in enumerate(starts):
             rows = start + (4 * grid[dims + axis] + grid[axis - 1] if axis else grid[dims])
@@ -88,10 +92,10 @@ class _Chunks:
             inside = inside & (rows >= 0) & (rows < shape[axis])
         return jnp.where(inside, flat, -1).reshape(width**dims, -1)
 
-    def inputs(self, shape: Sequence[int], origin: Sequence[Any], window: Stencil) -> jax.Array:
+    def inputs(self, shape: Sequence[int], origin: Sequence[Any], stencil: Stencil) -> jax.Array:
         """The `places` that the chunk whose output starts at `origin` reads."""
         batch, *rows = origin
-        starts = [row - before for row, (before, _) in zip(rows, window.padding, strict=True)]
+        starts = [row - before for row, (before, _) in zip(rows, stencil.padding, strict=True)]
         return self.places(shape, [batch, *starts], 6)
 
     def loop(self, locate: Callable[..., Any], step: Callable[..., Any], start: Any) -> Any:
@@ -104,7 +108,8 @@ class _Chunks:
         def turn(number: jax.Array, carried: Any) -> Any:
             return locate(number + 1), step(*carried)
 
-        first, count = np.int32(0), np.int32(math.prod(self.counts))
+        first = np.int32(0)
+        count = np.int32(math.prod(self.counts))
         return lax.fori_loop(first, count, turn, (locate(first), start))[1]
 
 
@@ -117,12 +122,13 @@ def _read(parts: Sequence[jax.Array], places: jax.Array) -> jax.Array:
 def convolve(
     parts: Sequence[jax.Array],
     kernel: jax.Array,
-    window: Stencil,
+    stencil: Stencil,
     finish: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
     """`finish` of the convolution, which is applied to each chunk while it is in the cache."""
-    dims, dtype = len(window.size), parts[0].dtype
-    extents = (len(parts[0]), *window.output(parts[0].shape[1:-1]))
+    dims = len(stencil.size)
+    dtype = parts[0].dtype
+    extents = (len(parts[0]), *stencil.output(parts[0].shape[1:-1]))
     chunks = _Chunks.of(extents, max(kernel.shape[-2:]))
     # Otherwise XLA makes every layer's spectra and blank result at the start, and holds them all.
     zero = zero_after(parts[-1])
@@ -132,7 +138,7 @@ def convolve(
         # The last chunk steps back to end at the edge.
         last = np.subtract(chunks.extents, chunks.lengths).tolist()
         origin = list(map(jnp.minimum, chunks.origin(number), last))
-        return origin, chunks.inputs(parts[0].shape, origin, window)
+        return origin, chunks.inputs(parts[0].shape, origin, stencil)
 
     def step(located: Any, result: jax.Array) -> jax.Array:
         origin, places = located
@@ -152,15 +158,17 @@ def convolve(
     return chunks.loop(locate, step, blank)
 
 
-@partial(jax.jit, static_argnames="window")  # So that layers of one shape are traced once.
-def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Stencil) -> jax.Array:
+@partial(jax.jit, static_argnames="stencil")  # So that layers of one shape are traced once.
+def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, stencil: Stencil) -> jax.Array:
     """The kernel's cotangent, summed in the transformed space."""
-    dims, inputs, outputs = len(window.size), sum(x.shape[-1] for x in parts), dy.shape[-1]
+    dims = len(stencil.size)
+    inputs = sum(x.shape[-1] for x in parts)
+    outputs = dy.shape[-1]
     chunks = _Chunks.of(dy.shape[:-1], max(inputs, outputs))
 
     def locate(number: jax.Array) -> Any:
         origin = chunks.origin(number)
-        return chunks.inputs(parts[0].shape, origin, window), chunks.places(dy.shape, origin, 4)
+        return chunks.inputs(parts[0].shape, origin, stencil), chunks.places(dy.shape, origin, 4)
 
     def step(places: Any, total: jax.Array) -> jax.Array:
         ahead = _transform(_INPUT, _read(parts, places[0]), dims)
@@ -168,4 +176,4 @@ def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, window: Stencil) 
         return total + jnp.einsum("pti,pto->pio", ahead, back)
 
     total = chunks.loop(locate, step, jnp.full((6**dims, inputs, outputs), widened(zero_after(dy))))
-    return _transform(_KERNEL.T, total, dims).reshape(*window.size, inputs, outputs)
+    return _transform(_KERNEL.T, total, dims).reshape(*stencil.size, inputs, outputs)

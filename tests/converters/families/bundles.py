@@ -8,9 +8,9 @@ import monai
 import torch
 import yaml
 
-from jaxseg.converters.families import bundle_recipe
-from jaxseg.converters.families.bundle_config import Config
-from jaxseg.converters.omissions import Omissions
+from jaxseg.converters.families.monai_bundle import recipe
+from jaxseg.converters.families.monai_bundle.config import Config
+from jaxseg.converters.loading.source import Omissions
 
 
 def step(name, keys="image", **arguments):
@@ -80,7 +80,7 @@ def write_bundle(root, settings, network=None, name="inference.json"):
 
 
 def recipe_of(root, settings):
-    return bundle_recipe.read(Config(write_bundle(root, settings)), Omissions()).recipe(3)
+    return recipe.read(Config(write_bundle(root, settings)), Omissions()).recipe(3)
 
 
 def their_parts(settings, *names):

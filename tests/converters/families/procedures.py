@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxseg.recipe.before import before
 from jaxseg.recipe.canvas import Canvas
+from jaxseg.recipe.preprocess import before
 
 # 49 is a side that fastai's rounding shortens by one.
 SIZES = [(96, 96), (49, 49), (70, 131), (203, 88), (21, 30)]

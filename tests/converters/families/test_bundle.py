@@ -9,17 +9,17 @@ monai = pytest.importorskip("monai")
 import nibabel
 from PIL import Image
 
-from jaxseg.converters.families import bundle_recipe
-from jaxseg.converters.families.bundle_config import Config
 from jaxseg.converters.families.configs import malformed
-from jaxseg.converters.omissions import Omissions
+from jaxseg.converters.families.monai_bundle import recipe as bundle_recipe
+from jaxseg.converters.families.monai_bundle.config import Config
+from jaxseg.converters.loading.source import Omissions
 from jaxseg.errors import JaxsegError
+from jaxseg.inference.prepare import Intake, prepare
+from jaxseg.inference.result import infer
 from jaxseg.io import open_image
-from jaxseg.pipeline.intake import Intake, prepare
-from jaxseg.pipeline.result import infer
-from jaxseg.recipe import Crop, Recipe, Respace, after
-from jaxseg.recipe.before import before as carry_out
+from jaxseg.recipe import Crop, Recipe, Respace, postprocess
 from jaxseg.recipe.canvas import Canvas
+from jaxseg.recipe.preprocess import before as carry_out
 from tests.converters.families import scans
 from tests.converters.families.bundles import (
     ARGMAX,
@@ -41,8 +41,8 @@ from tests.converters.families.bundles import (
 )
 from tests.fuzzing import mutations
 from tests.helpers import error, run_cli
+from tests.inference.stand_in import Ramp
 from tests.io.files import AFFINE
-from tests.pipeline.stand_in import Ramp
 from tests.torch_helpers import from_torch, to_torch
 
 STRAIGHT = np.diag([-0.8, -1.0, 5.0, 1.0])
@@ -160,8 +160,8 @@ def test_transforms_and_their_inverses_are_monais(tmp_path, variant):
     expected = postprocessing({**data, "pred": prediction})["pred"].numpy()
     if variant == "values":  # MONAI 1.6 also takes the labels through the inverse normalisation.
         expected = np.unique(expected, return_inverse=True)[1]
-    classes = after.decide(recipe, np.moveaxis(logits, 0, -1), canvas.moves)
-    found = after.label_values(recipe, classes)
+    classes = postprocess.decide(recipe, np.moveaxis(logits, 0, -1), canvas.moves)
+    found = postprocess.label_values(recipe, classes)
     assert (expected == found.T).mean() > 0.9999
 
 

@@ -8,8 +8,8 @@ monai = pytest.importorskip("monai")
 
 
 from jaxseg.converters import families
-from jaxseg.converters.families.bundle_config import Config, Expression
-from jaxseg.converters.source import Options, Source
+from jaxseg.converters.families.monai_bundle.config import Config, Expression
+from jaxseg.converters.loading.source import Options, Source
 from jaxseg.errors import JaxsegError
 from tests.converters.families.bundles import (
     ARGMAX,

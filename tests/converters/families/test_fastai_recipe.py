@@ -9,12 +9,12 @@ pytest.importorskip("fastai")
 from PIL import Image
 
 import jaxseg
+from jaxseg._utils.lazy_array import Lazy
 from jaxseg.converters.families import fastai_recipe
-from jaxseg.converters.source import Source
-from jaxseg.lazy import Lazy
-from jaxseg.recipe.before import before
+from jaxseg.converters.loading.source import Source
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.recipe.overrides import Overrides
+from jaxseg.recipe.preprocess import before
 from tests.converters import networks
 from tests.converters.families.procedures import SIZES, network_input, noise
 from tests.helpers import run_cli

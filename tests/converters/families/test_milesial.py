@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import jaxseg
-from jaxseg.converters.twin import Twin
+from jaxseg.converters.families.milesial import MilesialUNet
 from jaxseg.recipe import Resize
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits, convert, rebuild, saved
@@ -93,7 +93,7 @@ def test_wrappers_and_prefixes(tmp_path, prefix, wrapper):
         }
     family, network = rebuild(saved(tmp_path, {**contents, "mask_values": [0, 255]}))
     assert (family, network.recipe.labels) == ("milesial", (0, 255))
-    assert isinstance(network.modules[0], Twin)
+    assert isinstance(network.modules[0], MilesialUNet)
     assert_same_bits(network.modules[0].state_dict(), state)
 
 

@@ -17,12 +17,12 @@ from PIL import Image
 
 from jaxseg.converters import families
 from jaxseg.converters.families.configs import malformed
-from jaxseg.converters.families.nnunet_plans import Plans
-from jaxseg.converters.source import Options, Source
+from jaxseg.converters.families.nnunet.plans import Plans
+from jaxseg.converters.loading.source import Options, Source
 from jaxseg.errors import JaxsegError
+from jaxseg.inference.prepare import Intake, prepare
 from jaxseg.io import find_cases
-from jaxseg.pipeline.intake import Intake, prepare
-from jaxseg.recipe import Recipe, after
+from jaxseg.recipe import Recipe, postprocess
 from tests.converters.families import scans
 from tests.fuzzing import mutations
 from tests.helpers import error, run_cli
@@ -228,11 +228,11 @@ def test_pre_and_post_processing_are_nnunets(tmp_path, variant):
     output = np.moveaxis(logits, 0, -1).reshape(*canvas.shape, -1)
     # nnU-Net's writer turns a reoriented mask back, which its result here has not had yet.
     moves = canvas.moves[1:] if "Reorient" in plans["image_reader_writer"] else canvas.moves
-    found = after.label_values(recipe, after.decide(recipe, output, moves))
+    found = postprocess.label_values(recipe, postprocess.decide(recipe, output, moves))
     assert (found.squeeze() == mask.squeeze()).mean() > 0.9999
     assert (
         error(
-            np.moveaxis(after.probabilities(recipe, output, moves), -1, 0).squeeze(),
+            np.moveaxis(postprocess.probabilities(recipe, output, moves), -1, 0).squeeze(),
             chances.squeeze(),
         )
         < 1e-4
@@ -359,7 +359,7 @@ def test_postprocessing_is_mentioned_and_on_request_is_nnunets(tmp_path, caplog)
     assert Recipe.from_json(json.loads(json.dumps(recipe.to_json()))) == recipe
     for seed in range(10):
         mask = np.random.default_rng(seed).choice(3, (5, 9, 8), p=(0.85, 0.1, 0.05))
-        found = after.decide(recipe, np.eye(3, dtype=np.float32)[mask], [])[..., 0]
+        found = postprocess.decide(recipe, np.eye(3, dtype=np.float32)[mask], [])[..., 0]
         assert (found == theirs.apply_postprocessing(mask, functions, settings)).all()
         assert (found != mask).any()
 

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 smp = pytest.importorskip("segmentation_models_pytorch")
 
 import jaxseg
-from jaxseg.converters import hub
+from jaxseg.converters.loading import hub
 from jaxseg.recipe import Normalize, Rescale, Resize
 from tests.converters import networks
 from tests.converters.networks import assert_same_outputs, rebuild, saved

@@ -11,7 +11,7 @@ A = pytest.importorskip("albumentations")
 
 from jaxseg import JaxsegError
 from jaxseg.converters.families import smp_recipe
-from jaxseg.converters.source import Source
+from jaxseg.converters.loading.source import Source
 from tests.converters.families.procedures import SIZES, network_input, noise
 
 BY_16 = {"pad_height_divisor": 16, "pad_width_divisor": 8}

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import jaxseg
-from jaxseg.converters.script import ScriptInterpreter
-from jaxseg.converters.twin import Twin
+from jaxseg.converters.capture.torchscript import ScriptInterpreter
+from jaxseg.converters.families.milesial import MilesialUNet
 from tests.converters import networks
 from tests.converters.networks import assert_exact, assert_same_bits, convert, rebuild
 from tests.torch_helpers import calibrate
@@ -60,7 +60,7 @@ def test_the_interpreter_matches_torchscript(make, kind):
         pytest.param(networks.Small, "traced", marks=pytest.mark.slow),
         pytest.param(Busy, "scripted", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param(
-            lambda: Twin(3, 2, [(4, 4)] * 3),
+            lambda: MilesialUNet(3, 2, [(4, 4)] * 3),
             "traced",
             marks=[pytest.mark.slow, pytest.mark.exhaustive],
         ),

@@ -11,9 +11,9 @@ from skimage import data
 
 import jaxseg
 from jaxseg import JaxsegError
-from jaxseg.converters import hub
+from jaxseg.converters.loading import hub
 from jaxseg.recipe.overrides import Overrides
-from jaxseg.recipe.resampling import resized_shape, resizer
+from jaxseg.recipe.resample.steps import resized_shape, resizer
 from tests.converters.families.procedures import SIZES, network_input, noise
 from tests.converters.networks import convert, rebuild
 from tests.helpers import run_cli

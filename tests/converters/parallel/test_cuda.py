@@ -12,11 +12,11 @@ torch = pytest.importorskip("torch")
 from torch import nn
 
 import jaxseg
-from jaxseg.converters.parallel import crossing
+from jaxseg.converters.parallel import transfer
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.tape import Layout
-from jaxseg.runtime import disk_cache
-from jaxseg.runtime.runtime import Runtime
+from jaxseg.engine import disk_cache
+from jaxseg.engine.runtime import Runtime
 from tests.converters.parallel.helpers import (
     X,
     assert_alike,
@@ -66,7 +66,7 @@ def test_tensors_cross_by_dlpack_under_a_mesh(monkeypatch):
         with jax.set_mesh(jaxseg.make_mesh(height=2, width=2)):
             return step(model, x), x.grad
 
-    monkeypatch.setattr(crossing, "crosses_by_dlpack", lambda *_: True)
+    monkeypatch.setattr(transfer, "crosses_by_dlpack", lambda *_: True)
     assert_same_run(loop, *twins())
 
 
@@ -86,16 +86,16 @@ def test_the_current_gpu_is_left_as_it_was(cuda, monkeypatch):
 
 def test_a_tensor_is_exported_while_its_own_gpu_is_current(cuda, monkeypatch):
     monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda tensor: cuda.current)
-    assert crossing._handed_over(torch.ones(2).as_subclass(OnGpu1), "gpu") == 1
+    assert transfer._handed_over(torch.ones(2).as_subclass(OnGpu1), "gpu") == 1
     assert cuda.current == 0
 
 
 def test_an_array_is_held_until_pytorch_has_copied_it(cuda, monkeypatch):
     monkeypatch.setattr(
-        crossing, "_seen_by_torch", lambda array: torch.from_dlpack(array).as_subclass(OnGpu1)
+        transfer, "_seen_by_torch", lambda array: torch.from_dlpack(array).as_subclass(OnGpu1)
     )
     layout = Layout.of(torch.ones(3))
-    y = crossing.to_torch(jax.numpy.arange(3.0), layout, torch.device("cpu"), is_map=False)
+    y = transfer.to_torch(jax.numpy.arange(3.0), layout, torch.device("cpu"), is_map=False)
     assert cuda.awaited == [1] and y.tolist() == [0, 1, 2]
 
 
@@ -118,12 +118,12 @@ def test_few_buffers_cross_and_only_those_that_changed(monkeypatch):
 
     sent = {}
     fetched = []
-    on = crossing.Pack.on
-    seen = crossing._seen_by_torch
+    on = transfer.Pack.on
+    seen = transfer._seen_by_torch
     monkeypatch.setattr(
-        crossing.Pack, "on", lambda pack, mesh: sent.setdefault(pack, on(pack, mesh))
+        transfer.Pack, "on", lambda pack, mesh: sent.setdefault(pack, on(pack, mesh))
     )
-    monkeypatch.setattr(crossing, "_seen_by_torch", lambda x: fetched.append(x) or seen(x))
+    monkeypatch.setattr(transfer, "_seen_by_torch", lambda x: fetched.append(x) or seen(x))
     model = twins(build, devices=2)[1]
     step(model)
     # The trained weights, the frozen ones and the statistics go. The gradients, the statistics

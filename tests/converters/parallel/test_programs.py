@@ -7,9 +7,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from jaxseg import errors, private_jax
-from jaxseg.runtime import disk_cache
-from jaxseg.runtime.runtime import Runtime
+from jaxseg import errors
+from jaxseg._utils import private_jax
+from jaxseg.engine import disk_cache
+from jaxseg.engine.runtime import Runtime
 from tests.converters.parallel.helpers import (
     X,
     assert_alike,

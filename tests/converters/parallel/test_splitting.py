@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import jaxseg
-from jaxseg.tiling.function import TiledFunction
+from jaxseg.engine.tiled.program import TiledFunction
 from tests.converters.parallel.helpers import (
     Small,
     Tiny,
@@ -114,7 +114,7 @@ def test_within_a_budget(memory, is_tiled, runs):
 
 @pytest.mark.parametrize("work", ["forward", pytest.param("backward", marks=pytest.mark.slow)])
 def test_running_out_of_memory_takes_the_next_way_to_save_some(work, monkeypatch, runs, caplog):
-    from jaxseg.runtime.function import WholeFunction
+    from jaxseg.engine.whole import WholeFunction
 
     original = getattr(WholeFunction, work)
     failed = []

@@ -1,0 +1,1 @@
+"""Turning a PyTorch module into a stored graph, with `torch.export`."""

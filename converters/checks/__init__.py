@@ -1,0 +1,1 @@
+"""Comparing a converted model with the PyTorch module that it came from."""

@@ -1,0 +1,112 @@
+"""Running a stored graph in PyTorch.
+
+That compares what was captured with the module itself, on the same kernels and the same random
+numbers, in a small part of the time that compiling it would take.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from jaxseg.aten.io_structure import input_name
+from jaxseg.aten.lowerings import find
+from jaxseg.aten.schema import WITH_GRADIENT, Node, Ref, StoredGraph
+from jaxseg.converters import torch_private
+from jaxseg.converters.capture.aten_calls import RUNNING, STORAGE
+from jaxseg.converters.compat.swin_ops import IN_PYTORCH
+
+Values = MutableMapping[Any, Any]
+Tensors = dict[str, torch.Tensor]
+
+
+def replay(
+    graph: StoredGraph, inputs: Sequence[torch.Tensor], tensors: Tensors
+) -> tuple[Tensors, Tensors]:
+    """The graph's outputs, and all the tensors as it leaves them."""
+    values: Values = {**tensors, None: inputs[0]}
+    values.update({input_name(number): x for number, x in enumerate(inputs)})
+    _run(graph, graph.forward, values)
+    outputs = {name: values[ref.to] for name, ref in graph.outputs.items()}
+    return outputs, {name: values[name] for name in tensors}
+
+
+def _run(graph: StoredGraph, numbers: Iterable[int], values: Values) -> None:
+    for number in numbers:
+        node = graph.nodes[number]
+        if node.op == WITH_GRADIENT:
+            values[number] = _with_gradient(graph, node, values)
+        else:
+            kwargs = {name: _resolved(value, values) for name, value in node.kwargs.items()}
+            values[number] = _call(node.op, _resolved(node.args, values), kwargs)
+        if node.writes:
+            values[node.writes] = values[number]
+
+
+def _resolved(argument: Any, values: Values) -> Any:
+    if isinstance(argument, list):
+        return [_resolved(item, values) for item in argument]
+    return values[argument.to] if isinstance(argument, Ref) else argument
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, y: torch.Tensor, backward: Any, *inputs: torch.Tensor) -> Any:
+        context.rule = backward
+        return y.clone()
+
+    @staticmethod
+    def backward(context: Any, cotangent: torch.Tensor) -> Any:
+        return None, None, *context.rule(cotangent)
+
+
+def _with_gradient(graph: StoredGraph, node: Node, values: Values) -> torch.Tensor:
+    result, cotangent, inputs, gradients = node.args
+    saved = dict(values)
+
+    def backward(arriving: torch.Tensor) -> Any:
+        local: Values = ChainMap({cotangent.to: arriving}, saved)
+        _run(graph, graph.backward[cotangent.to], local)
+        return _resolved(gradients, local)
+
+    y = _resolved(result, values).detach()
+    return _WithBackward.apply(y, backward, *_resolved(inputs, values))
+
+
+def _call(op: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    base, _, overload = op.partition(".")
+    if op.startswith("python_"):
+        return find(op).function(*args)
+    if op in IN_PYTORCH:
+        return IN_PYTORCH[op](*args)
+    if op == "straight_through":
+        old, new = args
+        return _WithBackward.apply(new.detach(), lambda cotangent: [cotangent], old)
+    if base in RUNNING:
+        first = RUNNING[base]
+        running = [None if t is None else t.detach().clone() for t in args[first : first + 2]]
+        args = [*args[:first], *running, *args[first + 2 :]]
+        return getattr(torch.ops.aten, base)(*args), *running
+    overloads: Any = getattr(torch.ops.aten, base, None)
+    if base == "copy" or not hasattr(overloads, overload):  # It is of use only in place.
+        overloads = getattr(torch.ops.aten, f"{base}_")
+        args = [args[0].clone(), *args[1:]]
+    function = getattr(overloads, overload)
+
+    given = iter(args)
+    positional = []
+    arguments = torch_private.schema(function).arguments
+    for argument in arguments:
+        if argument.kwarg_only:
+            continue
+        default = torch.device("cpu") if argument.name == "device" else argument.default_value
+        value = default if argument.name in STORAGE else next(given, default)
+        positional.append(_decoded(argument.name, value))
+    named = {name: _decoded(name, value) for name, value in kwargs.items() if value is not None}
+    # The graph writes nothing in place, so an `out` form gives way to the plain one.
+    return (overloads if any(a.is_out for a in arguments) else function)(*positional, **named)
+
+
+def _decoded(name: str, value: Any) -> Any:
+    return getattr(torch, value) if name == "dtype" and isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Replacements for the parts of other libraries' models that cannot be captured at every size."""

@@ -1,0 +1,184 @@
+"""MONAI bundles: the folder, its inference config, or the weights inside it."""
+
+import inspect
+import re
+from contextlib import nullcontext
+from importlib import import_module
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from jaxseg.converters import require
+from jaxseg.converters.families import custom, torchscript
+from jaxseg.converters.families.configs import malformed, network_class
+from jaxseg.converters.families.monai_bundle import recipe as bundle_recipe
+from jaxseg.converters.families.monai_bundle.config import Component, Config, plain
+from jaxseg.converters.families.monai_bundle.trusted import own_code
+from jaxseg.converters.loading import checkpoint, user_code
+from jaxseg.converters.loading.source import Rebuilt, Source
+from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe import Recipe, Resize
+
+_CONFIGS = ("inference.json", "inference.yaml", "inference.yml")
+# Arguments that MONAI's networks once took, and what they are called now. None: no longer needed.
+_FORMER = {
+    "dimensions": "spatial_dims",
+    "n_classes": "num_classes",
+    "pos_embed": "proj_type",
+    "img_size": None,
+}
+_PACKAGE = "monai.networks"
+# Arguments with which a few of MONAI's networks fetch or unpickle a file as they are built.
+_LOADS_A_FILE = re.compile(r"(\w+_)?(url|path|ckpt|checkpoint|filename)(_\w+)?")
+
+
+def recognises(source: Source) -> bool:
+    return _config(source.path) is not None
+
+
+def load(source: Source) -> Rebuilt:
+    path = _config(source.path)
+    options = source.options
+    assert path is not None
+    with malformed(path, "the bundle's config"):
+        config = Config(path, options.trust)
+        procedure = bundle_recipe.read(config, source.omissions)
+        file, entry = _weights_file(config, source.path)
+        stored: tuple[Weights, ...] = ()
+        if checkpoint.format_of(file) == "torchscript" and options.model is None:
+            module = torchscript.load(Source(file, options)).modules[0]
+        else:
+            module = _network(config, source)
+            sets = custom.weight_sets(source, file, entry)
+            stored = (source.load_into(module, sets, f"Check network_def in {path}."),)
+        recipe = procedure.recipe(_outputs(config, module))
+        return Rebuilt((module,), stored, recipe, _input_shape(config, module, recipe))
+
+
+def _config(path: Path) -> Path | None:
+    """The inference config of the bundle that `path` is, or is a part of."""
+    if path.is_file():
+        path = path.absolute()
+        if path.parent.name == "configs" and path.suffix.lower() in (".json", ".yaml", ".yml"):
+            return path
+        if path.parent.name != "models":
+            return None
+        path = path.parent.parent
+    return next((file for name in _CONFIGS if (file := path / "configs" / name).is_file()), None)
+
+
+def _weights_file(config: Config, given: Path) -> tuple[Path, str | None]:
+    """The file that the bundle loads, and the entry of it that holds the network."""
+    name = "model.pt"
+    entry = None
+    for loader in config.ids_of("CheckpointLoader"):
+        entry = next(iter(config.first(f"{loader}::load_dict") or ()), None)
+        if not _is_weights(given):
+            parts = PurePosixPath(plain(config.first(f"{loader}::load_path"))).parts
+            if "models" in parts and ".." not in parts:  # Only ever a file of this bundle.
+                name = "/".join(parts[len(parts) - parts[::-1].index("models") :])
+            elif (config.folder / "models" / parts[-1]).is_file():
+                name = parts[-1]
+        break
+    named = given if _is_weights(given) else config.folder / "models" / name
+    for file in (named, named.with_suffix(".ts")):
+        if file.is_file():
+            return file, entry
+    raise JaxsegError(
+        f"The bundle {config.folder} has no models/{name}. Download its weights, or give the path "
+        "of another file in its models folder."
+    )
+
+
+def _is_weights(path: Path) -> bool:
+    return path.is_file() and path.absolute().parent.name == "models"
+
+
+def _network(config: Config, source: Source) -> torch.nn.Module:
+    options = source.options
+    if options.model is not None:
+        return user_code.build(options.model, options.model_args)
+    found = plain(config.first("network_def", "network"))
+    if isinstance(found, torch.nn.Module):  # A trusted expression has built it.
+        source.refuse_model_args()
+        return found
+    if not isinstance(found, Component):
+        raise JaxsegError(f"{config.path} has no network_def. Name the class with --model.")
+    found = Component(found.target, {**found.arguments, **options.model_args}, found.where)
+    with own_code(config.folder) if options.trust else nullcontext():
+        return _build(found, options.trust)
+
+
+def _build(value: Any, trust: bool) -> Any:
+    if isinstance(value, list):
+        return [_build(item, trust) for item in value]
+    if isinstance(value, dict):
+        return {key: _build(item, trust) for key, item in value.items()}
+    if not isinstance(value, Component):
+        return plain(value)
+    factory = network_class(_full_name(value.target), _PACKAGE, trust, value.where)
+    arguments = _build(_for_today(value, factory), trust)
+    for name, given in arguments.items():
+        if not trust and isinstance(given, str) and given and _LOADS_A_FILE.fullmatch(name):
+            raise JaxsegError(
+                f"The bundle has {value.target} load {given!r} as it is built. Set "
+                f"{value.where}::{name} to null, or, if you trust where it came from, pass --trust."
+            )
+    return user_code.construct(factory, value.target, arguments)
+
+
+def _for_today(component: Component, factory: Any) -> dict[str, Any]:
+    """The arguments, for the MONAI that is installed, on a CPU and with no downloads."""
+    known = inspect.signature(factory).parameters
+    arguments = dict(component.arguments)
+    if "pretrained" in known:
+        arguments["pretrained"] = False  # The bundle's weights replace those.
+    if "device" in arguments:
+        arguments["device"] = "cpu"
+    if any(one.kind is one.VAR_KEYWORD for one in known.values()):
+        return arguments
+    for name in [name for name in arguments if name not in known]:
+        if name not in _FORMER or _FORMER[name] not in (None, *known):
+            raise JaxsegError(
+                f"The installed {component.target} has no argument {name!r}. Remove "
+                f"{component.where}::{name} from the bundle's config or from --model-args, or "
+                "install the version of MONAI that the bundle's metadata.json names."
+            )
+        given = arguments.pop(name)
+        if today := _FORMER[name]:
+            arguments.setdefault(today, given)
+    return arguments
+
+
+def _outputs(config: Config, module: Any) -> int:
+    """How many outputs there are, which a table of labels needs. Converting checks the table."""
+    for name in ("out_channels", "num_classes"):
+        if isinstance(found := getattr(module, name, None), int):
+            return found
+    kernels = [tensor for tensor in module.parameters() if tensor.ndim > 3]
+    stated = config.first("network_def::out_channels", "network_def::num_classes")
+    return stated if isinstance(stated, int) else len(kernels[-1]) if kernels else 0
+
+
+def _full_name(target: str) -> str:
+    """A bundle may name MONAI's classes without their modules."""
+    if "." not in target or target.startswith("monai."):
+        require("monai", "Converting a MONAI bundle", "monai")
+    for part in () if "." in target else ("nets", "blocks", "layers"):
+        if isinstance(getattr(import_module(f"{_PACKAGE}.{part}"), target, None), type):
+            return f"{_PACKAGE}.{part}.{target}"
+    return target
+
+
+def _input_shape(config: Config, module: Any, recipe: Recipe) -> tuple[int, ...] | None:
+    """What the bundle gives its network, which for a transformer is the only size that works."""
+    resized = [step.size for step in recipe.steps if isinstance(step, Resize)]
+    size = recipe.window.size if recipe.window else resized[-1] if resized else None
+    kernel = next((tensor for tensor in module.parameters() if tensor.ndim > 3), None)
+    if not size or not all(size) or kernel is None:
+        return None
+    channels = getattr(module, "in_channels", None) or config.first("network_def::in_channels")
+    spatial = size * (kernel.ndim - 2) if len(size) == 1 else size
+    return (channels if isinstance(channels, int) else kernel.shape[1], *spatial)

@@ -1,0 +1,206 @@
+"""nnU-Net's `plans.json` and `dataset.json`, as a recipe and an architecture."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jaxseg.converters.loading.source import Omissions
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe import (
+    Clip,
+    Crop,
+    Normalize,
+    Orient,
+    Recipe,
+    Resample,
+    Rescale,
+    Step,
+    Transpose,
+    Window,
+)
+
+_READERS = ("SimpleITKIO", "NibabelIO", "NaturalImage2DIO", "Tiff3DIO")
+_REORIENT = "WithReorient"
+_MOST_STAGES = 64
+
+
+@dataclass(frozen=True)
+class Plans:
+    """One configuration, such as "3d_fullres", of a dataset's plans."""
+
+    plans: Mapping[str, Any]
+    dataset: Mapping[str, Any]
+    name: str
+    omissions: Omissions = field(default_factory=Omissions)
+
+    @cached_property
+    def configuration(self) -> dict[str, Any]:
+        """With what it inherits."""
+        known = self.plans["configurations"]
+        chain = [self.name]
+        while (parent := known[chain[-1]].get("inherits_from")) is not None:
+            if parent in chain:
+                raise JaxsegError(f"In the plans, {parent!r} inherits from itself. Mend that.")
+            chain.append(parent)
+        return {key: value for name in reversed(chain) for key, value in known[name].items()}
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.dataset.get("modality") or self.dataset["channel_names"])
+
+    @cached_property
+    def _labels(self) -> dict[str, list[int]]:
+        labels = {k: v for k, v in self.dataset["labels"].items() if k != "ignore"}
+        return {
+            k: list(map(int, v if isinstance(v, list | tuple) else [v])) for k, v in labels.items()
+        }
+
+    @property
+    def _regions(self) -> list[str]:
+        """The names of the outputs, if they are overlapping regions and not classes."""
+        if all(len(values) == 1 for values in self._labels.values()):
+            return []
+        return [name for name, values in self._labels.items() if any(values)]
+
+    @property
+    def outputs(self) -> int:
+        return len(self._regions) or len({values[0] for values in self._labels.values()})
+
+    def recipe(self, mirrors: Sequence[int] | None) -> Recipe:
+        """What `nnUNetv2_predict` does by default."""
+        configuration = self.configuration
+        if configuration.get("previous_stage"):
+            raise JaxsegError(
+                f"The configuration {self.name!r} is a cascade, which jaxseg does not support: it "
+                f"needs the masks of {configuration['previous_stage']!r}. Convert 3d_fullres or "
+                "3d_lowres."
+            )
+        reader = self.plans["image_reader_writer"]
+        for kind, name, known in (
+            ("reader", reader.removesuffix(_REORIENT), _READERS),
+            ("preprocessor", configuration.get("preprocessor_name"), ("DefaultPreprocessor",)),
+            ("label manager", self.plans.get("label_manager"), ("LabelManager",)),
+        ):
+            if name not in (*known, None):
+                self.omissions.add(f"nnU-Net's {kind} {name!r}. Without it, the default is used.")
+        order = tuple(self.plans["transpose_forward"])
+        steps: list[Step] = []
+        if reader.endswith(_REORIENT):
+            steps.append(Orient("SAR"))  # RAS, read as (z, y, x).
+        if order != (0, 1, 2):
+            steps.append(Transpose(order))
+        steps.append(Crop("nonzero"))
+        for channel in range(self.in_channels):
+            steps += self._normalise(channel)
+        steps += self._resample()
+        regions = self._regions
+        patch = configuration["patch_size"]
+        by_value = sorted(self._labels, key=self._labels.__getitem__)
+        return Recipe(
+            steps=tuple(steps),
+            volume_axes="zyx",
+            millimetres=reader.startswith("SimpleITK"),
+            channel_files=True,
+            slice_axis=0 if len(patch) == 2 else None,
+            window=Window(patch, blend="nnunet"),
+            flips=tuple(mirrors or ()),  # type: ignore[arg-type]
+            decision="regions" if regions else "argmax",
+            labels=(0, *self.dataset["regions_class_order"]) if regions else None,
+            names=("background", *regions) if regions else tuple(by_value),
+        )
+
+    def _normalise(self, channel: int) -> list[Step]:
+        scheme = self.configuration["normalization_schemes"][channel]
+        only = (channel,)
+        if scheme == "ZScoreNormalization":
+            masked = self.configuration["use_mask_for_norm"][channel]
+            return [Normalize(over="filled" if masked else "all", channels=only)]
+        if scheme == "CTNormalization":
+            seen = self.plans["foreground_intensity_properties_per_channel"][str(channel)]
+            return [
+                Clip(seen["percentile_00_5"], seen["percentile_99_5"], channels=only),
+                Normalize((seen["mean"],), (max(seen["std"], 1e-8),), channels=only),
+            ]
+        if scheme == "RescaleTo01Normalization":
+            return [Rescale(0, 100, percentiles=True, channels=only)]
+        if scheme == "RGBTo01Normalization":
+            return [Rescale(0, 255, channels=only)]
+        if scheme == "NoNormalization":
+            return []
+        self.omissions.add(f"nnU-Net's normalisation {scheme!r} of channel {channel}.")
+        return []
+
+    def _resample(self) -> list[Step]:
+        forth = self._resampling("data")
+        back = self._resampling("probabilities")
+        if forth is None and back is None:
+            return []
+        if forth is None or back is None:
+            self.omissions.add("nnU-Net's resampling, with no_resampling_hack in one direction.")
+            return []
+        return [Resample(self.configuration["spacing"], *forth, *back)]
+
+    def _resampling(self, what: str) -> tuple[Any, Any, Any] | None:
+        """The order, the coarse axis's order, and the anisotropy at which they apply apart."""
+        function = self.configuration[f"resampling_fn_{what}"]
+        given = self.configuration[f"resampling_fn_{what}_kwargs"]
+        forced = given.get("force_separate_z", False if "to_shape" in function else None)
+        anisotropy = given.get("separate_z_anisotropy_threshold", 3)
+        anisotropy = anisotropy if forced is None else 0 if forced else None
+        if function == "no_resampling_hack":
+            return None
+        if function == "resample_data_or_seg_to_shape" and not given.get("is_seg"):
+            return given.get("order", 3), given.get("order_z", 0), anisotropy
+        modes = given.get("mode", "linear"), given.get("aniso_axis_mode", "nearest-exact")
+        if function == "resample_torch_fornnunet" and modes == ("linear", "nearest-exact"):
+            return 1, 0, anisotropy
+        self.omissions.add(
+            f"nnU-Net's resampling {function!r} with {given}. Without it, the default is used."
+        )
+        return 3 if what == "data" else 1, 0, 3
+
+    def architecture(self) -> Mapping[str, Any]:
+        """The class's name, its arguments, and which of those are themselves names of classes."""
+        given = self.configuration
+        described = given.get("architecture") or _old_architecture(given)
+        arguments = described["arch_kwargs"]
+        for key in (
+            "n_stages",
+            "n_conv_per_stage",
+            "n_blocks_per_stage",
+            "n_conv_per_stage_decoder",
+        ):
+            counts = arguments.get(key, 0)
+            if max(counts if isinstance(counts, list | tuple) else [counts]) > _MOST_STAGES:
+                raise JaxsegError(f"In the plans, {key} is above the limit of {_MOST_STAGES}.")
+        return described
+
+
+def _old_architecture(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Before version 2.3, plans gave only sizes, and the layers were fixed."""
+    name = given["UNet_class_name"]
+    rank = len(given["patch_size"])
+    depths = {"PlainConvUNet": "n_conv_per_stage", "ResidualEncoderUNet": "n_blocks_per_stage"}
+    if name not in depths:
+        raise JaxsegError(f"The plans name the network {name!r}. Give its class with --model.")
+    stages = len(given["n_conv_per_stage_encoder"])
+    widths = [given["UNet_base_num_features"] << stage for stage in range(stages)]
+    return {
+        "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
+        "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],
+        "arch_kwargs": {
+            "n_stages": stages,
+            "features_per_stage": [min(width, given["unet_max_num_features"]) for width in widths],
+            "kernel_sizes": given["conv_kernel_sizes"],
+            "strides": given["pool_op_kernel_sizes"],
+            depths[name]: given["n_conv_per_stage_encoder"],
+            "n_conv_per_stage_decoder": given["n_conv_per_stage_decoder"],
+            "conv_op": f"torch.nn.Conv{rank}d",
+            "conv_bias": True,
+            "norm_op": f"torch.nn.InstanceNorm{rank}d",
+            "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+            "nonlin": "torch.nn.LeakyReLU",
+            "nonlin_kwargs": {"inplace": True},
+        },
+    }

@@ -1,0 +1,1 @@
+"""Running a user's module without changing it, or anything that other threads see."""

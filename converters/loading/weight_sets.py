@@ -1,0 +1,359 @@
+"""Choosing the set of weights to convert, where a checkpoint holds several."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from jaxseg._utils.formatting import abbreviate, printable
+from jaxseg.converters.loading import key_matching
+from jaxseg.converters.loading.checkpoint import Checkpoint
+from jaxseg.converters.loading.state_dicts import Weights, joined, names_average, names_training_aid
+from jaxseg.errors import JaxsegError, notice
+
+# What `--weights` calls the set that has neither a key nor a prefix.
+TOP_LEVEL = "."
+_MOST_LISTED = 12
+
+
+class _Keyed(Protocol):
+    @property
+    def key(self) -> str: ...
+
+
+Keyed = TypeVar("Keyed", bound=_Keyed)
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """Weights that could be a network's.
+
+    Attributes:
+        home: The key of the state dict that holds them.
+        prefix: What their names start with there, such as `model.` or `ema_`.
+        tensors: The weights, without that prefix.
+    """
+
+    home: str
+    prefix: str
+    tensors: Weights
+
+    @property
+    def key(self) -> str:
+        """What `--weights` calls them."""
+        return joined(self.home, self.prefix.rstrip("._"))
+
+
+@dataclass(frozen=True)
+class WeightSets:
+    """The weights in a file, and what is known of which to use.
+
+    Attributes:
+        state_dicts: The tensors of each state dict, by the keys that lead to it.
+        key: The user's choice.
+        for_inference: The state dict that the file's own format predicts with, if it says.
+    """
+
+    path: Path
+    state_dicts: Mapping[str, Weights]
+    key: str | None = None
+    for_inference: str | None = None
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, key: str | None, for_inference: str | None = None
+    ) -> "WeightSets":
+        checkpoint.require_weights()
+        state_dicts = {one.key: _suffix_as_prefix(one.tensors) for one in checkpoint.state_dicts}
+        if for_inference not in state_dicts:
+            for_inference = _for_inference(checkpoint.contents)
+        return cls(checkpoint.path, state_dicts, key, for_inference).renamed(
+            key_matching.uncompiled
+        )
+
+    def renamed(self, rename: Callable[[str], str]) -> "WeightSets":
+        """The same weights, with each tensor under another name."""
+        state_dicts = {
+            home: {rename(name): tensor for name, tensor in tensors.items()}
+            for home, tensors in self.state_dicts.items()
+        }
+        return replace(self, state_dicts=state_dicts)
+
+    def to_recognise(self) -> Weights:
+        """The tensors that tell what the network is, each under its whole key."""
+        tensors = {
+            joined(home, name): tensor
+            for home, weights in self.state_dicts.items()
+            for name, tensor in weights.items()
+        }
+        # An average may lack names or buffers, and is of the same network as the plain weights.
+        if self.key is None or names_average(self.key):
+            return tensors
+        chosen = f".{_normalised(self.key)}."
+        return {name: t for name, t in tensors.items() if chosen in f".{name}"} or tensors
+
+    def choose(self, module: torch.nn.Module, is_inferred: bool = False) -> tuple[Weights, Weights]:
+        """The weights for `module`, and the tensors that stand beside them in their state dict.
+
+        `is_inferred` says that the module was worked out from the weights. Other layers in the
+        file may then be the real network, or a part of it.
+        """
+        candidates = self._candidates(module)
+        sets = candidates
+        if self.key is not None:
+            sets = named(sets, self.key) or self._whatever_is_named(module, sets)
+        elif self.for_inference is not None:
+            sets = [one for one in sets if one.home == self.for_inference] or sets
+        chosen = sets[0]
+        if not all(are_equal(chosen.tensors, other.tensors) for other in sets[1:]):
+            raise several_sets(self.path, sets)
+
+        unused = self._beyond([chosen, *candidates])
+        if is_inferred and self.key is None:
+            self._refuse_other_layers(chosen, unused)
+        beside = unused.pop(chosen.home)
+        others = [one.key for one in candidates if one.key != chosen.key]
+        others += [home for home, tensors in unused.items() if tensors]
+        if others:
+            keys = abbreviate(map(_shown, dict.fromkeys(others)))
+            notice(f"Using the weights {_shown(chosen.key)}, not {keys}. --weights chooses.")
+        if beside:
+            notice(
+                f"Not used, being outside the network {chosen.prefix[:-1]!r}: "
+                f"{abbreviate(beside, 8)}."
+            )
+        return chosen.tensors, beside
+
+    def _candidates(self, module: torch.nn.Module) -> list[WeightSet]:
+        """The sets that fit the module, or else the one that comes nearest."""
+        near = self._near(module)
+        whole = [one for one in near if key_matching.match(module, one.tensors).is_whole]
+        if not whole:
+            return near[:1]
+        partial = list(self._partial_averages(module, whole))
+        whole = [_without(one, [*whole, *partial]) for one in whole]
+        # A deeper network of the same kind, such as a teacher, has all of this one's names.
+        exact = [
+            one for one in whole if not _layers(key_matching.match(module, one.tensors).left_over)
+        ]
+        whole = exact or whole
+        return whole + [_completed(one, module, whole) for one in partial]
+
+    def _near(self, module: torch.nn.Module) -> list[WeightSet]:
+        """The sets that have many of the module's names, those with most first."""
+        names = set(map(key_matching.uncompiled, key_matching.tensors_of(module)))
+        counts = {
+            (home, prefix): count
+            for home, tensors in self.state_dicts.items()
+            for prefix, count in (key_matching.count_prefixes(tensors, names) or {"": 0}).items()
+        }
+        most = max(counts.values())
+        return [
+            WeightSet(home, prefix, key_matching.without_prefix(self.state_dicts[home], prefix))
+            for home, prefix in sorted(counts, key=lambda place: -counts[place])
+            if 2 * counts[home, prefix] >= most
+        ]
+
+    def _partial_averages(
+        self, module: torch.nn.Module, whole: Sequence[WeightSet]
+    ) -> Iterator[WeightSet]:
+        """Running averages that lack buffers, frozen parameters or names."""
+        shapes = {tensor.shape for tensor in whole[0].tensors.values()}
+        used = [replace(one, tensors=_used_by(module, one.tensors)) for one in whole]
+        for home, tensors in self._beyond(used).items():
+            prefixes = dict.fromkeys(_prefix_of_average(home, name) for name in tensors)
+            for prefix in prefixes:
+                if prefix is None:
+                    continue
+                average = WeightSet(home, prefix, key_matching.without_prefix(tensors, prefix))
+                kernels = {t.shape for t in average.tensors.values() if t.dim() > 1}
+                if kernels and kernels <= shapes:
+                    yield average
+
+    def _beyond(self, sets: Sequence[WeightSet]) -> dict[str, Weights]:
+        """The tensors of each state dict that are in none of these sets."""
+        taken = {(one.home, one.prefix + name) for one in sets for name in one.tensors}
+        held = {(one.home, id(tensor)) for one in sets for tensor in one.tensors.values()}
+        return {
+            home: {
+                name: tensor
+                for name, tensor in tensors.items()
+                if (home, name) not in taken and (home, id(tensor)) not in held
+            }
+            for home, tensors in self.state_dicts.items()
+        }
+
+    def _whatever_is_named(
+        self, module: torch.nn.Module, fitting: Sequence[WeightSet]
+    ) -> list[WeightSet]:
+        """The set that the user chose although it does not fit, so that loading can say why."""
+        assert self.key is not None
+        state_dicts = [WeightSet(home, "", tensors) for home, tensors in self.state_dicts.items()]
+        if sets := named([*self._near(module), *state_dicts], self.key):
+            return sets[:1]
+        raise no_such_set(self.path, self.key, fitting)
+
+    def _refuse_other_layers(self, chosen: WeightSet, unused: Mapping[str, Weights]) -> None:
+        names = [joined(home, name) for home in unused for name in _layers(unused[home])]
+        if layers := [name for name in names if not names_training_aid(name)]:
+            raise JaxsegError(
+                f"{self.path} holds layers beyond the network that was recognised "
+                f"({printable(abbreviate(layers, 3))}). If they are part of the model, name its "
+                "class with --model. If not, choose one "
+                f"network:\n{_command(self.path, chosen.key)}"
+            )
+
+
+def named(sets: Sequence[Keyed], key: str) -> list[Keyed]:
+    """The sets that `--weights` means: by their whole key, else its start, end or any part."""
+    wanted = _normalised(key)
+    tests: tuple[Callable[[str], bool], ...] = (
+        lambda whole: whole == wanted,
+        lambda whole: whole.startswith(f"{wanted}."),
+        lambda whole: f"{whole.partition('.')[2]}.".startswith(f"{wanted}."),
+        lambda whole: f".{wanted}." in f".{whole}.",
+    )
+    for test in tests:
+        if matches := [one for one in sets if test(one.key)]:
+            return matches
+    return []
+
+
+def are_equal(first: Weights, second: Weights) -> bool:
+    """Whether two sets hold the same values, so that there is nothing to choose."""
+    return first.keys() == second.keys() and all(
+        tensor.dtype == second[name].dtype and torch.equal(tensor, second[name])
+        for name, tensor in first.items()
+    )
+
+
+def several_sets(path: Path, sets: Sequence[_Keyed]) -> JaxsegError:
+    """The refusal to guess which set is for inference."""
+    return JaxsegError(
+        f"{path} holds {len(sets)} different sets of weights, and does not say which is for "
+        f"inference. Choose one:\n{_commands(path, sets)}"
+    )
+
+
+def no_such_set(path: Path, key: str, sets: Sequence[_Keyed]) -> JaxsegError:
+    """The refusal for a key that the file lacks."""
+    return JaxsegError(
+        f"{path} has no weights called {key!r}. Choose among these:\n{_commands(path, sets)}"
+    )
+
+
+def _commands(path: Path, sets: Sequence[_Keyed]) -> str:
+    return "\n".join(_command(path, one.key) for one in sets[:_MOST_LISTED])
+
+
+def _command(path: Path, key: str) -> str:
+    return f"  jaxseg convert {shlex.quote(str(path))} --weights {_shown(key)}"
+
+
+def _shown(key: str) -> str:
+    return shlex.quote(printable(key or TOP_LEVEL))
+
+
+def _normalised(key: str) -> str:
+    return key_matching.uncompiled(f"{key}.").lstrip(".").rstrip("._")
+
+
+def _suffix_as_prefix(tensors: Weights) -> Weights:
+    """Averages that are called `name_ema` become `ema.name`, if every kernel has one.
+
+    Where only a few have, as in a vector quantiser, they are buffers of the network itself.
+    """
+    averages = {f"{name}_ema" for name in tensors} & tensors.keys()
+    kernels = [name for name in _layers(tensors) if name not in averages]
+    if not kernels or any(f"{name}_ema" not in averages for name in kernels):
+        return tensors
+    return {
+        f"ema.{name.removesuffix('_ema')}" if name in averages else name: tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _for_inference(contents: Any) -> str | None:
+    """Two formats move the average to `state_dict` as they save, and the plain weights aside."""
+    if not isinstance(contents, Mapping) or "state_dict" not in contents:
+        return None
+    aside = contents.get("ema_state_dict")
+    is_mmengine = (
+        isinstance(aside, Mapping)
+        and torch.is_tensor(aside.get("steps"))
+        and all(name == "steps" or str(name).startswith("module.") for name in aside)
+    )
+    is_lightning = "current_model_state" in contents and "averaging_state" in contents
+    return "state_dict" if is_mmengine or is_lightning else None
+
+
+def _layers(tensors: Weights) -> list[str]:
+    """The names of the kernels and matrices."""
+    return [n for n, tensor in tensors.items() if tensor.dim() > 1 and "weight" in n.split(".")[-1]]
+
+
+def _used_by(module: torch.nn.Module, tensors: Weights) -> Weights:
+    left_over = key_matching.match(module, tensors).left_over
+    return {name: tensor for name, tensor in tensors.items() if name not in left_over}
+
+
+def _without(outer: WeightSet, sets: Sequence[WeightSet]) -> WeightSet:
+    """A set without the others that lie within it, as `ema.*` does beside names with no prefix."""
+    inner = [
+        one.prefix.removeprefix(outer.prefix)
+        for one in sets
+        if one.home == outer.home and one.prefix.startswith(outer.prefix) and one.key != outer.key
+    ]
+    # An average's counters stand one level above its weights.
+    prefixes = tuple(_prefix_of_average("", prefix) or prefix for prefix in inner)
+    tensors = {name: t for name, t in outer.tensors.items() if not name.startswith(prefixes)}
+    return replace(outer, tensors=tensors)
+
+
+def _prefix_of_average(home: str, name: str) -> str | None:
+    """A tensor's name up to the part that calls it an average. None if nothing calls it so."""
+    parts = name.split(".")[:-1]
+    for count, part in enumerate(parts, 1):
+        if names_average(part):
+            return ".".join(parts[:count]) + "."
+    return "" if names_average(home) else None
+
+
+def _completed(
+    average: WeightSet, module: torch.nn.Module, whole: Sequence[WeightSet]
+) -> WeightSet:
+    """An average under the module's names, with what it lacks taken from the plain weights.
+
+    If that cannot be done it stays as it is, and loading it says what is wrong.
+    """
+    plain = whole[0].tensors
+    renamed = _by_name(average.tensors, plain) or _by_position(average.tensors, module, plain)
+    if not renamed or not all(are_equal(plain, other.tensors) for other in whole[1:]):
+        return average
+    return replace(average, tensors=plain | renamed)
+
+
+def _by_name(average: Weights, plain: Weights) -> Weights:
+    """Some averages drop the dots from names, since a buffer's name can have none."""
+    prefixes = key_matching.count_prefixes(average, plain)
+    prefix = max(prefixes, key=prefixes.__getitem__, default="")
+    names = {name.replace(".", dot): name for dot in ("", "_", ".") for name in plain}
+    tensors = key_matching.without_prefix(average, prefix)
+    if any(tensor.dim() and name not in names for name, tensor in tensors.items()):
+        return {}
+    return {names[name]: tensor for name, tensor in tensors.items() if name in names}
+
+
+def _by_position(average: Weights, module: torch.nn.Module, plain: Weights) -> Weights:
+    """A list holds one tensor for each parameter, or for each that is trained, or for all."""
+    tensors = [tensor for name, tensor in average.items() if name.split(".")[-1].isdecimal()]
+    parameters = {key_matching.uncompiled(name): value for name, value in module.named_parameters()}
+    trained = [name for name, value in parameters.items() if value.requires_grad]
+    shapes = {name: tensor.shape for name, tensor in plain.items()}
+    for names in (list(parameters), trained, list(plain)):
+        if [shapes.get(name) for name in names] == [tensor.shape for tensor in tensors]:
+            return dict(zip(names, tensors, strict=True))
+    return {}

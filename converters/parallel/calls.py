@@ -1,0 +1,187 @@
+"""A call through the wrapper, from the model's Python to its outputs.
+
+The model's code runs on every call. The `Recorder` lets work on weights run in PyTorch, and writes
+all that is done to activations on a `Segment`'s tape. When the call returns, the steps that its
+outputs depend on make a `Listing`, and the listing picks the compiled `Program`.
+"""
+
+import copy
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from jaxseg.converters import nested
+from jaxseg.converters.parallel import functions, swin, torch_private
+from jaxseg.converters.parallel.activation import Activation, this_thread
+from jaxseg.converters.parallel.backward import BackwardPass
+from jaxseg.converters.parallel.devices import Devices
+from jaxseg.converters.parallel.listing import Request
+from jaxseg.converters.parallel.recorder import Recorder
+from jaxseg.converters.parallel.run import Run
+from jaxseg.converters.parallel.segment import Segment
+from jaxseg.converters.parallel.transfer import Pack
+from jaxseg.converters.parallel.usage import Usage
+from jaxseg.converters.torch_private import buffer_table
+from jaxseg.errors import JaxsegError, notice
+
+# This many segments are left as they are, since the next calls usually replace what they hold.
+_RECENT = 2
+
+
+class CallHandler:
+    """What one wrapper keeps between calls. None of it describes the module, so none goes stale.
+
+    Attributes:
+        last_packs: The weights that the latest call sent.
+    """
+
+    def __init__(self, devices: Devices) -> None:
+        self.devices = devices
+        self.usage = Usage()
+        self.last_packs: Sequence[Pack] = ()
+        self._segments: list[weakref.ref[Segment]] = []
+        self._noticed: set[tuple[str, str]] = set()
+        self._process: int | None = None
+
+    @torch.compiler.disable
+    def call(
+        self,
+        module: torch.nn.Module,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """Call a module, or one of its methods."""
+        if this_thread.recorder is not None:
+            return function(*args, **kwargs)
+        self._refuse_a_fork()
+        self._free_old_segments()
+        recorder, result, image = self.record(module, function, args, kwargs)
+        outputs = [y for y in nested.tensors(result).values() if isinstance(y, Activation)]
+        segment = recorder.segment
+        buffers = _recorded_buffers(module)
+        wanted = [*outputs, *(table[name] for table, name in buffers)]
+        wanted = [y for y in wanted if y.record.segment is segment]
+        segment.close(wanted)
+        for table, name in buffers:
+            table[name] = table[name].in_pytorch(is_late=False)
+        # An output that the model has used itself stays an activation, so that a hook on it, or
+        # `autograd.grad`, sees all of its gradient.
+        inner = set(map(id, segment.inner(wanted)))
+
+        def returned(_: str, y: Any) -> Any:
+            if type(y) is not Activation:
+                return y
+            tensor = _in_class_of(image, y.in_pytorch(is_late=False))
+            if id(y) not in inner:
+                return tensor
+            y.record.tensor = tensor
+            y.outlive()
+            return y
+
+        return nested.mapped(result, returned) if outputs else result
+
+    def record(
+        self,
+        module: torch.nn.Module,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> tuple[Recorder, Any, torch.Tensor | None]:
+        """Run the model's code. Gives its recorder, its result, and the image among its inputs."""
+        if torch_private.is_transformed():
+            raise JaxsegError(
+                "SpatialParallel cannot run under torch.func's grad, vmap or jvp, or with "
+                "forward-mode derivatives. Use backward or torch.autograd.grad."
+            )
+        functions.intercept()
+        swin.intercept(module)
+        tensors = list(nested.tensors((args, kwargs)).values())
+        images = _images(tensors)
+        first = next(iter([*images, *tensors]), None)
+        home = torch.device("cpu") if first is None else first.device
+        recorder = Recorder(self.new_segment(home))
+        for image in images:
+            recorder.dispatcher.note_image(image)
+        recorder.segment.tape.image_shape = images[0].shape if images else None
+        try:
+            with recorder.recording():
+                result = function(*args, **kwargs)
+        except BaseException as error:
+            # A model may stop itself with an error of its own. Any other should not wait for a run.
+            is_planned = not type(error).__module__.startswith(("builtins", "torch", "jax"))
+            recorder.segment.close(writes=is_planned)
+            raise
+        return recorder, result, images[0] if images else None
+
+    def new_segment(self, home: torch.device) -> Segment:
+        segment = Segment(self, home)
+        self._segments.append(weakref.ref(segment))
+        return segment
+
+    def prepare(self, segment: Segment, request: Request) -> Run:
+        return Run(self.devices, segment.tape, segment.snapshots, request)
+
+    @torch.compiler.disable
+    def backward(
+        self, segment: Segment, cotangents: dict[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        return BackwardPass(segment, cotangents).gradients()
+
+    def notice_whole(self, what: str, line: str) -> None:
+        if (what, line) not in self._noticed:
+            self._noticed.add((what, line))
+            notice(
+                f"SpatialParallel cannot split {what}, at {line}. It runs whole in PyTorch, which "
+                "then holds the activations that are alive there."
+            )
+
+    def _refuse_a_fork(self) -> None:
+        self._process = self._process or os.getpid()
+        if self._process != os.getpid():
+            raise JaxsegError(
+                "SpatialParallel cannot run in a forked process, such as a DataLoader's worker. "
+                "Call it in the main process, or give the dataset the unwrapped model."
+            )
+
+    def _free_old_segments(self) -> None:
+        for reference in self._segments[:-_RECENT]:
+            segment = reference()
+            if segment is None or (not segment.is_open and segment.let_go()):
+                with suppress(ValueError):  # Another thread may have come first.
+                    self._segments.remove(reference)
+
+
+def _images(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The inputs to split: images or volumes, the largest first, and then their labels."""
+    tensors = [x for x in tensors if not isinstance(x, torch.nn.Parameter | Activation)]
+    tensors = [x for x in tensors if x.layout == torch.strided and x.numel()]
+    images = [x for x in tensors if x.dim() in (4, 5)]
+    images.sort(key=lambda x: (not x.is_floating_point(), -x.shape[2:].numel()))
+    if not images:
+        return []
+    labels = (len(images[0]), *images[0].shape[2:])
+    return images + [x for x in tensors if x.shape == labels]
+
+
+def _recorded_buffers(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the call has assigned an activation to a buffer, which must be an ordinary tensor."""
+    return [
+        (table, name)
+        for table in map(buffer_table, module.modules())
+        for name, buffer in table.items()
+        if type(buffer) is Activation
+    ]
+
+
+def _in_class_of(image: torch.Tensor | None, y: torch.Tensor) -> torch.Tensor:
+    """As fastai's and MONAI's tensors pass their class and their notes on."""
+    if image is None or type(image) is torch.Tensor:
+        return y
+    y = y.as_subclass(type(image))
+    vars(y).update({name: copy.copy(value) for name, value in vars(image).items()})
+    return y

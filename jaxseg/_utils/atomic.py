@@ -1,0 +1,213 @@
+"""Outputs appear whole or not at all, and one run at a time writes them."""
+
+import errno
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxseg._utils.formatting import printable
+from jaxseg.errors import JaxsegError
+
+# What marks a folder as one that jaxseg writes. Any other folder holds somebody's files.
+SLICES_FILE = ".jaxseg-slices.json"
+_OUR_SUFFIXES = (".jaxseg", ".zarr", ".n5")
+_OUR_FILES = ("manifest.json", "zarr.json", ".zarray", ".zgroup", SLICES_FILE)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# This process's half-written outputs and its locks, which `abandon` removes.
+_temporary: set[Path] = set()
+_renaming = threading.Lock()
+
+
+class DiskFullError(JaxsegError, OSError):
+    """There was no room for a file."""
+
+
+@dataclass
+class _Together:
+    """Outputs that are whole, and wait to be moved into place: `(finished, path, overwrite)`."""
+
+    cleanup: ExitStack
+    waiting: list[tuple[Path, Path, bool]] = field(default_factory=list)
+
+    def where(self, path: Path) -> Path:
+        """Where what will be at `path` is now."""
+        return next((finished for finished, target, _ in self.waiting if target == path), path)
+
+
+_group: ContextVar[_Together | None] = ContextVar("jaxseg_outputs", default=None)
+
+
+def check_writable(path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Refuse a path that `atomic` would refuse. Call it before long work, to fail early."""
+    path = Path(path)
+    if not os.path.lexists(path):
+        return
+    if not overwrite:
+        raise JaxsegError(
+            f"{path} already exists. Choose another name, or replace it with --overwrite "
+            "(in Python, overwrite=True)."
+        )
+    if path.is_dir() and any(path.iterdir()):
+        is_checkpoint = (path.parent / ".jaxseg").is_file()
+        marked = is_checkpoint or any((path / name).exists() for name in _OUR_FILES)
+        if not marked and path.suffix.lower() not in _OUR_SUFFIXES:
+            raise JaxsegError(
+                f"{path} is a folder with other files in it, so it will not be replaced. "
+                "Choose another name, or remove it yourself."
+            )
+
+
+@contextmanager
+def atomic(
+    path: str | os.PathLike[str], *, overwrite: bool = False, first: bool = False
+) -> Iterator[Path]:
+    """Give a temporary path at which to make a file or a folder, and move it to `path` after.
+
+    The temporary path is absolute, does not exist yet, and has the same name as `path`, so
+    libraries that choose a format by suffix work. Parent folders are made as needed. Inside
+    `all_or_none`, what is `first` is moved before the outputs that wait.
+
+        with atomic("mask.png") as temporary:
+            image.save(temporary)
+    """
+    check_writable(path, overwrite=overwrite)
+    target = Path(path).resolve()
+    with all_or_none() as group:
+        with explaining_full_disk(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            scratch = Path(tempfile.mkdtemp(prefix=".jaxseg-partial-", dir=target.parent))
+        group.cleanup.enter_context(_removed_after(scratch))
+        with explaining_full_disk(path, scratch):
+            yield scratch / target.name
+        place = 0 if first else len(group.waiting)
+        group.waiting.insert(place, (scratch / target.name, Path(path), overwrite))
+
+
+@contextmanager
+def all_or_none() -> Iterator[_Together]:
+    """Hold back every `atomic` output inside this block until all of them are whole."""
+    if outer := _group.get():
+        yield outer
+        return
+    with ExitStack() as cleanup:
+        group = _Together(cleanup)
+        cleanup.callback(_group.reset, _group.set(group))
+        yield group
+        for _, path, overwrite in group.waiting:
+            check_writable(path, overwrite=overwrite)
+        with _renaming:
+            for finished, path, _ in group.waiting:
+                move(finished, path.resolve())
+
+
+def move(finished: Path, target: Path) -> None:
+    """Rename over whatever is at `target`, which ends up beside `finished` if it is a folder."""
+    if not target.exists() or not (target.is_dir() or finished.is_dir()):
+        finished.replace(target)
+        return
+    old = target.replace(finished.with_name(finished.name + ".old"))
+    try:
+        finished.replace(target)
+    except BaseException:
+        old.replace(target)
+        raise
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if there is one and that is allowed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+        return
+    with suppress(OSError):
+        path.unlink()
+
+
+@contextmanager
+def _removed_after(path: Path) -> Iterator[None]:
+    _temporary.add(path)
+    try:
+        yield
+    finally:
+        remove(path)
+        _temporary.discard(path)
+
+
+def abandon() -> None:
+    """Before an exit that skips Python's clean-up: finish any renames, and remove the rest."""
+    _renaming.acquire()
+    for path in list(_temporary):
+        remove(path)
+
+
+@contextmanager
+def locked(path: Path, lock_file: Path | None = None) -> Iterator[None]:
+    """Refuse to write `path` while another run does. A lock ends when its process dies."""
+    import filelock
+
+    lock_file = lock_file or path.with_name(f".{path.name.lstrip('.')}.jaxseg-lock")
+    lock = filelock.FileLock(lock_file, blocking=False, thread_local=False)
+    try:
+        with explaining_full_disk(path):
+            lock.acquire()
+    except filelock.Timeout:
+        raise JaxsegError(
+            f"Another run is writing {printable(path)}. Wait for it or stop it, or write elsewhere."
+        ) from None
+    try:
+        with _removed_after(lock_file):
+            yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def explaining_full_disk(
+    path: str | os.PathLike[str], scratch: Path | None = None
+) -> Iterator[None]:
+    """Turn a write that finds no room into one line that names `path`.
+
+    Each library has its own error for that. Some do not give the reason, and NumPy may cut a file
+    short with no error at all. So the disk itself is asked, in the `scratch` folder being written.
+    """
+    cause = None
+    reason = None
+    try:
+        yield
+    except JaxsegError:
+        raise
+    except Exception as error:
+        cause = error
+        reason = _lack_of_room(error) or (scratch and _try_writing_more(scratch))
+        if not reason:
+            raise
+    if reason := reason or (scratch and _try_writing_more(scratch)):
+        raise DiskFullError(
+            f"Cannot write {printable(path)}: {reason}. Make room, or write to another disk."
+        ) from cause
+
+
+def _lack_of_room(error: BaseException) -> str | None:
+    return next((text for text in map(os.strerror, _NO_ROOM) if text in str(error)), None)
+
+
+def _try_writing_more(scratch: Path) -> str | None:
+    """Why a new file cannot take a byte, or the largest one more, if it is for lack of room."""
+    files = [path for path in scratch.rglob("*") if path.is_file()]
+    largest = sorted(files, key=lambda path: path.stat().st_size)[-1:]
+    try:
+        for path in (scratch / ".trial", *largest):
+            with path.open("ab") as file:
+                size = file.tell()
+                file.write(b"\0")
+                file.flush()
+                file.truncate(size)
+    except OSError as error:
+        return _lack_of_room(error)
+    return None

@@ -1,0 +1,47 @@
+"""Sizes, names and tables of facts as text, for a terminal or a notebook."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+Facts = Sequence[tuple[str, str]]
+
+
+def format_shape(sizes: Sequence[int]) -> str:
+    """Sizes as `--shape` takes them."""
+    return "x".join(map(str, sizes))
+
+
+def abbreviate(names: Iterable[str], limit: int = 4) -> str:
+    """The first names of many, for a message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def printable(text: object) -> str:
+    """Text from a file or its name, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def as_text(facts: Facts) -> str:
+    indent = max(len(name) for name, _ in facts) + 2
+    lines = [
+        f"{name + ':' if not row else '':<{indent}}{line}"
+        for name, text in facts
+        for row, line in enumerate(text.split("\n"))
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def as_html(facts: Facts) -> str:
+    style = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
+    rows = (f"<th {style}>{name}</th><td {style}>{html.escape(text)}</td>" for name, text in facts)
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def gist(error: BaseException) -> str:
+    """Another library's error in one line, for a message."""
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript puts its own traceback first, and the cause last.
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+    return f"{type(error).__name__}: {line[:300]}".rstrip(".: ")

@@ -1,0 +1,1 @@
+"""PyTorch's ops as a stored graph, and the interpreter that lowers them to jaxseg's `ops`."""

@@ -1,0 +1,67 @@
+"""A stored model's further inputs, and the tuples, lists and dicts that hold its outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxseg.aten import guards
+from jaxseg.errors import JaxsegError
+
+
+def input_name(number: int) -> str:
+    """What a graph's values call an input, beside the tensors' own names."""
+    return f"<input {number}>"
+
+
+def split_inputs(inputs: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Those that every device gets whole, by name, and the maps that are as large as the first."""
+    size = inputs[0].shape[:-1]
+    whole = {input_name(number): x for number, x in enumerate(inputs) if x.shape[:-1] != size}
+    return whole, [x for x in inputs if x.shape[:-1] == size]
+
+
+def joined_inputs(whole: Mapping[str, Any], maps: Sequence[Any], count: int) -> list[Any]:
+    """The reverse of `split_inputs`."""
+    rest = iter(maps)
+    return [whole[name] if name in whole else next(rest) for name in map(input_name, range(count))]
+
+
+@dataclass(frozen=True)
+class OtherInput:
+    """An input after the image, in PyTorch's layout. A name in its shape is the image's extent."""
+
+    shape: tuple[int | str, ...]
+    dtype: np.dtype
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any], dims: int) -> "OtherInput":
+        is_shape = all(n in guards.names(dims) or type(n) is int for n in data["shape"])
+        if not is_shape or data["dtype"] not in ("float32", "int32", "bool"):
+            raise JaxsegError(f"The graph takes an unknown kind of input: {str(data)[:80]}.")
+        return OtherInput(tuple(data["shape"]), np.dtype(data["dtype"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shape": list(self.shape), "dtype": self.dtype.name}
+
+    def shape_for(self, size: Sequence[Any]) -> tuple[Any, ...]:
+        """Beside an image of `(batch, *spatial)`."""
+        extents = dict(zip(guards.names(len(size) - 1), size, strict=True))
+        return tuple(extents[n] if isinstance(n, str) else n for n in self.shape)
+
+
+def assembled(structure: Any, outputs: Mapping[str, Any]) -> Any:
+    """The outputs in their containers. In `structure`, a name stands for each."""
+    match structure:
+        case str(name):
+            return outputs[name]
+        case {"tuple": list(items)}:
+            return tuple(assembled(item, outputs) for item in items)
+        case {"list": list(items)}:
+            return [assembled(item, outputs) for item in items]
+        case {"dict": list(items)}:
+            return {key: assembled(item, outputs) for key, item in items}
+        case {"value": value}:
+            return value
+    raise JaxsegError(f"The graph's outputs have an unknown structure: {str(structure)[:80]}.")

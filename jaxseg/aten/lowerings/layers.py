@@ -1,0 +1,241 @@
+"""Convolutions, pools, resizes and shuffles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxseg._utils.resize_tables import area
+from jaxseg.aten.lowerings.contraction import linear
+from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.spatial_view import Spatial, in_order
+from jaxseg.aten.tensor import Map, Tensor, elementwise, for_products, move, plain, reshape
+from jaxseg.ops import pool
+from jaxseg.ops.conv import conv, conv_transpose
+from jaxseg.ops.pointwise import apply
+from jaxseg.ops.resize import resize
+from jaxseg.ops.shuffle import depth_to_space, space_to_depth
+from jaxseg.ops.stencil import Stencil, per_axis
+
+
+def _window(image: Spatial, size: Any, stride: Any, padding: Any, dilation: Any) -> Stencil:
+    return Stencil.of(
+        image.data.ndim - 2,
+        image.spread(size, 1),
+        image.spread(stride or size, 1),
+        padding if isinstance(padding, str) else image.spread(padding, 0),
+        image.spread(dilation, 1),
+    )
+
+
+@lowers("conv1d", "conv2d", "conv3d")
+def convolve(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    weight, bias, dims = plain(weight), plain(bias), weight.ndim - 2
+    is_matrix = Stencil.of(dims, weight.shape[2:], stride, padding) == Stencil.of(dims, 1)
+    if is_matrix and groups == 1 and isinstance(x, Map) and not Spatial.in_place(x, dims):
+        # Such as a 1-D conv over flattened positions.
+        y = linear(move(x, -dims - 1, -1), reshape(weight, weight.shape[:2]), bias)
+        return move(y, -1, -dims - 1)
+    image = Spatial.of(for_products(x), dims)
+    stencil = _window(image, weight.shape[2:], stride, padding, dilation)
+    return image.holding(
+        conv([image.data], image.kernel(weight), bias, stencil=stencil, groups=groups)
+    )
+
+
+@lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def convolve_transposed(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    stride, padding, extra, groups, dilation = options
+    image = Spatial.of(for_products(x), weight.ndim - 2)
+    stencil = _window(image, weight.shape[2:], stride, padding, dilation)
+    kernel = image.kernel(plain(weight))
+    data = conv_transpose(image.data, kernel, plain(bias), stencil, image.spread(extra, 0), groups)
+    return image.holding(data)
+
+
+@lowers("convolution", "_convolution")
+def convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, extra, groups = options[:6]
+    if transposed:
+        return convolve_transposed(x, weight, bias, stride, padding, extra, groups, dilation)
+    return convolve(x, weight, bias, stride, padding, dilation, groups)
+
+
+@dataclass(frozen=True)
+class Indices(Map):
+    """Where a max pool found its values, and its window, by which unpooling stays local."""
+
+    stencil: Stencil
+
+
+def _pool_window(image: Spatial, *options: Any) -> Stencil:
+    *sizes, ceil_mode = options
+    return (
+        pool.rounded_up(_window(image, *sizes), image.data) if ceil_mode else _window(image, *sizes)
+    )
+
+
+def _max_pool(dims: int, x: Tensor, *options: Any) -> Tensor:
+    image = Spatial.of(x, dims)
+    return image.holding(pool.max_over(image.data, _pool_window(image, *options)))
+
+
+def _max_pool_with_indices(dims: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    image = in_order(x, dims)
+    stencil = _pool_window(image, *options)
+    found = image.holding(pool.max_pool_indices(image.data, stencil))
+    return image.holding(pool.max_over(image.data, stencil)), Indices(
+        found.data, found.groups, stencil
+    )
+
+
+def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unused: Any) -> Tensor:
+    if isinstance(indices, Indices):
+        image = in_order(x, dims)
+        return image.holding(pool.max_unpool(image.data, indices.data, indices.stencil, size))
+
+    def scatter(values: Any, places: Any) -> Any:
+        rows = math.prod(values.shape[:-dims])
+        blank = jnp.zeros((rows, math.prod(size)), values.dtype)
+        flat = values.reshape(rows, -1)
+        columns = places.reshape(rows, -1).astype(np.int32)
+        targets = blank.at[np.arange(rows, dtype=np.int32)[:, None], columns]
+        filled = pool.overwritten(targets.add(flat), targets.set(jax.lax.stop_gradient(flat)))
+        return filled.reshape(*values.shape[:-dims], *size)
+
+    return apply(plain(x), plain(indices), fn=scatter)
+
+
+def _avg_pool(dims: int, x: Tensor, size: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
+    ceil_mode, count_padding, divisor = (*options, None)[:3]
+    image = Spatial.of(x, dims)
+    stencil = _pool_window(image, size, stride, padding, 1, ceil_mode)
+    if divisor is None:
+        return image.holding(pool.mean_over(image.data, stencil, bool(count_padding)))
+    gain = math.prod(stencil.size) / divisor
+    return elementwise(
+        lambda a: a * gain, image.holding(pool.sliding_mean(image.data, stencil=stencil))
+    )
+
+
+def _adaptive_avg_pool(dims: int, x: Tensor, size: Any) -> Tensor:
+    image = Spatial.of(x, dims)
+    return image.holding(pool.adaptive_avg_pool(image.data, image.resized(size)))
+
+
+@dataclass(frozen=True)
+class _AdaptiveMaxPool:
+    """The maxima and their indices. Those take a gather, so each is computed only if it is read."""
+
+    dims: int
+    x: Tensor
+    size: Any
+
+    def __getitem__(self, position: int) -> Tensor:
+        if position == 1:
+            return apply(plain(self.x), fn=self._indices)
+        image = Spatial.of(self.x, self.dims)
+        return image.holding(pool.adaptive_max_pool(image.data, image.resized(self.size)))
+
+    def _indices(self, x: Any) -> Any:
+        extents = x.shape[-self.dims :]
+        size = per_axis(self.size, self.dims)
+        rows = [area(extent, count)[0] for extent, count in zip(extents, size, strict=True)]
+        # For each bin, the places of its members in the flattened input.
+        places = np.arange(math.prod(extents), dtype=np.int32).reshape(extents)
+        for axis, members in enumerate(rows):
+            places = np.moveaxis(places.take(members, axis), axis + 1, -1)
+        places = places.reshape(math.prod(size), -1)
+        best = jnp.asarray(x).reshape(*x.shape[: -self.dims], -1)[..., places].argmax(-1)
+        indices = jnp.asarray(places)[np.arange(len(places)), best]
+        return indices.reshape(*x.shape[: -self.dims], *size)
+
+
+def _upsample(dims: int, mode: str, antialias: bool, x: Tensor, size: Any, *options: Any) -> Tensor:
+    aligned, *scales = (False, *options) if "nearest" in mode else options
+    if len(scales) == 1 and isinstance(scales[0], list):
+        scales = scales[0]
+    image = Spatial.of(x, dims)
+    scales = list(per_axis(scales, dims))
+    if size is None:
+        size = [math.floor(n * scale) for n, scale in zip(image.size, scales, strict=True)]
+    data = resize(
+        image.data,
+        image.resized(size),
+        scale=image.spread(scales, None),
+        mode=mode,
+        align_corners=aligned,
+        antialias=antialias,
+    )
+    return image.holding(data)
+
+
+for _dims, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
+    lowers(f"max_pool{_dims}d")(partial(_max_pool, _dims))
+    lowers(f"max_pool{_dims}d_with_indices")(partial(_max_pool_with_indices, _dims))
+    lowers(f"avg_pool{_dims}d")(partial(_avg_pool, _dims))
+    lowers(f"adaptive_avg_pool{_dims}d")(partial(_adaptive_avg_pool, _dims))
+    lowers(f"adaptive_max_pool{_dims}d")(partial(_AdaptiveMaxPool, _dims))
+    lowers(f"upsample_nearest{_dims}d")(partial(_upsample, _dims, "nearest", False))
+    lowers(f"_upsample_nearest_exact{_dims}d")(partial(_upsample, _dims, "nearest-exact", False))
+    lowers(f"upsample_{_linear}{_dims}d")(partial(_upsample, _dims, "linear", False))
+for _dims in (2, 3):
+    lowers(f"max_unpool{_dims}d")(partial(_max_unpool, _dims))
+lowers("upsample_bicubic2d")(partial(_upsample, 2, "cubic", False))
+lowers("_upsample_bilinear2d_aa")(partial(_upsample, 2, "linear", True))
+lowers("_upsample_bicubic2d_aa")(partial(_upsample, 2, "cubic", True))
+
+
+def _ascending(x: Tensor) -> Spatial:
+    image = Spatial.of(x, 2)
+    return image if image.axes[0] < image.axes[1] else Spatial.of(plain(x), 2)
+
+
+@lowers("pixel_shuffle")
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    image = _ascending(x)
+    factors = tuple(image.spread(factor, 1))
+    groups = x.shape[-3] // factor**2
+    return image.holding(depth_to_space(image.data, factors=factors, groups=groups))
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    image = _ascending(x)
+    return image.holding(space_to_depth(image.data, stencil=_window(image, factor, factor, 0, 1)))
+
+
+@lowers("im2col")
+def im2col(x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """`nn.Unfold`: a grouped conv whose kernels each pick one tap."""
+    channels = x.shape[-3]
+    taps = math.prod(size)
+    weight = jnp.tile(jnp.eye(taps, dtype=x.dtype), (channels, 1)).reshape(-1, 1, *size)
+    y = convolve(x, weight, None, stride, padding, dilation, channels)
+    return reshape(y, (*y.shape[:-2], -1))
+
+
+@lowers("col2im")
+def col2im(x: Tensor, output: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """`nn.Fold`: the transpose of that conv."""
+    taps = math.prod(size)
+    stencil = Stencil.of(2, size, stride, padding, dilation)
+    channels = x.shape[-2] // taps
+    grid = stencil.output(output)
+    weight = jnp.tile(jnp.eye(taps, dtype=x.dtype), (channels, 1)).reshape(-1, 1, *size)
+    axes = zip(output, size, dilation, padding, stride, strict=True)
+    unreached = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, d, p, s in axes]
+    x = reshape(x, (*x.shape[:-1], *grid))
+    return convolve_transposed(x, weight, None, stride, padding, unreached, channels, dilation)
+
+
+@lowers("channel_shuffle")
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    return reshape(move(reshape(x, (x.shape[0], groups, -1, *x.shape[2:])), 1, 2), x.shape)

@@ -1,0 +1,130 @@
+"""The losses that a model may compute in its own forward pass. Each stays split until its sum."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxseg.aten.lowerings.reductions import log_softmax, reduce
+from jaxseg.aten.lowerings.shapes import unsqueeze
+from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.tensor import Tensor, elementwise, for_sums, is_float, is_tensor, plain, reshape
+
+# PyTorch's numbers for `reduction`.
+_NONE, _MEAN, _SUM = range(3)
+# PyTorch cuts a logarithm off here, and the divisor of its derivative.
+_LEAST_LOG = -100
+_LEAST_DIVISOR = float(np.float32(1e-12))
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else reduce("mean" if reduction == _MEAN else "sum", losses)
+
+
+def _class_axis(x: Tensor) -> int:
+    return min(1, x.ndim - 1)
+
+
+def _along_classes(vector: Any, x: Tensor) -> Tensor:
+    """A number for each class, in a shape that broadcasts against the scores `x`."""
+    return reshape(plain(vector), (-1, *(1,) * (x.ndim - _class_axis(x) - 1)))
+
+
+@lowers("nll_loss", "nll_loss2d", "nll_loss_nd")
+def negative_log_likelihood(
+    x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, smoothing: Any = 0
+) -> Tensor:
+    """A label that is no class gives NaN, because a program cannot raise an error."""
+    x = for_sums(x)
+    axis = _class_axis(x)
+    count = x.shape[axis]
+    weight = 1.0 if weight is None else _along_classes(weight, x)
+    classes = _along_classes(np.arange(count, dtype=np.int32), x)
+    labels = elementwise(lambda label: label, labels, dtype=jnp.int32)
+    is_label = elementwise(
+        lambda label, number: (label == number) & (label != ignored),
+        unsqueeze(labels, axis),
+        classes,
+    )
+
+    def of_label(values: Any) -> Tensor:
+        chosen = elementwise(lambda on, value: jnp.where(on, value, 0), is_label, values)
+        return reduce("sum", chosen, axis)
+
+    terms = elementwise(lambda score, weight: -score * weight, x, weight)
+    losses = of_label(terms)
+    if is_tensor(smoothing) or smoothing:
+        losses = elementwise(
+            lambda loss, spread, share: (1 - share) * loss + share * spread,
+            losses,
+            reduce("mean", terms, axis),
+            smoothing,
+        )
+
+    def checked(loss: Any, label: Any) -> Any:
+        is_class = (label >= 0) & (label < count)
+        return jnp.where(label == ignored, 0, jnp.where(is_class, loss, jnp.nan))
+
+    losses = elementwise(checked, losses, labels)
+    if reduction != _MEAN:
+        return _reduced(losses, reduction)
+    return elementwise(_weighted_mean, reduce("sum", losses), reduce("sum", of_label(weight)))
+
+
+def _weighted_mean(total: Any, weight: Any) -> Any:
+    """Where every label is ignored, PyTorch gives NaN with a gradient of zero."""
+    return jnp.where(weight == 0, jnp.nan, total / jnp.where(weight == 0, 1, weight))
+
+
+@lowers("cross_entropy_loss")
+def cross_entropy(
+    x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: Any
+) -> Tensor:
+    axis = _class_axis(x)
+    count = x.shape[axis]
+    x = log_softmax(x, axis)
+    if not is_float(target):
+        return negative_log_likelihood(x, target, weight, reduction, ignored, smoothing)
+
+    def term(score: Any, chance: Any, weight: Any, share: Any) -> Any:
+        return -score * weight * ((1 - share) * chance + share / count)
+
+    weight = 1.0 if weight is None else _along_classes(weight, x)
+    return _reduced(reduce("sum", elementwise(term, x, target, weight, smoothing), axis), reduction)
+
+
+@lowers("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Any, positive_weight: Any, reduction: int
+) -> Tensor:
+    def loss(x: Any, target: Any, weight: Any, positive: Any) -> Any:
+        gain = 1 + (positive - 1) * target
+        return weight * ((1 - target) * x - gain * jax.nn.log_sigmoid(x))
+
+    weights = (1.0 if each is None else each for each in (weight, positive_weight))
+    return _reduced(elementwise(loss, for_sums(x), target, *weights), reduction)
+
+
+def _log(x: Any) -> Any:
+    return jnp.maximum(jnp.log(x), _LEAST_LOG)
+
+
+@jax.custom_jvp
+def _binary_cross_entropy(chance: Any, target: Any) -> Any:
+    return (target - 1) * jnp.maximum(jnp.log1p(-chance), _LEAST_LOG) - target * _log(chance)
+
+
+_binary_cross_entropy.defjvps(
+    lambda tangent, _, p, t: tangent * (p - t) / jnp.maximum(p * (1 - p), _LEAST_DIVISOR),
+    lambda tangent, _, p, t: tangent * (jnp.log1p(-p) - jnp.log(p)),
+)
+
+
+@lowers("binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
+    def loss(chance: Any, target: Any, weight: Any) -> Any:
+        return weight * _binary_cross_entropy(*jnp.broadcast_arrays(chance, target))
+
+    weight = 1.0 if weight is None else weight
+    return _reduced(elementwise(loss, for_sums(x), target, weight), reduction)

@@ -1,0 +1,128 @@
+"""Seeing a tensor as the image that a conv, a pool or a resize expects."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from jaxseg.aten.tensor import Factor, Group, Map, Tensor, conform, is_local, local, plain, tidy
+from jaxseg.ops.pointwise import apply
+from jaxseg.ops.shuffle import depth_to_space
+from jaxseg.ops.stencil import per_axis
+
+
+@dataclass(frozen=True)
+class Spatial:
+    """PyTorch's `(*batch, channels, *spatial)` as a channels-last array.
+
+    `axes` has the array's axis for each of PyTorch's spatial axes. They may be in another order,
+    or be fewer than the array's, as when a 2-D conv runs on the slices of a volume.
+    """
+
+    data: Any
+    axes: tuple[int, ...]
+    batch: tuple[Group, ...]
+
+    @staticmethod
+    def of(x: Tensor, dims: int) -> "Spatial":
+        """View the last `dims` axes as space. It gathers if they are not the array's."""
+        image = Spatial.in_place(x, dims)
+        if image is not None:
+            return image
+        if x.ndim - dims not in (1, 2):
+            raise ValueError(f"a tensor of shape {x.shape} is not an image of {dims} axes")
+        batch = tuple(tidy([Factor(0, size)]) for size in x.shape[: -dims - 1])
+        spatial = [tidy([Factor(i + 1, size)]) for i, size in enumerate(x.shape[-dims:])]
+        data = conform(plain(x), [*batch, local(x.shape[-dims - 1]), *spatial], dims + 1).data
+        return Spatial(data, tuple(range(1, dims + 1)), batch)
+
+    @staticmethod
+    def in_place(x: Tensor, dims: int) -> "Spatial | None":
+        """The view, if the tensor is a map that has one."""
+        if not isinstance(x, Map) or x.ndim <= dims:
+            return None
+        *batch, channels = x.groups[: x.ndim - dims]
+        spatial = x.groups[x.ndim - dims :]
+        in_batch = [factor.axis for group in batch for factor in group]
+        if None in in_batch or not is_local(channels):
+            return None
+        if any(len(group) > 1 or (group and not group[0].axis) for group in spatial):
+            return None
+        # An axis of extent 1 has no factor, and takes a free place: its own, where it can.
+        free = [axis for axis in range(1, x.lead) if x.data.shape[axis] == 1]
+        if len(free) < spatial.count(()):
+            return None
+        free = free[len(free) - spatial.count(()) :]
+        axes = tuple(group[0].axis if group else free.pop(0) for group in spatial)
+        return Spatial(x.data, axes, tuple(batch))  # type: ignore[arg-type]
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """The spatial size, in PyTorch's order."""
+        return tuple(self.data.shape[axis] for axis in self.axes)
+
+    def spread(self, values: Any, neutral: Any) -> list[Any]:
+        """PyTorch's value for each spatial axis, in the array's order. `neutral` fills the gaps."""
+        given = dict(zip(self.axes, per_axis(values, len(self.axes)), strict=True))
+        return [given.get(axis, neutral) for axis in range(1, self.data.ndim - 1)]
+
+    def resized(self, size: Any) -> list[int]:
+        """The array's spatial size once PyTorch's axes have `size`."""
+        pairs = zip(self.spread(size, None), self.data.shape[1:-1], strict=True)
+        return [have if want is None else want for want, have in pairs]
+
+    def kernel(self, weight: Any) -> Any:
+        """A conv's weight, with its spatial axes in the array's order."""
+        if self.axes == tuple(range(1, self.data.ndim - 1)):
+            return weight
+        order = (0, 1, *(2 + self.axes.index(axis) for axis in sorted(self.axes)))
+        shape = (*weight.shape[:2], *self.spread(weight.shape[2:], 1))
+        return apply(weight, fn=lambda w: w.transpose(order).reshape(shape))
+
+    def holding(self, data: Any) -> Map:
+        """The tensor whose array is an op's result on this image's."""
+        spatial = [tidy([Factor(axis, data.shape[axis])]) for axis in self.axes]
+        return Map(data, (*self.batch, local(data.shape[-1]), *spatial))
+
+
+def shuffled(x: Tensor) -> Tensor:
+    """Carry out a pixel shuffle that was written as reshapes: axes made of (space, channels)."""
+    if not isinstance(x, Map) or x.ndim != x.data.ndim:
+        return x
+    spatial = x.groups[2:]
+    pairs = {
+        g[0].axis: g[1].size for g in spatial if len(g) == 2 and g[0].axis and g[1].axis is None
+    }
+    others_plain = all(len(g) == 2 or not g or g[0].axis for g in spatial)
+    if not pairs or len(pairs) != sum(len(g) > 1 for g in spatial) or not others_plain:
+        return x
+    if list(pairs) != sorted(pairs):
+        return x
+    factors = tuple(pairs.get(axis, 1) for axis in range(1, x.lead))
+    data = depth_to_space(x.data, factors=factors, groups=x.data.shape[-1] // math.prod(factors))
+    grown = [(Factor(g[0].axis, g[0].size * g[1].size),) if len(g) == 2 else g for g in spatial]
+    return Map(data, (*x.groups[:2], *grown))
+
+
+def in_order(x: Tensor, dims: int) -> Spatial:
+    """The image whose array is exactly `(batch, *spatial, channels)` in PyTorch's order."""
+    image = Spatial.of(x, dims)
+    return (
+        image if image.axes == tuple(range(1, image.data.ndim - 1)) else Spatial.of(plain(x), dims)
+    )
+
+
+def spatial_axis(x: Tensor, axis: int) -> int | None:
+    """The array's axis, if PyTorch's `axis` is just one spatial axis of a map."""
+    if not isinstance(x, Map):
+        return None
+    group = x.groups[axis]
+    if not group and axis >= 2 and x.ndim == x.data.ndim:
+        image = Spatial.in_place(x, x.ndim - 2)
+        return image.axes[axis - 2] if image else None
+    return group[0].axis if len(group) == 1 and group[0].axis else None
+
+
+def with_rows(x: Map, axis: int, place: int, data: Any) -> Map:
+    """`x` with a new array, in which the spatial axis at `place` has changed its extent."""
+    group = tidy([Factor(place, data.shape[place])])
+    return Map(data, (*x.groups[:axis], group, *x.groups[axis + 1 :]))

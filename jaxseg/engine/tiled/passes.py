@@ -1,0 +1,224 @@
+"""A pass: one trip over the tiles of an input. What it computes, and into how many tiles to cut."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxseg._utils.arithmetic import ceil_div
+from jaxseg.engine.memory import MAX_GPU_ELEMENTS
+from jaxseg.engine.tiled.spans import trace_back
+from jaxseg.graph.graph import Graph
+from jaxseg.graph.locality import Local, Span
+
+_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 26, 32, 44, 64, 96, 128, 192, 256, 512, 1024)
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Rough costs in floating-point operations. They only rank plans, all of which are exact."""
+
+    byte_moved: float
+    byte_computed: float
+    round: float
+    compilation: float
+
+
+CPU_PRICES = Prices(byte_moved=150, byte_computed=20, round=5e8, compilation=1e11)
+GPU_PRICES = Prices(byte_moved=1300, byte_computed=40, round=1e10, compilation=3e12)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a plan must keep within.
+
+    Attributes:
+        device: Bytes on each device for a tile's work, beside the weights.
+        host: Bytes on the host for the values that are held between passes.
+        chunks: The grid that the tiles of the result must lie on.
+        positions: The most positions of the input or the result in one tile.
+        backward: Each pass will also run in reverse, for a gradient.
+    """
+
+    device: int
+    host: int
+    devices: int
+    on_cpu: bool
+    chunks: tuple[int, ...] = ()
+    positions: float = math.inf
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The fields from `targets` to `constants` hold the numbers of values.
+
+    Attributes:
+        targets: What the pass gives: tiled values, and reductions of them.
+        loaded: What it reads from the host, a tile at a time.
+        given: What it reads from the host whole.
+        computed: What it computes a tile at a time.
+        small: What it computes whole, for every tile.
+        constants: What it makes from the weights.
+        counts: Tiles along each spatial axis.
+        cost: In `Prices`' terms. Infinite if no way of cutting it fits.
+        estimate: The bytes that a tile will need.
+    """
+
+    graph: Graph
+    targets: tuple[int, ...]
+    loaded: tuple[int, ...]
+    given: tuple[int, ...]
+    computed: tuple[int, ...]
+    small: tuple[int, ...]
+    constants: tuple[int, ...]
+    chunks: tuple[int, ...]
+    counts: tuple[int, ...] = ()
+    cost: float = math.inf
+    estimate: float = math.inf
+
+    def subject(self, target: int) -> int:
+        """The tiled value that a target is, or is reduced from."""
+        value = self.graph.values[target]
+        return value.maps[0] if value.is_reduction else target
+
+    def edges(self, number: int, axis: int, count: int) -> np.ndarray:
+        """Tile `t` is responsible for the rows from `edges[t]` to `edges[t + 1]` of a value."""
+        extent = self.graph.values[number].shape[axis + 1]
+        unit = self.chunks[axis] if self.chunks and number == self.graph.outputs else 1
+        return np.minimum(np.arange(count + 1) * ceil_div(extent, unit) // count * unit, extent)
+
+    def owned(self, number: int, axis: int, count: int) -> Span:
+        edges = self.edges(number, axis, count)
+        return Span.between(edges[:-1], edges[1:])
+
+    def spans(self, axis: int, count: int) -> dict[int, Span]:
+        """The rows of each value that a tile holds. An axis in one piece needs no overlap."""
+        if count == 1:
+            return {number: self.owned(number, axis, 1) for number in self._on_tile}
+        wanted = {n: self.owned(n, axis, count) for n in map(self.subject, self.targets)}
+        return trace_back(self.graph, self.computed, wanted, axis)
+
+    def cut_to_fit(self, limits: Limits, correction: float = 1) -> "Pass":
+        """This pass in its cheapest tiles whose memory, times `correction`, is within limits."""
+        values = self.graph.values
+        counts, elements = self._choices
+        nbytes = elements * [values[number].dtype.itemsize for number in self._on_tile]
+        incoming = nbytes[:, self._columns(self.loaded)].sum(axis=1)
+        outgoing = nbytes[:, self._columns(self.targets)].sum(axis=1)
+        whole = sum(values[n].nbytes for n in (*self.given, *self.small, *self.constants))
+        # The next tile arrives, or the last one leaves, while this one is computed.
+        in_flight = np.maximum(incoming, outgoing)
+        memory = incoming + outgoing + in_flight + self._peak(nbytes) + whole
+        if limits.backward:  # What was computed is kept, and what comes or goes has a cotangent.
+            kept = nbytes[:, self._columns(self.computed)].sum(axis=1)
+            memory += kept + incoming + outgoing + 2 * whole
+
+        prices = CPU_PRICES if limits.on_cpu else GPU_PRICES
+        each = elements @ self._flops() + prices.byte_computed * (nbytes.sum(axis=1) + 3 * whole)
+        each += prices.byte_moved * (incoming + outgoing) + prices.round
+        each *= 4 if limits.backward else 1
+        cost = np.ceil(counts.prod(axis=1) / limits.devices) * each + prices.compilation
+
+        fits = memory * correction <= limits.device
+        if not limits.on_cpu:
+            fits &= elements.max(axis=1) < MAX_GPU_ELEMENTS
+        for end in {0, *self.graph.results} & self._on_tile.keys():
+            fits &= elements[:, self._on_tile[end]] / values[end].shape[-1] <= limits.positions
+        cost = np.where(fits, cost, math.inf)
+        best = int(cost.argmin())
+        chosen = tuple(counts[best].tolist())
+        result = replace(self, counts=chosen, cost=float(cost[best]), estimate=float(memory[best]))
+        vars(result)["_choices"] = self._choices  # They are slow to work out.
+        return result
+
+    @cached_property
+    def _on_tile(self) -> dict[int, int]:
+        """The values that a tile holds, each with its column in `_choices`."""
+        return {number: i for i, number in enumerate((*self.loaded, *self.computed))}
+
+    def _columns(self, numbers: Sequence[int]) -> list[int]:
+        return [self._on_tile[number] for number in numbers if number in self._on_tile]
+
+    @cached_property
+    def _choices(self) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each way of cutting: its counts, and a tile's elements of each value."""
+        shapes = [self.graph.values[number].shape for number in self._on_tile]
+        elements = np.array([[shape[0] * shape[-1] for shape in shapes]], float)
+        choices = []
+        for axis in range(len(shapes[0]) - 2):
+            longest = max(shape[axis + 1] for shape in shapes)
+            choices.append([count for count in _COUNTS if count == 1 or 4 * count <= longest])
+            spans = (self.spans(axis, count) for count in choices[-1])
+            lengths = np.array([[found[n].length for n in self._on_tile] for found in spans])
+            elements = (elements[:, None] * lengths).reshape(-1, len(shapes))
+        return np.array(list(itertools.product(*choices))), elements
+
+    def _flops(self) -> np.ndarray:
+        """For each element of each value that a tile holds."""
+        values = self.graph.values
+        flops = np.zeros(len(self._on_tile))
+        for number in self.computed:
+            value = values[number]
+            assert isinstance(value.locality, Local)
+            others = [values[other].shape for other in value.others]
+            flops[self._on_tile[number]] = value.locality.flops(others)
+        return flops
+
+    def _peak(self, nbytes: np.ndarray) -> np.ndarray:
+        """The most that the computed values hold at once, with a copy of each window's input."""
+        values = self.graph.values
+        last_reader = {source: n for n in self.computed for source in values[n].maps}
+        live = peak = np.zeros(len(nbytes))
+        for number in self.computed:
+            sources = list(set(values[number].maps))
+            live = live + nbytes[:, self._on_tile[number]]
+            copies = self._columns(sources) if values[number].slides else []
+            peak = np.maximum(peak, live + nbytes[:, copies].sum(axis=1) / 2)
+            done = [n for n in sources if last_reader[n] == number and n not in self.loaded]
+            live = live - nbytes[:, self._columns(done)].sum(axis=1)
+        return peak
+
+
+def host_bytes(passes: Sequence[Pass], backward: bool = False) -> int:
+    """The most that is held on the host between passes, beside the input and the result."""
+    values = passes[0].graph.values
+    made = set[int]()
+    most = 0
+    for i, each in enumerate(passes):
+        made.update(each.targets)
+        held = [*(made & still_needed(passes[i:]))]
+        if backward:  # Those are then cotangents, and all that has been made is still there.
+            held += made
+        most = max(most, sum(values[number].nbytes for number in held))
+    return most
+
+
+def repeated_share(passes: Sequence[Pass]) -> float:
+    """Of the convolutions' work both ways, the share that overlap and recomputation add.
+
+    A convolution's gradients cost twice what it does.
+    """
+    values = passes[0].graph.values
+    needed = dict[int, float]()
+    done = 0.0
+    for each in passes:
+        spans = [each.spans(axis, count) for axis, count in enumerate(each.counts)]
+        read = {source for number in each.computed for source in values[number].maps}
+        for number, flops in zip(each._on_tile, each._flops(), strict=True):
+            if flops:
+                value = values[number]
+                needed[number] = 3 * flops * math.prod(value.shape)
+                positions = math.prod(each.counts) * math.prod(s[number].length for s in spans)
+                is_spared = number in each.targets and number not in read
+                times = 3 if is_spared and not value.options.get("after") else 4
+                done += times * flops * value.shape[0] * positions * value.shape[-1]
+    return float(1 - sum(needed.values()) / done) if done else 0.0
+
+
+def still_needed(passes: Sequence[Pass]) -> set[int]:
+    """The values that these passes read from the host."""
+    return {number for each in passes for number in (*each.loaded, *each.given)}

@@ -1,0 +1,64 @@
+"""Marking, in an image's outputs, the pixels for which it holds no data."""
+
+import numpy as np
+
+from jaxseg._utils.lazy_array import Lazy, Pixels, combined, dtype_of
+from jaxseg.errors import notice
+from jaxseg.io import Image
+from jaxseg.recipe import Recipe
+from jaxseg.recipe.resample.regrid import regridded
+from jaxseg.recipe.resample.separable import Resizing
+
+
+def gaps_of(image: Image, lazily: bool) -> Pixels | None:
+    """`(*spatial, 1)`, and 1 where there is no data. None if there is known to be no such pixel."""
+    if not image.has_nodata:
+        return None
+
+    def read(box: tuple[slice, ...] | None) -> np.ndarray:
+        return np.asarray(image.read_with_gaps(box, raw=True)[1], np.uint8)[..., None]
+
+    if lazily:
+        return Lazy((*image.shape, 1), read)
+    return gaps if (gaps := read(None)).any() else None
+
+
+def marked(image: Image, output: Pixels, value: float) -> Pixels:
+    """The output, with `value` where the image holds no data."""
+    gaps = gaps_of(image, lazily=not isinstance(output, np.ndarray))
+    if gaps is None:
+        return output
+    if output.shape[:-1] != image.shape:
+        gaps = regridded(Resizing.of("nearest-exact", image.shape, output.shape[:-1]), gaps)
+    return combined(
+        lambda block, holes: np.where(holes, block.dtype.type(value), block), output, gaps
+    )
+
+
+def marked_mask(image: Image, mask: Pixels, recipe: Recipe) -> tuple[Pixels, float | None]:
+    """The mask with its nodata value in place, and that value: the largest that is no label."""
+    if not image.has_nodata:
+        return mask, None
+    if recipe.decision == "none":
+        return _marked_image(image, mask)
+    taken = set(np.ravel(recipe.labels or ()).tolist())
+    value = int(np.iinfo(dtype_of(mask)).max)
+    while value in taken:
+        value -= 1
+    notice(
+        "Pixels with no data (nodata) stay out of statistics, enter the network as 0, and are "
+        f"{value} in the mask."
+    )
+    return marked(image, mask, value), value
+
+
+def _marked_image(image: Image, output: Pixels) -> tuple[Pixels, float]:
+    """With the input's own nodata value, if it has one that the output's type holds."""
+    dtype = dtype_of(output)
+    value = image.nodata
+    if dtype.kind == "f":
+        value = np.nan if value is None else value
+    elif value is None or not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        value = np.iinfo(dtype).max
+    notice(f"Pixels with no data (nodata) enter the network as 0, and are {value:g} in the output.")
+    return marked(image, output, value), value

@@ -1,0 +1,129 @@
+"""From a raw image to the network's input, on the host."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxseg._utils.formatting import format_shape
+from jaxseg._utils.lazy_array import Box, Lazy
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.inference import source_geometry
+from jaxseg.inference.nodata import gaps_of
+from jaxseg.io import Image
+from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.channels import fit_channels
+from jaxseg.recipe import Channels, Crop, Pad, Recipe, Resample, Resize, Respace, UnitRange
+from jaxseg.recipe.canvas import Canvas, Move
+from jaxseg.recipe.crop_pad import turn
+from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.resample.separable import Resizing
+from jaxseg.recipe.resample.steps import in_unit
+
+_LEVEL_SLACK = 1.02  # A scanner's 0.2520 microns, twice over, will do for 0.5.
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What a model needs from an image. `axes` and `reading` are the user's word on files."""
+
+    recipe: Recipe
+    spatial_dims: int
+    in_channels: int
+    axes: str | None = None
+    reading: Reading = field(default_factory=Reading)
+
+    @classmethod
+    def of(cls, model: Any, axes: str | None = None, reading: Reading | None = None) -> "Intake":
+        model.recipe.check_model(model.in_channels, model.classes, model.spatial_dims)
+        return cls(model.recipe, model.spatial_dims, model.in_channels, axes, reading or Reading())
+
+    @property
+    def wanted(self) -> Wanted:
+        """What to open files with."""
+        channels = max(self._order) + 1 if self._order else self.in_channels
+        return Wanted(
+            spatial_dims=self.spatial_dims,
+            channels=channels,
+            axes=self.axes,
+            slices=self.recipe.slice_axis is not None,
+            stored=self.recipe.reads_stored_values,
+            reading=self.reading,
+        )
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        return next((step.order for step in self.recipe.steps if isinstance(step, Channels)), ())
+
+    def pixels(self, image: Image, box: Box | None = None) -> np.ndarray:
+        """An image's pixels, with the channels that the recipe starts from."""
+        pixels = image.read(box)
+        is_deep_colour = pixels.dtype == np.uint16 and pixels.shape[-1] > 2
+        if is_deep_colour and image.kind == "picture" and UnitRange("bytes") in self.recipe.steps:
+            notice("Keeping the top 8 bits of 16-bit colour, as this model's source does.")
+            pixels = (pixels >> 8).astype(np.uint8)
+        return fit_channels(image, pixels, self.wanted.channels, at_least=bool(self._order))
+
+    def level(self, image: Image) -> Image:
+        """The coarsest level of a pyramid that is fine enough for the recipe's spacing."""
+        sizing = (Respace, Resample, Resize, Crop, Pad)
+        step = next((step for step in self.recipe.steps if isinstance(step, sizing)), None)
+        if not isinstance(step, Respace):
+            return image
+        for level in reversed(image.levels):
+            _, spacing, unit = source_geometry.for_recipe(self.recipe, level)
+            if spacing is None:
+                break
+            finest = _LEVEL_SLACK * min(in_unit(step, unit).spacing)
+            sizes = zip(spacing, image.shape, level.shape, strict=True)
+            if all(new == old or size <= finest for size, old, new in sizes):
+                return level
+        return image
+
+    def is_reversed(self, image: Image) -> bool:
+        """Whether the source reads such an image with x first."""
+        if image.kind == "medical":
+            return self.recipe.volume_axes == "xyz"
+        return image.kind == "picture" and self.recipe.picture_axes == "xy"
+
+    def slice_axis(self, image: Image) -> int | None:
+        """The image's z, if a 2-D model has to go through it."""
+        if len(image.shape) < self.spatial_dims:
+            raise JaxsegError(
+                f"{image.name} is 2-D ({format_shape(image.shape)}), but the model takes volumes. "
+                "If its channels are really slices, pass --axes ZYX."
+            )
+        if len(image.shape) == self.spatial_dims:
+            return None
+        if self.recipe.slice_axis is None and image.shape[0] > 1:
+            notice("The model is 2-D, so it goes through the volume slice by slice, along z.")
+        return 0
+
+
+def prepare(intake: Intake, image: Image, lazily: bool = False) -> Canvas:
+    """Read an image and carry out the recipe's steps.
+
+    The canvas's `pixels` are the network's input, `(*spatial, channels)`. It is a volume with a
+    `slice_axis` if a 2-D model has met one. Its `onto` brings a mask to the same grid.
+    `lazily`, they are computed as each box is asked for, and a step that needs statistics reads
+    through the image once or twice.
+    """
+    slice_axis = intake.slice_axis(image)
+    whole = image.shape
+    source_geometry.check(intake.recipe, image)
+    image = intake.level(image)
+    pixels = Lazy.of(image.shape, partial(intake.pixels, image)) if lazily else intake.pixels(image)
+    canvas = Canvas(pixels, slice_axis=slice_axis, medical=image.kind == "medical")
+    canvas.gaps = gaps_of(image, lazily)
+    if image.shape != whole:  # The file has made this move already.
+        nearest = partial(Resizing.of, "nearest-exact")
+        canvas.moves.append(Move(nearest(whole, image.shape), nearest(image.shape, whole)))
+    canvas.alpha = image.alpha and pixels.shape[-1] == image.channels
+    canvas.directions, canvas.spacing, canvas.unit = source_geometry.for_recipe(
+        intake.recipe, image
+    )
+    if intake.is_reversed(image):
+        turn(canvas, range(len(whole))[::-1])
+    before(intake.recipe, canvas)
+    return canvas

@@ -1,0 +1,206 @@
+"""Deciding which file gets each output of each image, before any work is done."""
+
+import itertools
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxseg._utils.atomic import SLICES_FILE, check_writable
+from jaxseg._utils.formatting import abbreviate, printable
+from jaxseg.errors import JaxsegError
+from jaxseg.inference.records import is_output
+from jaxseg.io import Case, find_cases, formats
+from jaxseg.io.axes import Wanted
+from jaxseg.io.containers import split_path
+from jaxseg.io.discovery import is_folder
+from jaxseg.io.failures import reading
+from jaxseg.io.series import ALL
+from jaxseg.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Task:
+    """One image, and the paths of its "mask", "logits", "probabilities" and "overlay".
+
+    Attributes:
+        in_folder: Its outputs are recorded, and a rerun skips them.
+        datasets: The name of each output within its HDF5 file or N5 store, if the user gave one.
+    """
+
+    case: Case
+    outputs: Mapping[str, Path]
+    in_folder: bool = False
+    datasets: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def needs_logits(self) -> bool:
+        return "logits" in self.outputs or "probabilities" in self.outputs
+
+
+def plan_tasks(
+    inputs: Sequence[Path],
+    outputs: Mapping[str, Path | None],
+    recipe: Recipe,
+    overwrite: bool,
+    wanted: Wanted | None = None,
+) -> list[Task]:
+    """Pair images with outputs, which are files for one image and folders for several."""
+    wanted = wanted or Wanted()
+    if missing := [path for path in inputs if not os.path.lexists(split_path(path)[0])]:
+        raise JaxsegError(f"{printable(missing[0])} does not exist.")
+    for kind in ("probabilities", "overlay") if recipe.decision == "none" else ():
+        if outputs.get(kind) is not None:
+            raise JaxsegError(f"This model gives an image, and no classes. Leave out --{kind}.")
+    datasets = {kind: split_path(path)[1] for kind, path in outputs.items() if path is not None}
+    outputs = {kind: path and split_path(path)[0] for kind, path in outputs.items()}
+    cases = find_cases(inputs, recipe.channel_files, wanted.stacks_slices)
+    folders = [path for path in inputs if is_folder(path, wanted.stacks_slices)]
+    several = len(cases) > 1 or bool(folders)
+    cases = _without_outputs(cases, outputs, recipe)
+    if wanted.reading.series == ALL:
+        cases = [each for case in cases for each in case.each_series(wanted)]
+        several |= len(cases) > 1
+    for file in filter(_names_a_file, filter(None, outputs.values())):
+        if several:
+            raise JaxsegError(
+                f"{printable(file)} names one file, but the input is a folder or several images. "
+                "Name a folder for their outputs."
+            )
+        formats.check_output_name(file)
+    tasks = []
+    for case, name in zip(cases, _names(cases), strict=True):
+        paths = {}
+        for kind, path in outputs.items():
+            end = _suffix(kind, case, recipe)
+            if path is not None:
+                takes_slices = not (end or several) and _suits_slices(path, outputs)
+                paths[kind] = path if takes_slices or _names_a_file(path) else path / (name + end)
+            elif kind == "mask":
+                paths[kind] = _default(case, name, end, folders, recipe)
+        tasks.append(Task(case, paths, several, datasets))
+    _check(tasks, cases, overwrite)
+    return tasks
+
+
+def _suits_slices(folder: Path, outputs: Mapping[str, Path | None]) -> bool:
+    """Whether a volume's slices go straight into a folder: it is new or has only their like."""
+    resolved = folder.resolve()
+    within = [path for path in outputs.values() if path and path.resolve().is_relative_to(resolved)]
+    return len(within) == 1 and (not folder.exists() or (folder / SLICES_FILE).is_file())
+
+
+def _without_outputs(
+    cases: list[Case], outputs: Mapping[str, Path | None], recipe: Recipe
+) -> list[Case]:
+    """Leave out what earlier runs wrote among the inputs, if this one writes there too."""
+    folders = {
+        kind: path.resolve()
+        for kind, path in outputs.items()
+        if path is not None and not _names_a_file(path)
+    }
+    written = {
+        case
+        for case in cases
+        if case.files[0].parent.resolve() in folders.values() and is_output(case.files[0])
+    }
+    kept = [case for case in cases if case not in written] or cases
+    inputs = {case.files[0].resolve(): case for case in kept}
+    for case, (kind, folder) in itertools.product(kept, folders.items()):
+        for name in (case.name, _longer(case.name, case)):
+            other = inputs.get(folder / (name + _suffix(kind, case, recipe)), case)
+            if other.files != case.files:
+                raise JaxsegError(
+                    f"{printable(other.files[0])} has the name of the {kind} of "
+                    f"{printable(case.files[0])}, but is not recorded as one. If it is an image, "
+                    "write the outputs to another folder. If it is an old output, remove it."
+                )
+    return kept
+
+
+def _names_a_file(path: Path) -> bool:
+    if path.is_dir():
+        return formats.format_of(path) in formats.STORES
+    return path.exists() or (path.suffix[1:2].isalpha() and len(path.suffix) <= 5)
+
+
+def _suffix(kind: str, case: Case, recipe: Recipe) -> str:
+    own = formats.mask_suffix(case.files[0])
+    outgrows_png = kind == "probabilities" or recipe.decision == "multilabel"
+    default = ".tif" if own == ".png" and outgrows_png else own
+    return {"logits": ".npy", "overlay": ".png"}.get(kind, default)
+
+
+def _default(case: Case, name: str, end: str, folders: list[Path], recipe: Recipe) -> Path:
+    """`photo.png` gives `photo_mask.png`, and `images/a.png` gives `images_masks/a.png`."""
+    word = "output" if recipe.decision == "none" else "mask"
+    if case.files[0].parent not in folders:
+        return _named(case.files[0]).with_name(f"{name}_{word}{end}")
+    folder = _named(case.files[0].parent)
+    return folder.with_name(f"{folder.name}_{word}s") / (name + end)
+
+
+def _named(path: Path) -> Path:
+    return path.resolve() if path.name in ("", "..") else path
+
+
+def _names(cases: list[Case]) -> list[str]:
+    """Each case's name. Those that share one get their suffix too, and then their folder."""
+    names = [case.name for case in cases]
+    for _ in range(max(len(case.files[0].absolute().parts) for case in cases) + 1):
+        counts = Counter(map(_folded, names))
+        if max(counts.values()) == 1:
+            break
+        for i, case in enumerate(cases):
+            if counts[_folded(names[i])] > 1:
+                names[i] = _longer(names[i], case)
+    return names
+
+
+def _longer(name: str, case: Case) -> str:
+    path = case.files[0].absolute()
+    end = path.name[len(formats.stem(path)) :].replace(".", "_")
+    with_dataset = "_".join([case.name, *Path(case.inner).parts])
+    options = [case.name, with_dataset, with_dataset + end]
+    for folder in path.parents:
+        options.append(f"{folder.name}_{options[-1]}")
+    return next((option for option in options if len(option) > len(name)), name)
+
+
+def _folded(name: object) -> str:
+    """Names that are the same on a Mac's or a Windows disk."""
+    return unicodedata.normalize("NFC", str(name)).casefold()
+
+
+def _check(tasks: Iterable[Task], cases: Iterable[Case], overwrite: bool) -> None:
+    inputs = {file.resolve() for case in cases for file in case.files}
+    taken: dict[str, str] = {}
+    for task in tasks:
+        for kind, path in task.outputs.items():
+            if path.resolve() in inputs:
+                raise JaxsegError(
+                    f"The {kind} would replace the input {printable(path)}. Write it elsewhere."
+                )
+            what = f"the {kind} of {task.case.title}"
+            if (other := taken.setdefault(_folded(path.resolve()), what)) != what:
+                raise JaxsegError(
+                    f"Both {other} and {what} would be {printable(path)}. Rename an input, or give "
+                    "each kind of output a folder of its own."
+                )
+            if overwrite or not task.in_folder:
+                check_writable(path, overwrite=overwrite)
+            if task.datasets.get(kind) and path.exists():
+                _check_only_dataset(path, task.datasets[kind])
+
+
+def _check_only_dataset(path: Path, dataset: str) -> None:
+    """An output replaces its whole file, which must not cost the user other datasets."""
+    with reading(printable(path)):
+        others = set(formats.module(formats.output_format(path)).dataset_names(path)) - {dataset}
+    if others:
+        raise JaxsegError(
+            f"{printable(path)} also holds {printable(abbreviate(sorted(others)))}, and jaxseg "
+            "does not add to a file. Write the output to a file of its own."
+        )

@@ -1,0 +1,196 @@
+"""Finding the images among what the user named, and in the folders that they named."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jaxseg._utils.config import read_config
+from jaxseg._utils.formatting import abbreviate, printable
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io import formats, georeference, series
+from jaxseg.io.axes import Wanted
+from jaxseg.io.containers import split_path
+from jaxseg.io.filetypes import dicom, slices, slide
+from jaxseg.io.image import Image, is_dicom
+
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One image: a file, a store, a folder of slices, or one file for each channel.
+
+    Attributes:
+        numbered: Its files end in _0000, _0001...
+        inner: The path that leads to it within an HDF5 file or a store.
+        series: Which of its file's images it is, if no such path leads to it.
+    """
+
+    name: str
+    files: tuple[Path, ...]
+    numbered: bool = False
+    inner: str = ""
+    series: str | None = None
+
+    @classmethod
+    def at(cls, path: Path) -> "Case":
+        container, inner = split_path(path)
+        return cls(formats.stem(container) or container.resolve().name, (container,), inner=inner)
+
+    @property
+    def path(self) -> Path:
+        return self.files[0] / self.inner
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return printable(self.path) + (f" (series {self.series})" if self.series else "")
+
+    def each_series(self, wanted: Wanted) -> list["Case"]:
+        """A case for each of the file's images, or this one if there is only one."""
+        try:
+            scans = series.scans(formats.entries(self.path, wanted))
+        except JaxsegError:
+            return [self]  # Reading it will say what is wrong, and the other files go on.
+        if len(scans) == 1:
+            return [self]
+        cases = []
+        for number, entry in scans.items():
+            # bioformats2raw numbers its folders from 0, but a listing counts from 1.
+            is_named = entry.inner and not entry.inner.isdigit()
+            ending = re.sub(r"[^\w-]+", "_", entry.inner) if is_named else number
+            case = replace(self, name=f"{self.name}_{ending}")
+            if entry.inner and not self.numbered:
+                cases.append(replace(case, inner=f"{self.inner}/{entry.inner}".strip("/")))
+            else:
+                cases.append(replace(case, series=str(number)))
+        return cases
+
+    def open(self, wanted: Wanted) -> Image:
+        if self.series:
+            wanted = replace(wanted, reading=replace(wanted.reading, series=self.series))
+        if not self.numbered:
+            image = formats.open_image(self.path, wanted)
+            return replace(image, name=self.title) if self.series else image
+        for number, file in enumerate(self.files):
+            if not formats.stem(file).endswith(f"_{number:04}"):
+                raise JaxsegError(
+                    f"{printable(self.name)} has no file for channel {number}: "
+                    f"{printable(self.name)}_{number:04}{formats.suffix(file)} is missing."
+                )
+        each = wanted if len(self.files) == 1 else replace(wanted, channels=1)
+        image = formats.stack_channels([formats.open_image(file, each) for file in self.files])
+        if image.kind == "medical":
+            if image.channels != wanted.channels:
+                raise JaxsegError(
+                    f"{printable(self.name)} has {image.channels} channel(s), but the model takes "
+                    f"{wanted.channels}: files _0000 to _{wanted.channels - 1:04}."
+                )
+            return image
+        if wanted.reading.spacing or (image.kind == "array" and image.spacing):
+            return image
+        return replace(image, spacing=self._spacing(image), unit=None, customary_unit=None)
+
+    def _spacing(self, image: Image) -> dict[str, float]:
+        """nnU-Net takes a TIFF stack's spacing from `case.json`, and never from a picture."""
+        beside = self.files[0].with_name(self.name + ".json")
+        if len(image.shape) == 2 or not beside.exists():
+            return {}
+        spacing = read_config(beside).get("spacing")
+        if not (
+            isinstance(spacing, list)
+            and len(spacing) == 3
+            and all(isinstance(size, int | float) and 0 < size < 1e30 for size in spacing)
+        ):
+            raise JaxsegError(f'{beside} must give z, y and x, as in {{"spacing": [2, 1, 1]}}.')
+        return dict(zip("ZYX", map(float, spacing), strict=True))
+
+
+def find_cases(
+    inputs: Iterable[Path], channel_files: bool = False, stacks_slices: bool = False
+) -> list[Case]:
+    """The images among files and folders, in order, each once. Subfolders are not searched.
+
+    With `stacks_slices`, a folder of numbered pictures is one volume.
+    """
+    paths = []
+    for path in inputs:
+        paths += _inside(path, stacks_slices) if is_folder(path, stacks_slices) else [path]
+    cases = [Case.at(path) for path in paths]
+    if channel_files:
+        cases = list(_grouped(cases))
+    unique: dict[object, Case] = {}
+    for case in cases:
+        # Any of a DICOM slide's files stands for all of them.
+        could_be_slide = formats.format_of(case.path) in (None, "dicom") and is_dicom(case.path)
+        uid = dicom.slide_uid(case.path) if could_be_slide and case.path.is_file() else None
+        unique.setdefault((case.path.absolute().parent, uid or case.path.name), case)
+    return list(unique.values())
+
+
+def is_folder(path: Path, stacks_slices: bool = False) -> bool:
+    """Whether `path` is a folder of images, and not one image that is stored as a folder."""
+    if not path.is_dir() or formats.store_format(path):
+        return False
+    return not (_is_series(path) or (stacks_slices and slices.is_volume(path)))
+
+
+def _is_series(folder: Path) -> bool:
+    """Whether it holds slices of a DICOM volume, or one DICOM slide and no other image."""
+    files = [path for path in _visible(folder) if is_dicom(path)]
+    if not files:
+        return False
+    slides = {dicom.slide_uid(file) for file in files if not dicom.is_beside_scans(file)}
+    has_others = any(formats.format_of(path) not in (None, "dicom") for path in _visible(folder))
+    return dicom.is_series(files) or (len(slides) == 1 and None not in slides and not has_others)
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _is_image(path: Path, stacks_slices: bool) -> bool:
+    if path.is_dir():
+        return not is_folder(path, stacks_slices)
+    if formats.format_of(path) == "mrc" and formats.module("mrc").is_another_format(path):
+        return False
+    return not dicom.is_beside_scans(path) if is_dicom(path) else bool(formats.suffix(path))
+
+
+def _inside(folder: Path, stacks_slices: bool) -> list[Path]:
+    paths = _visible(folder)
+    slides = [path for path in paths if formats.format_of(path) == "slide"]
+    parts = {part for path in slides for part in slide.source_files(path)[1:]}
+    images: list[Path] = []
+    others: list[Path] = []
+    for path in paths:
+        if path in parts:
+            continue
+        if _is_image(path, stacks_slices):
+            images.append(path)
+        elif not georeference.is_sidecar(path):
+            others.append(path)
+    if not images:
+        raise JaxsegError(f"{printable(folder)} holds no images. Subfolders are not searched.")
+    if others:
+        names = abbreviate((printable(path.name) for path in others), 3)
+        notice(f"Not images, so left out of {printable(folder)}: {names}")
+    return images
+
+
+def _grouped(cases: list[Case]) -> Iterator[Case]:
+    """Any one channel's file stands for its whole case."""
+    listings: dict[Path, dict[tuple[str, str], list[Path]]] = {}
+    for case in cases:
+        path = case.files[0]
+        match = _CHANNEL.fullmatch(case.name)
+        if not match or case.inner or not path.exists():
+            yield case
+            continue
+        if path.parent not in listings:
+            listing = listings[path.parent] = {}
+            for other in sorted(path.parent.iterdir()):
+                if found := _CHANNEL.fullmatch(formats.stem(other)):
+                    listing.setdefault((found[1], formats.suffix(other)), []).append(other)
+        yield Case(match[1], tuple(listings[path.parent][match[1], formats.suffix(path)]), True)

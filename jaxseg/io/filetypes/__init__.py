@@ -1,0 +1,1 @@
+"""One module for each type of file. `io.formats` chooses among them."""

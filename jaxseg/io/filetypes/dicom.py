@@ -1,0 +1,246 @@
+"""DICOM, through pydicom. Every slice or frame has its own values and its own position."""
+
+import tempfile
+from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxseg._utils.formatting import printable
+from jaxseg._utils.lazy_array import Box, Lazy
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io.axes import Wanted
+from jaxseg.io.failures import damaged, reading
+from jaxseg.io.filetypes import dicom_stacks, slide
+from jaxseg.io.filetypes.dicom_stacks import DicomFrame, Stack, contents
+from jaxseg.io.image import LPS_TO_RAS, Image, is_dicom
+from jaxseg.io.series import Entry
+
+_LEAST_TILT = 0.1  # Degrees.
+_PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# All that a decoder needs to know.
+_LAYOUT = (
+    *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PlanarConfiguration"),
+    *("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation", "PixelData"),
+)
+
+
+def is_series(files: list[Path]) -> bool:
+    """Whether some are slices of one volume. Radiographs, for one, are so many images."""
+    firsts: list[DicomFrame] = []
+    for file in files:
+        try:
+            found = contents(file)
+        except JaxsegError:
+            dicom_stacks.library()  # Unless that is what is wrong, reading the file will tell.
+            continue
+        firsts += found.frames[: found.is_scan]
+    return max(Counter(f.series for f in firsts if f.is_placed).values(), default=0) > 1
+
+
+def is_beside_scans(file: Path) -> bool:
+    """Whether a file is sound, but is a plan, a report or the like."""
+    try:
+        return not contents(file).is_scan and contents(file).slide is None
+    except JaxsegError:
+        return False
+
+
+def slide_uid(file: Path) -> str | None:
+    """The series of the whole slide that a file is a level or the label of, if it is."""
+    try:
+        return contents(file).slide
+    except JaxsegError:
+        return None
+
+
+def slide_files(file: Path) -> list[Path]:
+    """All the files of that slide, which OpenSlide looks for in one folder."""
+    beside = filter(is_dicom, sorted(file.parent.glob("[!.]*")))
+    return [other for other in beside if slide_uid(other) == slide_uid(file)] or [file]
+
+
+def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
+    """Each whole slide, and each regular stack of slices."""
+    files = (
+        [file for file in sorted(path.glob("[!.]*")) if is_dicom(file)] if path.is_dir() else [path]
+    )
+    slides = {uid: file for file in files if (uid := contents(file).slide) is not None}
+    images = [
+        Entry(partial(_slide, file, name, wanted), (uid,), f"a whole slide, UID {uid}")
+        for uid, file in slides.items()
+    ]
+    if slides and not any(contents(file).is_scan for file in files):
+        return images
+    for stack in dicom_stacks.stacks(_frames(path, name)):
+        names = (stack.frames[0].series, stack.frames[0].title)
+        images.append(Entry(partial(_read, stack, name, wanted), names, stack.describe()))
+    return images
+
+
+def _slide(file: Path, name: str, wanted: Wanted) -> Image:
+    if any(contents(level).has_planes for level in slide_files(file)):
+        notice("Of a slide's focal planes and optical paths, OpenSlide reads only one.")
+    return slide.read(file, name, wanted)
+
+
+def _read(stack: Stack, name: str, wanted: Wanted) -> Image:
+    first = stack.frames[0]
+    count = len(stack.frames)
+    step = _step(stack, name)
+    down, across = first.spacing or (1.0, 1.0)
+    affine = np.eye(4)
+    affine[:3, 0] = np.multiply(first.cosines[:3], across)
+    affine[:3, 1] = np.multiply(first.cosines[3:], down)
+    affine[:3, 2] = step
+    affine[:3, 3] = first.position
+    spacing = {"X": across, "Y": down, "Z": float(np.linalg.norm(step))}
+    rows, columns, colours = first.shape
+
+    def decode(box: Box) -> np.ndarray:
+        return _volume(stack, wanted).transpose(2, 1, 0, 3)[box]
+
+    return Image(
+        name,
+        Lazy((columns, rows, count, colours), decode),
+        np.dtype(np.float32),  # Or an integer type, if no slice is rescaled.
+        ("XYT" if first.is_timed and count > 1 else "XYZ") + ("C" if colours > 1 else "-"),
+        "medical",
+        affine=LPS_TO_RAS @ affine,
+        spacing=spacing if first.spacing else {},
+        unit="mm" if first.spacing else None,
+        customary_unit="mm",
+    )
+
+
+def _frames(path: Path, name: str) -> list[DicomFrame]:
+    if not path.is_dir():
+        if not (found := contents(path)).frames:
+            raise JaxsegError(
+                f"{name} holds no image: it is DICOM of the kind {found.kind or 'unknown'!r}. "
+                "Give the folder of the scan's slices."
+            )
+        return list(found.frames)
+    visible = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    files = [contents(file) for file in visible if is_dicom(file)]
+    if others := sorted({found.kind or "unknown" for found in files if not found.is_scan}):
+        notice(f"Not slices, so left out of {name}: {printable(', '.join(others))}.")
+    if not any(found.is_scan for found in files):
+        raise JaxsegError(f"{name} holds no DICOM slices. Subfolders are not searched.")
+    return [frame for found in files if found.is_scan for frame in found.frames]
+
+
+def _step(stack: Stack, name: str) -> np.ndarray:
+    """From one slice to the next."""
+    first = stack.frames[0]
+    if len(stack.frames) == 1:
+        return first.normal * first.thickness
+    if not stack.is_regular:
+        gaps = np.linalg.norm(stack.steps, axis=1)
+        raise JaxsegError(
+            f"The slices of {name} are {gaps.min():g} to {gaps.max():g} mm apart, so some are "
+            "missing or repeated. Export the series again, or resample it to NIfTI."
+        )
+    step = stack.steps.mean(0)
+    sideways = np.linalg.norm(np.cross(step, first.normal))
+    if (tilt := np.degrees(np.arctan2(sideways, step @ first.normal))) > _LEAST_TILT:
+        notice(
+            f"The slices of {name} are tilted by {tilt:.1f} degrees. The model sees them as they "
+            "are, and the mask has a voxel for each of theirs. ITK opens both without the shear."
+        )
+    return step
+
+
+def _volume(stack: Stack, wanted: Wanted) -> np.ndarray:
+    """`(slices, rows, columns, colours)`, in one type that holds the values of every slice."""
+    by_file = defaultdict(list)
+    for at, frame in enumerate(stack.frames):
+        by_file[frame.path].append((at, frame))
+    planes: dict[int, np.ndarray] = {}
+    for path, frames in by_file.items():
+        with reading(printable(path)):
+            dataset = dicom_stacks.library().dcmread(path, force=True)
+            _check_mosaic(dataset, printable(path), wanted)
+            stored = _stored(dataset, printable(path))
+            planes |= {at: _values(stored[one.index], one, dataset) for at, one in frames}
+    return np.stack([planes.pop(at) for at in range(len(stack.frames))])
+
+
+def _check_mosaic(dataset: Any, name: str, wanted: Wanted) -> None:
+    if "MOSAIC" not in (dataset.get("ImageType") or ()):
+        return
+    if wanted.spatial_dims == 3:
+        raise JaxsegError(
+            f"{name} is a Siemens mosaic, whose slices lie side by side in one picture, but the "
+            "model takes volumes. Convert it to NIfTI with dcm2niix."
+        )
+    notice("A Siemens mosaic is read as one picture. For a volume, convert it with dcm2niix.")
+
+
+def _stored(dataset: Any, name: str) -> np.ndarray:
+    """`(frames, rows, columns, samples)`. Any kind of YCbCr comes as RGB."""
+    pydicom = dicom_stacks.library()
+    if not any(key in dataset for key in _PIXELS):
+        raise damaged(name, "it ends before its pixels do")
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        is_implicit, is_little = dataset.original_encoding
+        order = pydicom.uid.ExplicitVRLittleEndian if is_little else pydicom.uid.ExplicitVRBigEndian
+        syntax = pydicom.uid.ImplicitVRLittleEndian if is_implicit else order
+        dataset.file_meta.TransferSyntaxUID = syntax
+    count = dicom_stacks.frame_count(dataset)
+    dataset.add_new("NumberOfFrames", "IS", count)
+    try:
+        pixels = pydicom.pixels.pixel_array(dataset, allow_excess_frames=False)
+    except (RuntimeError, ValueError, AttributeError):
+        if dataset.file_meta.TransferSyntaxUID in pydicom.uid.UncompressedTransferSyntaxes:
+            raise
+        pixels = _decoded_by_itk(dataset, name)
+    return pixels.reshape(count, dataset.Rows, dataset.Columns, -1)
+
+
+def _decoded_by_itk(dataset: Any, name: str) -> np.ndarray:
+    """pydicom alone lacks JPEG-LS, lossless and 12-bit JPEG, and more. ITK has those.
+
+    It is given a copy with nothing but the pixels, so that it does not rescale or invert them.
+    """
+    from jaxseg.io.filetypes.itk import library
+
+    pydicom = dicom_stacks.library()
+    sitk = library()
+    bare = pydicom.Dataset({dataset[key].tag: dataset[key] for key in _LAYOUT if key in dataset})
+    is_grey = dataset.SamplesPerPixel == 1
+    bare.PhotometricInterpretation = "MONOCHROME2" if is_grey else dataset.PhotometricInterpretation
+    bare.SOPClassUID = pydicom.uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
+    bare.SOPInstanceUID = pydicom.uid.generate_uid()
+    bare.ensure_file_meta()
+    syntax = bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            bare.save_as(copy := f"{folder}/pixels.dcm", enforce_file_format=True)
+            return sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))
+    except (RuntimeError, ValueError) as error:
+        raise JaxsegError(
+            f"No installed decoder reads the pixels of {name}, which are stored as "
+            f"{syntax.name!r}. Export it uncompressed, or give pydicom more decoders: "
+            "pip install pyjpegls 'pylibjpeg[all]'"
+        ) from error
+
+
+def _values(plane: np.ndarray, frame: DicomFrame, dataset: Any) -> np.ndarray:
+    """What stored numbers stand for, such as Hounsfield units. No display window is applied."""
+    tables = dicom_stacks.library().pixels
+    colours = dataset.get("PhotometricInterpretation")
+    plane = plane.astype(plane.dtype.newbyteorder("="), copy=False)
+    if colours == "PALETTE COLOR":
+        shown = tables.apply_color_lut(plane[..., 0], dataset)[..., :3]
+        return (shown >> 8).astype(np.uint8) if shown.itemsize > plane.itemsize else shown
+    if colours == "MONOCHROME1" and plane.dtype.kind in "iu":
+        notice("Inverting MONOCHROME1 pixels, as ITK and viewers do, so that bone is bright.")
+        plane = ~plane if plane.dtype.kind == "i" else 2**dataset.BitsStored - 1 - plane
+    if dataset.get("ModalityLUTSequence"):
+        return tables.apply_modality_lut(plane, dataset)
+    if (frame.slope, frame.intercept) == (1, 0):
+        return plane
+    return (plane * frame.slope + frame.intercept).astype(np.float32)

@@ -1,0 +1,213 @@
+"""MRC, as electron microscopes and their programs write it, through mrcfile.
+
+Sections, rows and columns are Z, Y and X here, as they are in mrcfile's array, whichever axes of
+the cell they run along.
+"""
+
+import math
+import struct
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mrcfile
+import numpy as np
+
+from jaxseg._utils.lazy_array import Box, Lazy, Pixels, dtype_of
+from jaxseg.errors import JaxsegError
+from jaxseg.io import series
+from jaxseg.io.axes import Wanted
+from jaxseg.io.chunks import slabs
+from jaxseg.io.failures import damaged, missing_codec
+from jaxseg.io.image import Image
+
+_UNREAD_MODES = {3: "complex integers", 16: "RGB", 101: "4-bit values"}
+_IMOD_STAMP = 1146047817
+_MAPPED_BYTES = 2**26
+_PLACING = ("mapc", "mapr", "maps", "nxstart", "nystart", "nzstart", "origin", "cellb")
+
+# Many programs leave out a stamp or pad the file, and mrcfile warns of each.
+warnings.filterwarnings("ignore", module="mrcfile")
+
+
+def is_another_format(path: Path) -> bool:
+    """Other programs use MRC's shorter suffixes too, as Philips' scanners do for PAR/REC."""
+    if path.suffix.lower() not in (".map", ".rec", ".st", ".ali"):
+        return False
+    with path.open("rb") as file:
+        start = file.read(16).ljust(16, b"\0")
+    rows = (struct.unpack(f"{order}4i", start) for order in "<>")
+    return not any(min(sizes) > 0 and 0 <= mode <= max(_UNREAD_MODES) for *sizes, mode in rows)
+
+
+def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+    if is_another_format(path):
+        raise JaxsegError(
+            f"{name} does not start as an MRC file does. If it is a Philips PAR/REC scan, convert "
+            "it to NIfTI with dcm2niix."
+        )
+    image = _read(path, name, wanted)
+    count, *shape = image.stored.shape
+    if image.axes != "CZYX" or count == wanted.channels or wanted.axes:
+        return [series.Entry.of(lambda: image, image.stored.shape)]
+    return [
+        series.Entry.of(partial(series.at_position, image, {0: index}), shape)
+        for index in range(count)
+    ]
+
+
+def _read(path: Path, name: str, wanted: Wanted) -> Image:
+    with mrcfile.open(path, header_only=True, permissive=True) as file:
+        header = file.header.copy()
+    if (mode := int(header.mode)) in _UNREAD_MODES:
+        remedy = "Convert it to bytes or floats, as with IMOD's newstack -mode 2."
+        raise missing_codec(name, f"mode {mode} ({_UNREAD_MODES[mode]})", remedy)
+    shape = mrcfile.utils.data_shape_from_header(header)
+    dtype = mrcfile.utils.data_dtype_from_header(header)
+    if mode == 0 and _has_unsigned_bytes(header):
+        dtype = np.dtype(np.uint8)
+    offset = header.nbytes + int(header.nsymbt)
+    is_compressed = path.suffix.lower() in (".gz", ".bz2")
+    if not is_compressed and offset + math.prod(shape) * dtype.itemsize > path.stat().st_size:
+        raise damaged(name, "it ends before its pixels do")
+    if (
+        path.suffix.lower() == ".mrcs"
+        and wanted.spatial_dims == 3
+        and len(shape) == 3
+        and not wanted.axes
+    ):
+        raise JaxsegError(
+            f"{name} is a stack of {shape[0]} separate pictures, but the model takes volumes. If "
+            "they are really slices, pass --axes ZYX."
+        )
+
+    def unpacked(box: Box) -> np.ndarray:
+        with mrcfile.open(path, permissive=True) as file:
+            if file.data is None:
+                raise damaged(name, "it ends before its pixels do")
+            return np.array(file.data[box]).view(dtype)
+
+    def mapped(box: Box) -> np.ndarray:
+        """Mapped pages count as the process's memory, so few sections are mapped at a time."""
+        result = np.empty([cut.stop - cut.start for cut in box], dtype)
+        step = max(_MAPPED_BYTES // (math.prod(shape[1:]) * dtype.itemsize), 1)
+        for start in range(0, len(result), step):
+            data = np.memmap(path, dtype, "r", offset, shape)
+            result[start : start + step] = data[box][start : start + step]
+        return result
+
+    spacing = _spacing(header, len(shape))
+    return Image(
+        name,
+        Lazy(shape, unpacked if is_compressed else mapped),
+        dtype,
+        "CZYX"[-len(shape) :],
+        "array",
+        spacing=spacing,
+        unit="Å" if spacing else None,
+        customary_unit="Å",
+        chunked=not is_compressed,
+        header={"mrc": header},
+    )
+
+
+def _has_unsigned_bytes(header: Any) -> bool:
+    """The standard's bytes are signed. IMOD's long were not, and it says which in a flag."""
+    stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype, 2, offset=152)
+    return bool(stamp == _IMOD_STAMP and not flags & 1)
+
+
+def _cell_axes(header: Any) -> dict[str, str]:
+    """The axis of the cell that each of the array's runs along."""
+    order = [int(header[key]) for key in ("mapc", "mapr", "maps")]
+    order = order if sorted(order) == [1, 2, 3] else [1, 2, 3]
+    return {axis: "xyz"[number - 1] for axis, number in zip("XYZ", order, strict=True)}
+
+
+def _spacing(header: Any, rank: int) -> dict[str, float]:
+    """A cell of no size is how a header says that it does not know."""
+    spacing = {}
+    for axis, along in list(_cell_axes(header).items())[:rank]:
+        length = float(header.cella[along])
+        samples = int(header[f"m{along}"])
+        if samples > 0 and 0 < length < math.inf:
+            spacing[axis] = float(f"{length / samples:.7g}")  # The digits that the header has.
+    return spacing if {"X", "Y"} <= spacing.keys() else {}
+
+
+def write(path: Path, pixels: Pixels, like: Image) -> None:
+    """MRC has no channels, so several make a stack of pictures or of volumes."""
+    *spatial, channels = pixels.shape
+    dtype = _stored_type(dtype_of(pixels))
+    shape = (channels, *spatial) if channels > 1 else tuple(spatial)
+    with mrcfile.new_mmap(path, shape, mrcfile.utils.mode_from_dtype(dtype)) as file:
+        is_of_pictures = len(spatial) == 2 or ("mrc" in like.header and not like.header["mrc"].ispg)
+        if len(shape) == 3 and is_of_pictures:
+            file.set_image_stack()
+        _place(file.header, like)
+        offset = file.header.nbytes
+    statistics = _Statistics()
+    # Plain writes, unlike those to a mapped file, fail cleanly when the disk is full.
+    with path.open("r+b") as stream:
+        for start, slab in slabs(pixels):
+            for channel in range(channels):
+                values = np.ascontiguousarray(slab[..., channel], dtype)
+                if slab.dtype.kind in "iu" and not np.array_equal(values, slab[..., channel]):
+                    raise JaxsegError("MRC cannot hold such large integers. Write a .h5 or .zarr.")
+                stream.seek(offset + (channel * spatial[0] + start) * values[0].nbytes)
+                stream.write(values.data)
+                statistics.add(values)
+    with mrcfile.mmap(path, "r+") as file:
+        statistics.store(file.header)
+
+
+def _stored_type(dtype: np.dtype) -> np.dtype:
+    """Programs disagree on the sign of bytes, so unsigned ones are widened, as in mrcfile."""
+    if dtype.name in ("int8", "int16", "uint16"):
+        return np.dtype(dtype.name)
+    return np.dtype(np.uint16 if dtype == np.uint8 else np.float32)
+
+
+def _place(header: Any, like: Image) -> None:
+    if (source := like.header.get("mrc")) is not None:
+        for key in _PLACING:
+            header[key] = source[key]
+        if (to_old := like.header.get("to_old")) is not None:
+            for key, step in zip(
+                ("nxstart", "nystart", "nzstart"), to_old.diagonal(), strict=False
+            ):
+                header[key] = round(int(source[key]) / step)
+    like = like.in_unit("Å") if like.unit else replace(like, spacing={})
+    for axis, along in _cell_axes(header).items():
+        header.cella[along] = like.spacing.get(axis, 0) * int(header[f"m{along}"])
+        if source is None and axis in like.origin and like.spacing:
+            header.origin[along] = like.origin[axis]
+
+
+class _Statistics:
+    """What the header says of the values, by which viewers set their contrast."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._sum = self._squares = 0.0
+        self._least = math.inf
+        self._greatest = -math.inf
+
+    def add(self, values: np.ndarray) -> None:
+        for part in np.array_split(values.ravel(), 1 + values.size // 2**22):
+            part = part[np.isfinite(part)].astype(np.float64)
+            self._count += part.size
+            self._sum += part.sum()
+            self._squares += np.square(part).sum()
+            self._least = part.min(initial=self._least)
+            self._greatest = part.max(initial=self._greatest)
+
+    def store(self, header: Any) -> None:
+        if self._count:
+            mean = self._sum / self._count
+            header.dmin = self._least
+            header.dmax = self._greatest
+            header.dmean = mean
+            header.rms = math.sqrt(max(self._squares / self._count - mean**2, 0))

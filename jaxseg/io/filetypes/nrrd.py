@@ -1,0 +1,196 @@
+"""NRRD and 3D Slicer's segmentations, through pynrrd. SimpleITK reads the layouts that it lacks."""
+
+import itertools
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxseg._utils import lengths
+from jaxseg._utils.lazy_array import Box, Lazy
+from jaxseg.errors import JaxsegError
+from jaxseg.io.axes import Wanted
+from jaxseg.io.failures import missing_codec
+from jaxseg.io.filetypes import itk
+from jaxseg.io.image import LPS_TO_RAS, Image
+
+_ENCODINGS = ("raw", "txt", "text", "ascii", "hex", "gz", "gzip", "bz2", "bzip2")
+_DOMAINS = ("domain", "space", "time", "???", "none")
+# The signs that take each space to RAS. ITK takes any other for LPS.
+_TO_RAS = {
+    **dict.fromkeys(("ras", "right-anterior-superior"), (1, 1, 1, 1)),
+    **dict.fromkeys(("las", "left-anterior-superior"), (-1, 1, 1, 1)),
+}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One of Slicer's: the voxels that have `value` in a layer. Before 4.11, any but 0 counted."""
+
+    name: str
+    layer: int
+    value: int | None
+
+    def voxels(self, layers: np.ndarray) -> np.ndarray:
+        layer = layers[..., self.layer]
+        return layer != 0 if self.value is None else layer == self.value
+
+
+def _library() -> Any:
+    itk.library()
+    try:
+        import nrrd
+    except ImportError:
+        raise JaxsegError("NRRD files need pynrrd: pip install 'jaxseg[medical]'") from None
+    return nrrd
+
+
+def read(path: Path, name: str, wanted: Wanted) -> Image:
+    nrrd = _library()
+    header, length = _header(path)
+    if header["encoding"] not in _ENCODINGS:
+        raise missing_codec(name, header["encoding"])
+    shape = tuple(map(int, header["sizes"]))
+    space = _spatial_axes(header)
+    # As in ITK, the axes of space come first, wherever the file has its channels.
+    others = [axis for axis in range(len(shape)) if axis not in space]
+    order = [*space, *others]
+    affine, spacing, unit = _geometry(header, space)
+    segments = _segments(header)
+    if not segments and name.lower().endswith(".seg.nrrd") and others:
+        segments = tuple(Segment(f"layer {n}", n, None) for n in range(shape[others[0]]))
+
+    def decode(box: Box) -> np.ndarray:
+        try:
+            with path.open("rb") as file:
+                file.seek(length)
+                return nrrd.read_data(header, file, str(path)).transpose(order)[box]
+        except (nrrd.NRRDError, OSError, ValueError, zlib.error):
+            if header["encoding"].startswith("b"):  # ITK has no bzip2.
+                raise
+            return _decoded_by_itk(path, shape).transpose(order)[box]
+
+    return Image(
+        name,
+        Lazy(tuple(shape[axis] for axis in order), decode),
+        nrrd.reader._determine_datatype(header | {"endian": "little", "encoding": "raw"}),
+        "XYZ"[: len(space)] + "".join("C" if shape[axis] > 1 else "-" for axis in others),
+        "medical",
+        affine=affine,
+        spacing=spacing,
+        unit=unit,
+        header={"nrrd": True, "segments": segments},
+    )
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The fields, and their length in bytes. pynrrd alone would read "µm" as "m"."""
+    lines: dict[str, str] = {}
+    with path.open("rb") as file:
+        magic = file.readline(80).decode("ascii", "replace")
+        while line := file.readline().strip():
+            try:
+                text = line.decode()
+            except UnicodeDecodeError:
+                text = line.decode("latin-1")
+            lines[re.split(":[= ]", text)[0]] = text  # Of a repeated field, the last counts.
+            if re.match(r"data ?file: *LIST", text):
+                break
+        header = dict(_library().read_header([magic, *lines.values()]))
+        return header | {"encoding": header["encoding"].lower()}, file.tell()
+
+
+def _decoded_by_itk(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """For hex, a list of data files, or bytes to skip. ITK moves the channels to the front."""
+    sitk = itk.library()
+    volume = sitk.ReadImage(str(path), imageIO="NrrdImageIO")
+    array = sitk.GetArrayFromImage(volume).T
+    if volume.GetNumberOfComponentsPerPixel() > 1:
+        kinds = _header(path)[0].get("kinds", ())
+        channels = next((i for i, kind in enumerate(kinds) if kind.lower() not in _DOMAINS), 0)
+        array = np.moveaxis(array, 0, channels)
+    return array.reshape(shape)
+
+
+def _spatial_axes(header: dict[str, Any]) -> list[int]:
+    axes = range(len(header["sizes"]))
+    directions = _directions(header)
+    kinds = header.get("kinds") or ["domain"] * len(axes)
+    return (list(directions) or [axis for axis in axes if kinds[axis].lower() in _DOMAINS])[:3]
+
+
+def _directions(header: dict[str, Any]) -> dict[int, np.ndarray]:
+    rows = enumerate(header.get("space directions", ()))
+    return {axis: row for axis, row in rows if row is not None and np.isfinite(row).all()}
+
+
+def _geometry(
+    header: dict[str, Any], space: list[int]
+) -> tuple[np.ndarray, dict[str, float], str | None]:
+    """The affine and the spacing, and their one unit."""
+    affine = np.eye(4)
+    if directions := _directions(header):
+        units = header.get("space units", ())
+        count = min(len(directions[space[0]]), 3)
+        affine[:count, : len(space)] = np.transpose([directions[axis][:count] for axis in space])
+        affine[:count, 3] = np.nan_to_num(header.get("space origin", np.zeros(3))[:count])
+        if len(space) == 2 and count == 3:
+            normal = np.cross(affine[:3, 0], affine[:3, 1])
+            affine[:3, 2] = normal / np.linalg.norm(normal)
+        stated = list(range(len(space)))
+    else:
+        units = [header["units"][axis] for axis in space] if "units" in header else ()
+        unset = np.full(len(header["sizes"]), np.nan)
+        steps = header.get("spacings", unset)[space]
+        stated = np.flatnonzero(np.isfinite(steps)).tolist()
+        affine[stated, stated] = steps[stated]
+        centring = np.array(header.get("centerings", header.get("centers", ["cell"] * len(unset))))
+        centres = header.get("axis mins", unset)[space] + steps / 2 * (centring[space] != "node")
+        affine[: len(space), 3] = np.nan_to_num(centres)
+    units = [lengths.unit_named(text) for text in units[:3]]
+    unit = next(filter(None, units), None)
+    for row, own in enumerate(units):
+        if own and unit:
+            affine[row] *= lengths.convert(1, own, unit)
+    signs = _TO_RAS.get(header.get("space", "").lower(), LPS_TO_RAS.diagonal())
+    spacing = {"XYZ"[axis]: float(np.linalg.norm(affine[:3, axis])) for axis in stated}
+    return np.diag(signs) @ affine, spacing, unit
+
+
+def _segments(header: dict[str, Any]) -> tuple[Segment, ...]:
+    """Slicer lists them in fields of its own. It keeps those that overlap in separate layers."""
+    segments = []
+    for number in itertools.count():
+        prefix = f"Segment{number}_"
+        if not any(key.startswith(prefix) for key in header):
+            break
+        value = header.get(prefix + "LabelValue")
+        layer = int(header.get(prefix + "Layer", number if value is None else 0))
+        name = header.get(prefix + "Name", f"segment {number + 1}")
+        segments.append(Segment(name, layer, None if value is None else int(value)))
+    return tuple(segments)
+
+
+def write(path: Path, pixels: np.ndarray, like: Image) -> None:
+    """ITK ignores NRRD's unit and means millimetres, so only another NRRD's own unit is kept."""
+    like = like if like.header.get("nrrd") else like.in_unit("mm")
+    rank = pixels.ndim - 1
+    affine = np.diag([*(like.spacing.get(axis, 1.0) for axis in "XYZ"), 1])
+    affine = affine if like.affine is None else LPS_TO_RAS @ like.affine
+    header: dict[str, Any] = {
+        **({"space": "left-posterior-superior"} if rank == 3 else {"space dimension": 2}),
+        "kinds": ["domain"] * rank,
+        "space directions": affine[:rank, :rank].T,
+        "space origin": affine[:rank, 3],
+    }
+    if like.unit:
+        header["space units"] = [lengths.ascii_symbol(like.unit)] * rank
+    if pixels.shape[-1] > 1:
+        header["kinds"].insert(0, "vector")
+        header["space directions"] = np.vstack([np.full(rank, np.nan), header["space directions"]])
+    array = pixels if pixels.shape[-1] > 1 else pixels[..., 0]
+    array = array.astype(np.float32) if array.dtype == np.float16 else array
+    _library().write(str(path), array, header, compression_level=3, index_order="C")

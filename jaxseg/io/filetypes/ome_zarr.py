@@ -1,0 +1,139 @@
+"""What OME-Zarr's metadata says of an image, from version 0.1 to 0.6, and what a mask's says."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from jaxseg._utils import lengths
+from jaxseg.errors import JaxsegError
+from jaxseg.io.axes import letters_of
+from jaxseg.io.image import Image, microscopes_unit
+
+_SIMPLE = ("identity", "scale", "translation")
+
+
+def level_paths(pyramid: dict[str, Any], name: str) -> list[Path]:
+    paths = [Path(dataset["path"]) for dataset in pyramid["datasets"]]
+    if any(path.is_absolute() or ".." in path.parts for path in paths):
+        raise JaxsegError(f"{name} names pixels outside itself, which are not read.")
+    return paths
+
+
+def bioformats_titles(store: Path) -> dict[str, str]:
+    """The names that bioformats2raw keeps for a store's images, by their folders."""
+    xml = store / "OME" / "METADATA.ome.xml"
+    images = ElementTree.parse(xml).iterfind("{*}Image") if xml.is_file() else ()
+    return {str(number): image.get("Name", "") for number, image in enumerate(images)}
+
+
+def described(array: Image, pyramid: dict[str, Any], level: int) -> Image:
+    """One of a pyramid's arrays, with its axes and its geometry."""
+    rank = len(array.stored.shape)
+    axes, transforms = _system(pyramid, pyramid["datasets"][level], rank)
+    letters = _letters(axes, rank)
+    scale = np.ones(rank)
+    shift = np.zeros(rank)
+    for transform in transforms:
+        if transform.get("type", "identity") not in _SIMPLE or "path" in transform:
+            raise JaxsegError(
+                f"{array.name} places its pixels by a transformation of the type "
+                f"{transform.get('type')!r}, which is not read. Give the path of an array inside "
+                "it, with --input-spacing."
+            )
+        scale = scale * transform.get("scale", 1)
+        shift = shift * transform.get("scale", 1) + transform.get("translation", 0)
+    space = {letter: index for index, letter in enumerate(letters) if letter in "ZYX"}
+    sizes = {
+        letter: (abs(scale[index]), lengths.unit_named(axes[index].get("unit")))
+        for letter, index in space.items()
+    }
+    spacing, unit = lengths.in_one_unit(sizes)
+    placing = {letter: (scale[index], shift[index]) for letter, index in space.items()}
+    return replace(
+        array,
+        axes=letters,
+        kind="picture" if space else "array",
+        spacing=spacing,
+        origin={a: float(placing[a][1] * (size / sizes[a][0])) for a, size in spacing.items()},
+        unit=unit,
+        customary_unit=microscopes_unit(spacing, unit),
+        header=array.header
+        | {
+            "pyramid": len(pyramid["datasets"]) > 1,
+            "unitless_axes": {axis: pair for axis, pair in placing.items() if axis not in spacing},
+        },
+    )
+
+
+def _system(
+    pyramid: dict[str, Any], dataset: dict[str, Any], rank: int
+) -> tuple[list[Any], list[Any]]:
+    """The axes, and the transformations that lead to them from an array's indices."""
+    own = dataset.get("coordinateTransformations", [])
+    shared = pyramid.get("coordinateTransformations", [])
+    if "coordinateSystems" not in pyramid:
+        axes = pyramid.get("axes", "tczyx"[-rank:])
+        return [one if isinstance(one, dict) else {"name": one} for one in axes], [*own, *shared]
+    # From 0.6, each transformation names the coordinate systems that it leads between.
+    systems = {system["name"]: system["axes"] for system in pyramid["coordinateSystems"]}
+    target = _end(own[-1], "output") if own else None
+    axes = systems.get(target) or next(iter(systems.values()))
+    transforms = _flattened(own)
+    if not any(lengths.unit_named(axis.get("unit")) for axis in axes):
+        # The arrays' own system counts in pixels, and a further step may lead to lengths.
+        for step in shared:
+            further = systems.get(_end(step, "output"), ())
+            is_simple = all(one.get("type") in _SIMPLE for one in _flattened([step]))
+            if _end(step, "input") == target and len(further) == rank and is_simple:
+                return further, transforms + _flattened([step])
+    return axes, transforms
+
+
+def _end(transform: dict[str, Any], key: str) -> Any:
+    end = transform.get(key)
+    return end.get("name") if isinstance(end, dict) else end
+
+
+def _flattened(transforms: list[Any]) -> list[Any]:
+    return [
+        step
+        for one in transforms
+        for step in (_flattened(one["transformations"]) if one.get("type") == "sequence" else [one])
+    ]
+
+
+def _letters(axes: list[dict[str, Any]], rank: int) -> str:
+    """Axes of space may have any names. Those that are not z, y and x are taken in that order."""
+    names = [
+        axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes
+    ]
+    space = [index for index, axis in enumerate(axes) if axis.get("type") == "space"]
+    if len(space) in (2, 3) and {str(names[i]).lower() for i in space} != set("zyx"[-len(space) :]):
+        for index, letter in zip(space, "zyx"[-len(space) :], strict=True):
+            names[index] = letter
+    return letters_of(names, rank)
+
+
+def multiscale(axes: str, like: Image, levels: int) -> dict[str, Any]:
+    """The metadata of an output with these axes. Each level has every second row and column."""
+    placing = like.header.get("unitless_axes", {}) | {
+        axis: (size, like.origin.get(axis, 0.0)) for axis, size in like.spacing.items()
+    }
+    scales, shifts = zip(*(placing.get(axis, (1.0, 0.0)) for axis in axes), strict=True)
+
+    def meaning(axis: str) -> dict[str, str]:
+        unit = {"unit": lengths.full_name(like.unit)} if like.unit and axis in like.spacing else {}
+        return {"name": axis.lower(), "type": "channel" if axis == "C" else "space", **unit}
+
+    def dataset(level: int) -> dict[str, Any]:
+        pairs = zip(axes, scales, strict=True)
+        transforms = [
+            {"type": "scale", "scale": [size * 2 ** (level * (a in "YX")) for a, size in pairs]},
+            {"type": "translation", "translation": list(shifts)},
+        ]
+        return {"path": str(level), "coordinateTransformations": transforms}
+
+    return {"axes": list(map(meaning, axes)), "datasets": list(map(dataset, range(levels)))}

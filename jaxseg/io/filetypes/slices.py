@@ -1,0 +1,225 @@
+"""A folder of numbered pictures as one volume, and its mask as another such folder."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from jaxseg._utils import lengths
+from jaxseg._utils.atomic import SLICES_FILE
+from jaxseg._utils.config import read_config
+from jaxseg._utils.formatting import abbreviate, format_shape, printable
+from jaxseg._utils.lazy_array import Box, Lazy, Pixels, dtype_of, whole_box
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.io import chunks, formats, series
+from jaxseg.io.axes import Wanted
+from jaxseg.io.filetypes import picture, tiff_writer
+from jaxseg.io.image import Image, microscopes_unit
+
+_FORMATS = ("picture", "tiff", "gdal")
+_CACHED_BYTES = 2**28
+
+# The files that differ only in one number, by their name with a * in its place, and by that number.
+_Stacks = dict[str, dict[int, Path]]
+
+
+def is_volume(folder: Path) -> bool:
+    """Whether a folder's images are numbered 2-D pictures, but for a preview or the like."""
+    images = [path for path in folder.glob("[!.]*") if formats.suffix(path)]
+    if not images or any(formats.format_of(path) not in _FORMATS for path in images):
+        return False
+    numbered = [path for group in _alike(images).values() if len(group) > 1 for path in group]
+    if 2 * len(numbered) <= len(images) and not (folder / SLICES_FILE).is_file():
+        return False
+    first = min(numbered or images)
+    try:
+        return formats.format_of(first) == "picture" or _is_flat(
+            formats.open_image(first, Wanted(slices=True))
+        )
+    except JaxsegError:
+        return False  # As an image of its own, it will be reported.
+
+
+def _is_flat(image: Image) -> bool:
+    return len(image.shape) == 2 or image.shape[0] == 1
+
+
+def source_files(folder: Path) -> list[Path]:
+    return [*_pictures(folder), folder / SLICES_FILE]
+
+
+def _pictures(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("[!.]*"))
+    return [path for path in paths if path.is_file() and formats.format_of(path) in _FORMATS]
+
+
+def _parts(path: Path) -> list[str]:
+    """Text and numbers in turn."""
+    return re.split(r"(\d+)", formats.stem(path))
+
+
+def _alike(paths: list[Path]) -> dict[tuple[str, ...], list[Path]]:
+    """The names that differ only in their numbers."""
+    groups = defaultdict(list)
+    for path in paths:
+        groups[*_parts(path)[::2], formats.suffix(path)].append(path)
+    return groups
+
+
+def _stacks(paths: list[Path], name: str) -> _Stacks:
+    stacks: _Stacks = defaultdict(dict)
+    for group in _alike(paths).values():
+        columns = list(zip(*map(_parts, group), strict=True))
+        varying = [i for i in range(1, len(columns), 2) if len(set(columns[i])) > 1]
+        depths = [i for i in varying if re.search(r"(z|slice)[-_ ]?$", columns[i - 1][0].lower())]
+        if not varying:
+            continue
+        if len(depths or varying) > 1:
+            raise JaxsegError(
+                f"The names in {name} vary in several numbers, as in {printable(group[0].name)} "
+                f"and {printable(group[-1].name)}, so the order of slices is not known. Put each "
+                "volume in a folder of its own, or write z before the number of the slice."
+            )
+        (depth,) = depths or varying
+        for path in group:
+            parts = _parts(path)
+            pattern = "".join([*parts[:depth], "*", *parts[depth + 1 :], formats.suffix(path)])
+            if (other := stacks[pattern].setdefault(int(parts[depth]), path)) != path:
+                raise JaxsegError(
+                    f"{printable(other)} and {printable(path)} are the same slice. Remove one."
+                )
+    return stacks
+
+
+def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+    paths = _pictures(path)
+    stacks = {"": {0: paths[0]}} if len(paths) == 1 else _stacks(paths, name)
+    if not stacks:
+        raise JaxsegError(
+            f"{name} holds no DICOM slices or numbered pictures. Subfolders are not searched."
+        )
+    if others := sorted(
+        set(paths) - {file for stack in stacks.values() for file in stack.values()}
+    ):
+        notice(
+            f"Not slices, so left out of {name}: "
+            f"{abbreviate(printable(file.name) for file in others)}"
+        )
+    return [
+        series.Entry(
+            partial(_read, stack, name, wanted), (pattern,), f"{pattern}, {len(stack)} slices"
+        )
+        for pattern, stack in sorted(
+            stacks.items(), key=lambda item: series.in_natural_order(item[0])
+        )
+    ]
+
+
+def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
+    numbers = sorted(stack)
+    steps = np.diff(numbers)
+    if len(set(steps.tolist())) > 1:
+        before, after = (stack[numbers[steps.argmax() + i]].name for i in (0, 1))
+        raise JaxsegError(
+            f"Slices are missing from {name}, between {printable(before)} and {printable(after)}. "
+            "Put them back, or number the rest evenly."
+        )
+    files = [stack[number] for number in numbers]
+    axes = wanted.axes and wanted.axes.upper().replace("Z", "")
+    each = Wanted(2, wanted.channels, axes, slices=True, stored=wanted.stored)
+    planes = [formats.open_image(file, each) for file in files]
+    first = planes[0]
+    for plane in planes:
+        if not _is_flat(plane) or _form(plane) != _form(first):
+            raise JaxsegError(
+                f"{plane.name} is {_form(plane)}, but {first.name} is {_form(first)}. The slices "
+                "of a volume must be 2-D and alike. If they are separate images, name each."
+            )
+    # Slices that each have their own colour table are read as the colours that they show.
+    reader = _Reader(planes, is_shown=not all(_has_same_colours(one, first) for one in planes))
+    sample = reader.plane(0, whole_box((1, 1)))
+    spacing, unit = _spacing(files[0].parent, first)
+    return Image(
+        name,
+        Lazy((len(planes), *first.shape[-2:], sample.shape[-1]), reader.volume),
+        sample.dtype,
+        "ZYXC",
+        spacing=spacing,
+        unit=unit,
+        customary_unit=first.customary_unit or first.unit or microscopes_unit(spacing, unit),
+        alpha=first.alpha,
+        colours=None if reader.is_shown else first.colours,
+        chunked=True,
+        header={"slices": files, "resolution": first.header.get("resolution", {})},
+        place=first.place,
+        nodata=first.nodata,
+        is_lossy=first.is_lossy,
+    )
+
+
+def _form(plane: Image) -> str:
+    return f"{format_shape(plane.shape)} with {plane.channels} channel(s) of {plane.dtype.name}"
+
+
+def _has_same_colours(plane: Image, other: Image) -> bool:
+    if plane.dtype != np.uint8 or plane.channels > 1:
+        return True
+    ramp = np.arange(256, dtype=np.uint8)[:, None]
+    ours, theirs = ((one.colours or np.asarray)(ramp) for one in (plane, other))
+    return np.array_equal(ours, theirs)
+
+
+def _spacing(folder: Path, first: Image) -> tuple[dict[str, float], str | None]:
+    """That of the first slice, or what jaxseg noted beside slices that it wrote."""
+    if not (folder / SLICES_FILE).is_file():
+        return first.spacing, first.unit
+    noted = read_config(folder / SLICES_FILE)
+    unit = lengths.unit_named(noted["unit"])
+    return lengths.in_one_unit({axis: (size, unit) for axis, size in noted["spacing"].items()})
+
+
+class _Reader:
+    """Reads boxes across slices. The latest of those that only decode whole are kept."""
+
+    def __init__(self, planes: list[Image], is_shown: bool) -> None:
+        self.is_shown = is_shown
+        self._planes = planes
+        first = planes[0]
+        plane_bytes = math.prod(first.stored.shape) * first.dtype.itemsize
+        self._whole = lru_cache(_CACHED_BYTES // plane_bytes)(partial(self._decode, box=None))
+
+    def volume(self, box: Box) -> np.ndarray:
+        indices = range(box[0].start, box[0].stop)
+        return np.stack([self.plane(index, box[1:3])[..., box[3]].copy() for index in indices])
+
+    def plane(self, index: int, box: Box) -> np.ndarray:
+        return self._decode(index, box) if self._planes[index].chunked else self._whole(index)[box]
+
+    def _decode(self, index: int, box: Box | None) -> np.ndarray:
+        plane = self._planes[index]
+        depth = whole_box(plane.shape[:-2])
+        pixels = (plane.read if self.is_shown else plane._samples)(box and (*depth, *box))
+        return pixels.reshape(pixels.shape[-3:])
+
+
+def write(path: Path, pixels: Pixels, like: Image) -> None:
+    """Each slice has its input's name. PNG has no spacing, so a hidden file notes it."""
+    sources = like.header["slices"]
+    names = [formats.stem(source) for source in sources]
+    if len(names) != pixels.shape[0]:  # The network has made more slices.
+        names = [f"{index:0{len(str(pixels.shape[0]))}}" for index in range(pixels.shape[0])]
+    end = formats.mask_suffix(sources[0])
+    if end == ".png" and not picture.can_hold(pixels.shape[1:], dtype_of(pixels)):
+        end = ".tif"
+    writer = picture.write if end == ".png" else tiff_writer.write
+    flat = replace(like, axes="-YXC")
+    path.mkdir()
+    for start, slab in chunks.slabs(pixels):
+        for title, plane in zip(names[start:], slab, strict=False):
+            writer(path / (title + end), plane, flat)
+    (path / SLICES_FILE).write_text(json.dumps({"spacing": like.spacing, "unit": like.unit}))

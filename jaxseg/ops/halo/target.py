@@ -1,0 +1,85 @@
+"""What the code that is being traced is for: which kind of device, and who exchanges the halos."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+
+from jaxseg.errors import JaxsegError
+from jaxseg.sharding.devices import platform
+
+HALOS = ("auto", "xla", "manual")
+
+# The platform, if it is certain, and one of `HALOS`. jit traces anew when either changes.
+_setting = jax.make_user_context((None, "auto"))
+
+
+@dataclass(frozen=True)
+class Target:
+    """`halos` is "xla" or "manual". With `cpu_kernels`, convolutions run as `ops.cpu` has them."""
+
+    halos: str
+    cpu_kernels: bool
+
+    @staticmethod
+    def of(platform: str, halos: str) -> "Target":
+        """The CPU's kernels work on one device's shard, so they need manual halos."""
+        if platform == "cpu" and halos != "xla":
+            return Target("manual", cpu_kernels=True)
+        return Target("xla" if halos == "auto" else halos, cpu_kernels=False)
+
+
+def halos(who: str) -> AbstractContextManager[None]:
+    """Choose who exchanges the halos of convolutions and pools, in the code that is traced inside.
+
+    "xla" annotates the arrays, and leaves the halos to XLA's partitioner wherever that is right.
+    "manual" exchanges them by hand, which compiles more slowly and saves some memory. "auto" is
+    "xla" on accelerators, and "manual" on CPU devices, which then have faster kernels.
+
+    >>> import jax, numpy as np, jaxseg
+    >>> from flax import nnx
+    >>> model = jaxseg.UNet(3, 2, widths=(4,), rngs=nnx.Rngs(0))
+    >>> forward = nnx.jit(lambda model, x: model(x))
+    >>> with jax.set_mesh(jaxseg.make_mesh()), jaxseg.halos("xla"):
+    ...     forward(model, np.zeros((1, 64, 64, 3), np.float32)).shape
+    (1, 64, 64, 2)
+    """
+    return _setting((None, checked_halos(who)))
+
+
+def checked_halos(who: str) -> str:
+    if who not in HALOS:
+        raise JaxsegError(f"There are no halos {who!r}. Use {', '.join(HALOS)}.")
+    return who
+
+
+def chosen_halos() -> str:
+    """What the nearest `with halos(...)` has chosen."""
+    return _setting.value[1]
+
+
+def tracing_for(platform: str, halos: str) -> AbstractContextManager[None]:
+    """Like `halos`, for a program that is certain to be compiled for this platform."""
+    return _setting((platform, halos))
+
+
+def likely_target() -> Target:
+    """For an op whose code is sound on any platform."""
+    certain, who = _setting.value
+    return Target.of(certain or platform(), who)
+
+
+def for_each_platform(trace: Callable[[Target], jax.Array]) -> jax.Array:
+    """`trace(target)`, for an op that has kernels which only suit a CPU.
+
+    What a user traces on a CPU may be lowered for something else, as `jax.export` does. So both
+    versions are traced, and lowering keeps one.
+    """
+    certain, who = _setting.value
+    target = likely_target()
+    if certain or not target.cpu_kernels:
+        return trace(target)
+    elsewhere = Target.of("gpu", who)
+    return jax.lax.platform_dependent(cpu=partial(trace, target), default=partial(trace, elsewhere))

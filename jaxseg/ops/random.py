@@ -1,0 +1,61 @@
+"""Random numbers that depend on a key and a position alone, and so on neither mesh nor tiles."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import threefry2x32_p
+
+from jaxseg.graph.locality import Call, Keywords, Local, Tile
+from jaxseg.ops.declare import op
+from jaxseg.ops.pointwise import activate
+from jaxseg.sharding.halo import along
+
+
+class _Drawing(Local):
+    """JAX hashes the key with each number's place in the flat array. So does a tile."""
+
+    can_be_padded = False  # That would change the places.
+
+    def on_tile(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+    ) -> jax.Array:
+        (x,) = maps
+        shape = (len(x), *tile.extents, x.shape[-1])
+        high = low = jnp.zeros(x.shape, np.uint32)
+        for axis, extent in enumerate(shape):
+            span = tile.given.get(axis - 1)
+            rows = np.arange(extent) if span is None else span.rows.clip(0)
+            offsets = rows.astype(np.uint64) * np.uint64(math.prod(shape[axis + 1 :]))
+            words = [(offsets >> np.uint64(32)).astype(np.uint32), offsets.astype(np.uint32)]
+            if span is not None:
+                words = [tile.entry(table, axis - 1) for table in words]  # type: ignore[misc]
+            more_high, more_low = (along(word, axis, x.ndim) for word in words)
+            low += more_low
+            high += more_high + (low < more_low)
+        return call(maps, {**options, "places": (high, low)})
+
+
+@op(locality=_Drawing(), jit=False)
+def uniform_like(x: jax.Array, key: jax.Array, *, dtype: Any, places: Any = None) -> jax.Array:
+    """`jax.random.uniform` in the shape of a map, in float32 or float64. A tile gives `places`."""
+    if places is None:
+        return jax.random.uniform(key, x.shape, dtype)
+    halves = [jnp.broadcast_to(word, x.shape) for word in jax.random.key_data(key)[:2]]
+    first, second = threefry2x32_p.bind(*halves, *places)
+    if dtype == np.float64:
+        return ((first.astype(np.uint64) << 32 | second) >> 12).astype(dtype) * 2.0**-52
+    return ((first ^ second) >> 9).astype(dtype) * 2.0**-23
+
+
+def normal_like(x: jax.Array, key: jax.Array, *, dtype: Any) -> jax.Array:
+    """The same for `jax.random.normal`."""
+    return activate(uniform_like(x, key, dtype=dtype), fn=_normal)
+
+
+def _normal(uniform: jax.Array) -> jax.Array:
+    least = np.nextafter(np.array(-1, uniform.dtype), np.array(0, uniform.dtype))
+    return math.sqrt(2) * jax.lax.erf_inv(jnp.maximum(uniform * (1 - least) + least, least))

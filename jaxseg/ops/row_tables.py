@@ -1,0 +1,282 @@
+"""Row maps: each output row along an axis is a weighted sum of a few input rows.
+
+Resizing, padding, cropping, flipping and rolling are all row maps. XLA's own forms of them gather
+the whole array, and on jax 0.10 give a wrong gradient on a 2-D mesh.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxseg._utils.arithmetic import ceil_div
+from jaxseg.errors import JaxsegError
+from jaxseg.graph.locality import Call, Keywords, Local, Padded, Size, Span, Tile, below
+from jaxseg.graph.placeholder import Placeholder
+from jaxseg.ops.declare import op
+from jaxseg.ops.stencil import checked_rows
+from jaxseg.sharding.annotate import axis_names, constrain, shard_counts
+from jaxseg.sharding.halo import along, for_this_device, on_shards, split_by_device, take_rows
+
+# How far the rows that a device reads may move between the sizes that share a program.
+_DRIFT = 8
+_is_keeping = ContextVar("jaxseg_keeps_row_maps", default=False)
+
+
+@dataclass(frozen=True, eq=False)
+class RowTable:
+    """`index` is `(rows, taps)`. Without `weight` there is one tap, and -1 stands for `fill`."""
+
+    index: np.ndarray
+    weight: np.ndarray | None = None
+    fill: float = 0
+
+    def _key(self) -> tuple[Any, ...]:
+        weight = None if self.weight is None else self.weight.tobytes()
+        return self.index.shape, self.index.tobytes(), weight, self.fill
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RowTable) and self._key() == other._key()
+
+    @property
+    def leading(self) -> int | None:
+        """How many rows it keeps, if all that it does is to crop or pad at the end."""
+        if self.weight is not None:
+            return None
+        index = self.index[:, 0]
+        kept = int(np.count_nonzero(index >= 0))
+        return kept if np.array_equal(index[:kept], np.arange(kept)) else None
+
+
+@dataclass(frozen=True)
+class _Room:
+    """Room for a row map at many sizes. Device `j` fetches the rows `fetched[j]`."""
+
+    rows: int
+    taps: int
+    is_weighted: bool
+    fetched: np.ndarray
+
+
+class _RowTableLocality(Local):
+    """For many sizes, the layout is a `_Room`, or None if a mask at the end does it all."""
+
+    broadcasts = False
+
+    def size(self, extents: Sequence[Size], options: Keywords) -> Size:
+        rows = len(options["rows"].index)
+        axes = enumerate(extents[0], start=1)
+        return tuple(rows if axis == options["axis"] else n for axis, n in axes)
+
+    def form(self, options: Keywords) -> Keywords:
+        return {"axis": options["axis"], "fill": float(options["rows"].fill)}
+
+    def table_layout(self, samples: Sequence[Keywords], shape: Size, counts: Size) -> _Room | None:
+        axis = samples[0]["axis"]
+        tables = [sample["rows"] for sample in samples]
+        if all(table.leading is not None for table in tables):
+            return None
+        fetched = np.arange(shape[axis])[None]
+        if counts[axis] > 1:
+            rows = ceil_div(len(tables[0].index), counts[axis])
+            read = self.reads(Span(np.arange(counts[axis]) * rows, rows), axis - 1, samples[0])
+            length = min(read.length + 2 * _DRIFT, shape[axis])
+            fetched = Span((read.start - _DRIFT).clip(0, shape[axis] - length), length).rows
+        return _Room(
+            rows=len(tables[0].index),
+            taps=max(table.index.shape[1] for table in tables),
+            is_weighted=any(table.weight is not None for table in tables),
+            fetched=fetched,
+        )
+
+    def tables(self, options: Keywords, extents: Size, layout: _Room | None) -> Any:
+        table = options["rows"]
+        if layout is None:
+            return None if table.leading is None else np.int32(table.leading)
+        rows, taps = table.index.shape
+        count = len(layout.fetched)
+        if taps > layout.taps or (table.weight is not None and not layout.is_weighted):
+            return None
+        if layout.is_weighted and (table.index < 0).any():  # No weight cancels junk that is NaN.
+            return None
+        index = np.pad(table.index, ((0, 0), (0, layout.taps - taps)), "edge")
+        index = split_by_device(
+            np.pad(index, ((0, layout.rows - rows), (0, 0)), constant_values=-1), count
+        )
+        within = index - layout.fetched[:, :1, None]
+        if ((index >= 0) & ((within < 0) | (within >= layout.fetched.shape[1]))).any():
+            return None
+        within = np.where(index < 0, -1, within).astype(np.int32)
+        if not layout.is_weighted:
+            return within, None
+        weight = np.zeros((layout.rows, layout.taps))
+        weight[:rows, :taps] = 1 if table.weight is None else table.weight
+        return within, split_by_device(weight, count, 0)
+
+    def on_padded(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+    ) -> jax.Array:
+        (x,) = maps
+        axis = options["axis"]
+        fill = options["rows"].fill
+        room = padded.layout
+        if room is None:
+            rows = np.arange(len(options["rows"].index))
+            y = pick(x, axis, np.where(rows < x.shape[axis], rows, -1))
+            return constrain(jnp.where(below(padded.tables, y, axis), y, y.dtype.type(fill)))
+        is_split = len(room.fetched) > 1
+
+        def work(shards: Sequence[jax.Array], *tables: jax.Array | None) -> jax.Array:
+            shard = take_rows(shards[0], axis, room.fetched) if is_split else shards[0]
+            device = jax.lax.axis_index(axis_names(x.ndim)[axis]) if is_split else 0
+            index, weight = jax.tree.map(lambda table: table[device], tables)
+            return _mix(shard, axis, index, weight, fill)
+
+        return on_shards(work, self.size([x.shape[1:-1]], options), [x], padded.tables)
+
+    def reads(self, wanted: Span, axis: int, options: Keywords) -> Span:
+        if options["axis"] != axis + 1:
+            return wanted
+        index = options["rows"].index
+        sources = index[wanted.rows.clip(0, len(index) - 1)].reshape(len(wanted.start), -1)
+        last = sources.max(axis=1).clip(0)
+        return Span.between(np.where(sources < 0, last[:, None], sources).min(axis=1), last + 1)
+
+    def on_tile(
+        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+    ) -> jax.Array:
+        axis = options["axis"] - 1
+        table = options["rows"]
+        if axis not in tile.wanted:
+            return call(maps, options)
+        wanted = tile.wanted[axis].rows.clip(0, len(table.index) - 1)
+        sources = table.index[wanted]
+        within = np.where(sources < 0, -1, sources - tile.given[axis].start[:, None, None])
+        weight = None if table.weight is None else tile.entry(table.weight[wanted], axis)
+        return _mix(maps[0], axis + 1, tile.entry(within, axis), weight, table.fill)
+
+
+@op(locality=_RowTableLocality())
+def apply_row_table(x: jax.Array, *, axis: int, rows: RowTable) -> jax.Array:
+    """Apply a row map along an array axis."""
+    count = shard_counts(x.ndim)[axis]
+    size = [len(rows.index) if i == axis else x.shape[i] for i in range(1, x.ndim - 1)]
+    index = split_by_device(rows.index, count)
+    if rows.weight is None and not _repeats(rows.index[:, 0]):
+        return on_shards(lambda b: take_rows(b[0], axis, index[..., 0], rows.fill), size, [x])
+
+    # Each row that a device needs is sent once, however many outputs read it.
+    needed = [np.unique(mine[mine >= 0]) for mine in index]
+    most = max(1, *map(len, needed))
+    wanted = np.stack([np.pad(n, (0, most - len(n)), constant_values=-1) for n in needed])
+    local = np.stack([np.searchsorted(n, mine) for n, mine in zip(needed, index, strict=True)])
+    local = np.where(index < 0, -1, local)
+
+    def work(shards: Sequence[jax.Array]) -> jax.Array:
+        shard = take_rows(shards[0], axis, wanted) if count > 1 else shards[0]
+        weight = (
+            None
+            if rows.weight is None
+            else for_this_device(split_by_device(rows.weight, count, 0), axis, x.ndim)
+        )
+        return _mix(
+            shard,
+            axis,
+            for_this_device(local if count > 1 else index, axis, x.ndim),
+            weight,
+            rows.fill,
+        )
+
+    return on_shards(work, size, [x])
+
+
+def _mix(shard: jax.Array, axis: int, index: Any, weight: Any, fill: float) -> jax.Array:
+    """Apply a row map's tables to an array that is all on one device."""
+    taps = [jnp.take(shard, index[:, t], axis, mode="clip") for t in range(index.shape[1])]
+    if weight is None:
+        inside = along(index[:, 0] >= 0, axis, shard.ndim)
+        return jnp.where(inside, taps[0], jnp.asarray(fill, shard.dtype))
+    weight = jnp.asarray(weight, jnp.promote_types(shard.dtype, jnp.float32))
+    terms = [tap * along(weight[:, t], axis, shard.ndim) for t, tap in enumerate(taps)]
+    return sum(terms[1:], terms[0]).astype(shard.dtype)
+
+
+def _repeats(index: np.ndarray) -> bool:
+    """Whether rows are read so often that sending the output's rows would waste the links."""
+    return len(np.unique(index[index >= 0])) * 1.5 <= int(np.count_nonzero(index >= 0))
+
+
+def pick(x: jax.Array, axis: int, index: Any, fill: float = 0) -> jax.Array:
+    """The rows `index` along an array axis, with `fill` for -1."""
+    index = np.asarray(index, np.int64)
+    if np.array_equal(index, np.arange(x.shape[axis])) and not keeps_row_tables(x):
+        return x
+    if not len(index):
+        raise JaxsegError("The input is too small for this network: a map is cropped to nothing.")
+    return apply_row_table(x, axis=axis, rows=RowTable(index[:, None], fill=fill))
+
+
+@contextmanager
+def keeping_row_tables() -> Iterator[None]:
+    """Record even the row maps that change nothing, so that graphs of different sizes are alike."""
+    token = _is_keeping.set(True)
+    try:
+        yield
+    finally:
+        _is_keeping.reset(token)
+
+
+def keeps_row_tables(x: Any) -> bool:
+    return _is_keeping.get() and isinstance(x, Placeholder)
+
+
+def unchanged(x: jax.Array, axis: int) -> jax.Array:
+    """`x`, at a place where an input of another size gets a row map."""
+    return pick(x, axis, np.arange(x.shape[axis]))
+
+
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def pad(
+    x: jax.Array, sides: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0
+) -> jax.Array:
+    """Pad each spatial axis by `(before, after)`. Negative amounts crop.
+
+    The modes are PyTorch's: "constant", "reflect", "replicate" and "circular".
+    """
+    if len(sides) != x.ndim - 2:
+        raise JaxsegError(f"Give (before, after) for each of {x.ndim - 2} spatial axes: {sides}.")
+    for axis, (before, after) in enumerate(sides, start=1):
+        x = pick(x, axis, padded_rows(x.shape[axis], before, after, mode), value)
+    return x
+
+
+def padded_rows(extent: int, before: int, after: int, mode: str) -> np.ndarray:
+    """The source of each row of a padded axis, or -1 where there is none."""
+    if mode != "constant" and mode not in _PAD_MODES:
+        raise JaxsegError(f"There is no padding {mode!r}. Use constant, {', '.join(_PAD_MODES)}.")
+    if mode == "reflect" and max(before, after) >= extent:
+        raise JaxsegError(
+            f"The input is too small for this network: a map of {extent} rows cannot be "
+            f"reflected by {max(before, after)}. Use a larger input."
+        )
+    options: Any = {"mode": _PAD_MODES[mode]} if mode in _PAD_MODES else {"constant_values": -1}
+    rows = np.pad(
+        np.arange(extent), (max(checked_rows(before), 0), max(checked_rows(after), 0)), **options
+    )
+    return rows[max(-before, 0) : max(len(rows) + min(after, 0), 0)]
+
+
+def centre(x: jax.Array, size: Sequence[int]) -> jax.Array:
+    """Pad with zeros or crop to a spatial size, evenly. An odd row is added or cut at the end."""
+    gaps = [want - have for want, have in zip(size, x.shape[1:-1], strict=True)]
+    return pad(x, [(int(gap / 2), gap - int(gap / 2)) for gap in gaps])

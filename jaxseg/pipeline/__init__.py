@@ -1,1 +1,0 @@
-"""From files to masks: reading, the recipe, sliding windows, streaming and folder runs."""

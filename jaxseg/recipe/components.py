@@ -1,0 +1,65 @@
+"""Keeping only the largest connected components of a mask."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe.steps import listed
+from jaxseg.recipe.validation import Record
+
+
+@dataclass(frozen=True)
+class Largest(Record):
+    """Turn all but the `count` largest components of some `classes` into background.
+
+    Attributes:
+        classes: Default: all but 0. In a mask with a channel for each output, these are channels.
+        together: The classes count as one shape, and not each on its own.
+        connectivity: Along how many axes neighbours may differ. Default: all, so corners touch.
+        ties: Also keep components as large as the last one kept, as nnU-Net does.
+        grid: Whether it is done before the mask is brought back to the image's grid, or after.
+    """
+
+    classes: tuple[int, ...] | None = None
+    together: bool = False
+    connectivity: Literal[1, 2, 3] | None = None
+    count: int = 1
+    ties: bool = False
+    grid: Literal["network", "image"] = "image"
+
+    def check(self) -> None:
+        self.require(self.count > 0, "count must be at least 1")
+        self.require(min(self.classes or (0,)) >= 0, "classes are counted from 0")
+
+    def describe(self) -> str:
+        what = "component" if self.count == 1 else f"{self.count} components"
+        classes = "all classes" if self.classes is None else f"classes {listed(self.classes)}"
+        return f"keep the largest {what} of {classes}, {'together' if self.together else 'each'}"
+
+    def __call__(self, mask: Any) -> Any:
+        """From classes `(*spatial, channels)` to a new array of them."""
+        import numpy as np
+
+        mask, channels = np.array(mask), mask.shape[-1]
+        present = range(channels) if channels > 1 else np.unique(mask).tolist()
+        chosen = [n for n in present if n] if self.classes is None else list(self.classes)
+        if channels > 1 and max(chosen, default=0) >= channels:
+            raise JaxsegError(f"The recipe cleans output {max(chosen)}, but there are {channels}.")
+        for group in [chosen] if self.together else [[number] for number in chosen]:
+            inside = mask[..., group].any(-1) if channels > 1 else np.isin(mask[..., 0], group)
+            dropped = self._smaller_parts(inside)
+            for channel in group if channels > 1 else [0]:
+                mask[..., channel][dropped] = 0
+        return mask
+
+    def _smaller_parts(self, inside: Any) -> Any:
+        import numpy as np
+        from scipy import ndimage
+
+        touching = ndimage.generate_binary_structure(inside.ndim, self.connectivity or inside.ndim)
+        parts, _ = ndimage.label(inside, touching)
+        sizes = np.bincount(parts.ravel())
+        sizes[0] = 0
+        largest = np.argsort(sizes)[::-1][: self.count]
+        kept = sizes >= sizes[largest[-1]] if self.ties else np.isin(range(len(sizes)), largest)
+        return inside & ~kept[parts]

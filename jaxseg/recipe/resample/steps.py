@@ -1,0 +1,216 @@
+"""The steps that interpolate onto another grid."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxseg._utils import lengths
+from jaxseg._utils.lazy_array import dtype_of, mapped
+from jaxseg.errors import JaxsegError
+from jaxseg.recipe.canvas import Canvas, Move, per_axis
+from jaxseg.recipe.resample import separable
+from jaxseg.recipe.resample.affine import Sampler
+from jaxseg.recipe.resample.regrid import Mapper
+from jaxseg.recipe.resample.separable import Resizing
+from jaxseg.recipe.steps import Resample, Resize, Respace
+
+Spaced = TypeVar("Spaced", Resample, Respace)
+
+_SAME_SPACING = 1e-3  # MONAI leaves an image alone within this.
+
+
+def resizer(name: str, new: Sequence[int], align_corners: bool = False) -> Mapper:
+    """The function that brings any array to a size, with one of the recipe's filters."""
+    return lambda array: Resizing.of(name, array.shape, new, align_corners)(array)
+
+
+def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
+    if step.size and step.fit:
+        return _fitted_shape(step, old, slice_axis)
+    if step.size:
+        sizes = per_axis(step.size, old, slice_axis)
+        given = {
+            axis: size / old[axis] for axis, size in enumerate(sizes) if size and axis != slice_axis
+        }
+        least = min(given.values(), key=lambda scale: abs(1 - scale), default=1)
+        for axis in given:
+            extent = old[axis] * least if step.keep_aspect else sizes[axis]
+            sizes[axis] = max(round(extent / step.multiple), 1) * step.multiple
+        return [size or kept for size, kept in zip(sizes, old, strict=True)]
+    within = [size for axis, size in enumerate(old) if axis != slice_axis]
+    if step.longest and step.round_down:
+        return per_axis([n * step.longest // max(within) for n in within], old, slice_axis)
+    if step.longest:
+        return per_axis([round(n * (step.longest / max(within))) for n in within], old, slice_axis)
+    if step.shortest:
+        return per_axis([n * step.shortest // min(within) for n in within], old, slice_axis)
+    return per_axis([int(size * step.scale) for size in within], old, slice_axis)
+
+
+def _fitted_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
+    limits = per_axis(step.size or (), [0] * len(old), slice_axis)
+    axes = [axis for axis in range(len(old)) if axis != slice_axis]
+    scales = [limits[axis] / old[axis] for axis in axes if limits[axis]] or [1]
+    scale = min(scales) if step.fit == "inside" else max(scales)
+    rounded = math.floor if step.round_down else round
+    return per_axis([max(rounded(old[axis] * scale), 1) for axis in axes], old, slice_axis)
+
+
+def resize(step: Resize, canvas: Canvas) -> None:
+    """Resize the image, or each of its boxes if a `Centre` has cut it into several."""
+    boxes = canvas.boxes or (1,) * len(canvas.shape)
+    old = tuple(extent // count for extent, count in zip(canvas.shape, boxes, strict=True))
+    new = tuple(resized_shape(step, old, canvas.slice_axis))
+    canvas.checked_size([side * count for side, count in zip(new, boxes, strict=True)])
+    resizing = Resizing.of(step.filter, old, new, step.align_corners)
+    # fastai's filter smooths a tall picture even at its own size, but a scale of 1 is no resize.
+    if new == old and not (step.size and resizing.taps):
+        return
+    values: Mapper = resizing.repeated(old, boxes)
+    if step.filter.startswith("pillow") and max(boxes) == 1 and _suits_pillow(canvas):
+        values = partial(_with_pillow, step.filter, new)
+    canvas.move(_resize_move(step, old, boxes, new), values)
+    canvas.boxes = boxes
+    ends = int(step.align_corners and min(*old, *new) > 1)
+    canvas.stretch(np.subtract(old, ends) / np.subtract(new, ends))
+
+
+def _resize_move(
+    step: Resize, old: Sequence[int], boxes: Sequence[int], new: Sequence[int]
+) -> Move:
+    # Labels must not be mixed on their way back.
+    nearest = "nearest" if step.back == "nearest" else "nearest-exact"
+    goes_at_once = step.at_once and max(boxes) == 1
+    return Move(
+        onto=Resizing.of("nearest-exact", old, new).repeated(old, boxes),
+        back=Resizing.of(step.back, new, old, step.align_corners).repeated(new, boxes),
+        back_labels=Resizing.of(nearest, new, old).repeated(new, boxes),
+        for_output=partial(_resize_move, step, old, boxes) if goes_at_once else None,
+    )
+
+
+def _suits_pillow(canvas: Canvas) -> bool:
+    pixels = canvas.pixels
+    is_picture = len(canvas.shape) == 2 and pixels.shape[-1] in (1, 3, 4 if canvas.alpha else 3)
+    is_whole = isinstance(pixels, np.ndarray) and canvas.gaps is None
+    return is_picture and is_whole and dtype_of(pixels) == np.uint8
+
+
+def _with_pillow(name: str, new: tuple[int, ...], pixels: np.ndarray) -> np.ndarray:
+    """Pillow is several times quicker than its tables are here, and weights colour by alpha."""
+    from PIL import Image
+
+    kernel = Image.Resampling[name.removeprefix("pillow-").upper()]
+    picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    return np.asarray(picture.resize((new[1], new[0]), kernel)).reshape(*new, -1)
+
+
+def in_unit(step: Spaced, unit: str | None) -> Spaced:
+    """The step with its spacings in an image's unit. One without a unit is taken to be in that."""
+    own = step.unit and lengths.unit_named(step.unit)
+    if not (own and unit):
+        return step
+    changes: dict[str, Any] = {
+        name: tuple(lengths.convert(size, own, unit) for size in sizes)
+        for name in ("spacing", "at_least", "at_most")
+        if (sizes := getattr(step, name, None))
+    }
+    return replace(step, unit=unit, **changes)
+
+
+def resample(step: Resample, canvas: Canvas) -> None:
+    step = in_unit(step, canvas.unit)
+    old = canvas.shape
+    spacing = canvas.known_spacing(step.spacing)
+    target = np.array(per_axis(step.spacing, spacing.tolist(), canvas.slice_axis))
+    new = canvas.checked_size(np.round(spacing / target * old))
+    if new == old:
+        return
+    axis = _coarse_axis(spacing, target, step.anisotropy)
+    back_axis = _coarse_axis(target, spacing, step.back_anisotropy)
+    move = Move(
+        onto=resizer("nearest-exact", new),
+        back=lambda array: _zoom(array, old, step.back_order, back_axis, step.back_coarse_order),
+        back_labels=resizer("nearest-exact", old),
+    )
+    canvas.move(move, lambda array: _zoom(array, new, step.order, axis, step.coarse_order))
+    canvas.stretch(target / spacing)
+
+
+def _coarse_axis(old: np.ndarray, new: np.ndarray, anisotropy: float | None) -> int | None:
+    """The one axis of a volume that is much coarser than the others, before or else after."""
+    for spacing in (old, new) if anisotropy is not None and len(old) == 3 else ():
+        if spacing.max() / spacing.min() > anisotropy:
+            return int(spacing.argmax()) if (spacing == spacing.max()).sum() == 1 else None
+    return None
+
+
+def _zoom(
+    array: np.ndarray, new: tuple[int, ...], order: int, coarse: int | None, coarse_order: int
+) -> np.ndarray:
+    fine = tuple(axis for axis in range(len(new)) if axis != coarse)
+    result = array = array.astype(np.float32, copy=False)
+    for axis in fine:
+        result = separable.spline(result, axis, new[axis], order)
+    if order > 1:  # scikit-image keeps a spline's overshoot within the range of what it was given.
+        result = result.clip(array.min(fine, keepdims=True), array.max(fine, keepdims=True))
+    return result if coarse is None else separable.spline(result, coarse, new[coarse], coarse_order)
+
+
+def respace(step: Respace, canvas: Canvas) -> None:
+    step = in_unit(step, canvas.unit)
+    old = canvas.shape
+    directions = canvas.directions
+    if directions is None:
+        directions = np.diag(canvas.known_spacing(step.spacing))
+    elif canvas.medical:  # DICOM has directions even if it has no spacing, which needs its notice.
+        canvas.known_spacing(step.spacing)
+    target = _target_spacing(step, np.linalg.norm(directions, axis=0), canvas)
+    try:
+        # The new grid is the old one's rotation with any shear taken out.
+        rotation = directions @ np.linalg.inv(np.linalg.cholesky(directions.T @ directions).T)
+    except np.linalg.LinAlgError:
+        raise JaxsegError("The image's affine is singular. Mend it in the file's header.") from None
+    turned = np.diag(target) if step.diagonal else rotation @ np.diag(target)
+    forth = np.linalg.solve(turned, directions)
+    back = np.linalg.solve(directions, turned)
+    corners = forth @ (np.indices((2,) * len(old)).reshape(len(old), -1).T * np.subtract(old, 1)).T
+    new = canvas.checked_size(np.round(np.ptp(corners, axis=1) + 1))
+    # It starts at a corner of the old grid if one is lowest on every axis, or else is centred.
+    lowest = [c for c in corners.T if np.allclose(c, corners.min(1), rtol=0, atol=1e-8)]
+    start = lowest[0] if lowest else forth @ np.divide(old, 2) - np.divide(new, 2)
+    if new == old and max(abs(back - np.eye(len(old))).max(), abs(start).max()) <= _SAME_SPACING:
+        return
+    zeros = step.border == "constant"
+    aligned = step.align_corners
+    there = Sampler(back, back @ start, old, new, step.filter, zeros, aligned, shear=0)
+    forth = np.linalg.solve(directions @ back, directions)
+    home = Sampler(forth, -start, new, old, step.back, zeros, aligned and step.back != "nearest")
+    move = Move(
+        onto=replace(there, filter="nearest").mapper(),
+        back=home.mapper(),
+        back_labels=replace(home, filter="nearest").mapper(),
+    )
+    canvas.pixels = mapped(lambda block: block.astype(np.float32, copy=False), canvas.pixels)
+    canvas.move(move, there.mapper())
+    canvas.directions = directions @ back
+    canvas.spacing = target
+
+
+def _target_spacing(step: Respace, spacing: np.ndarray, canvas: Canvas) -> np.ndarray:
+    def each(values: tuple[float, ...] | None) -> np.ndarray:
+        given = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), canvas.slice_axis))
+        return np.where(given > 0, given, spacing)
+
+    target = each(step.spacing)
+    low = np.minimum(each(step.at_least), target)
+    high = np.maximum(each(step.at_most), target)
+    # MONAI's margin suits millimetres. In microns, it would take 4 nm and 5 nm for the same.
+    is_monais = canvas.medical and step.unit is None
+    margin = _SAME_SPACING if is_monais else np.minimum(_SAME_SPACING, target / 100)
+    close = (low - margin <= spacing) & (spacing <= high + margin)
+    return np.where(close, spacing, target)

@@ -1,1 +1,0 @@
-"""What inference and training share: devices, precision, the budget, compiling and plans."""

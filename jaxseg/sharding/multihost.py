@@ -1,0 +1,156 @@
+"""Running one command in several processes, through `jax.distributed`. Nothing is auto-detected."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxseg._utils import atomic, private_jax
+from jaxseg._utils.arithmetic import ceil_div
+from jaxseg._utils.environment import default_cache, has_nvidia_gpu
+from jaxseg.errors import JaxsegError
+from jaxseg.sharding import devices
+
+# How long a process may be silent before the others stop, where no closed socket tells them.
+_HEARTBEAT_SECONDS = 60
+_LOST = ("gloo", "nccl", "connection", "heartbeat", "coordination", "unavailable")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Where this process stands among the others. `gpu` is its one card, if it shares a host."""
+
+    coordinator: str
+    processes: int
+    process_id: int
+    gpu: int | None = None
+
+    @classmethod
+    def of(
+        cls, coordinator: str | None, processes: int | None, process_id: int | None, slurm: bool
+    ) -> Self:
+        """From the flags. With `slurm`, its variables stand in for those that are left out."""
+        gpu = None
+        if slurm:
+            processes = processes or _slurm_number("SLURM_NTASKS")
+            process_id = _slurm_number("SLURM_PROCID") if process_id is None else process_id
+            coordinator = coordinator or _slurm_coordinator()
+            gpu = _slurm_gpu(processes)
+        if coordinator is None or processes is None or process_id is None:
+            raise JaxsegError(
+                "Many hosts need --coordinator, --processes and --process-id together, or --slurm."
+            )
+        address = re.fullmatch(r".+:(\d{1,5})", coordinator)
+        if not address or not 0 < int(address[1]) < 2**16:
+            raise JaxsegError(
+                f"Cannot read --coordinator {coordinator!r}. Give process 0's host and a free "
+                "port, as in --coordinator node1:8476."
+            )
+        if process_id >= processes:
+            raise JaxsegError(
+                f"There is no process {process_id} among {processes}: they count from 0."
+            )
+        return cls(coordinator, processes, process_id, gpu)
+
+
+def _slurm(name: str, form: str) -> re.Match[str]:
+    found = re.match(form, os.environ.get(name, ""))
+    if not found:
+        raise JaxsegError(f"--slurm needs {name}, which is not set. Start the command with srun.")
+    return found
+
+
+def _slurm_number(name: str) -> int:
+    return int(_slurm(name, r"\d+")[0])
+
+
+def _slurm_gpu(processes: int) -> int | None:
+    """The one card to take, if the tasks on a node all see the same cards."""
+    tasks = ceil_div(processes, _slurm_number("SLURM_STEP_NUM_NODES"))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    sees_too_few = visible is not None and len(visible.split(",")) < tasks
+    if tasks == 1 or sees_too_few or "SLURM_GPUS_PER_TASK" in os.environ:
+        return None
+    return _slurm_number("SLURM_LOCALID")
+
+
+def _slurm_coordinator() -> str:
+    """The first of a list such as `gpu[07-09,12],big3`, on a port that follows from the job."""
+    first = _slurm("SLURM_STEP_NODELIST", r"(?:[^,\[]|\[[^\]]*\])+")[0]
+    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", first)
+    return f"{host}:{20000 + _slurm_number('SLURM_JOB_ID') % 10000}"
+
+
+@contextmanager
+def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
+    """Join the other processes, and give `count` devices in all (default: every one).
+
+    A failure ends this process at once, with its message. JAX would wait for the others as it
+    exits, while they wait for it in a collective.
+    """
+    if count is not None and count % cluster.processes:
+        raise JaxsegError(
+            f"{count} devices cannot be shared equally by {cluster.processes} processes. --devices "
+            "and --mesh count the devices of all hosts together."
+        )
+    each = count and count // cluster.processes
+    devices.prepare(each)
+    # This service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Only process 0 writes the cache. On a rerun it would skip its share of the autotuning, for
+    # which hosts with homes of their own would wait. A cache that the user names may be shared.
+    if has_nvidia_gpu() and os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(default_cache()):
+        jax.config.update("jax_enable_compilation_cache", False)
+    is_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]:"))
+    jax.distributed.initialize(
+        cluster.coordinator,
+        cluster.processes,
+        cluster.process_id,
+        local_device_ids=cluster.gpu,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        coordinator_bind_address=cluster.coordinator if is_loopback else None,
+    )
+    try:
+        devices.start()
+        found = [d for i in range(cluster.processes) for d in jax.local_devices(i)[:each]]
+        if count not in (None, len(found)):
+            raise JaxsegError(f"Asked for {each} devices on each host, but some have fewer.")
+        yield found
+    except (Exception, KeyboardInterrupt) as error:
+        sys.stdout.flush()
+        print(_explained(error), file=sys.stderr, flush=True)
+        atomic.abandon()
+        os._exit(1)
+
+
+def _explained(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped, because a process was asked to."
+    if isinstance(error, JaxsegError | OSError):
+        return f"Error: {error}"
+    if isinstance(error, RuntimeError | ValueError) and any(w in str(error).lower() for w in _LOST):
+        return (
+            f"Error: Another process has stopped or cannot be reached ({str(error)[:200]}). "
+            "Start them all again: the work resumes."
+        )
+    return "".join(traceback.format_exception(error))
+
+
+def from_each_process(value: Any) -> np.ndarray:
+    """Each process's value, stacked, so that all of them can take the same branch."""
+    if jax.process_count() == 1:
+        return np.asarray(value)[None]
+    return private_jax.all_gather_on_hosts(np.asarray(value))
+
+
+def hosts_differ(number: int) -> bool:
+    """Whether the processes have other numbers, such as digests, that fit in 32 bits."""
+    return len(set(from_each_process(number))) > 1

@@ -1,0 +1,91 @@
+"""Pairs of files as examples: checked in full before any training, then read as the recipe says."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxseg.engine.memory import host_memory
+from jaxseg.errors import JaxsegError
+from jaxseg.inference.prepare import Intake, prepare
+from jaxseg.io import Image
+from jaxseg.recipe.canvas import Canvas
+from jaxseg.training.data.masks import read_weights
+from jaxseg.training.data.pairing import Pair, refuse
+
+# The network's input, what it should give, and perhaps a weight map, each `(*spatial, channels)`.
+Arrays = tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    """An image, or one slice of a volume for a 2-D model, as the network sees it."""
+
+    pair: Pair
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    index: int | None = None
+
+
+class PairedFiles:
+    """Reads every pair once, and reports all that is wrong by file name."""
+
+    has_background = True  # Otherwise class 0 is a class like any other.
+
+    def __init__(self, pairs: Sequence[Pair], intake: Intake) -> None:
+        self.intake = intake
+        self._cache: dict[Pair, Arrays] = {}
+        self._room = host_memory() // 4
+        self._lock = threading.Lock()
+        with ThreadPoolExecutor(2) as pool:
+            found = dict(zip(pairs, pool.map(self._examples, pairs), strict=True))
+        refuse([str(result) for result in found.values() if isinstance(result, JaxsegError)])
+        self.examples = {pair: each for pair, each in found.items() if isinstance(each, list)}
+
+    def open(self, pair: Pair) -> tuple[Image, Canvas]:
+        """The image, and the network's input."""
+        image = pair.image.open(self.intake.wanted)
+        return image, prepare(self.intake, image)
+
+    def arrays(self, example: Example) -> Arrays:
+        """A quarter of the host's memory keeps them."""
+        found = self._cache.get(example.pair) or self._prepared(example.pair)
+        return tuple(array[... if example.index is None else example.index] for array in found)
+
+    def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
+        """Check the pair's second file, and note what must be known before any is used."""
+        raise NotImplementedError
+
+    def _targets(self, pair: Pair, image: Image, canvas: Canvas) -> Arrays:
+        """All of an example's arrays but the input, on the network's grid."""
+        raise NotImplementedError
+
+    def _prepared(self, pair: Pair) -> Arrays:
+        image, canvas = self.open(pair)
+        arrays = (np.asarray(canvas.pixels), *self._targets(pair, image, canvas))
+        if canvas.slice_axis is not None:
+            arrays = tuple(np.moveaxis(array, canvas.slice_axis, 0) for array in arrays)
+        nbytes = sum(array.nbytes for array in arrays)
+        with self._lock:
+            if pair not in self._cache and nbytes <= self._room:
+                self._room -= nbytes
+                self._cache[pair] = arrays
+        return arrays
+
+    def _examples(self, pair: Pair) -> list[Example] | JaxsegError:
+        try:
+            image, canvas = self.open(pair)
+            self._survey(pair, image, canvas)
+            if pair.weights:
+                read_weights(pair, image, self.intake.wanted)
+        except JaxsegError as error:
+            is_named = any(path.name in str(error) for path in pair.files)
+            return error if is_named else JaxsegError(f"{pair.image.title}: {error}")
+        axes = [axis for axis in range(len(canvas.shape)) if axis != canvas.slice_axis]
+        shape = tuple(canvas.shape[axis] for axis in axes)
+        spacing = tuple(1 if canvas.spacing is None else canvas.spacing[axis] or 1 for axis in axes)
+        if canvas.slice_axis is None:
+            return [Example(pair, shape, spacing)]
+        return [Example(pair, shape, spacing, i) for i in range(canvas.shape[canvas.slice_axis])]

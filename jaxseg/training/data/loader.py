@@ -1,0 +1,164 @@
+"""Batches from any iterable, as channels-last NumPy arrays, with a position to resume from."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxseg.errors import JaxsegError
+from jaxseg.training import batch as parts
+from jaxseg.training.scoring.targets import UNCOUNTED
+
+# As `parts` describes it.
+Batch = tuple[Any, ...]
+# Passes finished, and batches taken from the present one.
+Position = tuple[int, int]
+
+_KEYS = (("image", "label"), ("image", "mask"), ("data", "target"))
+# Whole volumes are large, so few wait in memory.
+_READ_AHEAD = 3
+
+
+@dataclass(eq=False)
+class BatchSource:
+    """An iterable of batches. Labels equal to `ignore` become ones that never count."""
+
+    batches: Iterable[Any]
+    ignore: int | None = None
+    inputs: int = 1
+    # The type in which the last batch's labels came, before they were converted.
+    label_type: np.dtype = field(default=np.dtype(np.float32), init=False)
+    # A pass that `peek` began, and how many batches it took.
+    _begun: tuple[Iterator[Batch], int] | None = field(default=None, init=False)
+
+    @property
+    def is_iterator(self) -> bool:
+        return isinstance(self.batches, Iterator)
+
+    def peek(self, count: int) -> Iterator[Batch]:
+        """The first batches. A pass that skips them goes on from there, in the same order."""
+        batches = self.one_pass()
+        yield from itertools.islice(batches, count)
+        self._begun = batches, count
+
+    def one_pass(self, skip: int = 0) -> Iterator[Batch]:
+        begun = self._begun
+        self._begun = None
+        if begun and skip >= begun[1]:
+            return itertools.islice(begun[0], skip - begun[1], None)
+        grain = sys.modules.get("grain")
+        if grain and isinstance(self.batches, grain.MapDataset):
+            rest = self.batches[skip:] if skip else self.batches
+            found = iter(rest.to_iter_dataset(grain.ReadOptions(2, _READ_AHEAD)))
+        else:
+            found = itertools.islice(self.batches, skip, None)
+        return map(self._checked, found)
+
+    def _checked(self, batch: Any) -> Batch:
+        arrays, self.label_type = _converted(batch, self.ignore, self.inputs)
+        sizes = parts.true_sizes(batch)
+        return arrays if sizes is None else parts.Ragged.of(arrays, sizes)
+
+    def endless(self, start: Position) -> Iterator[tuple[Position, Batch]]:
+        """Pass after pass, each batch with its position. An iterator has only one pass."""
+        for epoch in itertools.count(start[0]):
+            skip = start[1] if epoch == start[0] else 0
+            is_empty = True
+            for index, batch in enumerate(self.one_pass(skip), skip):
+                is_empty = False
+                yield (epoch, index), batch
+            if self.is_iterator or (is_empty and not skip):
+                return
+
+    def length(self) -> int | None:
+        try:
+            return len(self.batches)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+
+
+def _converted(batch: Any, ignore: int | None, inputs: int) -> tuple[Batch, np.dtype]:
+    """The batch, and the type that its scored labels had."""
+    if isinstance(batch, Mapping):
+        keys = next((keys for keys in _KEYS if {*keys} <= {*batch}), ())
+        batch = [batch[key] for key in (*keys, "weight_map") if key in batch]
+    if not isinstance(batch, Sequence) or len(batch) not in (2, 3):
+        raise JaxsegError(
+            'A batch must be a pair (images, labels), or a dict with "image" and "label". To '
+            "train on one batch, put it in a list: [(images, labels)]."
+        )
+    x: Any = tuple(batch[0]) if inputs > 1 and isinstance(batch[0], list | tuple) else (batch[0],)
+    x = tuple(map(_shaped, x))
+    first = x[0]
+    given = x, _labels(batch[1], first)
+    is_double = "float64" in str(first.dtype) and jax.enable_x64.value
+    floats = np.dtype(np.float64 if is_double else np.float32)
+    rank = first.ndim
+    x, labels = jax.tree.map(lambda a: _channels_last(a, rank, floats), given)
+    image, *others = jax.tree.leaves(x)
+    masks = parts.masks((x, labels))
+    lengths = {a.shape[:1] for a in jax.tree.leaves((x, labels))}
+    if rank not in (4, 5) or not image.size or not masks or len(lengths) > 1:
+        shapes = jax.tree.map(lambda a: tuple(a.shape), given)
+        raise JaxsegError(
+            f"A batch has images of shape {shapes[0][0]} and labels of shape {shapes[1]}. Give "
+            "(batch, *spatial, channels) and (batch, *spatial); PyTorch's tensors have their "
+            "channels first."
+        )
+    image = np.asarray(image, floats)
+    x = (image, *others) if others else image
+    if ignore is not None:
+        labels = jax.tree.map(lambda a: np.where(a == ignore, UNCOUNTED, a), labels)
+    weights = [_weight_map(each, image, masks[0]) for each in batch[2:]]
+    scored = parts.mask((x, labels))
+    pairs = zip(jax.tree.leaves(labels), jax.tree.leaves(given[1]), strict=True)
+    original = next(before for after, before in pairs if after is scored)
+    return (x, labels, *weights), _array(original[:1]).dtype
+
+
+def _shaped(given: Any) -> Any:
+    return given if hasattr(given, "shape") else np.asarray(given)
+
+
+def _labels(given: Any, image: Any) -> Any:
+    """One array, or a dict or a tuple of them. A list of each example's labels is one array."""
+    if isinstance(given, Mapping):
+        return {key: _shaped(item) for key, item in given.items()}
+    if isinstance(given, list | tuple) and any(
+        getattr(item, "ndim", 0) >= image.ndim - 1 and len(item) == len(image) for item in given
+    ):
+        return tuple(map(_shaped, given))
+    return _shaped(given)
+
+
+def _channels_last(given: Any, rank: int, floats: np.dtype) -> np.ndarray:
+    array = _array(given)
+    if hasattr(given, "detach") and array.ndim == rank > 1:
+        array = np.moveaxis(array, 1, -1)
+    return np.asarray(array, floats if array.dtype.kind in "fV" else np.int32)
+
+
+def _weight_map(given: Any, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    weights = _array(given)
+    size = labels.shape[: x.ndim - 1]
+    if hasattr(given, "detach") and weights.ndim == x.ndim:
+        weights = np.moveaxis(weights, 1, -1)
+    is_map = weights.shape in (size, (*size, 1)) and weights.dtype.kind in "biufV"
+    if not (is_map and (weights >= 0).all()):
+        raise JaxsegError(
+            f"A batch's third part is its weight map: numbers of 0 or more, of shape {size}. It is "
+            f"{weights.dtype}, of shape {weights.shape}."
+        )
+    return np.asarray(weights, x.dtype)
+
+
+def _array(part: Any) -> np.ndarray:
+    """PyTorch's tensors are known by their methods, since training never imports torch."""
+    if not hasattr(part, "detach"):
+        return np.asarray(part)
+    tensor = part.detach().cpu()
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()

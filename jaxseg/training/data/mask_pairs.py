@@ -1,0 +1,91 @@
+"""Images with their masks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxseg.inference.prepare import Intake
+from jaxseg.io import Image
+from jaxseg.recipe.canvas import Canvas
+from jaxseg.training.data.examples import Arrays, PairedFiles
+from jaxseg.training.data.labels import Labels, code, unlabelled_values
+from jaxseg.training.data.masks import NO_DATA, read_codes, read_weights, segment_numbers
+from jaxseg.training.data.pairing import Pair
+from jaxseg.training.data.segments import check_agreement
+
+
+class Folders(PairedFiles):
+    """`outputs` is the model's, or None if the masks are to say how many classes there are."""
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        intake: Intake,
+        outputs: int | None,
+        ignore: int | None,
+        already_reduced: bool = False,
+    ) -> None:
+        self._outputs = outputs
+        count = outputs and intake.recipe.label_count(outputs)
+        self._known = {*map(code, intake.recipe.labels or range(count or 0)), ignore or 0}
+        if unlabelled := unlabelled_values(intake.recipe, already_reduced):
+            self._known |= {*unlabelled, count or 0}
+        self.has_background = not unlabelled
+        # For each channel of a pair's mask: its values, and how many pixels have each.
+        self._found: dict[Pair, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._segments: dict[Path, dict[str, int]] = {}
+        super().__init__(pairs, intake)
+        check_agreement({pair.mask: self._segments[pair.mask] for pair in pairs})
+        values = {
+            pair.mask: {value for held, _ in self._found[pair] for value in held.tolist()}
+            for pair in pairs
+        }
+        self.labels = Labels.of(values, intake.recipe, count, ignore, already_reduced)
+
+    def truth(self, pair: Pair, image: Image) -> np.ndarray:
+        """The classes on the image's own grid."""
+        return self.labels.classes(self._codes(pair, image))
+
+    def pixel_counts(self, pairs: Sequence[Pair]) -> np.ndarray:
+        """How many pixels of these masks have each class: `(channels, classes)`."""
+        counts = np.zeros((len(self._found[pairs[0]]), len(self.labels.values)))
+        for pair in pairs:
+            for row, (held, numbers) in zip(counts, self._found[pair], strict=True):
+                classes = self.labels.classes(held)
+                np.add.at(row, classes[classes >= 0], numbers[classes >= 0])
+        return counts
+
+    def class_names(self) -> list[str]:
+        """Background first. Each output of a multilabel model is a class."""
+        recipe = self.intake.recipe
+        names = self.labels.names()
+        if not (self.has_background or recipe.labels):
+            names = list(map(str, range(len(names))))
+        if recipe.decision == "multilabel":
+            names = ["background", *map(str, range(self._outputs or 1))]
+        return list(recipe.names) if recipe.names and len({*recipe.names}) == len(names) else names
+
+    def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
+        channels = np.moveaxis(self._codes(pair, image), -1, 0)
+        self._found[pair] = [np.unique(channel, return_counts=True) for channel in channels]
+        intake = self.intake
+        self._segments[pair.mask] = segment_numbers(pair, image, intake.recipe, intake.wanted)
+
+    def _targets(self, pair: Pair, image: Image, canvas: Canvas) -> Arrays:
+        # The recipe pads with zeros, which this shift turns into labels that do not count.
+        labels = canvas.onto(self.truth(pair, image) + 1).astype(np.int16) - 1
+        if self.intake.recipe.decision == "regions":
+            # Each region is painted over those before it, so it lies within them.
+            painted = self.intake.recipe.region_classes(self._outputs or 1)
+            labels = np.where(labels < 0, labels, labels >= painted)
+        if pair.weights is None:
+            return (labels,)
+        return labels, canvas.onto_values(read_weights(pair, image, self.intake.wanted)).clip(0)
+
+    def _codes(self, pair: Pair, image: Image) -> np.ndarray:
+        recipe = self.intake.recipe
+        channels = (self._outputs or 1) if recipe.decision == "multilabel" else 1
+        background = code((recipe.labels or [0])[0]) if self.has_background else NO_DATA
+        wanted = self.intake.wanted
+        return read_codes(pair, image, recipe, wanted, channels, self._known, background)

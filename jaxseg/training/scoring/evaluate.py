@@ -1,0 +1,188 @@
+"""Scoring what `predict` would write against the true masks or images."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+from jaxseg._utils import lengths
+from jaxseg._utils.formatting import format_shape
+from jaxseg._utils.lazy_array import in_memory
+from jaxseg.errors import JaxsegError, notice
+from jaxseg.inference.result import infer
+from jaxseg.io import Image
+from jaxseg.predictor import Predictor
+from jaxseg.training.data.image_pairs import ImagePairs
+from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.masks import COLOUR
+from jaxseg.training.scoring import metrics
+
+Scores = dict[str, Any]
+_OF_A_CASE = ("dice", "hd95", "surface_dice")
+_MEANS = ("mean_dice", "hd95", "surface_dice")
+
+
+def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> Scores:
+    """Scores for each class and each image. Those of all classes leave out any background.
+
+    "dice", "iou" and "foreground_accuracy" pool all pixels. The others are means over the images.
+    """
+    recipe = folders.intake.recipe
+    names = folders.class_names()
+    labels = folders.labels
+    if labels.is_guessed and max(labels.values) >= COLOUR and len(names) > 2:
+        raise JaxsegError(
+            "The masks hold colours, and the model does not say which class each is. List them "
+            f"in its order of classes, as in --label-values '{','.join(labels.names())}'."
+        )
+    scored = partial(metrics.scores, include_background=not folders.has_background)
+    images = {}
+    total = np.zeros((3, len(names)))
+    units: list[str] = []
+    for pair in folders.examples:
+        image, canvas = folders.open(pair)
+        chosen = in_memory(infer(predictor, recipe, canvas).classes)
+        spacing, unit = _spacing(image, units[0] if units else None)
+        units.append(unit)
+        counts = []
+        classes = {}
+        masks = _masks(chosen, folders.truth(pair, image), len(names), recipe.decision)
+        for name, (ours, theirs) in zip(names, masks, strict=True):
+            counts.append([np.count_nonzero(part) for part in (ours & theirs, ours, theirs)])
+            dice = metrics.class_dice(np.array(counts[-1]))
+            classes[name] = metrics.plain(
+                {"dice": dice} | surface_scores(ours, theirs, spacing, tolerance)
+            )
+        total += np.transpose(counts)
+        images[pair.image.name] = metrics.plain(scored(np.transpose(counts))) | {"classes": classes}
+    if not total[2].any():
+        raise JaxsegError("No pixel of the masks counts, so there is no score. Check --ignore.")
+    if (only := metrics.only_class(total)) is not None:
+        notice(f"The model predicts only one class, {names[only]}, in every image.")
+    classes = {
+        name: metrics.plain(metrics.scores(total[:, [0, i]]))
+        | _over_cases([image["classes"][name] for image in images.values()])
+        for i, name in enumerate(names)
+    }
+    units = list(dict.fromkeys(units))
+    if len(units) > 1:
+        notice(
+            f"The images are measured in {' and '.join(units)}, so their distances have no mean. "
+            "Give one spacing with --input-spacing."
+        )
+        classes = {name: each | dict.fromkeys(_MEANS[1:]) for name, each in classes.items()}
+    foreground = names[1:] if folders.has_background else names
+    return {
+        **metrics.plain(scored(total)),
+        **{key: _mean(classes[name][key] for name in foreground) for key in _MEANS},
+        "background": names[0] if folders.has_background else None,
+        "unit": " or ".join(units),
+        "tolerance": tolerance,
+        "classes": classes,
+        "images": images,
+    }
+
+
+def evaluate_images(
+    predictor: Predictor, pairs: ImagePairs, data_range: float | None = None
+) -> Scores:
+    """Each image's errors in its own units, and their means. "data_range" is the peak of PSNR."""
+    images = {}
+    ranges = []
+    for pair in pairs.examples:
+        image, canvas = pairs.open(pair)
+        ours = in_memory(infer(predictor, pairs.intake.recipe, canvas).mask())
+        theirs, weights = pairs.truth(pair, image)
+        if ours.shape != theirs.shape:
+            raise JaxsegError(
+                f"The model makes {format_shape(ours.shape[:-1])} pixels of {image.name}, but "
+                f"{pair.mask} is {format_shape(theirs.shape[:-1])}."
+            )
+        ours, theirs = (array[weights[..., 0] > 0].astype(float) for array in (ours, theirs))
+        if theirs.size:
+            squared = np.mean((ours - theirs) ** 2)
+            peak = (
+                metrics.DataRange(data_range, "--data-range") if data_range else pairs.ranges[pair]
+            )
+            ranges.append(peak)
+            images[pair.image.name] = metrics.plain(
+                {
+                    "psnr": metrics.psnr(float(squared), peak.size),
+                    "data_range": peak.size,
+                    "l1": abs(ours - theirs).mean(),
+                    "mse": squared,
+                }
+            )
+    means = {key: _mean(each[key] for each in images.values()) for key in ("psnr", "l1", "mse")}
+    sizes = {peak.size for peak in ranges}
+    return means | {
+        "data_range": sizes.pop() if len(sizes) == 1 else None,
+        "data_range_from": " and ".join(dict.fromkeys(peak.source for peak in ranges)),
+        "images": images,
+    }
+
+
+def _masks(chosen: np.ndarray, truth: np.ndarray, classes: int, decision: str) -> Iterable[Any]:
+    """For each class, where it is predicted and where it is true, among the pixels that count."""
+    if decision != "multilabel":
+        for number in range(classes):
+            yield (chosen[..., 0] == number) & (truth[..., 0] >= 0), truth[..., 0] == number
+        return
+    yield (chosen == 0).all(-1) & (truth >= 0).all(-1), (truth == 0).all(-1)
+    for output in range(classes - 1):
+        yield (chosen[..., output] > 0) & (truth[..., output] >= 0), truth[..., output] > 0
+
+
+def _spacing(image: Image, unit: str | None) -> tuple[list[float], str]:
+    """An image's spacing and its unit, which is `unit` if it can be converted to that."""
+    if image.kind == "medical" and image.unit is None:
+        image = replace(image, unit="mm")  # As ITK takes it.
+    image = image.in_unit(lengths.unit_named(unit))
+    spacing = [image.spacing.get(axis, 1.0) for axis in image.spatial_axes]
+    return spacing, (image.unit or "the files' own unit") if image.spacing else "pixels"
+
+
+def _over_cases(cases: list[Scores]) -> Scores:
+    """A case with the class in only one of its masks has no HD95, so such are counted."""
+    means = {
+        mean: _mean(case[key] for case in cases)
+        for mean, key in zip(_MEANS, _OF_A_CASE, strict=True)
+    }
+    unmatched = sum(case["hd95"] is None and case["dice"] is not None for case in cases)
+    return means | {"unmatched": unmatched}
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def surface_scores(
+    ours: np.ndarray, theirs: np.ndarray, spacing: Sequence[float], tolerance: float
+) -> dict[str, float]:
+    """Of two boolean masks. If one is empty, HD95 is NaN. If both are, so is surface Dice."""
+    first = _border(ours, spacing)
+    second = _border(theirs, spacing)
+    if not (len(first) and len(second)):
+        return {"hd95": np.nan, "surface_dice": 0.0 if len(first) or len(second) else np.nan}
+    both_ways = [KDTree(b).query(a)[0] for a, b in ((first, second), (second, first))]
+    return {
+        "hd95": max(np.percentile(distances, 95) for distances in both_ways),
+        # A distance of just the tolerance is within it, however its positions were rounded.
+        "surface_dice": np.mean(np.concatenate(both_ways) <= tolerance * (1 + 1e-6)),
+    }
+
+
+def _border(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+    """The positions of its pixels that have a face to the outside, or to the image's edge."""
+    axes = [axis for axis, size in enumerate(mask.shape) if size > 1] or [0]
+    mask = mask.reshape([mask.shape[axis] for axis in axes])
+    if not mask.any():
+        return np.empty((0, len(axes)))
+    (box,) = ndimage.find_objects(mask.view(np.uint8))
+    found = np.argwhere(mask[box] ^ ndimage.binary_erosion(mask[box]))
+    return (found + [cut.start for cut in box]) * np.take(spacing, axes)

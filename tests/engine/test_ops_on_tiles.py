@@ -1,0 +1,163 @@
+"""Every op that declares a locality gives, in tiles and on padded maps, what it gives whole."""
+
+import pkgutil
+from dataclasses import replace
+from importlib import import_module
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxseg
+from jaxseg import layers
+from jaxseg.engine.padded import Outline, PaddedProgram
+from jaxseg.engine.runtime import Runtime
+from jaxseg.engine.tiled.compiled_pass import CompiledPass, TiledProgram, Traced
+from jaxseg.engine.tiled.passes import Limits
+from jaxseg.engine.tiled.planner import plan_passes
+from jaxseg.engine.tiled.program import fit_function
+from jaxseg.engine.weights import Weights
+from jaxseg.engine.whole import Problem
+from jaxseg.ops import attention, conv, norm, pointwise, pool, random, reduce, roll, shuffle
+from jaxseg.ops.rewrites import emit
+from jaxseg.ops.row_tables import keeping_row_tables
+from jaxseg.ops.stencil import Stencil
+from jaxseg.sharding import transfer
+from tests.helpers import error, gathered, picture
+
+X = picture((2, 37, 29, 4))
+KERNEL, VECTOR, KEYS = picture((3, 4, 3, 5)), picture((4,)), picture((2, 5, 4))
+
+
+def minus(x, y):
+    return pointwise.pointwise([x, y], fn=jnp.subtract)
+
+
+def steep(x):
+    """Its slope is infinite at 0, which a tile holds beyond the image."""
+    stencil, positive = Stencil.of(2, 3, padding=1), pointwise.activate(x, fn=jnp.exp)
+    y = conv.conv([positive], abs(KERNEL[..., :3]), None, stencil=stencil, after=jnp.sqrt)
+    return layers.avg_pool(pointwise.activate(y, fn=jnp.log), 5, 1, 2)
+
+
+def tied(x):
+    """Many positions hold the maximum, and each has a slope."""
+    rounded = pointwise.activate(x, fn=lambda x: jnp.sign(x) + (x - jax.lax.stop_gradient(x)))
+    return minus(x, reduce.reduce_space(rounded, axes=(1,), how="max"))
+
+
+def rolled(x):
+    """Padded by two rows, and then rolled, along both axes."""
+    rows = (np.roll([*range(n), -1, -1], -3) for n in x.shape[1:-1])
+    shifts = {axis: roll.Shift(tuple(each.tolist()), 3) for axis, each in enumerate(rows, 1)}
+    return roll.shift(x, shifts)
+
+
+# A new op needs a row here.
+OPS = {
+    "conv": lambda x: conv.conv(
+        [x], KERNEL, None, stencil=Stencil.of(2, (3, 5), (2, 1), 2, (2, 1))
+    ),
+    "activate, affine, concat": lambda x: pointwise.concat(
+        [pointwise.activate(x, fn=jnp.tanh), pointwise.affine(x, VECTOR, VECTOR)]
+    ),
+    "max pool": lambda x: layers.max_pool(x, 3, 2, 1),
+    "max pool's indices": lambda x: pool.max_pool_indices(x, Stencil.of(2, 3, 2, 1)),
+    "average pool": lambda x: layers.avg_pool(x, 3, 2, 1, count_include_pad=False),
+    "pool that rounds up": lambda x: layers.max_pool(x, 2, ceil_mode=True),
+    "resize": lambda x: layers.resize(x, scale=(1.4, 0.7), mode="cubic", align_corners=True),
+    "reflect": lambda x: layers.pad(x, [(2, 3), (0, 1)], "reflect"),
+    "pad": lambda x: layers.pad(x, [(3, -2), (0, 4)], value=7),
+    "pixel shuffle": lambda x: layers.pixel_shuffle(x, 2),
+    "pixel unshuffle": lambda x: shuffle.space_to_depth(x, stencil=Stencil.of(2, 2, 2)),
+    "attention": lambda x: attention.attention(x, [KEYS], [KEYS], heads=2, scale=0.5),
+    "window attention": lambda x: attention.window_attention(
+        [x, pointwise.activate(x, fn=jnp.cos), x], KEYS[:, :2, :2], scale=0.5, penalty=100
+    ),
+    "wrapping shift": rolled,
+    "instance norm": lambda x: norm.group_norm(x, 4, None, None, 1e-5),
+    "mean of each row": lambda x: minus(x, reduce.reduce_space(x, axes=(2,), how="mean")),
+    "minimum": lambda x: minus(x, reduce.reduce_space(x, axes=(1, 2), how="min")),
+    "tied maxima": tied,
+    "roots and logarithms": steep,
+    "noise": lambda x: minus(x, random.normal_like(x, jax.random.key(3), dtype=x.dtype)),
+    "adaptive pool": lambda x: layers.resize(layers.adaptive_avg_pool(x, 3), x.shape[1:-1]),
+}
+
+
+def trace(function, shape):
+    graph, constants = emit(function, shape, X.dtype)
+    return Traced(graph, Weights([]), lambda weights: list(map(jnp.asarray, constants)))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_tiles_give_the_whole_answer(name):
+    traced = trace(OPS[name], X.shape)
+    graph = traced.graph
+    runtime, mesh = Runtime(jax.devices()[:2]), jaxseg.make_mesh(batch=2)
+    plans = plan_passes(graph, Limits(device=2**40, host=2**40, devices=2, on_cpu=True))
+    passes = [CompiledPass(replace(plan, counts=(3, 2)), traced, runtime, mesh) for plan in plans]
+    assert error(TiledProgram(passes)(X), jax.jit(OPS[name])(X)) <= 1e-5
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if "indices" not in name])
+def test_tiles_give_the_whole_gradient(name, monkeypatch):
+    def function(tensors, x):
+        return OPS[name](pointwise.affine(x, tensors["scale"], VECTOR)), ()
+
+    def cut(*arguments):
+        return [replace(plan, counts=(3, 2)) for plan in plan_passes(*arguments)]
+
+    monkeypatch.setattr("jaxseg.engine.tiled.fitting.plan_passes", cut)
+    runtime, x, tensors = Runtime(jax.devices()[:4]), np.float64(X), {"scale": np.float64(VECTOR)}
+    with jax.enable_x64():
+        tiled = fit_function(Problem(function, tensors, [x], ["scale"], varied_maps=[0]), runtime)
+        y, _, saved = tiled.forward(tensors, x)
+        cotangent = np.float64(picture(y.shape, 1))
+        gradients, [of_x] = tiled.backward(saved, cotangent)
+        whole = jax.jit(jax.grad(lambda *a: jnp.vdot(function(*a)[0], cotangent), (0, 1)))
+        expected = whole(tensors, x)
+    assert error(gradients["scale"], expected[0]["scale"]) <= 1e-10
+    assert error(of_x, expected[1]) <= 1e-10
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_noise_is_jaxs_own_at_any_place(dtype):
+    with jax.enable_x64():
+        key, x = jax.random.key(5), np.zeros((1, 3, 2, 2), dtype)
+        places = np.zeros(x.shape, np.uint32), np.arange(12, dtype=np.uint32).reshape(x.shape)
+        ours = random.uniform_like(x, key, dtype=x.dtype, places=places)
+        np.testing.assert_array_equal(ours, jax.random.uniform(key, x.shape, dtype))
+        theirs = jax.random.normal(key, x.shape, dtype)
+        assert error(random.normal_like(x, key, dtype=x.dtype), theirs) <= 1e-6
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_padded_map_gives_the_true_sizes_answer_whatever_pads_it(name, monkeypatch):
+    with keeping_row_tables():
+        true, padded = (Outline(trace(OPS[name], s), None) for s in (X.shape, (2, 64, 40, 4)))
+    runtime = Runtime(jaxseg.make_mesh(height=3, width=2), halos="xla")
+    program = PaddedProgram([padded, true], runtime, one_each=False)
+    if name in (
+        "max pool's indices",
+        "noise",
+        "wrapping shift",
+    ):  # They count positions in the true size.
+        assert program.sizing(true) is None
+        return
+    monkeypatch.setattr(
+        transfer, "aligned_zeros", lambda shape, dtype: np.full(shape, np.nan, dtype)
+    )
+    assert error(program([(X, true)])[0], jax.jit(OPS[name])(X)) <= 1e-5
+    assert not gathered(program.executable.compiled)
+
+
+def test_every_op_with_a_locality_has_a_row():
+    names = (found.name for found in pkgutil.walk_packages(jaxseg.ops.__path__, "jaxseg.ops."))
+    members = (member for name in names for member in vars(import_module(name)).values())
+    declared = {m for m in members if callable(m) and getattr(m, "locality", None)}
+    graphs = (emit(function, X.shape, np.float32)[0] for function in OPS.values())
+    assert len(declared) > 10 and declared <= {
+        value.op for graph in graphs for value in graph.values
+    }
