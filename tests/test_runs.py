@@ -271,7 +271,8 @@ def started(*arguments):
 # Native code that does not return to Python, as a compilation does not, while an output is open.
 _BUSY = """
 import hashlib, signal, sys
-from jaxseg import atomic, cli
+from jaxseg import cli
+from jaxseg._utils import atomic
 
 def busy():
     with atomic.atomic("photo.png", overwrite=True) as temporary:

@@ -148,7 +148,7 @@ def test_an_edit_that_arguments_can_express_is_saved(tmp_path, make):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: edited(unet(), "head", conv(4, 2, 3, padding=1)), "head.window is"),
+        (lambda: edited(unet(), "head", conv(4, 2, 3, padding=1)), "head.stencil is"),
         (lambda: edited(unet(), "head", conv(4, 2, 1, bias=False)), "head.bias was removed"),
         (lambda: edited(unet(), "head", nnx.Linear(4, 2, rngs=nnx.Rngs(0))), "now a Linear"),
         (lambda: edited(unet(), "ups.0.groups", 2), "ups.0.groups is 2"),

@@ -291,8 +291,8 @@ def _mirroring(runner: NetworkRunner, shape: Sequence[int]) -> Callable[[np.ndar
     with suppress(JaxsegError):  # If it takes nothing larger, it runs on several parts.
         while (given < size).any():
             larger = grown + (size - given).clip(0)
-            grown = larger
             given = output_for(larger)
+            grown = larger
     # Where the output is larger than the image, the image lies in the middle of the input.
     border = np.where(given < size, grown - given, grown - size) // 2
     part = np.minimum(given, size)

@@ -28,7 +28,7 @@ SLURM = {
 # The command line, which kills itself as it is about to make the nth rename of a run.
 KILLED = """
 import itertools, os, signal, sys
-from jaxseg import atomic
+from jaxseg._utils import atomic
 from jaxseg.cli import main
 nth, count, move = int(sys.argv.pop(1)), itertools.count(1), atomic.move
 atomic.move = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(count) == nth else move(*a)
