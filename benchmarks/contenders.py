@@ -46,7 +46,8 @@ def in_jaxseg(work: Work, devices: int = 1, memory: str | None = None) -> Runner
 
     import jaxseg
     from jaxseg.sharding.devices import start
-    from jaxseg.training.network import PureModel
+    from jaxseg.training.batch import Batch
+    from jaxseg.training.network import TrainableModel
     from jaxseg.training.param_groups import grouped
     from jaxseg.training.step import StepOptions
     from jaxseg.training.trainer import Trainer
@@ -58,11 +59,11 @@ def in_jaxseg(work: Work, devices: int = 1, memory: str | None = None) -> Runner
     if not work.train:
         predictor = jaxseg.Predictor(model, found, memory=memory)
         return lambda: predictor.logits(x)
-    network = PureModel(model)
+    network = TrainableModel(model)
     options = StepOptions(memory=memory, loss=jaxseg.losses.cross_entropy)
     trainer = Trainer(network, grouped(network, optax.adam(1e-3)), found, options)
     trainer.start()
-    return lambda: np.asarray(trainer.train(x, labels)["loss"])
+    return lambda: np.asarray(trainer.train(Batch(x, labels)).loss)
 
 
 def _torch(work: Work, layout: Any = torch.contiguous_format) -> tuple[Any, torch.Tensor]:

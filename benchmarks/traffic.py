@@ -16,7 +16,8 @@ from flax import nnx
 import jaxseg
 from benchmarks import report
 from jaxseg.sharding.gpus import described_gpus
-from jaxseg.training.network import PureModel
+from jaxseg.training.batch import Batch
+from jaxseg.training.network import TrainableModel
 from jaxseg.training.param_groups import grouped
 from jaxseg.training.step import StepOptions
 from jaxseg.training.trainer import Trainer
@@ -100,13 +101,13 @@ def main() -> None:
     kinds = ("convolutions", "sums", "others")
     table = report.Table("Halos", "GiB moved", *map(str.capitalize, kinds), "Overlapped")
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=nnx.Rngs(0))
-    network = PureModel(model)
+    network = TrainableModel(model)
     cards = described_gpus("a100", 4)
     batch = [jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32")]
     for halos in ("xla", "manual"):
         groups = grouped(network, optax.adam(1e-3))
         trainer = Trainer(network, groups, cards, StepOptions("bfloat16"), halos)
-        totals = traffic(trainer.compile(*batch, "none").compiled.as_text())
+        totals = traffic(trainer.whole_step(Batch(*batch), "none").executable.compiled.as_text())
         moved = [totals[kind] / 2**30 for kind in kinds]
         cells = (f"{gib:.1f}" for gib in (sum(moved), *moved))
         table.add(f"`{halos}`", *cells, f"{totals['overlapped']:.0f}")

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 
 import jaxseg
@@ -22,9 +21,11 @@ from benchmarks import report
 from benchmarks.zoo_models import ZOO, Entry
 from jaxseg._utils.formatting import format_shape
 from jaxseg.converters.capture import outputs
-from jaxseg.engine.runtime import Runtime
-from jaxseg.inference.snapshot import Snapshot, gathers
-from jaxseg.inference.strategy import Workload
+from jaxseg.engine.program import Program
+from jaxseg.engine.trace import trace
+from jaxseg.engine.whole import WholeProgram
+from jaxseg.engine.workload import Workload
+from jaxseg.inference.runner import NetworkRunner, gathers
 from jaxseg.sharding.gpus import described_gpus
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, from_torch, to_torch
@@ -89,21 +90,21 @@ def accuracy(
     return Accuracy(max(error(y, double) for y in ours), error(single, double))
 
 
-def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Workload:
-    """For described A100s, whether or not it would fit them."""
-    x = jax.ShapeDtypeStruct((1, *size, model.in_channels), np.float32)
-    return Workload(Snapshot(model, Runtime(described_gpus("a100", count))), x, None)
+def on_gpus(model: Any, size: tuple[int, ...], count: int) -> Program:
+    """The whole program with XLA's halos, for described A100s, whether or not it would fit them."""
+    runner = NetworkRunner(model, described_gpus("a100", count))
+    problem = runner.problem_at((1, *size, model.in_channels))
+    return WholeProgram(Workload(problem), "none", "xla")
 
 
 def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
     """On 4 devices: bytes on each, the share of one device's activations, and if halo-only."""
-    workload = on_gpus(model, size, 4)
-    one = on_gpus(model, size, 1).whole()
-    four = workload.whole("xla")
-    weights = workload.snapshot.weights.nbytes
+    one = on_gpus(model, size, 1)
+    four = on_gpus(model, size, 4)
+    weights = four.workload.problem.tensor_bytes
     ratio = (four.bytes_per_device - weights) / (one.bytes_per_device - weights)
     # Only this network's own maps of up to 1,024 positions are small enough to be gathered.
-    maps = (value.shape for value in workload.values if value.op)
+    maps = (value.shape for value in trace(four.workload.problem).graph.values if value.op)
     small = max((math.prod(s) for s in maps if math.prod(s[1:-1]) <= 1024), default=0)
     found = gathered(four.executable.compiled, max(small / 1024, 1), weight_room=0)
     return four.bytes_per_device, ratio, not found

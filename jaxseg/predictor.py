@@ -1,13 +1,18 @@
-"""`jaxseg.Predictor`."""
+"""`jaxseg.Predictor`: the public face of a `NetworkRunner`, with the model's recipe around it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
+from numpy.typing import ArrayLike
 
 from jaxseg._utils.lazy_array import in_memory
+from jaxseg.engine.plan import Plan
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.nodata import marked_mask
 from jaxseg.inference.prepare import Intake, prepare
@@ -17,9 +22,10 @@ from jaxseg.io import find_cases, from_array
 from jaxseg.io.axes import Reading, parse_spacing
 from jaxseg.models.base import Model
 from jaxseg.recipe import Recipe
+from jaxseg.sharding.mesh import Layout
 
 
-class Predictor(NetworkRunner):
+class Predictor:
     """Runs a model across devices, within a memory budget, with the whole-image answer.
 
     It takes a snapshot of the weights, and runs in eval mode. It compiles for the first shape that
@@ -41,7 +47,45 @@ class Predictor(NetworkRunner):
         precision: "float32", "tf32", "bfloat16" or "float16".
         halos: Who exchanges them: "xla" for XLA's partitioner, or "manual". With "auto",
             accelerators use "xla" unless only "manual" fits, and CPU devices use "manual".
+
+    Attributes:
+        model: The snapshot.
+        devices: The devices that it runs on.
     """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        mesh: Layout | None = None,
+        *,
+        memory: str | int | None = None,
+        precision: str = "float32",
+        halos: str = "auto",
+    ) -> None:
+        self._runner = NetworkRunner(model, mesh, memory=memory, precision=precision, halos=halos)
+        self.model = self._runner.model
+        self.precision = precision
+        self.devices = self._runner.devices
+
+    def logits(self, x: ArrayLike, *others: ArrayLike) -> Any:
+        """The network's output for its input, `(*spatial, channels)` with or without a batch.
+
+        A model that was converted with several inputs or outputs takes or gives them all.
+        """
+        return self._runner.outputs(x, *others).nested()
+
+    def plan(self, shape: Sequence[int], *other_shapes: Sequence[int]) -> Plan:
+        """How `logits` would run an input of this shape. It compiles, but runs nothing.
+
+        Args:
+            shape: `(*spatial, channels)`, with or without a batch.
+            other_shapes: Those of any further inputs. A converted model knows its own.
+        """
+        return self._runner.plan(shape, *other_shapes)
+
+    def lower(self, shape: Sequence[int], *other_shapes: Sequence[int]) -> jax.stages.Lowered:
+        """The program that `logits` would run. In tiles, it is the one that needs most memory."""
+        return self._runner.call_at(shape, *other_shapes).program.executable.lowered
 
     def segment(
         self, image: Any, *, series: int | str | None = None, spacing: Any = None
@@ -78,7 +122,7 @@ class Predictor(NetworkRunner):
             opened = from_array(image, intake.wanted)
             if len(opened.shape) == 2:
                 opened = replace(opened, kind="picture")
-        result = infer(self, intake.recipe, prepare(intake, opened))
+        result = infer(self._runner, intake.recipe, prepare(intake, opened))
         mask = opened.as_stored(in_memory(marked_mask(opened, result.mask(), intake.recipe)[0]))
         return np.ascontiguousarray(mask[..., 0] if mask.shape[-1] == 1 else mask)
 

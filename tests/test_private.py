@@ -1,7 +1,6 @@
 """Each of these fails when JAX or Orbax moves something that jaxseg relies on."""
 
 import logging
-import pickle
 import re
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +13,7 @@ import pytest
 
 import jaxseg
 from jaxseg._utils import private_jax, private_orbax
+from jaxseg.engine.disk_cache import DiskCache
 from jaxseg.sharding.gpus import described_gpus, memory_of
 from tests.marks import needs_gpu_compiler
 from tests.scratch import ROOT
@@ -90,8 +90,11 @@ def test_orbax_writes_what_we_read_with_no_path_in_it_and_leaves_logging_alone(
     assert not [file for file in files if str(tmp_path).encode() in file.read_bytes()]
 
 
-def test_a_compiled_program_can_be_pickled():
-    compiled = jax.jit(jnp.negative).lower(np.ones(2, np.float32)).compile()
-    parts = pickle.loads(pickle.dumps(private_jax.serialised(compiled)))
-    again = private_jax.deserialised(parts, jax.devices()[:1])
-    assert again(np.ones(2, np.float32)).tolist() == [-1, -1]
+def test_jaxs_cache_can_be_given_another_store(tmp_path):
+    store = DiskCache(tmp_path, limit=2**20)
+    for _ in range(2):
+        jax.clear_caches()
+        with private_jax.caching_executables_in(store):
+            assert jax.jit(lambda x: x * 7).lower(1.0).compile()(2.0) == 14
+    assert [path.name[:10] for path in tmp_path.iterdir()] == ["jaxseg-jit"]
+    assert jax.config.jax_compilation_cache_dir is None

@@ -27,7 +27,7 @@ from jaxseg.engine import memory as budget
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import streaming
 from jaxseg.inference.resume import PartialOutput
-from jaxseg.models.identity import network_digest
+from jaxseg.models.base import network_digest
 from jaxseg.training.trainer import Trainer
 from tests.helpers import picture, run_cli, small_unet
 from tests.training.helpers import Own, batch, tensors, worst, write_pairs

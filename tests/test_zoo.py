@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("torch")
 from benchmarks import report, zoo
 from benchmarks.zoo_models import ZOO
-from jaxseg.inference.snapshot import gathers
+from jaxseg.inference.runner import gathers
 
 pytestmark = pytest.mark.slow
 

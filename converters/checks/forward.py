@@ -16,8 +16,8 @@ from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.checks import failures, reference
 from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.inference.runner import NetworkRunner
 from jaxseg.models.imported import Imported
-from jaxseg.predictor import Predictor
 
 # Outputs, by name.
 Arrays = dict[str, np.ndarray]
@@ -66,7 +66,7 @@ def verify(
 
     def check_at(x: torch.Tensor, expected: Arrays) -> Check:
         inputs = [_as_array(each, x.dim()) for each in signature.inputs(x)]
-        actual = Predictor(model, devices).outputs(*inputs).named
+        actual = NetworkRunner(model, devices).outputs(*inputs).named
         return compare(actual, expected, original, x, len(devices))
 
     channels, *traced = input_shape

@@ -1,29 +1,44 @@
-"""The wrapper's use of the devices: which program runs a listing, and within how much memory."""
+"""The wrapper's use of the engine: which function runs a listing, and within how much memory."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import torch
 
 from jaxseg.converters.parallel import transfer
+from jaxseg.converters.parallel.listed_function import ListedFunction, has_long_numbers
 from jaxseg.converters.parallel.listing import Listing
-from jaxseg.converters.parallel.program import Program
 from jaxseg.converters.parallel.tape import Tape
+from jaxseg.engine.cache import GRAPH, TABLES
+from jaxseg.engine.engine import Engine
 from jaxseg.engine.memory import format_bytes, least_over_hosts
+from jaxseg.engine.program import Program
 from jaxseg.engine.runtime import Runtime, Tf32
 from jaxseg.errors import notice
 from jaxseg.ops.halo.target import chosen_halos
 from jaxseg.ops.numerics import resolve_precision
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of
 
-_MOST_PROGRAMS = 64
 # Two threads that start programs at once could reach the devices in different orders, and then
 # each device would wait for another's halo for ever.
 _one_at_a_time = threading.RLock()
+
+
+@dataclass
+class _Numbers:
+    """The Python numbers in the first listing of a structure, and which have changed since."""
+
+    first: Sequence[float]
+    changed: set[int] = field(default_factory=set)
+
+    def note(self, numbers: Sequence[float]) -> None:
+        if numbers != self.first:
+            pairs = enumerate(zip(numbers, self.first, strict=False))
+            self.changed |= {position for position, (new, old) in pairs if new != old}
 
 
 class Devices:
@@ -41,7 +56,7 @@ class Devices:
         self.precision = precision
         self.narrows = resolve_precision(precision or "float32")[0].itemsize == 2
         self._runtimes: dict[Any, Runtime] = {}
-        self._programs: OrderedDict[Any, Program] = OrderedDict()
+        self.engine = Engine()
 
     @property
     def platform(self) -> str:
@@ -56,36 +71,43 @@ class Devices:
         with _one_at_a_time, transfer.leaving_cuda_as_it_was(), jax.set_mesh(None):
             yield
 
-    def program_for(self, listing: Listing, tape: Tape) -> Program:
-        """A number that has changed since the last such listing becomes an input from now on."""
+    def function_for(self, listing: Listing, tape: Tape) -> ListedFunction:
+        """A number that has changed since the first such listing is an input from now on."""
         runtime = self._runtime(listing, tape)
-        key = listing.key, runtime
-        program = self._programs.get(key)
-        if program is None:
-            program = Program(listing, (), self._beside_pytorch(runtime), self.narrows)
-        elif not program.serves(listing.numbers):
-            open_numbers = program.changed(listing.numbers).union(program.open_numbers)
-            program = Program(listing, open_numbers, program.runtime, self.narrows)
-        self._programs[key] = program
-        self._programs.move_to_end(key)
-        if len(self._programs) > _MOST_PROGRAMS:
-            self._programs.popitem(last=False)
-        return program
+        cache = self.engine.cache
+        numbers = cache.get(
+            ("numbers", listing.structure), lambda: _Numbers(listing.numbers), TABLES
+        )
+        numbers.note(listing.numbers)
+        fixed = tuple(value for i, value in enumerate(listing.numbers) if i not in numbers.changed)
+        key = (
+            listing.key,
+            runtime,
+            fixed,
+            frozenset(numbers.changed),
+            has_long_numbers(listing.numbers),
+        )
 
-    def smaller(self, program: Program) -> Program:
-        """Replace a program that has run out of memory by one that takes the next way to save."""
+        def make() -> ListedFunction:
+            return ListedFunction(
+                listing, numbers.changed, self._beside_pytorch(runtime), self.narrows
+            )
+
+        return cache.get(key, make, GRAPH)
+
+    def use_less_memory(self, function: ListedFunction, program: Program) -> None:
+        """After a program has run out of memory, lower its function's budget below that."""
         torch.cuda.empty_cache()
-        needed = program.function.bytes_per_device
+        needed = program.bytes_per_device
         notice(
             f"Memory ran out at {format_bytes(needed)} a device, so SpatialParallel will use less."
         )
-        runtime = program.runtime.with_budget(int(0.9 * min(needed, program.runtime.budget)))
-        runtime.workspace = 0
-        other = Program(program.listing, program.open_numbers, runtime, self.narrows)
-        self._programs.update({key: other for key, old in self._programs.items() if old is program})
-        return other
+        runtime = function.problem.runtime
+        smaller = runtime.with_budget(int(0.9 * min(needed, runtime.budget)), workspace=0)
+        function.problem = replace(function.problem, runtime=smaller)
 
     def _runtime(self, listing: Listing, tape: Tape) -> Runtime:
+        """There is one for each precision that autocast and PyTorch's TF32 settings lead to."""
         dtypes = {op.dtype for op, _ in listing.entries}
         narrow = [name for name in ("bfloat16", "float16") if name in dtypes]
         precision = narrow[0] if narrow and not self.narrows else self.precision or "float32"
@@ -94,11 +116,13 @@ class Devices:
             tf32 = Tf32(*(kind not in tape.full_float32 for kind in ("convolutions", "products")))
         key = precision, tf32, chosen_halos()
         if key not in self._runtimes:
-            self._runtimes[key] = Runtime(self.layout, self.memory, precision, tf32=tf32)
+            self._runtimes[key] = Runtime(
+                self.layout, self.memory, precision, tf32=tf32, caches_by_default=True
+            )
         return self._runtimes[key]
 
     def _beside_pytorch(self, runtime: Runtime) -> Runtime:
-        """With a default budget that leaves out what PyTorch holds on the same cards."""
+        """The runtime, whose default budget leaves out what PyTorch holds on the same cards."""
         if self.memory is not None or runtime.platform != "gpu":
             return runtime
         room = runtime.budget
@@ -108,7 +132,9 @@ class Devices:
                 total = torch.cuda.get_device_properties(device.local_hardware_id).total_memory
                 taken = torch.cuda.memory_reserved(device.local_hardware_id)
                 room = min(room, total - taken - runtime.workspace)
-        return runtime.with_budget(least_over_hosts(max(room, 0), runtime.devices))
+        return runtime.with_budget(
+            least_over_hosts(max(room, 0), runtime.devices), runtime.workspace
+        )
 
 
 def allows_tf32(kind: str) -> bool:

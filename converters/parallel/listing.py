@@ -60,6 +60,7 @@ class Listing:
         trained: The leaves that may get a gradient.
         numbers: The values of all ops' `numbers`.
         key: All that decides the program, but for those.
+        structure: The ops and how they are joined, which calls at other sizes have too.
     """
 
     def __init__(self, tape: Tape, snapshots: Snapshots, request: Request) -> None:
@@ -102,7 +103,11 @@ class Listing:
             tuple(self.pack_shapes),
             (tuple(self.trained_packs), tuple(self.varied_maps), self.dims),
         )
-        del self._tape, self._request  # A program outlives them.
+        self.structure = hash(
+            tuple((op.name, inputs, *map(type, op.numbers)) for op, inputs in self.entries)
+        )
+        # A program outlives them.
+        del self._tape, self._request
 
     def _add(self, op: Op, inputs: tuple[int, ...], line: Any = None) -> int:
         self.entries.append((op, inputs))

@@ -11,6 +11,13 @@ CUDA_EXTENSION = "jax_cuda12_plugin"
 # How much of a GPU the command line lets JAX take. JAX's own default leaves a quarter unused.
 GPU_SHARE = 0.9
 
+_is_command_line = False
+
+
+def is_command_line() -> bool:
+    """Whether this process is the `jaxseg` command, which caches its programs by default."""
+    return _is_command_line
+
 
 def has_nvidia_gpu() -> bool:
     """Whether an NVIDIA driver is loaded, on Linux or under WSL."""
@@ -25,8 +32,8 @@ def cuda12_compiler() -> str | None:
     """
     if "CUDA_ROOT" in os.environ or find_spec("jax_cuda13_plugin") or not find_spec("nvidia"):
         return None
-    found = find_spec("nvidia.cuda_nvcc")
-    folders = list(found.submodule_search_locations or ()) if found else []
+    spec = find_spec("nvidia.cuda_nvcc")
+    folders = list(spec.submodule_search_locations or ()) if spec else []
     return next((folder for folder in folders if Path(folder, "bin", "ptxas").exists()), None)
 
 
@@ -50,12 +57,8 @@ def default_cache() -> Path:
 
 def configure_command_line() -> None:
     """Cache compiled programs, find the compiler and use the whole card. Users' settings win."""
-    home = default_cache().parent
-    if os.access(home if home.exists() else home.parent, os.W_OK):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(default_cache()))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        # On a full disk the cache only stops saving time.
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    global _is_command_line
+    _is_command_line = True
     if compiler := cuda12_compiler():
         os.environ["CUDA_ROOT"] = compiler
     if not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):

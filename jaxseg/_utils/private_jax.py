@@ -7,13 +7,15 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.experimental import serialize_executable
-from jax.experimental.compilation_cache import compilation_cache
+from jax._src import compilation_cache, config
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
@@ -137,37 +139,40 @@ def broadcast_on_hosts(value: np.ndarray, is_source: bool) -> np.ndarray:
     return np.asarray(broadcast_one_to_all(value, is_source=is_source))
 
 
+class ExecutableStore(Protocol):
+    """Where JAX's persistent cache reads and writes compiled programs."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+
+_store: ContextVar[ExecutableStore | None] = ContextVar("jaxseg_executables", default=None)
+
+
 @contextmanager
-def noting_cache_hits() -> Iterator[list[str]]:
-    """A list that grows whenever a program comes from JAX's cache on disk, in any thread."""
-    hits: list[str] = []
+def caching_executables_in(store: ExecutableStore) -> Iterator[None]:
+    """Give JAX's persistent cache this store, for what this thread compiles inside.
 
-    def listen(event: str, **_: object) -> None:
-        if event == "/jax/compilation_cache/cache_hits":
-            hits.append(event)
-
-    jax.monitoring.register_event_listener(listen)
-    try:
-        yield hits
-    finally:
-        jax.monitoring.unregister_event_listener(listen)
-
-
-def reopen_cache() -> None:
-    """JAX reads its cache's settings once. This makes it read them again."""
-    compilation_cache.reset_cache()
-
-
-def serialised(compiled: jax.stages.Compiled) -> Any:
-    """A program that this process compiled, in a form that can be pickled.
-
-    A CPU program that came from a cache would lose its machine code, and fail only when run.
+    JAX still makes the keys and the entries. Its own store has no checksums.
     """
-    return serialize_executable.serialize(compiled)
+    _consult_store()
+    token = _store.set(store)
+    try:
+        with (
+            config.compilation_cache_dir(str(store.folder)),
+            config.persistent_cache_min_compile_time_secs(0.0),
+        ):
+            yield
+    finally:
+        _store.reset(token)
 
 
-def deserialised(parts: Any, devices: Sequence[jax.Device]) -> jax.stages.Compiled:
-    code, inputs, outputs = parts
-    return serialize_executable.deserialize_and_load(
-        code, inputs, outputs, backend=devices[0].client, execution_devices=devices
-    )
+@cache
+def _consult_store() -> None:
+    jaxs_own: Any = compilation_cache._get_cache
+    module: Any = compilation_cache
+    module._get_cache = lambda backend: _store.get() or jaxs_own(backend)

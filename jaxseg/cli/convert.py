@@ -85,7 +85,7 @@ def convert(
         from jaxseg.converters import convert
         from jaxseg.converters.loading import hub
         from jaxseg.converters.loading.source import Options
-        from jaxseg.inference.snapshot import gathers
+        from jaxseg.inference.runner import gathers
 
     options = Options(
         model=model,

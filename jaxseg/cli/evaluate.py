@@ -49,7 +49,7 @@ def evaluate(
     layout = options.layout(devices, mesh)
 
     from jaxseg.inference.prepare import Intake
-    from jaxseg.predictor import Predictor
+    from jaxseg.inference.runner import NetworkRunner
     from jaxseg.training.data.image_pairs import ImagePairs
     from jaxseg.training.data.labels import parse_label
     from jaxseg.training.data.mask_pairs import Folders
@@ -59,13 +59,13 @@ def evaluate(
 
     reading = file_flags.parse_reading(series, level, nodata, input_spacing)
     network = options.open_model(model, trust, overrides, layout)
-    predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
+    runner = NetworkRunner(network, layout, memory=memory, precision=precision, halos=halos)
     intake = Intake.of(network, axes, reading)
     align = file_flags.parse_align(align_by_header)
     pairing = Pairing(image_suffix, mask_suffix, skip_unlabelled, align, mask_series, intake.wanted)
     pairs = find_pairs(images, masks, network.recipe.channel_files, pairing)
     if network.recipe.decision == "none":
-        found = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes), data_range)
+        found = evaluate_images(runner, ImagePairs(pairs, intake, network.classes), data_range)
         peak = (
             "each image's range"
             if found["data_range"] is None
@@ -76,7 +76,7 @@ def evaluate(
         facts += [(name.upper(), _shown(found[name])) for name in ("l1", "mse")]
     else:
         folders = Folders(pairs, intake, network.classes, parse_label(ignore), already_reduced)
-        found = score(predictor, folders, tolerance)
+        found = score(runner, folders, tolerance)
         facts = _facts(found)
     count = ("Images", str(len(found["images"])))
     print(json.dumps(found, indent=1) if as_json else as_text([count, *facts]))

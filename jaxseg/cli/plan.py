@@ -61,11 +61,11 @@ def plan(
         how = StepOptions(precision, memory, accumulate, shard_weights)
         found = plan_step(network, batch, layout, how, halos, must_fit=memory is not None)
     else:
-        from jaxseg.predictor import Predictor
+        from jaxseg.inference.runner import NetworkRunner
 
-        found = Predictor(network, layout, memory=memory, precision=precision, halos=halos).plan(
-            batch
-        )
+        found = NetworkRunner(
+            network, layout, memory=memory, precision=precision, halos=halos
+        ).plan(batch)
     notes = [_GPU_CAVEAT.format(gpu.upper())] if gpu else []
     if as_json:
         print(json.dumps({**found.to_json(), "gpu": gpu, "notes": notes}, indent=1))

@@ -67,8 +67,8 @@ def predict(
     with options.on_hosts(devices, mesh, coordinator, processes, process_id, slurm) as layout:
         from jaxseg.inference.folder import FolderRun
         from jaxseg.inference.prepare import Intake
+        from jaxseg.inference.runner import NetworkRunner
         from jaxseg.inference.tasks import plan_tasks
-        from jaxseg.predictor import Predictor
 
         reading = file_flags.parse_reading(series, level, nodata, input_spacing)
         network = options.open_model(model, trust, overrides, layout)
@@ -86,8 +86,8 @@ def predict(
         }
         intake = Intake.of(network, axes, reading)
         tasks = plan_tasks(inputs, outputs, network.recipe, overwrite, intake.wanted)
-        predictor = Predictor(network, layout, memory=memory, precision=precision, halos=halos)
-        _run(FolderRun(predictor, intake, overwrite), tasks)
+        runner = NetworkRunner(network, layout, memory=memory, precision=precision, halos=halos)
+        _run(FolderRun(runner, intake, overwrite), tasks)
 
 
 def _run(run: "FolderRun", tasks: list["Task"]) -> None:

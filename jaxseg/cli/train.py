@@ -127,8 +127,8 @@ def train(
         from jaxseg.training.data.labels import parse_label
         from jaxseg.training.data.pairing import Pairing
         from jaxseg.training.job import Data, Learning, NewUNet, TrainingJob
-        from jaxseg.training.loop import Schedule
         from jaxseg.training.runs.run_folder import Run
+        from jaxseg.training.schedule import Schedule
         from jaxseg.training.step import StepOptions
 
         Run.check(out, overwrite)

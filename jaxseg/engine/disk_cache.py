@@ -1,120 +1,152 @@
-"""Programs on disk, so that a restarted script neither traces nor compiles them again.
+"""Programs on disk, so that a later run neither traces nor compiles them again.
 
-JAX's own cache saves the compiling. It is keyed by the lowered program, so that is stored beside
-it, as `jax.export` writes it, under a digest of all that decides it.
+The folder holds two kinds of entry. JAX's persistent cache puts machine code there, under a digest
+of the lowered program, which saves the compiling. The engine puts the lowered program there, as
+`jax.export` writes it, under a digest of the graph, which saves the tracing. Neither is a pickle.
+
+Each file starts with a checksum. One that fails it counts as missing, and is made again.
 """
 
+import hashlib
+import io
 import json
 import os
-import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import jax
 import jaxlib
 
-from jaxseg._utils import private_jax
 from jaxseg._utils.atomic import atomic
 from jaxseg._utils.digests import digest, stamp_digest
-from jaxseg._utils.environment import default_cache
+from jaxseg._utils.environment import default_cache, is_command_line
 from jaxseg.errors import JaxsegError
 
-_FOLDER = "jax_compilation_cache_dir"
-_SWITCH = "jax_enable_compilation_cache"
-_LEAST_TIME = "jax_persistent_cache_min_compile_time_secs"
-# The most that the default folder may hold. The files that were written first go first.
+# The most that the entries may hold together, unless JAX's own limit is set.
 _MOST_BYTES = 4 * 2**30
+_PREFIX = "jaxseg-"
+# XLA keeps what it learns by tuning a GPU's kernels in this folder, beside JAX's cache.
+_TUNING = "xla_gpu_per_fusion_autotune_cache_dir"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Some lowered programs, and what their owner learnt while it traced them."""
+class DiskCache:
+    """Bytes by key. A cache that cannot be read or written only stops saving time."""
 
-    programs: Sequence[jax.export.Exported]
-    notes: Any
+    folder: Path
+    limit: int
 
+    def get(self, key: str) -> bytes | None:
+        """What `put` was given, unless the file is missing or damaged."""
+        path = self._path(key)
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        value = data[_CHECKSUM_BYTES:]
+        if data[:_CHECKSUM_BYTES] != _checksum(key, value):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return value
 
-def folder() -> Path | None:
-    """That of JAX's cache, if it is on and on this machine's disk."""
-    name = jax.config.values[_FOLDER]
-    is_on = name and jax.config.values[_SWITCH] and "://" not in name
-    return Path(name) if is_on and jax.process_count() == 1 else None
+    def put(self, key: str, value: bytes) -> None:
+        """Store a value, and remove the entries that were used longest ago to make room."""
+        with suppress(OSError, JaxsegError):
+            with atomic(self._path(key), overwrite=True) as temporary:
+                temporary.write_bytes(_checksum(key, value) + value)
+            self._trim()
 
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{_PREFIX}{key}"
 
-@contextmanager
-def in_use() -> Iterator[None]:
-    """Keep what is compiled inside in the default folder, unless the user has set JAX's cache."""
-    if jax.config.values[_FOLDER] is not None or not jax.config.values[_SWITCH]:
-        yield
-        return
-    own = default_cache() / "spatial-parallel"
-    least_time = jax.config.values[_LEAST_TIME]
-    with suppress(OSError):
-        own.mkdir(parents=True, exist_ok=True)
-    if not os.access(own, os.W_OK):
-        yield
-        return
-    # On a full disk the cache only stops saving time.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    _configure(str(own), 0)
-    try:
-        yield
-    finally:
-        _configure(None, least_time)
-        _trim(own)
-
-
-def _configure(name: str | None, least_time: float) -> None:
-    jax.config.update(_FOLDER, name)
-    jax.config.update(_LEAST_TIME, least_time)
-    private_jax.reopen_cache()
-
-
-def _trim(own: Path) -> None:
-    with suppress(OSError):  # Another process may be trimming too.
+    def _trim(self) -> None:
+        """The folder may be the user's own, so no other file is counted or removed."""
+        paths = [*self.folder.glob(f"{_PREFIX}*"), *self.folder.glob(f"{_TUNING}/*.*")]
         total = 0
-        for path in sorted(own.iterdir(), key=lambda path: -path.stat().st_mtime):
+        for path in sorted(filter(Path.is_file, paths), key=lambda path: -path.stat().st_mtime_ns):
             total += path.stat().st_size
-            if total > _MOST_BYTES:
+            if total > self.limit:
                 path.unlink()
 
 
-def path_for(facts: object) -> Path | None:
-    """Where a program is kept, given all that decides it but for this process's software."""
-    if (home := folder()) is None:
+def _checksum(key: str, value: bytes) -> bytes:
+    """It covers the key, so that a sound file under another's name fails too."""
+    checksum = hashlib.sha256(key.encode())
+    checksum.update(value)
+    return checksum.digest()
+
+
+def open_disk_cache(by_default: bool) -> DiskCache | None:
+    """The cache in the folder that JAX has been given, or else in jaxseg's own.
+
+    Args:
+        by_default: Whether to use jaxseg's own folder. The command line always does.
+
+    Returns:
+        None if there is to be no cache. JAX keeps one in a cloud store by itself.
+    """
+    settings = jax.config.values
+    name = settings["jax_compilation_cache_dir"]
+    if name is None and (by_default or is_command_line()):
+        name = str(default_cache())
+    if not name or "://" in name or not settings["jax_enable_compilation_cache"]:
         return None
-    software = _source_digest(), jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS")
-    return home / f"jaxseg-{digest(repr((facts, software, sorted(jax.config.values.items()))))}"
-
-
-def load(path: Path) -> Entry | None:
-    """What `store` was given, unless the file is missing or its checksums show damage."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            notes, *programs = [archive.read(name) for name in archive.namelist()]
-        return Entry(
-            [jax.export.deserialize(bytearray(data)) for data in programs], json.loads(notes)
-        )
-    except Exception:  # A damaged file may fail in any way. It is then made again.
+    with suppress(OSError):
+        Path(name).mkdir(parents=True, exist_ok=True)
+    if settings["jax_compilation_cache_dir"] is None and not os.access(name, os.W_OK):
         return None
+    limit = settings["jax_compilation_cache_max_size"]
+    return DiskCache(Path(name), limit if limit >= 0 else _MOST_BYTES)
 
 
-def store(path: Path, entry: Entry) -> None:
-    # A cache that cannot be written only stops saving time.
-    with (
-        suppress(OSError, JaxsegError),
-        atomic(path, overwrite=True) as temporary,
-        zipfile.ZipFile(temporary, "w") as archive,
-    ):
-        archive.writestr("notes.json", json.dumps(entry.notes))
-        for number, program in enumerate(entry.programs):
-            archive.writestr(f"{number}.exported", program.serialize())
+@dataclass(frozen=True)
+class LoweredProgram:
+    """A program as `jax.export` gives it, with its count of halos, which only tracing tells."""
+
+    exported: jax.export.Exported
+    halos: dict[str, int]
+
+
+class StoredPrograms:
+    """Lowered programs that belong together, such as a forward and a backward one, by name."""
+
+    def __init__(self, cache: DiskCache, key: str) -> None:
+        self._cache = cache
+        self._key = key
+        self.programs: dict[str, LoweredProgram] = {}
+        data = cache.get(key)
+        self._is_new = data is None
+        if data is None:
+            return
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for name, halos in json.loads(archive.read("halos.json")).items():
+                exported = jax.export.deserialize(bytearray(archive.read(name)))
+                self.programs[name] = LoweredProgram(exported, halos)
+
+    def save(self, count: int) -> None:
+        """Write them if they are new, and all `count` of them could be exported."""
+        if not self._is_new or len(self.programs) < count:
+            return
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as archive:
+            halos = {name: program.halos for name, program in self.programs.items()}
+            archive.writestr("halos.json", json.dumps(halos))
+            for name, program in self.programs.items():
+                archive.writestr(name, program.exported.serialize())
+        self._cache.put(self._key, data.getvalue())
+
+
+def software_digest() -> str:
+    """A digest of jaxseg's source and of JAX's version and settings, which decide any lowering."""
+    settings = repr(sorted(jax.config.values.items()))
+    versions = jax.__version__, jaxlib.__version__
+    return digest([_source_digest(), versions, settings, os.environ.get("XLA_FLAGS")])
 
 
 @cache

@@ -1,41 +1,90 @@
-"""Averaging a network over mirror images of its input, inside one program."""
+"""Test-time augmentation as a transform: the mean of a function over flips of its input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxseg._utils.digests import digest
+from jaxseg.engine.problem import Problem
+from jaxseg.graph.placeholder import Placeholder
+from jaxseg.ops.pointwise import pointwise
+from jaxseg.ops.rewrites import emit
 from jaxseg.ops.row_tables import pick
 from jaxseg.sharding.annotate import constrain, shard_counts
 
-# For each mirror image, the spatial axes that are flipped.
+# For each flipped copy of the input, the spatial axes that are flipped.
 Flips = tuple[tuple[int, ...], ...]
 UNFLIPPED: Flips = ((),)
+Network = Callable[..., Any]
 
 
-def mean_over_flips(
-    network: Callable[[jax.Array], jax.Array], x: jax.Array, mirrors: Flips
-) -> jax.Array:
-    """The mean of the outputs, each flipped back. The network is compiled once, in a loop."""
-    if mirrors == UNFLIPPED:
-        return network(x)
+def averaged_over_flips(problem: Problem, flips: Flips) -> Problem:
+    """The problem whose outputs are the means of this one's, each flipped back.
+
+    The outputs must be maps. Any extras are dropped.
+    """
+    if flips == UNFLIPPED:
+        return problem
+
+    def function(tensors: dict[str, Any], *maps: jax.Array) -> tuple[Any, tuple[()]]:
+        def network(*maps: jax.Array) -> Any:
+            return problem.function(tensors, *maps)[0]
+
+        # A graph has no loops, and a loop is compiled far sooner than a copy for each flip.
+        needs_copies = isinstance(maps[0], Placeholder) or problem.has_backward
+        return (_mean_of_copies if needs_copies else _mean_in_a_loop)(network, maps, flips), ()
+
+    return replace(
+        problem,
+        name=(problem.name, flips),
+        function=function,
+        digest=problem.digest and digest([problem.digest, flips]),
+    )
+
+
+def _mean_in_a_loop(network: Network, maps: Sequence[jax.Array], flips: Flips) -> Any:
     network = jax.jit(network)
-    flips = [partial(_flipped, axes=axes) for axes in mirrors]
-    adds = [lambda total, y, flip=flip: constrain(total + flip(y)) for flip in flips]
+    flippers = [partial(_flipped, axes=axes) for axes in flips]
+    adders = [partial(_plus_flipped, axes=axes) for axes in flips]
 
-    def turn(number: jax.Array, total: jax.Array) -> jax.Array:
-        y = network(constrain(jax.lax.switch(number, flips, x)))
-        return constrain(jax.lax.switch(number, adds, total, y))
+    def turn(number: jax.Array, total: Any) -> Any:
+        flipped = jax.lax.switch(number, flippers, list(maps))
+        outputs = network(*map(constrain, flipped))
+        return jax.tree.map(constrain, jax.lax.switch(number, adders, total, outputs))
 
-    blank = constrain(jnp.zeros_like(jax.eval_shape(network, x)))
-    return jax.lax.fori_loop(0, len(mirrors), turn, blank) / len(mirrors)
+    zeros = jax.tree.map(lambda y: constrain(jnp.zeros_like(y)), jax.eval_shape(network, *maps))
+    total = jax.lax.fori_loop(0, len(flips), turn, zeros)
+    return jax.tree.map(lambda y: y / len(flips), total)
 
 
-def _flipped(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """XLA's own flip would gather an axis that is split."""
-    for axis in (spatial + 1 for spatial in axes):
-        is_split = shard_counts(x.ndim)[axis] > 1
-        x = pick(x, axis, np.arange(x.shape[axis])[::-1]) if is_split else jnp.flip(x, axis)
-    return constrain(x)
+def _mean_of_copies(network: Network, maps: Sequence[jax.Array], flips: Flips) -> Any:
+    graph, constants = emit(network, *maps)
+    first, *others = (_flipped(graph.run(_flipped(maps, axes), constants), axes) for axes in flips)
+    return jax.tree.map(lambda *copies: pointwise(copies, fn=_mean), first, *others)
+
+
+def _mean(*copies: jax.Array) -> jax.Array:
+    return sum(copies[1:], copies[0]) / len(copies)
+
+
+def _plus_flipped(total: Any, outputs: Any, axes: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda old, y: constrain(old + y), total, _flipped(outputs, axes))
+
+
+def _flipped(tree: Any, axes: tuple[int, ...]) -> Any:
+    """Flip each map in a tree. XLA's own flip would gather an axis that is split."""
+
+    def flipped(x: jax.Array) -> jax.Array:
+        for axis in (spatial + 1 for spatial in axes):
+            if isinstance(x, Placeholder) or shard_counts(x.ndim)[axis] > 1:
+                x = pick(x, axis, np.arange(x.shape[axis])[::-1])
+            else:
+                x = constrain(jnp.flip(x, axis))
+        return x
+
+    return jax.tree.map(flipped, tree)

@@ -1,13 +1,13 @@
 """How much memory there is: what the user allows, or what the devices and the host really have."""
 
 import math
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
+import psutil
 
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.gpus import memory_of
@@ -26,9 +26,9 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 def parse_memory(memory: str | int) -> int:
     """Bytes, from a number of them or from text such as "4GiB" or "500MB"."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?)?(b?)\s*", str(memory).lower())
-    bare_text = found and isinstance(memory, str) and not (found[2] or found[3])
-    amount = int(float(found[1]) * _UNITS[found[2] or ""]) if found else 0
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?)?(b?)\s*", str(memory).lower())
+    bare_text = match and isinstance(memory, str) and not (match[2] or match[3])
+    amount = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
     if amount < 1 or (bare_text and amount < 1024):
         raise JaxsegError(f"Cannot read the memory {memory!r}. Give a size and a unit, as in 4GiB.")
     return amount
@@ -50,12 +50,7 @@ def as_flag(nbytes: float) -> str:
 
 def host_memory() -> int:
     """The machine's memory, or the limit of this process's container or cluster job."""
-    if hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        import psutil
-
-        total = psutil.virtual_memory().total
+    total = psutil.virtual_memory().total
     for limit in _cgroup_limits():
         with suppress(OSError, ValueError):
             total = min(total, int(limit.read_text()))

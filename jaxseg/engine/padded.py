@@ -1,58 +1,59 @@
-"""One program for inputs of many sizes, each of which gets exactly its own answer.
+"""A transform that makes one program serve inputs of many sizes, each with exactly its own answer.
 
-The program is compiled for a padded size. Every map holds its true rows first, and then junk, which
-no window reads and no statistic counts. The true sizes, and the tables of resizes and paddings, are
-arguments. They are read from the network's graph at the true size, and that graph must have the
-program's `form`: so nothing is assumed of how a network depends on its input's size.
+The program is compiled for a padded size. Every map holds its true rows first, and then padding,
+which no stencil reads and no statistic counts. The true sizes, and the row tables of resizes and
+crops, are further tensors of the program: its *sizing*.
+
+The sizing is read from the network's graph at the true size, and that graph must have the same
+`form` as the program's. So nothing is assumed of how a network depends on its input's size: one
+that divides by its height has another form at each height, and shares nothing.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxseg.engine.runtime import Executable, Runtime
-from jaxseg.engine.tiled.compiled_pass import Traced
+from jaxseg._utils import private_jax
+from jaxseg.engine.problem import Problem, Spec, spec_of
+from jaxseg.engine.trace import Traced, is_float, trace
 from jaxseg.graph.fingerprint import fingerprint
-from jaxseg.graph.graph import Value
-from jaxseg.graph.locality import Local, Locality, Padded
-from jaxseg.graph.placeholder import recording_gradients
+from jaxseg.graph.graph import Arrays, Value
+from jaxseg.graph.locality import FINITE_FILL, Local, Locality, Padded, Size
 from jaxseg.ops.numerics import keeping_64_bits
-from jaxseg.sharding import transfer
+from jaxseg.ops.row_tables import keeping_row_tables, pick
 from jaxseg.sharding.annotate import counts_on
-from jaxseg.sharding.halo import on_each_device
-from jaxseg.sharding.mesh import make_mesh
 
-# The spatial size of each op's first map, and each op's tables.
-Sizing = tuple[np.ndarray, list[Any]]
+# A program's tensors that tell it the true size, by name. Their first axis is over the examples,
+# or has length 1 if all the examples have one size.
+Sizing = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """A network at one size, with even the row maps that change nothing there.
-
-    Attributes:
-        preparation: The fingerprint of how the constants are made from the weights.
-    """
+    """A graph at one size, with even the row tables that change nothing at that size."""
 
     traced: Traced
-    preparation: Hashable
 
     @property
     def values(self) -> Sequence[Value]:
         return self.traced.graph.values
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self.values[self.traced.graph.outputs].shape
+    def size(self) -> Size:
+        return self.values[0].shape[1:-1]
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        return [self.values[n].shape for n in jax.tree.leaves(self.traced.graph.outputs[0])]
 
     @cached_property
-    def elastic(self) -> dict[int, Locality]:
+    def paddable_ops(self) -> dict[int, Locality]:
         """The ops that can run on padded maps, by the numbers of their values."""
         rank = len(self.values[0].shape)
         return {
@@ -64,182 +65,198 @@ class Outline:
         }
 
     @cached_property
-    def form(self) -> Hashable:
-        """All that a program fixes: everything but the extents of maps that only such ops read."""
-        stretching = {*self.traced.graph.inputs, *self.elastic}
+    def paddable_values(self) -> set[int]:
+        """The maps that only such ops make and read, and which may therefore hold padding."""
+        graph = self.traced.graph
+        numbers = {*graph.inputs, *self.paddable_ops} - set(jax.tree.leaves(graph.outputs[1]))
         for number, value in enumerate(self.values):
-            stretching -= set(value.others if number in self.elastic else value.inputs)
-        parts: list[Hashable] = [self.preparation, fingerprint(self.traced.graph.outputs)]
+            numbers -= set(value.others if number in self.paddable_ops else value.inputs)
+        return numbers
+
+    @cached_property
+    def form(self) -> Hashable:
+        """All that a program fixes, which is everything but the extents of those maps."""
+        preparation = private_jax.as_data(self.traced.preparation)
+        outputs, structure = jax.tree.flatten(self.traced.graph.outputs)
+        parts: list[Hashable] = [fingerprint(preparation), tuple(outputs), structure]
         for number, value in enumerate(self.values):
             shape = value.shape
             options = value.options
-            if number in stretching:  # An extent of 1 is broadcast, so it cannot be padded.
+            if number in self.paddable_values:
+                # An extent of 1 is broadcast, so it cannot be padded.
                 shape = (shape[0], *(min(n, 2) for n in shape[1:-1]), shape[-1])
-            if number in self.elastic:
-                options = self.elastic[number].form(options)
+            if number in self.paddable_ops:
+                options = self.paddable_ops[number].form(options)
             parts.append((value.op, shape, value.dtype, fingerprint((value.args, options))))
         return tuple(parts)
 
+    def can_hold(self, other: "Outline") -> bool:
+        """Whether another outline has this one's form, with no map that is larger."""
+        if other.form != self.form:
+            return False
+        pairs = zip(other.values, self.values, strict=True)
+        return all(n <= room for a, b in pairs for n, room in zip(a.shape, b.shape, strict=True))
+
+
+def outline_of(problem: Problem) -> Outline | None:
+    """None if the problem has no graph, or its network does not take its size."""
+    if problem.no_graph:
+        return None
+    try:
+        with keeping_row_tables():
+            return Outline(trace(problem))
+    except Exception:  # The problem then gets a program of its own, which raises any real mistake.
+        return None
+
 
 class PaddedGraph:
-    """The graph of `samples[0]`, with room for the tables of the other samples on a mesh."""
+    """The graph of `largest`, which can also run the smaller inputs of the same form.
 
-    def __init__(self, samples: Sequence[Outline], mesh: Mapping[str, int]) -> None:
-        self._outline = samples[0]
-        values = samples[0].values
+    Args:
+        largest: The outline at the padded size.
+        samples: Outlines at some true sizes. The program has room for their row tables.
+        mesh: The size of each axis over which the program splits its maps.
+    """
+
+    def __init__(
+        self, largest: Outline, samples: Sequence[Outline], mesh: Mapping[str, int]
+    ) -> None:
+        self.largest = largest
+        self.samples = samples
+        values = largest.values
         self._layouts = {
             number: locality.table_layout(
-                [sample.values[number].options for sample in samples],
+                [outline.values[number].options for outline in (largest, *samples)],
                 values[values[number].maps[0]].shape,
                 counts_on(mesh, len(values[0].shape)),
             )
-            for number, locality in self._outline.elastic.items()
+            for number, locality in largest.paddable_ops.items()
         }
 
-    def could_hold(self, outline: Outline) -> bool:
-        """Whether it is the same graph, with no map that is larger."""
-        if outline.form != self._outline.form:
-            return False
-        pairs = zip(outline.values, self._outline.values, strict=True)
-        return all(n <= room for a, b in pairs for n, room in zip(a.shape, b.shape, strict=True))
-
     def sizing(self, outline: Outline) -> Sizing | None:
-        """What `run` must know of an input's size. None if it cannot serve that size."""
-        if not self.could_hold(outline):
+        """What the program must be told of a true size. None if it cannot serve that size."""
+        if not self.largest.can_hold(outline):
             return None
-        extents = []
-        tables = []
-        for number, locality in outline.elastic.items():
-            value = outline.values[number]
-            extents.append(outline.values[value.maps[0]].shape[1:-1])
-            tables.append(locality.tables(value.options, extents[-1], self._layouts[number]))
-        is_served = all(found is not None for found in tables)
-        return (np.array(extents, np.int32), tables) if is_served else None
-
-    def run(self, weights: Sequence[jax.Array], inputs: Sequence[jax.Array], sizing: Sizing) -> Any:
-        """`sizing` is stacked: one for the whole batch, or one for each example."""
-        traced = self._outline.traced
-        extents, tables = sizing
-        arrays = dict(enumerate(traced.constants(weights), start=1))
-        arrays |= zip(traced.graph.inputs, inputs, strict=True)
-        places = {number: place for place, number in enumerate(self._layouts)}
-        for number, value in enumerate(traced.graph.values):
-            if (place := places.get(number)) is not None:
-                padded = Padded(
-                    jnp.asarray(extents[:, place]), self._layouts[number], tables[place]
-                )
-                arrays[number] = _on_padded(value, arrays, padded)
-            elif value.op:
-                arrays[number] = value.run(arrays)
-        return jax.tree.map(arrays.__getitem__, traced.graph.outputs)
-
-
-def _on_padded(value: Value, arrays: dict[int, jax.Array], stack: Padded) -> jax.Array:
-    """The extents and tables of `stack` have a first axis of 1, or one as long as the batch."""
-    locality = value.locality
-    call = value.bound(arrays)
-    maps = [arrays[n] for n in value.maps]
-    assert locality is not None
-
-    def run(maps: Sequence[jax.Array], extents: jax.Array, tables: Any) -> jax.Array:
-        padded = Padded(extents, stack.layout, tables)
-        if recording_gradients.value and type(locality) is Local:
-            maps = [_harmless(x, padded) if x.shape[:-1] == maps[0].shape[:-1] else x for x in maps]
-        return locality.on_padded(call, maps, value.options, padded)
-
-    with keeping_64_bits([array for array in maps if not isinstance(array, np.ndarray)]):
-        if len(stack.extents) == 1 or len(maps[0]) == 1:
-            return run(maps, *jax.tree.map(lambda a: a[0], (stack.extents, stack.tables)))
-        if jax.tree.leaves(stack.tables):
-            return jax.vmap(run)([x[:, None] for x in maps], stack.extents, stack.tables)[:, 0]
-        # Along each axis, the examples' extents broadcast against a map.
-        extents = jnp.expand_dims(stack.extents.T, range(2, maps[0].ndim + 1))
-        return run(maps, extents, stack.tables)
-
-
-def _harmless(x: jax.Array, padded: Padded) -> jax.Array:
-    """Junk has no cotangent, but 0 times the slope of a root at 0 is NaN."""
-    is_varied = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
-    return padded.masked(x, 0.5) if is_varied and min(x.shape[1:-1]) > 1 else x
-
-
-class PaddedProgram:
-    """A program at the size of `samples[0]`, with room for the tables of the other samples.
-
-    It splits one input over the mesh or, with `one_each`, gives each device an input of its own.
-    """
-
-    def __init__(self, samples: Sequence[Outline], runtime: Runtime, one_each: bool) -> None:
-        self.outline = samples[0]
-        self.one_each = one_each
-        self._runtime = runtime
-        x = self.outline.values[0]
-        devices = runtime.devices
-        self.size = x.shape[1:-1]
-        # Made for one size alone, it needs no masks.
-        self._is_snug = all(sample.values[0].shape == x.shape for sample in samples)
-        self.inputs = len(devices) if one_each else 1
-        self._mesh: Mesh = (
-            make_mesh(batch=len(devices), devices=devices)
-            if one_each
-            else runtime.mesh_for(x.shape)
-        )
-        self._graph = PaddedGraph(samples, {} if one_each else self._mesh.shape)
-        self._x = transfer.padded((self.inputs * x.shape[0], *x.shape[1:]), x.dtype, self._mesh)
-
-    def sizing(self, outline: Outline) -> Sizing | None:
-        """What to tell the program of an input's size. None if it cannot serve that size."""
-        if self._is_snug and outline.values[0].shape[1:-1] != self.size:
+        tree = self._sizing_tree(outline)
+        if any(tables is None for tables in tree["tables"].values()):
             return None
-        return self._graph.sizing(outline)
+        arrays = map(np.asarray, jax.tree.leaves(tree))
+        narrowed = (a.astype(jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays)
+        return {f"<sizing {position}>": array[None] for position, array in enumerate(narrowed)}
 
-    @cached_property
-    def executable(self) -> Executable:
-        weights = self.outline.traced.weights
-        mesh = self._mesh
-        shape = self.outline.values[0].shape
+    def _sizing_tree(self, outline: Outline) -> dict[str, Any]:
+        """The true spatial size of each value that may be padded, and each op's tables."""
+        values = outline.values
+        rank = len(values[0].shape)
+        extents = [v.shape[1:-1] if len(v.shape) == rank else outline.size for v in values]
+        tables = {
+            number: locality.tables(
+                values[number].options, extents[values[number].maps[0]], self._layouts[number]
+            )
+            for number, locality in outline.paddable_ops.items()
+        }
+        return {"extents": np.array(extents, np.int32), "tables": tables}
 
-        def split(weights: Sequence[jax.Array], given: tuple[jax.Array, Sizing]) -> jax.Array:
-            return transfer.pad(self._forward(weights, transfer.trim(given[0], shape), given[1]))
+    def as_problem(self, mesh: Mesh, examples: int) -> Problem:
+        """The problem at the padded size, whose further tensors are a sizing.
 
-        sharding = NamedSharding(mesh, PartitionSpec("batch") if self.one_each else PartitionSpec())
-        sizing = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(
-                a.shape, jax.dtypes.canonicalize_dtype(a.dtype), sharding=sharding
-            ),
-            stacked([self.sizing(self.outline)] * self.inputs),
+        Args:
+            mesh: The mesh to run it on.
+            examples: 1 if the examples of a batch have one size, or else how many there are.
+        """
+        traced = self.largest.traced
+        sizing = self.sizing(self.samples[0])
+        assert sizing is not None
+        structure = jax.tree.structure(self._sizing_tree(self.samples[0]))
+
+        def function(tensors: dict[str, Any], *maps: jax.Array) -> tuple[Any, Any]:
+            tree = jax.tree.unflatten(structure, [tensors[name] for name in sizing])
+
+            def apply(number: int, arrays: Arrays) -> jax.Array:
+                if number not in self._layouts:
+                    return traced.graph.values[number].run(arrays)
+                return self._run_op(number, arrays, tree["extents"], tree["tables"][number])
+
+            return traced.graph.run(maps, traced.constants(tensors).values(), apply)
+
+        specs = {name: Spec((examples, *a.shape[1:]), a.dtype) for name, a in sizing.items()}
+        return replace(
+            traced.problem,
+            function=function,
+            tensors={**traced.problem.tensors, **specs},
+            maps=[spec_of(self.largest.values[number]) for number in traced.graph.inputs],
+            fixed_mesh=mesh,
+            no_graph="it takes the true sizes as inputs",
+            digest=None,
         )
-        with jax.set_mesh(mesh):
-            jitted = jax.jit(on_each_device(split) if self.one_each else split, keep_unused=True)
-        return self._runtime.lower(jitted, (weights.shapes(mesh), (self._x, sizing)), mesh)
 
-    def _forward(self, weights: Sequence[jax.Array], x: jax.Array, sizing: Sizing) -> jax.Array:
-        traced = self.outline.traced
-        if self._is_snug:
-            return traced.graph.run(x, traced.constants(weights))
-        return self._graph.run(weights, [x], sizing)
+    def _run_op(self, number: int, arrays: Arrays, extents: jax.Array, tables: Any) -> jax.Array:
+        """Run one op on padded maps, for every example at its own size."""
+        value = self.largest.values[number]
+        maps = _at_one_size([arrays[source] for source in value.maps])
+        # The true size of the op's first map and of its result: `(examples, 2, spatial axes)`.
+        extents = jnp.stack([extents[:, value.maps[0]], extents[:, number]], axis=1)
 
-    def __call__(self, inputs: Sequence[tuple[np.ndarray, Outline]]) -> list[np.ndarray]:
-        """The results of up to `self.inputs` inputs, whose sizes it must serve."""
-        batch = len(inputs[0][0])
-        mesh = self._mesh
-        padded = transfer.aligned_zeros(self._x.shape, self._x.dtype)
-        for i, (x, _) in enumerate(inputs):
-            padded[i * batch :][tuple(map(slice, x.shape))] = x
-        sizings = [self.sizing(outline) for _, outline in inputs]
-        sizing = stacked(sizings + sizings[-1:] * (self.inputs - len(inputs)))
-        if self.one_each:
-            sizing = jax.tree.map(lambda array: transfer.place(array, mesh), sizing)
-        else:
-            sizing = transfer.replicated(sizing, mesh)
-        weights = self.outline.traced.weights.on(mesh)
-        y = self.executable.compiled(weights, (transfer.place(padded, mesh), sizing))
-        shapes = [outline.output_shape for _, outline in inputs]
-        if not self.one_each:
-            return [transfer.fetch(y, shapes[0])]
-        parts = zip(np.split(transfer.fetch(y), self.inputs), shapes, strict=False)
-        return [part[tuple(map(slice, shape))].copy() for part, shape in parts]
+        def run(maps: Sequence[jax.Array], extents: jax.Array, tables: Any) -> jax.Array:
+            source = Padded(extents[0], self._layouts[number], tables)
+            result = Padded(extents[1], None, None)
+            return self._with_finite_padding(value, arrays, maps, source, result)
+
+        with keeping_64_bits([array for array in maps if not isinstance(array, np.ndarray)]):
+            if len(extents) == 1 or value.shape[0] == 1:
+                return run(maps, *jax.tree.map(lambda array: array[0], (extents, tables)))
+            if jax.tree.leaves(tables):
+                return jax.vmap(run)([x[:, None] for x in maps], extents, tables)[:, 0]
+            # Along each axis, the examples' extents broadcast against a map.
+            by_axis = jnp.moveaxis(extents, 0, -1)
+            return run(maps, jnp.expand_dims(by_axis, range(3, len(value.shape) + 2)), tables)
+
+    def _with_finite_padding(
+        self,
+        value: Value,
+        arrays: Arrays,
+        maps: Sequence[jax.Array],
+        source: Padded,
+        result: Padded,
+    ) -> jax.Array:
+        """Run an op. If it gets a gradient, pointwise functions read padding as `FINITE_FILL`."""
+        locality = value.locality
+        assert locality is not None
+        call = value.bound(arrays)
+        if not self.largest.traced.problem.has_backward:
+            return locality.on_padded(call, maps, value.options, source)
+        if type(locality) is Local:
+            batch = max(map(len, maps))
+            maps = [_finite(x, result) if len(x) == batch else x for x in maps]
+        activation = value.options.get("after")
+        if activation is None:
+            return locality.on_padded(call, maps, value.options, source)
+        y = locality.on_padded(call, maps, {**value.options, "after": None}, source)
+        return activation(_finite(y, result))
 
 
-def stacked(sizings: Sequence[Sizing | None]) -> Sizing:
-    return jax.tree.map(lambda *arrays: np.stack(arrays), *sizings)
+def _finite(x: jax.Array, padded: Padded) -> jax.Array:
+    has_padding = isinstance(x, jax.Array) and max(x.shape[1:-1]) > 1
+    return padded.masked(x, FINITE_FILL) if has_padding and is_float(x.dtype) else x
+
+
+def _at_one_size(maps: Sequence[jax.Array]) -> list[jax.Array]:
+    """Crop the maps that one op reads to their `common_size`. That cuts off only padding."""
+    size = common_size([x.shape[1:-1] for x in maps])
+
+    def cropped(x: jax.Array) -> jax.Array:
+        for axis, extent in enumerate(size, start=1):
+            x = pick(x, axis, np.arange(min(extent, x.shape[axis])))
+        return x
+
+    return list(map(cropped, maps))
+
+
+def common_size(sizes: Sequence[Size]) -> Size:
+    """Along each axis, the least extent that is not broadcast."""
+    return tuple(min((n for n in axis if n > 1), default=1) for axis in zip(*sizes, strict=True))
+
+
+def stacked(sizings: Sequence[Sizing]) -> Sizing:
+    """The sizing of several examples together."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *sizings)

@@ -1,4 +1,4 @@
-"""What a prediction or a training step will take, known from compiling it."""
+"""What a prediction or a training step will take, read from the program that runs it."""
 
 import math
 from collections import Counter
@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxseg._utils.formatting import as_html, as_text, format_shape
+from jaxseg.engine.call import Call
 from jaxseg.engine.memory import format_bytes
-from jaxseg.graph.graph import Graph
-from jaxseg.ops.pointwise import gather
-from jaxseg.sharding.hlo import Collective
+from jaxseg.engine.program import TILES
+from jaxseg.sharding.hlo import Collective, collectives
 from jaxseg.sharding.mesh import format_mesh
 
 
@@ -24,7 +24,7 @@ class Plan:
         bytes_per_device: From the compiler's buffer plan, weights included.
         host_bytes: Activations held on the host between passes, beside the input and the result.
         collectives: For each kind, how many there are and the bytes that they leave on a device.
-        gathers: The ops that are exact but need a whole map on every device.
+        gathers: The ops that are exact but need a whole activation on every device.
         halos: Of the convolutions that need one, how many get it from "xla" and how many "manual".
         recomputed: In training, the share of the convolutions' work that is done more than once.
     """
@@ -42,34 +42,61 @@ class Plan:
     halos: dict[str, int]
     recomputed: float | None = None
 
+    @staticmethod
+    def of(call: Call, output_shape: Sequence[int] | None = None) -> "Plan":
+        """The plan of a call. Default `output_shape`: that of its largest output."""
+        problem = call.workload.problem
+        program = call.program
+        estimate = program.workload.estimate
+        if output_shape is None:
+            output_shape = max(call.output_shapes or call.workload.output_shapes, key=math.prod)
+        reason = program.reason
+        if call.sizing:
+            padded = format_shape(program.workload.problem.size)
+            reason += f". It is padded to {padded}, in a program that other sizes share"
+        # Tiles have many programs, of which the largest stands for all.
+        executables = [program.executable] if program.level == TILES else program.executables
+        return Plan(
+            input_shape=problem.maps[0].shape,
+            output_shape=tuple(output_shape),
+            mesh=dict(program.executable.mesh.shape),
+            strategy=program.strategy,
+            reason=reason,
+            bytes_per_device=program.bytes_per_device,
+            budget=problem.runtime.budget,
+            host_bytes=program.host_bytes,
+            collectives=_totals([c for each in executables for c in collectives(each.measured)]),
+            gathers=tuple(estimate.gathers if estimate else ()),
+            halos=executables[0].halos,
+            recomputed=program.repeated if problem.has_backward else None,
+        )
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     def facts(self) -> list[tuple[str, str]]:
+        """The lines that `jaxseg plan` and a notebook show."""
+        memory = f"{format_bytes(self.bytes_per_device)} per device, of {format_bytes(self.budget)}"
         facts = [
             ("Input", f"{format_shape(self.input_shape[1:-1])}, batch of {self.input_shape[0]}"),
             ("Mesh", format_mesh(self.mesh)),
             ("Strategy", f"{self.strategy}: {self.reason}"),
-            (
-                "Memory",
-                f"{format_bytes(self.bytes_per_device)} per device, of {format_bytes(self.budget)}",
-            ),
+            ("Memory", memory),
         ]
         if self.host_bytes or self.recomputed is not None:
-            facts.append(
-                ("On the host", format_bytes(self.host_bytes) if self.host_bytes else "nothing")
-            )
+            on_host = format_bytes(self.host_bytes) if self.host_bytes else "nothing"
+            facts.append(("On the host", on_host))
         if self.recomputed is not None:
             facts.append(("Recomputed", f"about {self.recomputed:.0%} of the convolutions' work"))
         xla = self.halos["xla"]
         manual = self.halos["manual"]
         routes = f"{xla} convolution(s) get theirs from XLA's partitioner, and {manual} by hand"
         facts.append(("Halos", routes if xla or manual else "none needed"))
-        sent = [
-            f"{c['count']} {kind} ({format_bytes(c['bytes'])})"
-            for kind, c in self.collectives.items()
+        exchanges = [
+            f"{total['count']} {kind} ({format_bytes(total['bytes'])})"
+            for kind, total in self.collectives.items()
         ]
-        facts.append(("Collectives", ", ".join(sent) or "none"))
+        facts.append(("Collectives", ", ".join(exchanges) or "none"))
         return facts + [("Gathers", line) for line in self.gathers]
 
     def __repr__(self) -> str:
@@ -79,15 +106,8 @@ class Plan:
         return as_html(self.facts())
 
 
-def tally(found: Sequence[Collective]) -> dict[str, dict[str, int]]:
-    """Collectives as `Plan` holds them."""
+def _totals(exchanges: Sequence[Collective]) -> dict[str, dict[str, int]]:
     return {
-        kind: {"count": count, "bytes": sum(c.nbytes for c in found if c.kind == kind)}
-        for kind, count in Counter(c.kind for c in found).items()
+        kind: {"count": count, "bytes": sum(c.nbytes for c in exchanges if c.kind == kind)}
+        for kind, count in Counter(c.kind for c in exchanges).items()
     }
-
-
-def gathers_in(graph: Graph) -> tuple[str, ...]:
-    """Why the graph gathers, once for each source line. Tiny maps are not worth a word."""
-    large = (v for v in graph.values if v.op is gather and math.prod(v.shape[1:-1]) > 1024)
-    return tuple(dict.fromkeys(value.options["why"] for value in large))

@@ -1,15 +1,22 @@
-"""A model's ops at one input shape, as a list of values to inspect, rewrite or run in parts."""
+"""A network's ops at one input shape, as a list of values to inspect, rewrite or run in parts.
+
+Each value has a number, which is its place in the list. `relu(conv(x, weight))` has four: the input
+`x`, the constant `weight`, the convolution of values 0 and 1, and the activation of value 2.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxseg.graph.locality import Call, Keywords, Local, Locality, Reduction
+from jaxseg.graph.locality import BoundOp, Keywords, Local, Locality, Reduction
 from jaxseg.graph.placeholder import Placeholder
+
+# The arrays of some values, by their numbers.
+Arrays = dict[int, Any]
 
 
 def history(outputs: Any) -> list[Placeholder]:
@@ -26,9 +33,9 @@ def history(outputs: Any) -> list[Placeholder]:
 
 @dataclass(frozen=True)
 class Value:
-    """One value. It is `op(*args, **options)`, where `args` holds other values' numbers.
+    """The result of `op(*args, **options)`, where `args` holds other values' numbers.
 
-    The input and constants have no op.
+    Inputs and constants have no op.
     """
 
     shape: tuple[int, ...]
@@ -47,7 +54,7 @@ class Value:
 
     @property
     def locality(self) -> Locality | None:
-        """How its op works on tiles."""
+        """How its op works on tiles and on padded maps. None if the op needs its inputs whole."""
         return getattr(self.op, "locality", None)
 
     @property
@@ -56,16 +63,17 @@ class Value:
 
     @property
     def slides(self) -> bool:
+        """Whether its op slides a stencil over its input, as a convolution or a pool does."""
         return isinstance(self.locality, Local) and self.locality.slides
 
     @property
     def maps(self) -> list[int]:
-        """The inputs that an op with a locality reads by rows."""
+        """The inputs that an op with a locality reads by rows: those in its first argument."""
         return list(jax.tree.leaves(self.args[:1]))
 
     @property
     def others(self) -> list[int]:
-        """The inputs that it reads whole."""
+        """The inputs that such an op reads whole, such as weights."""
         return list(jax.tree.leaves(self.args[1:]))
 
     def run(self, arrays: Mapping[int, jax.Array]) -> jax.Array:
@@ -73,11 +81,11 @@ class Value:
         assert self.op is not None
         return self.op(*jax.tree.map(arrays.__getitem__, self.args), **self.options)
 
-    def bound(self, arrays: Mapping[int, jax.Array]) -> Call:
+    def bound(self, arrays: Mapping[int, jax.Array]) -> BoundOp:
         """The op as a function of its maps and options. `arrays` has its other inputs."""
         op = self.op
-        structure = jax.tree.structure(self.args[0])
         assert op is not None
+        structure = jax.tree.structure(self.args[0])
         others = jax.tree.map(arrays.__getitem__, self.args[1:])
 
         def call(maps: Sequence[jax.Array], options: Keywords) -> jax.Array:
@@ -88,38 +96,74 @@ class Value:
 
 @dataclass(frozen=True)
 class Graph:
-    """Value 0 is the input, then come the constants, then the ops in order.
+    """The inputs come first in `values`, then the constants, and then the ops in order.
 
-    `inputs` may name more values without an op, such as labels, that are read as the input is.
+    Attributes:
+        outputs: A tree of the numbers of the values that the network gives.
+        inputs: The numbers of the maps that it takes. The first is the image.
+        constants: The numbers of the arrays that depend on no input, such as weights.
     """
 
     values: tuple[Value, ...]
     outputs: Any
-    inputs: tuple[int, ...] = (0,)
+    inputs: range
+    constants: range
 
     @property
     def results(self) -> list[int]:
-        """The values in `outputs`."""
+        """The numbers in `outputs`."""
         return jax.tree.leaves(self.outputs)
 
     @staticmethod
-    def of(x: Placeholder, outputs: Any) -> tuple["Graph", list[Any]]:
-        """The graph that leads from `x` to `outputs`, and the constants that it takes."""
-        nodes = [node for node in history(outputs) if node is not x]
+    def of(inputs: Sequence[Placeholder], outputs: Any) -> tuple["Graph", list[Any]]:
+        """The graph that leads from some placeholders to others, and its constants' arrays."""
+        nodes = [node for node in history(outputs) if node.op]
         leaves = jax.tree.leaves([outputs, [node.args for node in nodes]])
         constants = list({id(a): a for a in leaves if not isinstance(a, Placeholder)}.values())
-        numbers = {id(value): i for i, value in enumerate([x, *constants, *nodes])}
+        sources = [*inputs, *constants]
+        numbers = {id(value): number for number, value in enumerate([*sources, *nodes])}
 
         def numbered(tree: Any) -> Any:
             return jax.tree.map(lambda value: numbers[id(value)], tree)
 
-        values = [Value(tuple(value.shape), value.dtype) for value in (x, *constants)]
+        values = [Value(tuple(source.shape), source.dtype) for source in sources]
         values += [Value(n.shape, n.dtype, n.op, numbered(n.args), n.options) for n in nodes]
-        return Graph(tuple(values), numbered(outputs)), constants
+        graph = Graph(
+            tuple(values),
+            numbered(outputs),
+            inputs=range(len(inputs)),
+            constants=range(len(inputs), len(sources)),
+        )
+        return graph, constants
 
-    def run(self, x: Any, constants: Sequence[Any]) -> Any:
-        """Compute the outputs."""
-        arrays = dict(enumerate([x, *constants]))
-        for number in range(len(arrays), len(self.values)):
-            arrays[number] = self.values[number].run(arrays)
+    def run(
+        self,
+        inputs: Sequence[Any],
+        constants: Iterable[Any],
+        apply: Callable[[int, Arrays], jax.Array] | None = None,
+    ) -> Any:
+        """Compute the outputs. `evaluate` describes `apply`."""
+        arrays = dict(enumerate([*inputs, *constants]))
+        arrays = self.evaluate(arrays, range(len(arrays), len(self.values)), apply)
         return jax.tree.map(arrays.__getitem__, self.outputs)
+
+    def evaluate(
+        self,
+        arrays: Mapping[int, Any],
+        numbers: Iterable[int],
+        apply: Callable[[int, Arrays], jax.Array] | None = None,
+    ) -> Arrays:
+        """Compute some of the values. Every walk that runs a graph is this one.
+
+        Args:
+            arrays: The values that are known already.
+            numbers: The values to compute, in order.
+            apply: Computes one value from its number and the arrays so far. Default: its own op.
+
+        Returns:
+            The known arrays, together with the new ones.
+        """
+        arrays = dict(arrays)
+        for number in numbers:
+            arrays[number] = apply(number, arrays) if apply else self.values[number].run(arrays)
+        return arrays

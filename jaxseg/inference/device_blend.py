@@ -8,7 +8,6 @@ holds some of the classes of every open slab, so wherever a window lies, adding 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -18,9 +17,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxseg._utils.arithmetic import ceil_div
-from jaxseg.engine.runtime import Executable, Runtime
-from jaxseg.inference.snapshot import Decision
-from jaxseg.inference.whole import WholeProgram
+from jaxseg.engine.executable import Executable, compile_sharded
+from jaxseg.engine.problem import Spec
+from jaxseg.engine.runtime import Runtime
+from jaxseg.inference.runner import Decision, NetworkRunner, WholeNetwork
 from jaxseg.sharding import transfer
 
 # The weighted sum of the outputs, and the sum of the weights.
@@ -43,7 +43,7 @@ class _Steps:
 
     @property
     def classes(self) -> int:
-        """With those that even out the devices' shares."""
+        """The network's classes, padded until they divide among the devices."""
         return self.outputs.shape[-1] + -self.outputs.shape[-1] % self.mesh.size
 
     def by_class(self, axis: int) -> NamedSharding:
@@ -52,9 +52,8 @@ class _Steps:
     def blank(self) -> Slab:
         return jnp.zeros((*self.shape, self.classes), "f4"), jnp.zeros((*self.shape, 1), "f4")
 
-    def exchange(self, placed: jax.Array) -> jax.Array:
-        """From a window for each device to some classes of every window."""
-        y = transfer.trim(placed, self.outputs.shape)
+    def exchange(self, y: jax.Array) -> jax.Array:
+        """Each device comes with a window, and leaves with some classes of every window."""
         return jnp.pad(y, [*[(0, 0)] * (y.ndim - 1), (0, self.classes - y.shape[-1])])
 
     def add(
@@ -86,44 +85,50 @@ class _Steps:
         return jnp.moveaxis(result, -1, 0)
 
 
-@lru_cache(maxsize=16)
-def _lowered(steps: _Steps, runtime: Runtime) -> dict[str, Executable]:
+def _compiled(steps: _Steps, runtime: Runtime) -> dict[str, Executable]:
+    """The program of each step, by its name."""
     mesh = steps.mesh
     outputs = steps.outputs
     dims = len(steps.size)
     whole = NamedSharding(mesh, PartitionSpec())
 
-    def lower(function: Callable[..., Any], out: Any, *arguments: Any, **how: Any) -> Executable:
-        return runtime.lower(jax.jit(function, out_shardings=out, **how), arguments, mesh)
+    def compile(step: Callable[..., Any], results: Any, *arguments: Any, **how: Any) -> Executable:
+        return compile_sharded(step, arguments, runtime, mesh, out_shardings=results, **how)
 
-    def array(shape: Sequence[int], dtype: Any, sharding: NamedSharding = whole) -> Any:
-        return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=sharding)
-
-    held = (steps.by_class(dims), whole)
-    shared_out = steps.by_class(outputs.ndim - 1)
-    slab = array((*steps.shape, steps.classes), "f4", held[0]), array((*steps.shape, 1), "f4")
-    y = array((*outputs.shape[:-1], steps.classes), "f4", shared_out)
-    places = array((outputs.shape[0], dims), "i4"), array((2,), "i4")
+    slab_shardings = steps.by_class(dims), whole
+    total = Spec((*steps.shape, steps.classes), "f4", sharding=slab_shardings[0])
+    slab = total, Spec((*steps.shape, 1), "f4")
+    y = Spec((*outputs.shape[:-1], steps.classes), "f4", sharding=steps.by_class(outputs.ndim - 1))
+    weights = Spec(steps.size, "f4")
+    places = Spec((outputs.shape[0], dims), "i4"), Spec((2,), "i4")
     programs = {
-        "blank": lower(steps.blank, held),
-        "add": lower(steps.add, held, slab, y, array(steps.size, "f4"), *places, donate_argnums=0),
-        "finish": lower(steps.finish, whole if steps.rule else steps.by_class(0), slab),
+        "blank": compile(steps.blank, slab_shardings),
+        "add": compile(steps.add, slab_shardings, slab, y, weights, *places, donate_argnums=0),
+        "finish": compile(steps.finish, whole if steps.rule else steps.by_class(0), slab),
     }
     if mesh.size > 1:
-        placed = transfer.padded(outputs.shape, outputs.dtype, mesh)
-        programs["exchange"] = lower(steps.exchange, shared_out, placed)
+        programs["exchange"] = compile(
+            steps.exchange, y.sharding, transfer.split_spec(outputs, mesh)
+        )
     return programs
 
 
 class DeviceBlend:
-    """The blend of a `network`'s outputs over an `extent`.
+    """The blend of a network's outputs on many windows.
 
-    `groups` has the corners of each batch's windows, sorted, and `weights` a window's shape.
+    Args:
+        runner: It keeps the programs.
+        network: Gives the outputs for a batch of windows.
+        groups: The corners of each batch's windows, sorted.
+        weights: How much each pixel of a window counts.
+        extent: The spatial size of the result.
+        rule: What to make of the blended logits before they leave the devices.
     """
 
     def __init__(
         self,
-        network: WholeProgram,
+        runner: NetworkRunner,
+        network: WholeNetwork,
         groups: Sequence[np.ndarray],
         weights: np.ndarray,
         extent: Sequence[int],
@@ -133,11 +138,12 @@ class DeviceBlend:
         self._groups = groups
         self._weights = weights
         self._extent = tuple(map(int, extent))
-        self._mesh = network.executable.mesh
+        self._mesh = network.program.executable.mesh
         self._thickness = ceil_div(len(weights), _SLABS_A_WINDOW)
         shape = (self._thickness, *(n + -n % _ROUND for n in self._extent[1:]))
-        self._steps = _Steps(self._mesh, network.output, weights.shape, shape, rule)
-        self._programs = _lowered(self._steps, network.runtime)
+        steps = _Steps(self._mesh, network.output, weights.shape, shape, rule)
+        self._steps = steps
+        self._programs = runner.engine.cache.get(steps, lambda: _compiled(steps, runner.runtime))
 
     def _reached(self, corners: np.ndarray) -> range:
         """The slabs from the first that some windows lie in to the last."""
@@ -146,17 +152,17 @@ class DeviceBlend:
 
     @property
     def bytes_per_device(self) -> int:
-        """With the network, and with finished slabs on their way to the host."""
+        """The most that a device holds: the network, the open slabs, and those that leave."""
         steps = self._steps
         most = max(len(self._reached(corners)) for corners in self._groups)
         (result,) = jax.tree.leaves(self._programs["finish"].lowered.out_info)
         leaving = result.size * result.dtype.itemsize // (1 if steps.rule else self._mesh.size)
         slab = 4 * math.prod(steps.shape) * (steps.classes // self._mesh.size + 1)
         step = max(program.bytes_per_device for program in self._programs.values())
-        return self._network.bytes_per_device + most * (slab + leaving) + step
+        return self._network.program.bytes_per_device + most * (slab + leaving) + step
 
     def blend(self, batches: Iterable[np.ndarray]) -> np.ndarray:
-        """`(*extent, channels)`. The host cuts batches and takes slabs as the devices work."""
+        """Give `(*extent, channels)`. The host cuts batches and takes slabs as the devices work."""
         run = {name: program.compiled for name, program in self._programs.items()}
         (kind,) = jax.tree.leaves(self._programs["finish"].lowered.out_info)
         channels = kind.shape[0] if self._steps.rule else self._network.output.shape[-1]
@@ -166,14 +172,14 @@ class DeviceBlend:
         finished: dict[int, jax.Array] = {}
         still_open = [*(self._reached(corners).start for corners in self._groups[1:]), math.inf]
         for batch, corners, first_open in zip(batches, self._groups, still_open, strict=True):
-            x = transfer.place(batch, self._mesh)
+            x = transfer.OnMesh(transfer.place(batch, self._mesh), batch.shape)
             jax.block_until_ready((slabs, finished))
-            y = self._network.on_devices(x)
-            y = run["exchange"](y) if "exchange" in run else y
+            outputs = self._network.start(x)
+            y = run["exchange"](outputs) if "exchange" in run else outputs.data
             for number in self._reached(corners):
                 places = transfer.replicated(self._places(corners, number), self._mesh)
                 slabs[number] = run["add"](slabs.get(number) or run["blank"](), y, weights, *places)
-            del y
+            del y, outputs
             self._collect(finished, result)
             finished = {n: run["finish"](slabs.pop(n)) for n in list(slabs) if n < first_open}
         self._collect(finished, result)

@@ -21,8 +21,7 @@ from jaxseg.inference.prepare import Intake
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import Case
 from jaxseg.io.sources import source_files
-from jaxseg.models.base import named_weights
-from jaxseg.models.identity import network_digest
+from jaxseg.models.base import named_weights, network_digest
 
 FOLDER = ".jaxseg-records"
 

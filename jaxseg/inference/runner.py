@@ -1,38 +1,81 @@
-"""Running a network on arrays of any size."""
+"""Running a model on arrays of any size, by stating each input to the engine as a problem."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import lru_cache, partial
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
+from jaxseg._utils.digests import digest
 from jaxseg._utils.formatting import format_shape
 from jaxseg._utils.lazy_array import Pixels
-from jaxseg.engine.flips import UNFLIPPED, Flips
+from jaxseg.aten.io_structure import joined_inputs, split_inputs
+from jaxseg.engine.cache import TABLES
+from jaxseg.engine.call import Call, forward_side_by_side
+from jaxseg.engine.engine import Engine
+from jaxseg.engine.flips import UNFLIPPED, Flips, averaged_over_flips
 from jaxseg.engine.memory import explaining_exhaustion, format_bytes
 from jaxseg.engine.plan import Plan
+from jaxseg.engine.problem import Problem, Spec, Tensors, spec_of
+from jaxseg.engine.program import Program
 from jaxseg.engine.runtime import Runtime
-from jaxseg.engine.sharing import SharedPrograms
-from jaxseg.engine.tiled.compiled_pass import Progress, Sink, TiledProgram
+from jaxseg.engine.tiled.program import Progress, Sink, TiledProgram
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference import kept
-from jaxseg.inference.several import SeveralRunner
-from jaxseg.inference.snapshot import Decision, Snapshot
-from jaxseg.inference.strategy import Choice, Workload, choose, whole_if_it_fits
-from jaxseg.inference.whole import WholeProgram
 from jaxseg.models.base import Model, Outputs
+from jaxseg.models.edits import stored_graph_digest
+from jaxseg.models.functional import FunctionalModel
+from jaxseg.ops.pointwise import cast, pointwise
+from jaxseg.sharding import transfer
 from jaxseg.sharding.mesh import Layout
 
-_FLOAT32 = np.dtype(np.float32)
+# What is done with each position's logits on the devices, such as taking the argmax.
+Decision = Callable[[jax.Array], jax.Array] | None
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """What is asked of the network.
+
+    Attributes:
+        every_output: All its outputs by name. Otherwise only the logits that make the mask.
+        rule: What to do with those logits.
+        flips: The flips of the input to average over.
+        chunks: The grid of the file that the result is streamed to, if it is.
+    """
+
+    every_output: bool = False
+    rule: Decision = None
+    flips: Flips = UNFLIPPED
+    chunks: tuple[int, ...] | None = None
+
+
+_LOGITS = _Wanted()
+
+
+@dataclass(frozen=True)
+class WholeNetwork:
+    """A whole program for one shape of input, with its weights on the devices."""
+
+    program: Program
+    weights: Tensors
+    output: Spec
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self.start(x))
+
+    def start(self, x: np.ndarray | transfer.OnMesh) -> transfer.OnMesh:
+        """Run it, and leave the result on the devices."""
+        return self.program.forward(self.weights, x)[0]
 
 
 class NetworkRunner:
-    """A model on its devices. `Predictor` adds the recipe."""
+    """A snapshot of a model in eval mode, on its devices. `Predictor` describes the arguments."""
 
     def __init__(
         self,
@@ -43,78 +86,60 @@ class NetworkRunner:
         precision: str = "float32",
         halos: str = "auto",
     ) -> None:
-        self._runtime = Runtime(mesh, memory, precision, halos)
-        self._snapshot = Snapshot(model, self._runtime)
-        self.model: Any = self._snapshot.model
+        self.runtime = Runtime(mesh, memory, precision, halos)
+        self._network = FunctionalModel(model, "Predictor", modes=[False])
+        self.model: Any = nnx.clone(model)
+        self.model.eval()
         self.precision = precision
-        self.devices = self._runtime.devices
-        self._workloads = lru_cache(maxsize=64)(self._new_workload)
-        self._choose = lru_cache(maxsize=32)(choose)
-        self._kept = lru_cache(maxsize=32)(kept.find)
-        self._to_run = lru_cache(maxsize=32)(self._chosen_and_kept)
-        self._shared = SharedPrograms(self._runtime)
-        self._several = SeveralRunner(self._snapshot)
+        self.devices = self.runtime.devices
+        self.engine = Engine()
+        # They go to the devices only when a program runs, so described GPUs can be planned for.
+        self._weights = self._network.tensors_of(self.model)
+        self._weights_mesh: Mesh | None = None
         self._told_of_padding = False
 
-    def logits(self, x: ArrayLike, *others: ArrayLike) -> Any:
-        """The network's output for its input, `(*spatial, channels)` with or without a batch.
-
-        A model that was converted with several inputs or outputs takes or gives them all.
-        """
-        return self.outputs(x, *others).nested()
-
     def outputs(self, x: ArrayLike, *others: ArrayLike) -> Outputs:
-        """`logits`, by name. Not public."""
-        if not (others or getattr(self.model, "has_several", False)):
-            return Outputs.of(self.decide(x, None))
-        inputs = [x := _floats(x), *map(np.asarray, others)]
-        has_batch = len(self._batched(x.shape)) == x.ndim
-        with self.explaining_exhaustion():
-            found = self._several(inputs if has_batch else [each[None] for each in inputs])
-        return found if has_batch else found.each(lambda y: y[0] if y.ndim else y)
-
-    def plan(self, shape: Sequence[int]) -> Plan:
-        """How `logits` would run an input of this shape. It compiles, but runs nothing."""
-        return self._choice(shape).plan
-
-    def lower(self, shape: Sequence[int]) -> jax.stages.Lowered:
-        """The program that `logits` runs. Of several, the one that needs most memory."""
-        return self._choice(shape).program.executable.lowered
+        """Every output, for inputs that are channels-last, with a batch axis or without."""
+        wanted = self._everything(len(others))
+        result = self._run([x, *others], wanted)
+        return result if wanted.every_output else Outputs.of(result)
 
     def decide(self, x: ArrayLike, rule: Decision) -> np.ndarray:
-        """`logits`, with `rule` applied to each position on the devices. Not public."""
-        x = _floats(x)
-        shape = self._batched(x.shape)
-        with self.explaining_exhaustion():
-            y = self._run(x.reshape(shape), rule)
-        return y if len(shape) == x.ndim else y[0]
+        """The logits that make the mask, after any `rule` has been applied to each position."""
+        return self._run([x], _Wanted(rule=rule))
 
     def decide_later(
         self, batches: Sequence[np.ndarray], rule: Decision
     ) -> list[Callable[[], np.ndarray]]:
-        """For each small float32 batch, a call of `decide` to be made once. Not public.
+        """For each small float32 batch, a call of `decide` to be made once.
 
         Knowing all the sizes saves compiling, and lets each device take a batch of its own.
         """
-        waiting: dict[int, Workload] = {}
+        waiting: dict[int, Problem] = {}
         done: dict[int, np.ndarray] = {}
         for i, x in enumerate(batches):
             with suppress(JaxsegError):  # Its own call will raise it.
-                workload = self._workload(self._batched(x.shape), x.dtype, rule)
-                if workload.x.shape == x.shape and workload.outline:
-                    waiting[i] = workload
+                problem = self.problem_at(x.shape, _Wanted(rule=rule))
+                if problem.maps[0].shape == x.shape:
+                    waiting[i] = problem
 
         def run_with_others(first: int) -> None:
-            workload = waiting.pop(first)
-            program = self._shared.find(workload, list(waiting.values()))
-            if program is None:
-                done[first] = self._choose(workload).program(batches[first])
+            call = self.engine.call(waiting.pop(first), upcoming=list(waiting.values()))
+            if call.lanes == 1:
+                done[first] = self._forward(call, [batches[first]])
                 return
-            served = (i for i, other in waiting.items() if program.sizing(other.outline))
-            others = list(itertools.islice(served, program.inputs - 1))
-            inputs = [(batches[i], waiting.pop(i).outline) for i in others]
-            results = program([(batches[first], workload.outline), *inputs])
-            done.update(zip([first, *others], results, strict=True))
+            calls = {first: call}
+            for i in list(waiting):
+                if len(calls) < call.lanes and (
+                    beside := self.engine.call_beside(call, waiting[i])
+                ):
+                    calls[i] = beside
+                    del waiting[i]
+            inputs = [[batches[i]] for i in calls]
+            results = forward_side_by_side(
+                list(calls.values()), self._weights_for(call.program), inputs
+            )
+            done.update(zip(calls, results, strict=True))
 
         def result(i: int) -> np.ndarray:
             if i in waiting:
@@ -124,66 +149,86 @@ class NetworkRunner:
 
         return [partial(result, i) for i in range(len(batches))]
 
+    def stream(
+        self, source: Pixels, sink: Sink, rule: Decision, progress: Progress | None = None
+    ) -> None:
+        """As `decide`, but neither the input nor the result is ever held whole."""
+        problem = self.problem_at((1, *source.shape), _Wanted(rule=rule, chunks=tuple(sink.chunks)))
+        with self.explaining_exhaustion():
+            program = self.engine.call(problem).program
+            assert isinstance(program, TiledProgram)
+            program.stream(self._weights_for(program), source, sink, progress)
+
+    def call_at(self, shape: Sequence[int], *other_shapes: Sequence[int]) -> Call:
+        """The call that `outputs` would make for inputs of these shapes."""
+        inputs = self._input_specs(shape, other_shapes)
+        return self.engine.call(self._problem(inputs, self._everything(len(inputs) - 1)))
+
+    def plan(self, shape: Sequence[int], *other_shapes: Sequence[int]) -> Plan:
+        """The plan of that call. Its output is the one that makes the mask."""
+        logits = self._problem(self._input_specs(shape, other_shapes), _LOGITS)
+        return Plan.of(self.call_at(shape, *other_shapes), self.engine.output_shapes(logits)[0])
+
     def output_size(self, shape: Sequence[int], rule: Decision = None) -> tuple[int, ...]:
-        """The spatial size that `decide` would give. It compiles nothing. Not public."""
-        workload = self._workload(self._batched(shape), _FLOAT32, rule)
-        if program := self._kept(workload):
-            return program.output_shape[1:-1]
-        # After the first size, the outline is the graph that is likely to be needed.
-        may_share = self._shared.met and self._snapshot.has_graph and not workload.is_compiled
-        return (workload.outline if may_share else workload).output_shape[1:-1]
+        """The spatial size that `decide` would give. It compiles nothing."""
+        return self.engine.output_shapes(self.problem_at(shape, _Wanted(rule=rule)))[0][1:-1]
 
     def fits_whole(self, shape: Sequence[int]) -> bool:
-        """Whether `logits` needs no tiles. It compiles only if in doubt. Not public."""
-        workload = self._workload(self._batched(shape), _FLOAT32, None)
-        return workload.is_roomy(self._runtime.budget) or bool(whole_if_it_fits(workload))
+        """Whether `decide` needs no tiles. It compiles only if that is in doubt."""
+        return self.engine.choice(self.problem_at(shape)).fits_whole()
 
-    def whole_program(self, shape: Sequence[int], mirrors: Flips) -> WholeProgram | None:
-        """The one program for the mean logits over some mirror images, if any fits. Not public."""
-        workload = self._workload(self._batched(shape), _FLOAT32, None, mirrors)
-        return whole_if_it_fits(workload) if workload.x.shape == tuple(shape) else None
+    def whole_network(self, shape: Sequence[int], flips: Flips) -> WholeNetwork | None:
+        """The one program for the mean logits over some flips of a batch, if any fits."""
+        problem = self.problem_at(shape, _Wanted(flips=flips))
+        if problem.maps[0].shape != tuple(shape):
+            return None
+        program = self.engine.choice(problem).whole_program()
+        if program is None:
+            return None
+        output = Spec(program.workload.output_shapes[0], np.float32)
+        return WholeNetwork(program, self._weights_for(program), output)
 
     def explaining_exhaustion(self) -> AbstractContextManager[None]:
-        """Turn running out of memory into advice. Not public."""
-        smaller = format_bytes(self._runtime.budget * 0.6).replace(" ", "")
+        """Turn running out of memory into advice."""
+        smaller = format_bytes(self.runtime.budget * 0.6).replace(" ", "")
         return explaining_exhaustion(
             f"Other programs may be using some. Try --memory {smaller} (in Python, "
             f'memory="{smaller}"), which gives the same answer, or use more devices.'
         )
 
-    def stream(
-        self, source: Pixels, sink: Sink, rule: Decision, progress: Progress | None = None
-    ) -> None:
-        """`decide`, never holding all of the input or the result. Not public."""
-        workload = self._workload(self._batched((1, *source.shape)), _FLOAT32, rule)
+    def _everything(self, other_inputs: int) -> _Wanted:
+        """A model's only output comes from the same program as `decide` uses."""
+        return _Wanted(every_output=bool(other_inputs or getattr(self.model, "has_several", False)))
+
+    def _run(self, arrays: Sequence[ArrayLike], wanted: _Wanted) -> Any:
+        inputs = _network_inputs(arrays)
+        has_batch = len(self._batched(inputs[0].shape)) == inputs[0].ndim
+        if not has_batch:
+            inputs = [x[None] for x in inputs]
+        specs = list(map(spec_of, inputs))
+        fitted = self._fitted(specs)
         with self.explaining_exhaustion():
-            program = self._choose(workload, tuple(sink.chunks)).program
-            assert isinstance(program, TiledProgram)
-            program.stream(source, sink, progress)
+            call = self.engine.call(self._problem(specs, wanted))
+            if fitted == specs:
+                result = self._forward(call, inputs)
+            else:
+                result = _in_batches(partial(self._forward, call), inputs, fitted)
+        return result if has_batch else jax.tree.map(lambda y: y[0] if y.ndim else y, result)
 
-    def _choice(self, shape: Sequence[int]) -> Choice:
-        return self._choose(self._workload(self._batched(shape), _FLOAT32, None))
+    def _forward(self, call: Call, inputs: Sequence[np.ndarray]) -> Any:
+        others, maps = split_inputs(inputs)
+        return transfer.to_host(call.forward(self._weights_for(call.program) | others, *maps)[0])
 
-    def _chosen_and_kept(self, workload: Workload) -> Choice:
-        choice = self._choose(workload)
-        if isinstance(choice.program, WholeProgram):
-            kept.keep(workload, choice.program)
-        return choice
-
-    def _run(self, x: np.ndarray, rule: Decision) -> np.ndarray:
-        workload = self._workload(x.shape, x.dtype, rule)
-        size = workload.x.shape[0]
-        program: Callable[[np.ndarray], np.ndarray] | None = self._kept(workload)
-        if not program and size == len(x) and (shared := self._shared.find(workload)):
-            return shared([(x, workload.outline)])[0]
-        program = program or self._to_run(workload).program
-        if size == len(x):
-            return program(x)
-        # The graph holds only for batches of another size.
-        batches = (np.arange(first, first + size) % len(x) for first in range(0, len(x), size))
-        return np.concatenate([program(x[rows]) for rows in batches])[: len(x)]
+    def _weights_for(self, program: Program) -> Tensors:
+        """The weights on a program's mesh. Meshes over the same devices share their buffers."""
+        mesh = program.executables[0].mesh
+        if mesh != self._weights_mesh:
+            self._weights = transfer.replicated(self._weights, mesh)
+            self._weights_mesh = mesh
+        return self._weights
 
     def _batched(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """An image's shape, with a batch axis. It is refused if the model cannot take it."""
         shape = tuple(int(extent) for extent in shape)
         dims = getattr(self.model, "spatial_dims", None)
         shape = (1, *shape) if len(shape) == (dims or 2) + 1 else shape
@@ -196,28 +241,125 @@ class NetworkRunner:
             self.model.check_input(shape)
         return shape
 
-    def _workload(
-        self, shape: tuple[int, ...], dtype: np.dtype, rule: Decision, mirrors: Flips = UNFLIPPED
-    ) -> Workload:
-        return self._workloads(shape, dtype, rule, mirrors)
+    def _input_specs(
+        self, shape: Sequence[int], other_shapes: Sequence[Sequence[int]]
+    ) -> list[Spec]:
+        """Further inputs that are not given have the shapes that the model takes."""
+        image = Spec(self._batched(shape), np.float32)
+        own = self.model.other_inputs(image.shape[:-1]) if isinstance(self.model, Model) else []
+        if not other_shapes:
+            return [image, *own]
+        batch = () if len(shape) == image.ndim else (1,)
+        dtypes = [other.dtype for other in own] + [np.float32] * len(other_shapes)
+        pairs = zip(other_shapes, dtypes, strict=False)
+        return [image, *(Spec((*batch, *other), dtype) for other, dtype in pairs)]
 
-    def _new_workload(
-        self, shape: tuple[int, ...], dtype: np.dtype, rule: Decision, mirrors: Flips
-    ) -> Workload:
-        if isinstance(self.model, Model):
-            fitted = self.model.fit_size(shape[1:-1])
-            if fitted != shape[1:-1] and not self._told_of_padding:
-                self._told_of_padding = True
-                notice(
-                    f"{self.model.why_padded(shape[1:-1])} Such inputs are padded with zeros at "
-                    f"the end, here to {format_shape(fitted)}, and the result is cropped."
-                )
-            shape = (self.model.fit_batch(shape[0], fitted), *shape[1:])
-        return Workload(self._snapshot, jax.ShapeDtypeStruct(shape, dtype), rule, mirrors)
+    def _fitted(self, inputs: list[Spec]) -> list[Spec]:
+        """The inputs in a batch of a size that the model's graph holds for."""
+        if not isinstance(self.model, Model):
+            return inputs
+        image, *others = inputs
+        batch, *size, channels = image.shape
+        padded = self.model.fit_size(size)
+        if padded != tuple(size) and not self._told_of_padding:
+            self._told_of_padding = True
+            notice(
+                f"{self.model.why_padded(size)} Such inputs are padded with zeros at the end, here "
+                f"to {format_shape(padded)}, and the result is cropped."
+            )
+        fitted = self.model.fit_batch(batch, padded)
+        own = self.model.other_inputs((batch, *size))
+        if fitted == batch or [x.shape for x in others] != [x.shape for x in own]:
+            return inputs
+        pairs = zip(self.model.other_inputs((fitted, *size)), others, strict=True)
+        others = [Spec(wanted.shape, x.dtype) for wanted, x in pairs]
+        return [Spec((fitted, *size, channels), image.dtype), *others]
+
+    def problem_at(self, shape: Sequence[int], wanted: _Wanted = _LOGITS) -> Problem:
+        """The engine's problem for one float32 image of this shape."""
+        return self._problem([Spec(self._batched(shape), np.float32)], wanted)
+
+    def _problem(self, inputs: list[Spec], wanted: _Wanted) -> Problem:
+        key = "problem", tuple(inputs), wanted
+        return self.engine.cache.get(key, partial(self._new_problem, inputs, wanted), TABLES)
+
+    def _new_problem(self, inputs: list[Spec], wanted: _Wanted) -> Problem:
+        others, maps = split_inputs(self._fitted(inputs))
+
+        def function(tensors: dict[str, Any], *maps: jax.Array) -> tuple[Any, tuple[()]]:
+            arguments = joined_inputs(tensors, maps, len(inputs))
+            outputs, _ = self._network.apply(tensors, arguments, False, self.runtime.dtype)
+            dtype = maps[0].dtype
+            if wanted.every_output:
+                named = replace(outputs, heads=[])
+                return named.each(lambda y: cast(y, dtype) if _is_16_bits(y) else y), ()
+            return pointwise(outputs.heads[:1], fn=partial(_decided, wanted.rule, dtype)), ()
+
+        is_data = self._stored_graph and (wanted.rule is None or is_dataclass(wanted.rule))
+        problem = Problem(
+            name=(wanted.every_output, wanted.rule),
+            function=function,
+            runtime=self.runtime,
+            tensors=self._weight_specs | others,
+            maps=maps,
+            chunks=wanted.chunks,
+            no_graph=self._network.no_graph,
+            digest=digest([self._stored_graph, repr(wanted)]) if is_data else None,
+        )
+        return averaged_over_flips(problem, wanted.flips)
+
+    @cached_property
+    def _weight_specs(self) -> dict[str, Spec]:
+        return {name: spec_of(array) for name, array in self._weights.items()}
+
+    @cached_property
+    def _stored_graph(self) -> str | None:
+        return stored_graph_digest(self.model) if self.runtime.disk_cache else None
 
 
-def _floats(given: ArrayLike) -> np.ndarray:
-    x = np.asarray(given)
-    if x.dtype.kind not in "fiubV":
-        raise JaxsegError(f"The network takes real numbers, not {x.dtype}.")
-    return x if x.dtype == np.float64 and jax.enable_x64.value else np.asarray(x, np.float32)
+def gathers(model: nnx.Module, shape: Sequence[int]) -> list[str]:
+    """The ops that have to gather, for an input of `(batch, *spatial, channels)`."""
+    # Nothing is compiled, so neither the devices nor the budget matter.
+    runner = NetworkRunner(model, jax.local_devices()[:1], memory="1TiB", precision="tf32")
+    runner._told_of_padding = True
+    problem = runner._problem(runner._input_specs(shape, ()), _LOGITS)
+    estimate = runner.engine.workload(problem).estimate
+    return estimate.gathers if estimate else []
+
+
+def _decided(rule: Decision, dtype: np.dtype, logits: jax.Array) -> jax.Array:
+    return rule(logits.astype(dtype)) if rule else logits.astype(dtype)
+
+
+def _is_16_bits(y: jax.Array) -> bool:
+    return y.dtype.name in ("bfloat16", "float16")
+
+
+def _network_inputs(arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
+    """The image as floats. Further inputs are floats of the same type, int32 or bool."""
+    x, *others = map(np.asarray, arrays)
+    for array in (x, *others):
+        if array.dtype.kind not in "fiubV":
+            raise JaxsegError(f"The network takes real numbers, not {array.dtype}.")
+    floats = np.float64 if x.dtype == np.float64 and jax.enable_x64.value else np.float32
+    dtypes = {"f": floats, "V": floats, "b": np.bool_, "i": np.int32, "u": np.int32}
+    return [np.asarray(x, floats), *(np.asarray(a, dtypes[a.dtype.kind]) for a in others)]
+
+
+def _in_batches(
+    run: Callable[[Sequence[np.ndarray]], Any], inputs: Sequence[np.ndarray], fitted: Sequence[Spec]
+) -> Any:
+    """Run inputs in batches of the `fitted` shapes. The last batch is filled up from the first."""
+    count = len(inputs[0])
+    size = fitted[0].shape[0]
+    results = []
+    for first in range(0, count, size):
+        rows = np.arange(first, first + size) % count
+        pairs = zip(inputs, fitted, strict=True)
+        results.append(run([x if x.shape == spec.shape else x[rows] for x, spec in pairs]))
+    if any(y.shape[:1] != (size,) for y in jax.tree.leaves(results[0])):
+        raise JaxsegError(
+            f"This model takes a batch of {size}, and not all its outputs have a batch axis along "
+            f"which to join several. Give it a batch of {size}."
+        )
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxseg.engine.executable import compile_sharded
 from jaxseg.engine.runtime import Runtime
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.models import layers
 from jaxseg.models.unet import UNet
 from jaxseg.sharding import transfer
 from jaxseg.sharding.mesh import format_mesh
+from jaxseg.sharding.transfer import OnMesh
 
 LIMIT = 1e-4
 
@@ -32,7 +34,7 @@ class _Awkward(nnx.Module):
 
 
 def _unet(dims: int, norm: str, up: str) -> UNet:
-    """With smooth activations, whose gradients do not jump when a rounding differs."""
+    """It has smooth activations, whose gradients do not jump when a rounding differs."""
     design: dict[str, Any] = {"widths": (4, 8), "activation": "silu", "down": "conv"}
     return UNet(3, 2, dims, norm=norm, up=up, rngs=nnx.Rngs(0), **design)
 
@@ -53,7 +55,7 @@ def self_test(devices: Sequence[jax.Device]) -> Iterator[tuple[str, float]]:
         ("Pools, groups and dilation", _Awkward(nnx.Rngs(0)), (1, 135, 101, 4), ("xla", "manual")),
     ]
     if len(devices) > 1 and devices[0].platform != "cpu":
-        # Only blocks this large have their edges mended.
+        # Only shards this large are convolved bare, and then again at their edges.
         conv = layers.Conv(16, 2, 3, padding=1, rngs=nnx.Rngs(0))
         cases.append(("A large conv", conv, (1, 1024 * len(devices), 1024, 16), ("manual",)))
     for name, model, shape, routes in cases:
@@ -62,9 +64,9 @@ def self_test(devices: Sequence[jax.Device]) -> Iterator[tuple[str, float]]:
         for halos in routes:
             runtime = Runtime(devices, halos=halos)
             where = f"{halos} halos on {format_mesh(runtime.mesh_for(shape).shape)}"
-            found = _output_and_gradient(model, x, runtime)
-            for part, ours, theirs in zip(("forward", "gradient"), found, expected, strict=True):
-                yield f"{name}, {part}, {where}", _error(ours, theirs)
+            actual = _output_and_gradient(model, x, runtime)
+            for part, array, correct in zip(("forward", "gradient"), actual, expected, strict=True):
+                yield f"{name}, {part}, {where}", _error(array, correct)
     yield "2-D U-Net, in tiles", _error_in_tiles(devices, reference)
 
 
@@ -73,7 +75,9 @@ def _error_in_tiles(devices: Sequence[jax.Device], reference: Sequence[jax.Devic
     x = np.random.default_rng(0).standard_normal((701, 403 * len(devices), 3), np.float32)
     # The input and the first layer's result are already larger than this.
     tiled = NetworkRunner(model, devices, memory="6MiB")
-    return _error(tiled.logits(x), NetworkRunner(model, reference, halos="xla").logits(x))
+    return _error(
+        tiled.decide(x, None), NetworkRunner(model, reference, halos="xla").decide(x, None)
+    )
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -85,14 +89,13 @@ def _output_and_gradient(
 ) -> tuple[np.ndarray, np.ndarray]:
     structure, *state = nnx.split(model, nnx.Param, ...)
 
-    def loss(params: nnx.State, rest: nnx.State, placed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def loss(params: nnx.State, rest: nnx.State, x: jax.Array) -> tuple[jax.Array, OnMesh]:
         merged: Any = nnx.merge(structure, params, rest, copy=True)
-        y = merged(transfer.trim(placed, x.shape))
-        return jnp.sin(y).mean(), transfer.pad(y)
+        y = merged(x)
+        return jnp.sin(y).mean(), transfer.split_result(y)
 
     mesh = runtime.mesh_for(x.shape)
-    arguments = (*transfer.replicated(state, mesh), transfer.place(x, mesh))
-    step = runtime.lower(jax.jit(jax.grad(loss, has_aux=True)), arguments, mesh)
-    gradients, y = step.compiled(*arguments)
-    flat = [transfer.fetch(gradient).ravel() for gradient in jax.tree.leaves(gradients)]
-    return transfer.fetch(y, (*x.shape[:-1], y.shape[-1])), np.concatenate(flat)
+    arguments = (*state, transfer.split_spec(x, mesh))
+    step = compile_sharded(jax.grad(loss, has_aux=True), arguments, runtime, mesh)
+    gradients, y = transfer.to_host(step(*state, x))
+    return y, np.concatenate([gradient.ravel() for gradient in jax.tree.leaves(gradients)])

@@ -1,4 +1,4 @@
-"""Sliding windows, slices and mirror images: many runs of a network, blended into one output."""
+"""Sliding windows, slices and flips: many runs of a network, blended into one output."""
 
 import itertools
 import math
@@ -11,11 +11,10 @@ import numpy as np
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg._utils.lazy_array import Box, Pixels, whole_box
 from jaxseg.engine.flips import UNFLIPPED, Flips
-from jaxseg.engine.tiled.compiled_pass import Progress
+from jaxseg.engine.tiled.program import Progress
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.device_blend import DeviceBlend
-from jaxseg.inference.runner import NetworkRunner
-from jaxseg.inference.whole import WholeProgram
+from jaxseg.inference.runner import NetworkRunner, WholeNetwork
 from jaxseg.models.output_geometry import output_geometry
 from jaxseg.recipe import Recipe, Window
 from jaxseg.recipe.canvas import MAX_PIXELS, checked_size, per_axis
@@ -29,22 +28,31 @@ _BATCH_PIXELS = 2**18  # For each device. Smaller windows are batched up to this
 # The host adds up fewer outputs than this sooner than the devices' programs for it would compile.
 _WORTH_SLABS = 2**26
 
-# A window, and the axes along which it is mirrored.
+# A window, and the axes along which it is flipped.
 View = tuple[Box, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class WindowGrid:
-    """Where the windows over an image lie. A start is negative where the image is padded."""
+    """Where the windows over an image lie.
+
+    Attributes:
+        shape: The image's spatial size.
+        size: A window's.
+        starts: Along each axis, where the windows start. That is negative if the image is padded.
+        slice_axis: The axis along which a 2-D network takes a volume slice by slice.
+        zoom: The output's pixels to one of the input's, along each axis.
+        activation: What turns logits into probabilities, if those are what is averaged.
+    """
 
     shape: tuple[int, ...]
     size: tuple[int, ...]
     starts: tuple[tuple[int, ...], ...]
     window: Window
     slice_axis: int | None
-    mirrors: Flips
-    zoom: tuple[float, ...]  # The output's pixels to one of the input's, along each axis.
-    activation: Activation | None  # If probabilities are averaged, which the host does.
+    flips: Flips
+    zoom: tuple[float, ...]
+    activation: Activation | None
 
     @classmethod
     def of(cls, recipe: Recipe, shape: Sequence[int], slice_axis: int | None) -> "WindowGrid":
@@ -56,10 +64,10 @@ class WindowGrid:
         overlaps = per_axis(window.overlap, [0.0] * len(shape), slice_axis)
         starts = tuple(_starts(*one, window) for one in zip(shape, size, overlaps, strict=True))
         counts = range(len(recipe.flips) + 1)
-        mirrors = tuple(axes for n in counts for axes in itertools.combinations(recipe.flips, n))
+        flips = tuple(axes for n in counts for axes in itertools.combinations(recipe.flips, n))
         zoom = (1,) * len(shape)
         activation = Activation.of(recipe)
-        return cls(tuple(shape), size, starts, window, slice_axis, mirrors, zoom, activation)
+        return cls(tuple(shape), size, starts, window, slice_axis, flips, zoom, activation)
 
     @property
     def enlarges(self) -> bool:
@@ -67,7 +75,7 @@ class WindowGrid:
 
     @property
     def is_whole_image(self) -> bool:
-        return self.size == self.shape and len(self.mirrors) == 1 and self.slice_axis is None
+        return self.size == self.shape and len(self.flips) == 1 and self.slice_axis is None
 
     @property
     def network_size(self) -> tuple[int, ...]:
@@ -143,42 +151,41 @@ class _Blending:
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        """Of one example for the network."""
+        """The shape of one window, as the network takes it."""
         return (*self.grid.network_size, self.pixels.shape[-1])
 
     @property
     def _extent(self) -> tuple[int, ...]:
-        """Of the output."""
+        """The spatial size of the output."""
         return zoomed(self.pixels.shape[:-1], self.grid.zoom)
 
     @property
     def _output_grid(self) -> WindowGrid:
-        """With the size that a window has in the output."""
+        """The grid, with the size that a window has in the output."""
         return replace(self.grid, size=zoomed(self.grid.size, self.grid.zoom))
 
     def run(self) -> np.ndarray:
         grid = self.grid
         windows = math.prod(map(len, self.grid.starts))
-        network = self._mirrored_network(windows)
+        network = self._flipping_network(windows)
         if network is None:
-            counts = self._batch_sizes(windows * len(grid.mirrors))
+            counts = self._batch_sizes(windows * len(grid.flips))
             count = next((n for n in counts if n == 1 or self._fits(n)), 1)
             shape = (count, *self._shape)
             run = _logits(self.runner) if grid.enlarges else covering(self.runner, shape)
-            return self._on_host(run, count, grid.mirrors)
+            return self._on_host(run, count, grid.flips)
         count = network.output.shape[0]
         if len(self.corners) * network.output.size / count >= _WORTH_SLABS:
             corners = np.array([zoomed(corner, grid.zoom) for corner in self.corners])
             groups = [corners[i : i + count] for i in range(0, len(corners), count)]
-            slabs = DeviceBlend(
-                network, groups, self._output_grid.weights(), self._extent, self.rule
-            )
-            if slabs.bytes_per_device <= network.runtime.budget:
+            weights = self._output_grid.weights()
+            slabs = DeviceBlend(self.runner, network, groups, weights, self._extent, self.rule)
+            if slabs.bytes_per_device <= self.runner.runtime.budget:
                 return slabs.blend(batch for _, batch in self._batches(count, UNFLIPPED))
         return self._on_host(network, count, UNFLIPPED)
 
-    def _mirrored_network(self, windows: int) -> WholeProgram | None:
-        """The program that takes a batch of windows through all their mirror images.
+    def _flipping_network(self, windows: int) -> WholeNetwork | None:
+        """The program that takes a batch of windows through all their flips.
 
         With no windows, the network's input changes size with the image. That is left to `logits`,
         whose programs serve many sizes.
@@ -190,21 +197,22 @@ class _Blending:
             with suppress(JaxsegError):  # Unless it is about the batch, it will be raised again.
                 if self.runner.output_size(shape) != self._output_grid.network_size:
                     return None
-                if network := self.runner.whole_program(shape, self.grid.mirrors):
+                if network := self.runner.whole_network(shape, self.grid.flips):
                     return network
         return None
 
     def _batch_sizes(self, examples: int) -> list[int]:
-        """Best first: a window or several for each device, and then fewer, which are sharded."""
+        """The batch sizes to try: a window or several a device, and then fewer, each sharded."""
         devices = len(self.runner.devices)
-        each = min(
+        per_device = min(
             _BATCH_PIXELS // math.prod(self._shape[:-1]) or 1, 16, ceil_div(examples, devices)
         )
-        each = 2 ** int(math.log2(each))  # Few sizes, so that a folder needs few programs.
+        # Powers of two are few, so a folder needs few programs.
+        per_device = 2 ** int(math.log2(per_device))
         divisors = [n for n in range(devices, 0, -1) if devices % n == 0]
         # The last batch is filled up, which must not add much.
         fewer = [n for n in divisors if -examples % n <= examples / 3]
-        return [devices * each, *fewer] if each > 1 else fewer
+        return [devices * per_device, *fewer] if per_device > 1 else fewer
 
     def _fits(self, count: int) -> bool:
         try:
@@ -212,8 +220,8 @@ class _Blending:
         except JaxsegError:  # Unless it is about the batch, it will be raised again.
             return False
 
-    def _batches(self, count: int, mirrors: Flips) -> Iterator[tuple[list[View], np.ndarray]]:
-        views = [(_box(at, self.grid.size), axes) for at in self.corners for axes in mirrors]
+    def _batches(self, count: int, flips: Flips) -> Iterator[tuple[list[View], np.ndarray]]:
+        views = [(_box(at, self.grid.size), axes) for at in self.corners for axes in flips]
         for first in range(0, len(views), count):
             group = views[first : first + count]
             # A short last batch is filled up, so that there is one program to compile.
@@ -226,14 +234,14 @@ class _Blending:
                 self.progress(first + len(group), len(views))
 
     def _on_host(
-        self, run: Callable[[np.ndarray], np.ndarray], count: int, mirrors: Flips
+        self, run: Callable[[np.ndarray], np.ndarray], count: int, flips: Flips
     ) -> np.ndarray:
         extent = self._extent
         weights = self._output_grid.weights()
         coverage = np.zeros(extent, np.float32)
         total = None
         activation = self.grid.activation
-        for group, batch in self._batches(count, mirrors):
+        for group, batch in self._batches(count, flips):
             outputs = activation(run(batch)) if activation else run(batch)
             if total is None:  # Class by class, which is how it will be resampled.
                 total = np.zeros((outputs.shape[-1], *extent), np.float32)

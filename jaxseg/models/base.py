@@ -1,4 +1,4 @@
-"""What every model that jaxseg can store has in common."""
+"""What every model that jaxseg can store has in common, and how any model is called."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -47,6 +47,15 @@ class Outputs:
         return jax.tree.map(lambda y: done[id(y)], self)
 
 
+# So that a program on disk keeps the names and the nesting of its outputs.
+jax.export.register_pytree_node_serialization(
+    Outputs,
+    serialized_name="jaxseg.Outputs",
+    serialize_auxdata=lambda static: static[0].encode(),
+    deserialize_auxdata=lambda data: (data.decode(),),
+)
+
+
 class Model(nnx.Module):
     """A network built only from `ops`, so that it emits its graph when given a placeholder."""
 
@@ -73,9 +82,9 @@ class Model(nnx.Module):
                 "parts of it with dataclasses.replace(model.recipe, ...)."
             )
         if name == "source":  # NNX would take the dict for a submodule.
-            name = "_source"
-            value = json.dumps(value)
-        super().__setattr__(name, value)
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def facts(self) -> list[tuple[str, str]]:
         """What `jaxseg info` and a notebook show."""
@@ -116,9 +125,17 @@ class Model(nnx.Module):
             raise JaxsegError(f"This model takes one input, not {len(inputs)}.")
         return Outputs.of(self.in_precision(inputs[0], dtype))
 
+    def digest(self) -> str:
+        """What tells this network from another with the same weights, as its folder stores it."""
+        return type(self).__name__
+
     @property
     def input_count(self) -> int:
         return 1
+
+    def other_inputs(self, size: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
+        """What it takes beside an image of `(batch, *spatial)`."""
+        return []
 
     @property
     def has_several(self) -> bool:
@@ -180,6 +197,11 @@ def outputs_at_any_size(model: Any, inputs: Sequence[jax.Array], dtype: Any = No
 
     padded = [pad(each, added) if each.shape[1:-1] == given else each for each in inputs]
     return model.outputs(padded, dtype).each(cropped)
+
+
+def network_digest(model: nnx.Module) -> str:
+    """`Model.digest`, for any module. One of the user's own has only its name."""
+    return model.digest() if isinstance(model, Model) else type(model).__name__
 
 
 def require_model(model: nnx.Module, action: str) -> Model:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxseg._utils.digests import digest
 from jaxseg.errors import JaxsegError
 from jaxseg.models import layers
 from jaxseg.models.base import Model, weight_name
@@ -48,6 +49,13 @@ def first_edit(model: nnx.Module) -> str | None:
         if member.recipe.output != (model.recipe.output if len(members) == 1 else None):
             edits.append(f"members.{number} has a recipe of its own")
     return next(iter(edits), None)
+
+
+def stored_graph_digest(model: nnx.Module) -> str | None:
+    """A digest of the stored graphs that decide what a model computes. None if code has a say."""
+    if not isinstance(model, Model) or not all(type(fold) is Imported for fold in folds(model)):
+        return None
+    return None if first_edit(model) else digest([model.digest(), model.recipe.output])
 
 
 def arguments(model: UNet) -> UNetConfig:

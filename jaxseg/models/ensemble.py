@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxseg._utils.digests import digest
 from jaxseg.models.base import Model
 from jaxseg.ops.pointwise import pointwise
 
@@ -28,6 +29,9 @@ class Ensemble(Model):
         for member in self.members[1:]:
             total = pointwise([total, member.in_precision(x, dtype)], fn=jax.numpy.add)
         return pointwise([total], fn=lambda y: y / len(self.members))
+
+    def digest(self) -> str:
+        return digest([member.digest() for member in self.members])
 
     def architecture(self) -> str:
         return f"{len(self.members)} folds, each: {self.members[0].architecture()}"

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxseg._utils.digests import digest
 from jaxseg._utils.formatting import format_shape
 from jaxseg.aten import guards, paths
 from jaxseg.aten.context import Context
@@ -75,8 +76,8 @@ class Imported(Model):
         if name == "recipe" and getattr(value, "output", None) is not None:
             if value.output not in self.program.maps:
                 raise JaxsegError(
-                    f"The recipe names the output {value.output!r}, and this model's maps are "
-                    f"{list(self.program.maps) or 'not named'}."
+                    f"The recipe names the output {value.output!r}, and this model's feature maps "
+                    f"are {list(self.program.maps) or 'not named'}."
                 )
             self.classes = self.program.maps[value.output]
         elif name == "recipe" and hasattr(self, "program"):
@@ -111,11 +112,11 @@ class Imported(Model):
         heads = self._heads(graph)
         wanted = list(dict.fromkeys([*heads, *graph.outputs.values()]))
         tensors = {name: variable.get_value() for name, variable in self.tensors_by_name.items()}
-        found, written = optimised(lambda x: run([x, *others], tensors, wanted), x)
+        results, written = optimised(lambda x: run([x, *others], tensors, wanted), x)
         if is_training:
             for name, value in written.items():
                 self.tensors_by_name[name].set_value(cast(value, tensors[name].dtype, is_map=False))
-        arrays = {ref: output.array for ref, output in zip(wanted, found, strict=True)}
+        arrays = {ref: output.array for ref, output in zip(wanted, results, strict=True)}
         named = {name: arrays[ref] for name, ref in graph.outputs.items()}
         return Outputs([arrays[ref] for ref in heads], named, json.dumps(graph.structure))
 
@@ -130,7 +131,7 @@ class Imported(Model):
         return [graph.outputs[name]]
 
     def _check_others(self, shape: Sequence[int], others: Sequence[jax.Array]) -> None:
-        wanted = self._other_shapes(shape[:-1])
+        wanted = [other.shape for other in self.other_inputs(shape[:-1])]
         if [tuple(other.shape) for other in others] != wanted:
             raise JaxsegError(
                 f"Beside an image of shape {tuple(shape)}, this model takes "
@@ -139,9 +140,14 @@ class Imported(Model):
                 "can be given in Python: model(a, b), or Predictor.logits(a, b)."
             )
 
-    def _other_shapes(self, size: Sequence[int]) -> list[tuple[int, ...]]:
-        shapes = [other.shape_for(size) for other in self.program.others]
-        return [(s[0], *s[2:], s[1]) if len(s) == len(size) + 1 else s for s in shapes]
+    def other_inputs(self, size: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
+        inputs = []
+        for other in self.program.others:
+            shape = other.shape_for(size)
+            if len(shape) == len(size) + 1:
+                shape = (shape[0], *shape[2:], shape[1])
+            inputs.append(jax.ShapeDtypeStruct(shape, other.dtype))
+        return inputs
 
     def _interpreter(self, graph: StoredGraph, dtype: Any, differentiable: bool) -> Interpreter:
         def key() -> jax.Array:
@@ -152,6 +158,9 @@ class Imported(Model):
         parameters = {name for name in held if held[name].kind == "parameter"}
         context = Context(jax.dtypes.canonicalize_dtype(dtype), key)
         return Interpreter(graph, context, {None, *parameters}, differentiable)
+
+    def digest(self) -> str:
+        return digest(self.program.text)
 
     def architecture(self) -> str:
         first, *others = self.program.eval.graphs
@@ -229,7 +238,7 @@ class Imported(Model):
         run.context.key = lambda: jax.random.key(0)
         tensors = {n: Placeholder(t.shape, t.dtype) for n, t in self.program.tensors.items()}
         x = Placeholder((*size, self.in_channels), np.dtype(np.float32))
-        others = map(Placeholder, self._other_shapes(size), (o.dtype for o in self.program.others))
+        others = [Placeholder(other.shape, other.dtype) for other in self.other_inputs(size)]
         try:
             run([x, *others], tensors, [graph.output])
         except JaxsegError:

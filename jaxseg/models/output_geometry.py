@@ -54,7 +54,7 @@ def _trace(model: nnx.Module, shape: Sequence[int]) -> tuple[np.ndarray, Graph |
     def call(model: nnx.Module, x: jax.Array) -> jax.Array:
         if not isinstance(model, Model):
             return at_any_size(model, x)
-        graph, _ = emit(lambda x: at_any_size(model, x), x.shape, x.dtype)
+        graph, _ = emit(lambda x: at_any_size(model, x), x)
         graphs.append(graph)
         return jax.numpy.zeros(graph.values[graph.outputs].shape)
 
@@ -79,7 +79,7 @@ def _spacing(graph: Graph, axis: int) -> float:
         rows = value.shape[axis + 1]
         if have == 1:  # It is broadcast.
             continue
-        # A window, a crop or a padding moves evenly, away from the edges. A resize need not.
+        # A stencil, a crop or a padding moves evenly, away from the edges. A resize need not.
         middle = Span(np.arange(rows // 4, rows - rows // 4), length=1)
         steps = set(np.diff(value.locality.reads(middle, axis, value.options).start).tolist())
         step = abs(steps.pop()) if len(steps) == 1 and 0 not in steps else have / rows

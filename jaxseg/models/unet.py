@@ -7,13 +7,14 @@ its part of every convolution, and inserts the exchange of halos between neighbo
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxseg._utils.digests import digest
 from jaxseg._utils.formatting import format_shape
 from jaxseg.errors import JaxsegError
 from jaxseg.models import layers
@@ -207,6 +208,9 @@ class UNet(Model):
             size = (skip if config.padding == "same" else x).shape[1:-1]
             x = block(layers.centre(skip, size), layers.centre(x, size))
         return layers.constrain(self.head(x))
+
+    def digest(self) -> str:
+        return digest(asdict(self.config))
 
     def architecture(self) -> str:
         c = self.config

@@ -1,7 +1,7 @@
 """Ops that treat each position on its own, and the way out for work that is not spatial."""
 
 from collections.abc import Callable, Sequence
-from operator import methodcaller
+from functools import partial
 from typing import Any
 
 import jax
@@ -54,8 +54,12 @@ def cast(x: jax.Array, dtype: Any, is_map: bool | None = None) -> jax.Array:
     if x.dtype == dtype:
         return x
     is_map = x.ndim in (4, 5) if is_map is None else is_map
-    fn = methodcaller("astype", dtype)
+    fn = partial(_as_type, dtype=jnp.dtype(dtype))
     return pointwise([x], fn=fn) if is_map else apply(x, fn=fn)
+
+
+def _as_type(x: jax.Array, dtype: Any) -> jax.Array:
+    return x.astype(dtype)
 
 
 @op

@@ -9,19 +9,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import threefry2x32_p
 
-from jaxseg.graph.locality import Call, Keywords, Local, Tile
+from jaxseg.graph.locality import BoundOp, Keywords, Local, Padded, Tile
 from jaxseg.ops.declare import op
 from jaxseg.ops.pointwise import activate
 from jaxseg.sharding.halo import along
 
 
 class _Drawing(Local):
-    """JAX hashes the key with each number's place in the flat array. So does a tile."""
+    """JAX hashes the key with each number's place in the flat array.
 
-    can_be_padded = False  # That would change the places.
+    A tile or a padded map works out the places that its numbers have in the true array, as the
+    high and the low 32 bits of each, and so draws the same numbers.
+    """
+
+    def on_padded(
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+    ) -> jax.Array:
+        (x,) = maps
+        is_long = x.size > 2**32
+        with jax.enable_x64(is_long or jax.enable_x64.value):
+            dtype = np.uint64 if is_long else np.uint32
+            extents = [*padded.extents.astype(dtype), dtype(x.shape[-1])]
+            place = jnp.zeros(x.shape, dtype)
+            for axis, extent in enumerate(extents, start=1):
+                place = place * extent + jax.lax.broadcasted_iota(dtype, x.shape, axis)
+            # The examples lie end to end, each with its own size.
+            sizes = jnp.broadcast_to(math.prod(extents), (len(x), *(1,) * (x.ndim - 1)))
+            place += jnp.cumsum(sizes, axis=0, dtype=dtype) - sizes
+            high = (place >> 32).astype(np.uint32) if is_long else jnp.zeros_like(place)
+            low = place.astype(np.uint32)
+        return call(maps, {**options, "places": (high, low)})
 
     def on_tile(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, tile: Tile
     ) -> jax.Array:
         (x,) = maps
         shape = (len(x), *tile.extents, x.shape[-1])
@@ -35,13 +55,14 @@ class _Drawing(Local):
                 words = [tile.entry(table, axis - 1) for table in words]  # type: ignore[misc]
             more_high, more_low = (along(word, axis, x.ndim) for word in words)
             low += more_low
+            # The sum of the low words has wrapped around if it is less than one of its terms.
             high += more_high + (low < more_low)
         return call(maps, {**options, "places": (high, low)})
 
 
 @op(locality=_Drawing(), jit=False)
 def uniform_like(x: jax.Array, key: jax.Array, *, dtype: Any, places: Any = None) -> jax.Array:
-    """`jax.random.uniform` in the shape of a map, in float32 or float64. A tile gives `places`."""
+    """`jax.random.uniform` in the shape of a map, in 32 or 64 bits. `_Drawing` gives `places`."""
     if places is None:
         return jax.random.uniform(key, x.shape, dtype)
     halves = [jnp.broadcast_to(word, x.shape) for word in jax.random.key_data(key)[:2]]
@@ -52,7 +73,7 @@ def uniform_like(x: jax.Array, key: jax.Array, *, dtype: Any, places: Any = None
 
 
 def normal_like(x: jax.Array, key: jax.Array, *, dtype: Any) -> jax.Array:
-    """The same for `jax.random.normal`."""
+    """`jax.random.normal` in the shape of a map."""
     return activate(uniform_like(x, key, dtype=dtype), fn=_normal)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.graph.locality import Call, Keywords, Padded, Reduction, Size, Tile
+from jaxseg.graph.locality import BoundOp, Keywords, Padded, Reduction, Size, Tile
 from jaxseg.ops.declare import op
 from jaxseg.ops.numerics import widened
 from jaxseg.ops.row_tables import RowTable
@@ -18,10 +18,12 @@ _SAMPLE_STRIDE = 16
 
 
 class _OverAxes(Reduction):
+    """The locality of `reduce_space`."""
+
     def axes(self, ndim: int, options: Keywords) -> Sequence[int]:
         return options["axes"]
 
-    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+    def partial_result(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
         how = options["how"]
         axes = options["axes"]
         if how not in ("max", "min"):
@@ -36,7 +38,7 @@ class _OverAxes(Reduction):
         return jnp.concatenate([widened(extreme), ties.astype(widened(extreme).dtype)], axis=-1)
 
     def on_padded(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
         (x,) = maps
         how = options["how"]
@@ -55,24 +57,26 @@ class _OverAxes(Reduction):
     def result(self, total: np.ndarray, count: int, options: Keywords) -> np.ndarray:
         return total / count if options["how"] == "mean" else total
 
-    def stake(self, share: np.ndarray, result: np.ndarray, count: int, options: Keywords) -> Any:
+    def contributors(
+        self, partial: np.ndarray, result: np.ndarray, count: int, options: Keywords
+    ) -> np.ndarray | int:
         if options["how"] not in ("max", "min"):
             return count
-        extreme, ties = np.split(share, 2, axis=-1)
+        extreme, ties = np.split(partial, 2, axis=-1)
         return ties * (extreme == result)
 
-    def share_cotangent(
+    def partial_cotangent(
         self,
         cotangent: np.ndarray,
         *,
-        share: np.ndarray,
+        partial: np.ndarray,
         result: np.ndarray,
-        part: np.ndarray,
+        fraction: np.ndarray,
         count: int,
         options: Keywords,
     ) -> np.ndarray:
         if options["how"] in ("max", "min"):
-            return np.concatenate([cotangent * part, np.zeros_like(part)], axis=-1)
+            return np.concatenate([cotangent * fraction, np.zeros_like(fraction)], axis=-1)
         return cotangent / count if options["how"] == "mean" else cotangent
 
 
@@ -86,7 +90,7 @@ def reduce_space(x: jax.Array, *, axes: tuple[int, ...], how: str) -> jax.Array:
 
 
 def _identity_value(dtype: np.dtype, how: str) -> Any:
-    """The value that changes no "max", or no "min"."""
+    """The value that changes no "max", or no "min", which is what padding is filled with."""
     if jnp.issubdtype(dtype, jnp.floating):
         return -np.inf if how == "max" else np.inf
     if dtype == np.bool_:
@@ -95,14 +99,14 @@ def _identity_value(dtype: np.dtype, how: str) -> Any:
 
 
 def _for_sums(x: jax.Array) -> jax.Array:
-    """Integers stay exact."""
+    """Floats are summed in at least 32 bits. Integers stay as they are, and so stay exact."""
     return widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 class _Moments(Reduction):
     """A tile gives its mean and its squared distances from it. Plain sums are safe in float64."""
 
-    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+    def partial_result(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
         axes = tuple(range(1, x.ndim - 1))
         count = jnp.ones((), jnp.int32)
         for axis, rows in enumerate(x.shape[1:-1]):
@@ -114,7 +118,7 @@ class _Moments(Reduction):
         return jnp.concatenate([mean, squares], axis=-1)
 
     def on_padded(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
         x = widened(maps[0])
         axes = tuple(range(1, maps[0].ndim - 1))
@@ -123,29 +127,31 @@ class _Moments(Reduction):
         variance = padded.masked(jnp.square(x - mean), 0).sum(axes, keepdims=True) / count
         return constrain(jnp.concatenate([mean, variance], axis=-1))
 
-    def term(self, share: np.ndarray, count: int) -> np.ndarray:
-        mean, squares = np.split(share, 2, axis=-1)
+    def term(self, partial: np.ndarray, count: int) -> np.ndarray:
+        mean, squares = np.split(partial, 2, axis=-1)
         return np.concatenate([count * mean, squares + count * mean**2], axis=-1)
 
     def result(self, total: np.ndarray, count: int, options: Keywords) -> np.ndarray:
         mean, power = np.split(total / count, 2, axis=-1)
         return np.concatenate([mean, np.maximum(power - mean**2, 0)], axis=-1)
 
-    def share_cotangent(
+    def partial_cotangent(
         self,
         cotangent: np.ndarray,
         *,
-        share: np.ndarray,
+        partial: np.ndarray,
         result: np.ndarray,
-        part: np.ndarray,
+        fraction: np.ndarray,
         count: int,
         options: Keywords,
     ) -> np.ndarray:
-        (of_mean, of_variance), (own, _), (mean, _), (part, _) = (
-            np.split(array, 2, axis=-1) for array in (cotangent, share, result, part)
-        )
-        of_own = part * (of_mean + 2 * (own - mean) * of_variance)
-        return np.concatenate([of_own, of_variance / count], axis=-1)
+        mean_gradient, variance_gradient = np.split(cotangent, 2, axis=-1)
+        tile_mean, _ = np.split(partial, 2, axis=-1)
+        mean, _ = np.split(result, 2, axis=-1)
+        weight, _ = np.split(fraction, 2, axis=-1)
+        # A tile's mean moves the variance too, by its distance from the mean of all the tiles.
+        tile_gradient = weight * (mean_gradient + 2 * (tile_mean - mean) * variance_gradient)
+        return np.concatenate([tile_gradient, variance_gradient / count], axis=-1)
 
 
 @op(locality=_Moments())
@@ -174,7 +180,9 @@ def moments(x: jax.Array) -> jax.Array:
 
 
 class _Projecting(Reduction):
-    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+    """A tile multiplies its rows by their columns of each matrix, and the host adds up."""
+
+    def partial_result(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
         matrices: list[Any] = list(map(_dense, options["tables"], tile.extents))
         for axis, span in tile.given.items():
             by_tile = np.moveaxis(matrices[axis].take(span.rows, 1, mode="clip"), 1, 0)
@@ -194,14 +202,14 @@ class _Projecting(Reduction):
         return list(map(_dense, options["tables"], layout))
 
     def on_padded(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
         return _projected(padded.masked(maps[0], 0), padded.tables)
 
 
 @op(locality=_Projecting())
 def project(x: jax.Array, *, tables: tuple[RowTable, ...]) -> jax.Array:
-    """Apply to each spatial axis a row map with few rows and many taps, as a matrix."""
+    """Apply to each spatial axis a row table with few rows and many taps, as a matrix."""
     return _projected(x, list(map(_dense, tables, x.shape[1:-1])))
 
 
@@ -210,16 +218,16 @@ def _projected(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
     # Left to itself, XLA gathers the map when its size does not divide the mesh.
     axes = [name for name, count in zip(axis_names(x.ndim), counts, strict=True) if count > 1]
 
-    def own(rows: int, axis: int) -> Any:
-        """This device's share of so many rows. The last may run on, with -1."""
+    def local_rows(rows: int, axis: int) -> Any:
+        """The rows that this device has, of so many. The last device's may end in -1."""
         return for_this_device(split_by_device(np.arange(rows), counts[axis]), axis, x.ndim)
 
     def work(shards: Sequence[jax.Array], *whole: Any) -> jax.Array:
         # The rows that even out the last shard are zeros, so their columns do not matter.
-        mine = [m[:, own(m.shape[1], axis)] for axis, m in enumerate(whole, start=1)]
-        y = jax.lax.psum(_contract(shards[0], mine), tuple(a for a in axes if a != "batch"))
+        columns = [m[:, local_rows(m.shape[1], axis)] for axis, m in enumerate(whole, start=1)]
+        y = jax.lax.psum(_contract(shards[0], columns), tuple(a for a in axes if a != "batch"))
         for axis, matrix in enumerate(whole, start=1):
-            y = jnp.take(y, own(len(matrix), axis), axis, mode="clip")
+            y = jnp.take(y, local_rows(len(matrix), axis), axis, mode="clip")
         return y.astype(x.dtype)
 
     shared = [jnp.asarray(matrix, jnp.promote_types(x.dtype, jnp.float32)) for matrix in matrices]
@@ -227,7 +235,7 @@ def _projected(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
 
 
 def _dense(rows: RowTable, extent: int) -> np.ndarray:
-    """A row map as a matrix of shape `(rows, extent)`."""
+    """A row table as a matrix of shape `(rows, extent)`."""
     assert rows.weight is not None
     matrix = np.zeros((len(rows.index), extent))
     np.add.at(matrix, (np.arange(len(matrix))[:, None], rows.index), rows.weight)

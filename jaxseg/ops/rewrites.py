@@ -1,4 +1,4 @@
-"""Rewrites that keep a model's answer and save memory or time, for both kinds of model."""
+"""Recording a network's graph, and the rewrites that keep its answer but save memory or time."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,17 +14,19 @@ from jaxseg.graph.placeholder import Placeholder
 from jaxseg.ops.conv import conv
 from jaxseg.ops.pointwise import activate, affine, concat
 
-# A rewrite takes a node and a test of whether a node feeds nothing else, and gives a replacement.
-Alone = Callable[[Any], bool]
+# A rewrite takes a node and this test, of whether a node has only one reader. It gives the node
+# itself, or a replacement.
+HasOneReader = Callable[[Any], bool]
 
 
-def _open_conv(node: Any, alone: Alone) -> bool:
-    return alone(node) and node.op is conv and node.options.get("after") is None
+def _can_absorb(node: Any, has_one_reader: HasOneReader) -> bool:
+    """Whether a node is a conv, with no activation yet, that may take on its reader's work."""
+    return has_one_reader(node) and node.op is conv and node.options.get("after") is None
 
 
-def fold_norm(node: Placeholder, alone: Alone) -> Placeholder:
+def fold_norm(node: Placeholder, has_one_reader: HasOneReader) -> Placeholder:
     """Fold an eval-mode batch norm into the conv before it."""
-    if node.op is not affine or not _open_conv(node.args[0], alone):
+    if node.op is not affine or not _can_absorb(node.args[0], has_one_reader):
         return node
     before, scale, shift = node.args
     parts, weight, bias = before.args
@@ -41,15 +43,15 @@ def _folded(
     return weight, shift if bias is None else bias * scale + shift
 
 
-def fuse_activation(node: Placeholder, alone: Alone) -> Placeholder:
+def fuse_activation(node: Placeholder, has_one_reader: HasOneReader) -> Placeholder:
     """Let a conv apply its activation while the result is still in the cache."""
-    if node.op is not activate or not _open_conv(node.args[0], alone):
+    if node.op is not activate or not _can_absorb(node.args[0], has_one_reader):
         return node
     before = node.args[0]
     return replace(before, options={**before.options, "after": node.options["fn"]})
 
 
-def skip_concat(node: Placeholder, alone: Alone) -> Placeholder:
+def skip_concat(node: Placeholder, has_one_reader: HasOneReader) -> Placeholder:
     """Give a conv the parts of a concatenation, which then is never built.
 
     Each part may cost a partial sum as large as the output, so many thin parts stay joined.
@@ -95,17 +97,24 @@ def optimise(outputs: Any) -> Any:
     return rewritten(outputs)
 
 
-def emit(
-    model: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any
-) -> tuple[Graph, list[Any]]:
-    """A model's optimised graph at one input shape, and the constants that it takes."""
-    x = Placeholder(tuple(shape), jnp.dtype(dtype))
-    return Graph.of(x, optimise(model(x)))
+def emit(function: Callable[..., Any], *inputs: Any) -> tuple[Graph, list[Any]]:
+    """Record a function's graph, by calling it on placeholders, and optimise that.
+
+    Args:
+        function: Takes maps, and is built from `ops`.
+        inputs: Anything with the shape and the type of each map.
+
+    Returns:
+        The graph, and the arrays of its constants.
+    """
+    placeholders = [Placeholder(tuple(x.shape), jnp.dtype(x.dtype)) for x in inputs]
+    return Graph.of(placeholders, optimise(function(*placeholders)))
 
 
 def optimised(function: Callable[[Any], Any], x: Any) -> Any:
     """`function(x)`, by way of its optimised graph. A placeholder is left for its own `emit`."""
     if isinstance(x, Placeholder):
         return function(x)
-    graph, constants = emit(function, x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
-    return graph.run(x, constants)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    graph, constants = emit(function, jax.ShapeDtypeStruct(x.shape, dtype))
+    return graph.run([x], constants)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.graph.locality import Call, Keywords, Local, Reduction, Size, Span, Tile
+from jaxseg.graph.locality import BoundOp, Keywords, Local, Reduction, Size, Span, Tile
 from jaxseg.ops.declare import op
 from jaxseg.ops.row_tables import pick
 from jaxseg.sharding.halo import along
@@ -70,7 +70,7 @@ class _Collecting(Reduction):
     def axes(self, ndim: int, options: Keywords) -> Sequence[int]:
         return (options["axis"],)
 
-    def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
+    def partial_result(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
         axis = options["axis"]
         cut = options["axis"] - 1
         if cut not in tile.given:
@@ -101,7 +101,7 @@ class _Shifting(Local):
         return Span(wanted.start + by, wanted.length)
 
     def on_tile(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, tile: Tile
     ) -> jax.Array:
         x, rim = maps
         how = options["how"]

@@ -1,7 +1,9 @@
-"""Row maps: each output row along an axis is a weighted sum of a few input rows.
+"""Row tables: each output row along an axis is a weighted sum of a few input rows.
 
-Resizing, padding, cropping, flipping and rolling are all row maps. XLA's own forms of them gather
-the whole array, and on jax 0.10 give a wrong gradient on a 2-D mesh.
+Resizing, padding, cropping, flipping and rolling are all row tables. Padding three rows by one at
+each end has the index `[-1, 0, 1, 2, -1]`, and a linear resize has two weighted taps for each row.
+XLA's own forms of these ops gather the whole array, and on jax 0.10 give a wrong gradient on a 2-D
+mesh. Here each device fetches only the rows that its own outputs read.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,7 @@ import numpy as np
 
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.locality import Call, Keywords, Local, Padded, Size, Span, Tile, below
+from jaxseg.graph.locality import BoundOp, Keywords, Local, Padded, Size, Span, Tile, below
 from jaxseg.graph.placeholder import Placeholder
 from jaxseg.ops.declare import op
 from jaxseg.ops.stencil import checked_rows
@@ -25,12 +27,15 @@ from jaxseg.sharding.halo import along, for_this_device, on_shards, split_by_dev
 
 # How far the rows that a device reads may move between the sizes that share a program.
 _DRIFT = 8
-_is_keeping = ContextVar("jaxseg_keeps_row_maps", default=False)
+_is_keeping = ContextVar("jaxseg_keeps_row_tables", default=False)
 
 
 @dataclass(frozen=True, eq=False)
 class RowTable:
-    """`index` is `(rows, taps)`. Without `weight` there is one tap, and -1 stands for `fill`."""
+    """Output row `i` is the sum of `weight[i, t] * x[index[i, t]]` over the taps `t`.
+
+    Without `weight` there is one tap, and an index of -1 stands for a row of `fill`.
+    """
 
     index: np.ndarray
     weight: np.ndarray | None = None
@@ -57,8 +62,14 @@ class RowTable:
 
 
 @dataclass(frozen=True)
-class _Room:
-    """Room for a row map at many sizes. Device `j` fetches the rows `fetched[j]`."""
+class _Layout:
+    """The shapes of a row table in a program that serves many sizes, and so takes it as an input.
+
+    Attributes:
+        rows: How many rows the padded output has.
+        taps: The most input rows that one of them reads.
+        fetched: Device `j` fetches the input rows `fetched[j]`, whatever the true size is.
+    """
 
     rows: int
     taps: int
@@ -67,7 +78,7 @@ class _Room:
 
 
 class _RowTableLocality(Local):
-    """For many sizes, the layout is a `_Room`, or None if a mask at the end does it all."""
+    """A table that only crops or pads at the end needs no `_Layout`, since a mask does it all."""
 
     broadcasts = False
 
@@ -79,25 +90,21 @@ class _RowTableLocality(Local):
     def form(self, options: Keywords) -> Keywords:
         return {"axis": options["axis"], "fill": float(options["rows"].fill)}
 
-    def table_layout(self, samples: Sequence[Keywords], shape: Size, counts: Size) -> _Room | None:
+    def table_layout(
+        self, samples: Sequence[Keywords], shape: Size, counts: Size
+    ) -> _Layout | None:
         axis = samples[0]["axis"]
         tables = [sample["rows"] for sample in samples]
         if all(table.leading is not None for table in tables):
             return None
-        fetched = np.arange(shape[axis])[None]
-        if counts[axis] > 1:
-            rows = ceil_div(len(tables[0].index), counts[axis])
-            read = self.reads(Span(np.arange(counts[axis]) * rows, rows), axis - 1, samples[0])
-            length = min(read.length + 2 * _DRIFT, shape[axis])
-            fetched = Span((read.start - _DRIFT).clip(0, shape[axis] - length), length).rows
-        return _Room(
+        return _Layout(
             rows=len(tables[0].index),
             taps=max(table.index.shape[1] for table in tables),
             is_weighted=any(table.weight is not None for table in tables),
-            fetched=fetched,
+            fetched=_rows_to_fetch(tables, shape[axis], counts[axis]),
         )
 
-    def tables(self, options: Keywords, extents: Size, layout: _Room | None) -> Any:
+    def tables(self, options: Keywords, extents: Size, layout: _Layout | None) -> Any:
         table = options["rows"]
         if layout is None:
             return None if table.leading is None else np.int32(table.leading)
@@ -105,7 +112,8 @@ class _RowTableLocality(Local):
         count = len(layout.fetched)
         if taps > layout.taps or (table.weight is not None and not layout.is_weighted):
             return None
-        if layout.is_weighted and (table.index < 0).any():  # No weight cancels junk that is NaN.
+        # A row of -1 would have to be given the weight 0, which does not cancel a NaN.
+        if layout.is_weighted and (table.index < 0).any():
             return None
         index = np.pad(table.index, ((0, 0), (0, layout.taps - taps)), "edge")
         index = split_by_device(
@@ -122,20 +130,20 @@ class _RowTableLocality(Local):
         return within, split_by_device(weight, count, 0)
 
     def on_padded(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, padded: Padded
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
         (x,) = maps
         axis = options["axis"]
         fill = options["rows"].fill
-        room = padded.layout
-        if room is None:
+        layout = padded.layout
+        if layout is None:
             rows = np.arange(len(options["rows"].index))
             y = pick(x, axis, np.where(rows < x.shape[axis], rows, -1))
             return constrain(jnp.where(below(padded.tables, y, axis), y, y.dtype.type(fill)))
-        is_split = len(room.fetched) > 1
+        is_split = len(layout.fetched) > 1
 
         def work(shards: Sequence[jax.Array], *tables: jax.Array | None) -> jax.Array:
-            shard = take_rows(shards[0], axis, room.fetched) if is_split else shards[0]
+            shard = take_rows(shards[0], axis, layout.fetched) if is_split else shards[0]
             device = jax.lax.axis_index(axis_names(x.ndim)[axis]) if is_split else 0
             index, weight = jax.tree.map(lambda table: table[device], tables)
             return _mix(shard, axis, index, weight, fill)
@@ -151,7 +159,7 @@ class _RowTableLocality(Local):
         return Span.between(np.where(sources < 0, last[:, None], sources).min(axis=1), last + 1)
 
     def on_tile(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, tile: Tile
     ) -> jax.Array:
         axis = options["axis"] - 1
         table = options["rows"]
@@ -164,9 +172,28 @@ class _RowTableLocality(Local):
         return _mix(maps[0], axis + 1, tile.entry(within, axis), weight, table.fill)
 
 
+def _rows_to_fetch(tables: Sequence[RowTable], extent: int, count: int) -> np.ndarray:
+    """For each of `count` devices, a run of input rows that holds all that it reads in any table.
+
+    The first table is that of the padded size, at which the input has `extent` rows.
+    """
+    if count == 1:
+        return np.arange(extent)[None]
+    rows = ceil_div(len(tables[0].index), count) * count
+    first = np.full(count, extent)
+    last = np.zeros(count, int)
+    for table in tables:
+        index = np.pad(table.index, ((0, rows - len(table.index)), (0, 0)), constant_values=-1)
+        index = index.reshape(count, -1)
+        first = np.minimum(first, np.where(index < 0, extent, index).min(axis=1))
+        last = np.maximum(last, index.max(axis=1))
+    length = min(max(int((last - first).max()), 0) + 1 + 2 * _DRIFT, extent)
+    return Span((first - _DRIFT).clip(0, extent - length), length).rows
+
+
 @op(locality=_RowTableLocality())
 def apply_row_table(x: jax.Array, *, axis: int, rows: RowTable) -> jax.Array:
-    """Apply a row map along an array axis."""
+    """Apply a row table along an array axis."""
     count = shard_counts(x.ndim)[axis]
     size = [len(rows.index) if i == axis else x.shape[i] for i in range(1, x.ndim - 1)]
     index = split_by_device(rows.index, count)
@@ -174,10 +201,10 @@ def apply_row_table(x: jax.Array, *, axis: int, rows: RowTable) -> jax.Array:
         return on_shards(lambda b: take_rows(b[0], axis, index[..., 0], rows.fill), size, [x])
 
     # Each row that a device needs is sent once, however many outputs read it.
-    needed = [np.unique(mine[mine >= 0]) for mine in index]
+    needed = [np.unique(sources[sources >= 0]) for sources in index]
     most = max(1, *map(len, needed))
     wanted = np.stack([np.pad(n, (0, most - len(n)), constant_values=-1) for n in needed])
-    local = np.stack([np.searchsorted(n, mine) for n, mine in zip(needed, index, strict=True)])
+    local = np.stack(list(map(np.searchsorted, needed, index)))
     local = np.where(index < 0, -1, local)
 
     def work(shards: Sequence[jax.Array]) -> jax.Array:
@@ -199,7 +226,7 @@ def apply_row_table(x: jax.Array, *, axis: int, rows: RowTable) -> jax.Array:
 
 
 def _mix(shard: jax.Array, axis: int, index: Any, weight: Any, fill: float) -> jax.Array:
-    """Apply a row map's tables to an array that is all on one device."""
+    """Apply a row table's tables to an array that is all on one device."""
     taps = [jnp.take(shard, index[:, t], axis, mode="clip") for t in range(index.shape[1])]
     if weight is None:
         inside = along(index[:, 0] >= 0, axis, shard.ndim)
@@ -220,13 +247,15 @@ def pick(x: jax.Array, axis: int, index: Any, fill: float = 0) -> jax.Array:
     if np.array_equal(index, np.arange(x.shape[axis])) and not keeps_row_tables(x):
         return x
     if not len(index):
-        raise JaxsegError("The input is too small for this network: a map is cropped to nothing.")
+        raise JaxsegError(
+            "The input is too small for this network: a feature map is cropped to nothing."
+        )
     return apply_row_table(x, axis=axis, rows=RowTable(index[:, None], fill=fill))
 
 
 @contextmanager
 def keeping_row_tables() -> Iterator[None]:
-    """Record even the row maps that change nothing, so that graphs of different sizes are alike."""
+    """Record even the row tables that change nothing, so that graphs of all sizes are alike."""
     token = _is_keeping.set(True)
     try:
         yield
@@ -234,12 +263,13 @@ def keeping_row_tables() -> Iterator[None]:
         _is_keeping.reset(token)
 
 
-def keeps_row_tables(x: Any) -> bool:
+def keeps_row_tables(x: object) -> bool:
+    """Whether `x` is being recorded inside `keeping_row_tables`."""
     return _is_keeping.get() and isinstance(x, Placeholder)
 
 
 def unchanged(x: jax.Array, axis: int) -> jax.Array:
-    """`x`, at a place where an input of another size gets a row map."""
+    """`x` itself, at a place where an input of another size gets a row table."""
     return pick(x, axis, np.arange(x.shape[axis]))
 
 
@@ -266,7 +296,7 @@ def padded_rows(extent: int, before: int, after: int, mode: str) -> np.ndarray:
         raise JaxsegError(f"There is no padding {mode!r}. Use constant, {', '.join(_PAD_MODES)}.")
     if mode == "reflect" and max(before, after) >= extent:
         raise JaxsegError(
-            f"The input is too small for this network: a map of {extent} rows cannot be "
+            f"The input is too small for this network: a feature map of {extent} rows cannot be "
             f"reflected by {max(before, after)}. Use a larger input."
         )
     options: Any = {"mode": _PAD_MODES[mode]} if mode in _PAD_MODES else {"constant_values": -1}

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.locality import Call, Keywords, Local, Size, Sliding, Span, Tile, narrowed
+from jaxseg.graph.locality import BoundOp, Keywords, Local, Size, Sliding, Span, Tile, narrowed
 from jaxseg.ops.declare import op
 from jaxseg.ops.halo.exchange import slide
 from jaxseg.ops.halo.route import Layer, Route, choose_route
@@ -31,7 +31,7 @@ class _Spreading(Local):
         return Span.between(wanted.start // factor, ceil_div(wanted.start + wanted.length, factor))
 
     def on_tile(
-        self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
+        self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, tile: Tile
     ) -> jax.Array:
         factors = options["factors"]
         made = {a: Span(s.start * factors[a], s.length * factors[a]) for a, s in tile.given.items()}

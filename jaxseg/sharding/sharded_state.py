@@ -1,9 +1,10 @@
-"""Weights and optimiser state on the devices: whole on each, or dealt out among all of them.
+"""Weights and optimiser state on the devices: whole on each, or sharded over all of them.
 
-An array that is dealt out is split along its longest axis. It is stored padded, as in `transfer`,
+A sharded array is split along its longest axis. It is stored padded, as in `transfer`,
 so any size suits any number of devices, and every mesh over those devices stores it alike.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,12 @@ _WORTH_SPLITTING = 1024
 
 @dataclass(frozen=True)
 class ShardedState:
-    """How a tree of arrays is held. `shapes` is the same tree, with their real shapes."""
+    """How a tree of arrays is held on the devices.
+
+    Attributes:
+        shapes: The same tree, with the arrays' real shapes and types.
+        split: Whether the large arrays are sharded. If not, every device has all of each.
+    """
 
     shapes: Any
     mesh: Mesh
@@ -33,8 +39,14 @@ class ShardedState:
     def shardings(self) -> Any:
         return jax.tree.map(lambda stored: stored.sharding, self.stored())
 
+    def bytes_per_device(self) -> int:
+        return sum(
+            math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            for array in jax.tree.leaves(self.stored())
+        )
+
     def place(self, tree: Any) -> Any:
-        """From the host. Each shard is a copy, which a program may overwrite."""
+        """Put a tree from the host on the devices. A program may overwrite the copies."""
 
         def put(array: Any, stored: jax.ShapeDtypeStruct) -> jax.Array:
             whole = np.asarray(array, stored.dtype)
@@ -46,7 +58,7 @@ class ShardedState:
         return jax.tree.map(put, tree, self.stored())
 
     def fetch(self, tree: Any) -> Any:
-        """To the host, on every host."""
+        """Bring a tree to the host, on every host, without the padding."""
         return jax.tree.map(lambda array, real: fetch(array, real.shape), tree, self.shapes)
 
     def trim(self, tree: Any) -> Any:

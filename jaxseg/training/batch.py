@@ -1,139 +1,113 @@
-"""A batch, or a part of one: `(inputs, labels)`, and perhaps a weight map.
-
-Several inputs come as a tuple, and several labels as a tuple or a dict. Arrays are channels-last.
-A map of labels or weights may lack its channel axis on the host, but has one on the devices.
-"""
+"""A batch of examples. Its arrays are channels-last, and may be only shapes and types."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxseg.sharding import transfer
-from jaxseg.sharding.annotate import constrain
-
-Part = Sequence[Any]
-Size = tuple[int, ...]
+from jaxseg.engine.problem import Spec, spec_of
+from jaxseg.graph.locality import Size
 
 
-class Ragged(tuple[Any, ...]):
-    """A batch whose examples were padded at the end. `sizes` has the true size of each."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """A map of labels or of weights may lack its channel axis on the host.
 
-    sizes: Sequence[Size]
+    Attributes:
+        inputs: The image, or a tuple of inputs that begins with it.
+        labels: One array, or a tuple or a dict of them.
+        weight_map: How much each position counts.
+        sizes: The true size of each example, if they were padded at the end to make them equal.
+    """
 
-    @staticmethod
-    def of(arrays: Sequence[Any], sizes: Sequence[Size]) -> "Ragged":
-        batch = Ragged(arrays)
-        batch.sizes = sizes
-        return batch
+    inputs: Any
+    labels: Any
+    weight_map: Any = None
+    sizes: tuple[Size, ...] | None = field(default=None, metadata={"static": True})
 
+    @property
+    def image(self) -> np.ndarray:
+        return jax.tree.leaves(self.inputs)[0]
 
-def true_sizes(batch: Part) -> Sequence[Size] | None:
-    return batch.sizes if isinstance(batch, Ragged) else None
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """The labels that are maps."""
+        rank = self.image.ndim
+        return [each for each in jax.tree.leaves(self.labels) if each.ndim in (rank - 1, rank)]
 
+    @property
+    def mask(self) -> np.ndarray:
+        """The labels that are scored: the largest map."""
+        return max(self.masks, key=lambda mask: math.prod(mask.shape[: self.image.ndim - 1]))
 
-def image(part: Part) -> Any:
-    """The first input."""
-    return jax.tree.leaves(part[0])[0]
+    @property
+    def targets(self) -> tuple[Any, ...]:
+        """What a loss is given after the outputs: the labels, and any weight map."""
+        return (self.labels,) if self.weight_map is None else (self.labels, self.weight_map)
 
+    @property
+    def has_one_label_array(self) -> bool:
+        return not isinstance(self.labels, tuple | dict)
 
-def masks(part: Part) -> list[Any]:
-    """The labels that are maps."""
-    rank = image(part).ndim
-    return [labels for labels in jax.tree.leaves(part[1]) if labels.ndim in (rank - 1, rank)]
+    def specs(self) -> "Batch":
+        """The shapes and types of its arrays."""
+        return jax.tree.map(spec_of, replace(self, sizes=None))
 
+    def blank(self) -> "Batch":
+        """A batch of zeros in these shapes, which takes no memory."""
+        return jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), self)
 
-def mask(part: Part) -> Any:
-    """The labels that are scored: the largest map."""
-    return max(masks(part), key=lambda labels: math.prod(labels.shape[: image(part).ndim - 1]))
+    def parts(self, count: int) -> list["Batch"]:
+        """This batch in `count` equal parts, for gradient accumulation."""
+        size = len(self.image) // count
 
+        def part(rows: slice) -> Batch:
+            arrays = jax.tree.map(lambda array: array[rows], self)
+            return replace(arrays, sizes=self.sizes and self.sizes[rows])
 
-def has_one_target(part: Part) -> bool:
-    return not isinstance(part[1], tuple | dict)
+        return [part(slice(start, start + size)) for start in range(0, count * size, size)]
 
+    def cropped(self, size: Size) -> "Batch":
+        """The start of each map, up to `size` on the image. A target image may be finer."""
+        padded = self.image.shape[1:-1]
 
-def flat(part: Part) -> Part:
-    """For each array on the host, whether it is a map without a channel axis."""
-    rank = image(part).ndim
-    targets = jax.tree.map(lambda array: array.ndim == rank - 1, tuple(part[1:]))
-    return jax.tree.map(lambda _: False, part[0]), *targets
+        def start(array: np.ndarray) -> np.ndarray:
+            axes = zip(size, array.shape[1:], padded, strict=False)
+            return array[:, *(slice(n * extent // full) for n, extent, full in axes)]
 
+        return jax.tree.map(start, replace(self, sizes=None))
 
-def shapes(part: Part) -> Part:
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), tuple(part))
+    def lacks_channels(self) -> "Batch":
+        """For each array, whether it is a map without a channel axis."""
+        rank = self.image.ndim
+        lacks = jax.tree.map(lambda array: array.ndim == rank - 1, self)
+        return replace(lacks, inputs=jax.tree.map(lambda _: False, self.inputs))
 
+    def with_channels(self) -> "Batch":
+        """As the devices hold it, with a channel axis on every map."""
+        return jax.tree.map(
+            lambda a, lacks: a[..., None] if lacks else a, self, self.lacks_channels()
+        )
 
-def key(part: Part) -> Hashable:
-    """Equal for parts that one program serves."""
-    leaves, structure = jax.tree.flatten(shapes(part))
-    return *leaves, structure
+    def for_engine(self) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+        """Its arrays as a problem takes them: those that are no maps by name, and then the maps."""
+        rank = self.image.ndim
+        arrays = jax.tree.leaves(self.with_channels())
+        tensors = {_name(number): a for number, a in enumerate(arrays) if a.ndim != rank}
+        return tensors, [array for array in arrays if array.ndim == rank]
 
-
-def blanks(part: Part) -> Part:
-    """Arrays of these shapes, which take no memory."""
-    return jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), tuple(part))
-
-
-def cut(batch: Part, count: int) -> list[Part]:
-    size = len(image(batch)) // count
-    return [
-        jax.tree.map(lambda array: array[start : start + size], tuple(batch))  # noqa: B023
-        for start in range(0, count * size, size)
-    ]
-
-
-def cropped(part: Part, size: Size) -> Part:
-    """The start of each map, up to `size` on the image. A target image may be finer."""
-    whole = image(part).shape[1:-1]
-
-    def start(array: np.ndarray) -> np.ndarray:
-        zooms = zip(size, array.shape[1:], whole, strict=False)
-        return array[:, *(slice(n * have // full) for n, have, full in zooms)]
-
-    return jax.tree.map(start, tuple(part))
-
-
-def with_channels(part: Part) -> Part:
-    return jax.tree.map(lambda a, is_flat: a[..., None] if is_flat else a, tuple(part), flat(part))
-
-
-def padded(described: Part, mesh: Mesh) -> Part:
-    """The shapes and shardings that `placed` gives."""
-    arrays = with_channels(blanks(described))
-    return jax.tree.map(lambda array: transfer.padded(array.shape, array.dtype, mesh), arrays)
-
-
-def placed(part: Part, mesh: Mesh) -> Part:
-    return jax.tree.map(lambda array: transfer.place(array, mesh), with_channels(part))
-
-
-def trimmed(on_devices: Part, described: Part) -> Part:
-    """Inside jit, without the padding of `placed`."""
-    real = with_channels(blanks(described))
-    return jax.tree.map(lambda array, like: transfer.trim(array, like.shape), on_devices, real)
-
-
-def constrained(part: Part) -> Part:
-    return jax.tree.map(constrain, part)
-
-
-def split(part: Part) -> tuple[dict[str, Any], list[Any]]:
-    """For tiles: the arrays that each gets whole, by name, and the maps."""
-    rank = image(part).ndim
-    arrays = jax.tree.leaves(with_channels(part))
-    whole = {_name(number): array for number, array in enumerate(arrays) if array.ndim != rank}
-    return whole, [array for array in arrays if array.ndim == rank]
-
-
-def joined(described: Part, whole: Mapping[str, Any], maps: Sequence[Any]) -> Part:
-    """The reverse of `split`."""
-    leaves, structure = jax.tree.flatten(tuple(described))
-    names = map(_name, range(len(leaves)))
-    rest = iter(maps)
-    return jax.tree.unflatten(structure, [whole[n] if n in whole else next(rest) for n in names])
+    def from_engine(self, tensors: Mapping[str, Any], maps: Sequence[jax.Array | Spec]) -> "Batch":
+        """The reverse of `for_engine`: a batch that is nested as this one, of other arrays."""
+        leaves, structure = jax.tree.flatten(self)
+        names = map(_name, range(len(leaves)))
+        remaining = iter(maps)
+        return jax.tree.unflatten(
+            structure, [tensors[n] if n in tensors else next(remaining) for n in names]
+        )
 
 
 def _name(number: int) -> str:

@@ -10,18 +10,18 @@ from flax import nnx
 
 from jaxseg._utils.digests import array_digest, digest
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.models.base import Model
+from jaxseg.models.base import Model, network_digest
 from jaxseg.models.edits import first_edit
-from jaxseg.models.identity import network_digest
 from jaxseg.sharding.mesh import Layout
 from jaxseg.training.data.loader import BatchSource
-from jaxseg.training.loop import Feed, Loop, Schedule
-from jaxseg.training.network import Patterns, PureModel
+from jaxseg.training.loop import Feed, Loop
+from jaxseg.training.network import Patterns, TrainableModel
 from jaxseg.training.param_groups import Optimizers, grouped
 from jaxseg.training.runs.checkpoint import BATCHES, NETWORK
 from jaxseg.training.runs.fingerprint import Fingerprint
 from jaxseg.training.runs.reports import Callback
 from jaxseg.training.runs.run_folder import Run
+from jaxseg.training.schedule import Schedule
 from jaxseg.training.scoring import losses
 from jaxseg.training.scoring.accumulator import Scoring
 from jaxseg.training.step import Loss, StepOptions
@@ -74,7 +74,7 @@ def fit(
             gets as `weight_map`. NumPy and JAX arrays are channels-last, and PyTorch's tensors
             channels-first. A dict with `optimizer`'s keys gives each optimiser batches of its own,
             and they take turns within a step. Several inputs come as a tuple, and several labels as
-            a tuple or a dict, whose largest map is the one that is scored.
+            a tuple or a dict, whose largest mask is the one that is scored.
         steps: Stop after this many steps, going through the batches as often as that takes.
         epochs: Stop after this many passes. With neither, there is one.
         loss: A function of channels-last logits and labels, such as those in `jaxseg.losses`.
@@ -113,7 +113,7 @@ def fit(
         "dice_1"..., or else "psnr" and its "data_range". It has "only_class" if the model predicts
         no other.
     """
-    network = PureModel(model)
+    network = TrainableModel(model)
     groups = grouped(network, optimizer, freeze, train_norms)
     source = partial(BatchSource, ignore=ignore, inputs=getattr(model, "input_count", 1))
     feeds: list[Feed]

@@ -23,8 +23,7 @@ from jaxseg.io.axes import Reading, Wanted
 from jaxseg.io.containers import split_path
 from jaxseg.io.formats import stem
 from jaxseg.io.sources import source_files
-from jaxseg.models.base import Model
-from jaxseg.models.identity import network_digest
+from jaxseg.models.base import Model, network_digest
 from jaxseg.models.unet import UNet
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.overrides import Overrides
@@ -38,12 +37,13 @@ from jaxseg.training.data.image_pairs import ImagePairs
 from jaxseg.training.data.loader import BatchSource
 from jaxseg.training.data.mask_pairs import Folders
 from jaxseg.training.data.pairing import Pair, Pairing, find_pairs, with_weight_maps
-from jaxseg.training.loop import NOTHING_COUNTS, Loop, Schedule
-from jaxseg.training.network import PureModel
+from jaxseg.training.loop import NOTHING_COUNTS, Loop
+from jaxseg.training.network import TrainableModel
 from jaxseg.training.param_groups import grouped
 from jaxseg.training.runs import reports
 from jaxseg.training.runs.checkpoint import NETWORK, RECIPE
 from jaxseg.training.runs.run_folder import Run
+from jaxseg.training.schedule import Schedule
 from jaxseg.training.scoring import losses
 from jaxseg.training.scoring.accumulator import Scoring
 from jaxseg.training.step import Loss, StepOptions
@@ -219,7 +219,7 @@ class TrainingJob:
             f"Training on {len(training)} examples, {sampling.batch_size} a step, at "
             f"{' or '.join(map(format_shape, batches.sizes))}. Validating on {len(held_out)}."
         )
-        network = PureModel(model)
+        network = TrainableModel(model)
         groups = grouped(network, learning.optimizers(steps), learning.freeze, learning.train_norms)
         options = replace(self.options, loss=learning.criterion(model, files.has_background))
         epoch = math.ceil(len(training) / sampling.batch_size)
@@ -239,8 +239,8 @@ class TrainingJob:
         loop.rate = jax.jit(one_cycle(learning.learning_rate, steps))
         loop.scoring = self._scoring(files, validation)
         loop.class_names = files.class_names() if isinstance(files, Folders) else ()
-        # A budget that is refused is refused now, and for the largest size, not hours from now.
-        loop.upcoming = batches.shapes()[-1:]
+        # A step that must be refused is refused now, and not hours from now.
+        loop.hardest = batches.hardest()
         return loop
 
     def _scoring(self, files: Folders | ImagePairs, validation: Batches | None) -> Scoring:
@@ -252,13 +252,15 @@ class TrainingJob:
         return Scoring(data_range=self.data.data_range or widest, gains=gains)
 
     def _settings(
-        self, network: PureModel, folders: PairedFiles, sampling: Sampling, held_out: Sequence[Pair]
+        self,
+        network: TrainableModel,
+        folders: PairedFiles,
+        sampling: Sampling,
+        held_out: Sequence[Pair],
     ) -> dict[str, Any]:
         """What must stay the same for a run to resume, and be the same on every host."""
         pairs = list(folders.examples)
-        files = [
-            (p.image.name, found[0].shape, len(found)) for p, found in folders.examples.items()
-        ]
+        files = [(p.image.name, own[0].shape, len(own)) for p, own in folders.examples.items()]
         settings = {
             "the model that it began from": _digest(list(map(checksum, network.read().values()))),
             NETWORK: self._network_digest(network.model),

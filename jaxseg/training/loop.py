@@ -2,9 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -13,21 +12,23 @@ import optax
 
 from jaxseg._utils import signals
 from jaxseg.engine.memory import explaining_exhaustion
+from jaxseg.engine.problem import Tensors
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.sharding.multihost import from_each_process, hosts_differ
 from jaxseg.store import checksum
-from jaxseg.training import batch as parts
-from jaxseg.training.data.loader import Batch, BatchSource
-from jaxseg.training.network import Tensors
+from jaxseg.training.batch import Batch
+from jaxseg.training.data.loader import BatchSource
 from jaxseg.training.runs import reports
 from jaxseg.training.runs.checkpoint import AGAIN, Progress
 from jaxseg.training.runs.fingerprint import Fingerprint
 from jaxseg.training.runs.reports import Callback
-from jaxseg.training.runs.run_folder import METRICS, Run, history
+from jaxseg.training.runs.run_folder import Run, history
+from jaxseg.training.schedule import Schedule
 from jaxseg.training.scoring import losses
 from jaxseg.training.scoring.accumulator import MetricAccumulator, Scoring
-from jaxseg.training.step import State
-from jaxseg.training.trainer import ADVICE, Active, Shaped, Trainer
+from jaxseg.training.state import StepResult, TrainState
+from jaxseg.training.step_programs import ADVICE
+from jaxseg.training.trainer import Active, Trainer
 
 # A source of batches, and the groups that it updates.
 Feed = tuple[BatchSource, Active]
@@ -36,43 +37,6 @@ NOTHING_COUNTS = (
     "No pixel counts in {}: every label is ignored or negative. Check the masks, and --ignore "
     "(in Python, ignore)."
 )
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """When to validate and when to stop. `jaxseg.fit` describes each."""
-
-    steps: int | None = None
-    epochs: int | None = None
-    every: int | None = None
-    monitor: str = "dice"
-    patience: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.monitor not in (*METRICS, "psnr", "loss"):
-            names = ", ".join(METRICS)
-            raise JaxsegError(f"Cannot monitor {self.monitor!r}. Use {names}, psnr or loss.")
-        for name in ("steps", "epochs", "every", "patience"):
-            if (value := getattr(self, name)) is not None and not value >= 1:
-                raise JaxsegError(f"{name} must be at least 1, not {value}.")
-
-    def score(self, row: dict[str, Any]) -> float:
-        """Higher is better. A model that predicts only one class is worse than any other."""
-        value = row["validation_loss" if self.monitor == "loss" else self.monitor]
-        if value is None:
-            return -math.inf
-        return -value if self.monitor == "loss" else value - ("only_class" in row)
-
-    def suited(self, compares_images: bool) -> "Schedule":
-        """Images are scored by PSNR, which takes the place of the default."""
-        if compares_images and self.monitor == "dice":
-            return replace(self, monitor="psnr")
-        if self.monitor != "loss" and compares_images != (self.monitor == "psnr"):
-            kind = "images: use psnr" if compares_images else "classes: use dice"
-            raise JaxsegError(
-                f"Cannot monitor {self.monitor}, since the model gives {kind} or loss."
-            )
-        return self
 
 
 class Loop:
@@ -91,7 +55,7 @@ class Loop:
         self.trainer = trainer
         self.feeds = feeds
         self.validation = validation
-        self.schedule = schedule.suited(trainer.functions.compares_images)
+        self.schedule = schedule.for_labels(trainer.functions.compares_images)
         self.run = run
         self.callbacks: Sequence[Callback] = ()
         self.fingerprint: Fingerprint | None = None
@@ -100,8 +64,8 @@ class Loop:
         # The learning rate at each step from 0, if that is not in the optimiser's state.
         self.rate: Callable[[int], Any] | None = None
         self.progress = Progress([(0, 0)] * len(feeds))
-        # Shapes of batches that are known to come, to compile before the first step.
-        self.upcoming: Sequence[Sequence[Shaped]] = ()
+        # The shapes of a batch that is known to come, to compile for before the first step.
+        self.hardest: Batch | None = None
         self._saved_step = 0
         self._has_labels = False  # Whether any pixel has counted so far.
 
@@ -110,8 +74,8 @@ class Loop:
             if jax.process_count() > 1:
                 _require_same_on_hosts(self.trainer.network.read(), "weights")
             state = None
-            if self.run and (found := self.run.open(self.trainer.spread.shapes)):
-                state, self.progress = found
+            if self.run and (restored := self.run.open(self.trainer.layout.shapes)):
+                state, self.progress = restored
                 self._check_resumable(self.run, state)
                 notice(f"Resuming {self.run.folder} after step {self.progress.step}.")
             self._saved_step = self.progress.step
@@ -123,12 +87,11 @@ class Loop:
                     self._train()
         return history(self.progress)
 
-    def _check_resumable(self, run: Run, state: State) -> None:
+    def _check_resumable(self, run: Run, state: TrainState) -> None:
         progress = self.progress
         if self.fingerprint:
-            self.fingerprint.resume(progress, state["model"], self._first_loss)
-        is_past_epochs = tuple(progress.positions[0]) > (self.schedule.epochs or math.inf, 0)
-        if is_past_epochs or progress.step > (self.schedule.steps or math.inf):
+            self.fingerprint.resume(progress, state.model, self._first_loss)
+        if self.schedule.is_exceeded(progress):
             raise JaxsegError(
                 f"{run.folder} holds a run of {progress.step} steps, which is longer than this one "
                 f"is to be. To go on with it, ask for at least as many. Otherwise: {AGAIN}"
@@ -140,8 +103,8 @@ class Loop:
         if len(batches) < len(self.feeds):
             return math.nan
         self.trainer.start()
-        loss = float(self._start_step(batches)[0]["loss"])
-        self.trainer.state = {}
+        loss = float(self._start_step(batches)[0].loss)
+        self.trainer.state = None
         return loss
 
     def _has_unsaved_work(self) -> bool:
@@ -153,7 +116,8 @@ class Loop:
         trainer = self.trainer
         first_step = self.progress.step
         try:
-            with _bar(self._total(), self.progress.step) as advance:
+            total = self.schedule.total_steps(self.feeds[0][0].length())
+            with reports.progress_bar(total, self.progress.step) as advance:
                 self._steps(advance)
         except signals.Stopped:
             self._give_to_model(trainer.tensors())
@@ -184,15 +148,19 @@ class Loop:
             self.fingerprint.note_weights(tensors)
 
     def _steps(self, advance: Callable[[float], None]) -> None:
+        """Take the steps that are left. `advance` is told each one's loss."""
         progress = self.progress
+        schedule = self.schedule
         # A run that was stopped as it validated does so now, as if it had never been stopped.
         is_validated = any(row["step"] == progress.step for row in progress.validations)
-        is_due = self._is_over() or self._is_due(has_new_epoch=progress.positions[0][1] == 0)
+        is_over = schedule.is_over(progress)
+        is_due = is_over or schedule.is_due(progress, has_new_epoch=progress.positions[0][1] == 0)
         if progress.step and self.validation and is_due and not is_validated:
-            self._pause(self._is_over())
-        if self._is_over() or self._has_stalled():
+            self._validate_and_save(is_over)
+        if is_over or self._has_stalled():
             return
-        self.trainer.require_fit(self.upcoming)
+        if self.hardest:
+            self.trainer.step_call(self.hardest)
         starts = zip(self.feeds, progress.positions, strict=True)
         stream = zip(*(source.endless(start) for (source, _), start in starts), strict=False)
         ahead = next(stream, None)
@@ -217,40 +185,40 @@ class Loop:
             progress.positions = [position for position, _ in ahead] if ahead else taken
             advance(progress.losses[-1])
 
-            is_over = not ahead or self._is_over()
+            is_over = not ahead or schedule.is_over(progress)
             has_new_epoch = progress.positions[0][0] > positions[0][0]
             self._check_labels(batches, has_seen_all=is_over or has_new_epoch)
-            if is_due := is_over or self._is_due(has_new_epoch):
-                self._pause(is_over)
-            if self._is_called_off():
+            if is_due := is_over or schedule.is_due(progress, has_new_epoch):
+                self._validate_and_save(is_over)
+            if self._is_stopped_by_a_callback():
                 if not is_due:
-                    self._pause(is_over=True)
+                    self._validate_and_save(is_over=True)
                 return
             if is_over or self._has_stalled():
                 break
         if progress.step < (self.schedule.steps or 0) and not ahead:
             notice(f"The batches ran out after {progress.step} of {self.schedule.steps} steps.")
 
-    def _start_step(self, batches: Sequence[Batch]) -> list[dict[str, jax.Array]]:
+    def _start_step(self, batches: Sequence[Batch]) -> list[StepResult]:
         """Each feed takes its turn. All are compiled first, so no signal stops a step half way."""
         _stop_if_asked()
-        _require_same_on_hosts([tuple(batch) for batch in batches], "batches")
+        _require_same_on_hosts(batches, "batches")
         turns = [(batch, active) for batch, (_, active) in zip(batches, self.feeds, strict=True)]
         for batch, active in turns:
-            self.trainer.step_for(batch, active, parts.true_sizes(batch))
-        return [self.trainer.train(*b, active=a, sizes=parts.true_sizes(b)) for b, a in turns]
+            self.trainer.step_call(batch, active)
+        return [self.trainer.train(batch, active) for batch, active in turns]
 
     def _learning_rate(self) -> float | None:
-        """Of the step that has just ended. With several optimisers, the last that tells its own."""
+        """The rate of the step that has just ended. Of several optimisers, the last that tells."""
         if self.rate:
             return float(self.rate(self.progress.step))
-        found = optax.tree_utils.tree_get_all_with_path(
-            self.trainer.state["optimizer"], "learning_rate"
+        leaves = optax.tree_utils.tree_get_all_with_path(
+            self.trainer.started_state.optimizer, "learning_rate"
         )
-        rates = [value for _, value in found if getattr(value, "shape", None) == ()]
+        rates = [value for _, value in leaves if getattr(value, "shape", None) == ()]
         return float(rates[-1]) if rates else None
 
-    def _is_called_off(self) -> bool:
+    def _is_stopped_by_a_callback(self) -> bool:
         """Give each callback the last step's row. Every process stops if any callback asks."""
         if not self.callbacks:
             return False
@@ -262,14 +230,14 @@ class Loop:
 
     def _check_labels(self, batches: Sequence[Batch], has_seen_all: bool) -> None:
         """Some batches may have nothing to learn from, but not all of them."""
-        self._has_labels = self._has_labels or any(map(self._counts, batches))
+        self._has_labels = self._has_labels or any(map(self._has_counted_labels, batches))
         if has_seen_all and not self._has_labels:
             raise JaxsegError(NOTHING_COUNTS.format("training"))
 
-    def _counts(self, batch: Batch) -> bool:
+    def _has_counted_labels(self, batch: Batch) -> bool:
         """Whether any label counts. A loss of the user's own may have other ideas of floats."""
         loss = self.trainer.options.loss
-        labels = parts.mask(batch)
+        labels = batch.mask
         is_own = labels.dtype.kind == "f" and not losses.is_built_in(loss)
         if is_own or self.trainer.functions.compares_images:
             return True
@@ -277,12 +245,12 @@ class Loop:
         counted = labels >= 0 if ignored is None else (labels >= 0) & (labels != ignored)
         return bool(counted.any())
 
-    def _loss(self, results: Sequence[Any], batches: Sequence[Batch]) -> float:
+    def _loss(self, results: Sequence[StepResult], batches: Sequence[Batch]) -> float:
         for result, batch in zip(results, batches, strict=True):
-            if result["failed"]:
+            if result.failed:
                 step = self.progress.step + 1
-                raise self._not_finite("The loss or its gradient", step, self._cause(*batch))
-        return float(results[0]["loss"])
+                raise self._not_finite("The loss or its gradient", step, self._cause(batch))
+        return float(results[0].loss)
 
     def _not_finite(self, what: str, step: int, cause: str) -> JaxsegError:
         kept = self.run.own_checkpoints() if self.run else []
@@ -291,9 +259,10 @@ class Loop:
             + (f" The last good checkpoint is {kept[0]}." if kept else "")
         )
 
-    def _cause(self, *batch: Any) -> str:
-        x = parts.image(batch)
-        labels = parts.mask(batch)
+    def _cause(self, batch: Batch) -> str:
+        """The likeliest reason for a loss that is not finite, and what to do about it."""
+        x = batch.image
+        labels = batch.mask
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(batch)):
             return "The batch holds NaN or infinite values."
         outputs = self.trainer.network.outputs
@@ -307,7 +276,7 @@ class Loop:
         is_half = self.trainer.options.precision == "float16"
         return "Lower the learning rate" + (", or use bfloat16." if is_half else ".")
 
-    def _pause(self, is_over: bool) -> None:
+    def _validate_and_save(self, is_over: bool) -> None:
         """Validate, report and write a checkpoint."""
         progress = self.progress
         trainer = self.trainer
@@ -337,66 +306,47 @@ class Loop:
         trainer = self.trainer
         if self.run is None:
             return
-        state = trainer.spread.fetch(trainer.state)
-        if not all(np.isfinite(state["model"][n]).all() for n in trainer.network.parameters):
+        state = trainer.layout.fetch(trainer.state)
+        if not all(np.isfinite(state.model[n]).all() for n in trainer.network.parameters):
             raise self._not_finite("A parameter", progress.step, "Lower the learning rate.")
         if self.fingerprint:
-            progress.fingerprint = self.fingerprint.for_checkpoint(state["model"])
+            progress.fingerprint = self.fingerprint.for_checkpoint(state.model)
         self.run.save(state, progress)
         if publish:
             is_news = progress.best_step is None or progress.best_step >= self._saved_step
-            tensors = (progress.best or state["model"]) if is_news else None
+            tensors = (progress.best or state.model) if is_news else None
             self.run.publish(trainer.network, tensors, progress)
         self._saved_step = progress.step
 
     def _validate(self, source: BatchSource) -> dict[str, Any]:
-        tally = MetricAccumulator(self.scoring)
+        scores = MetricAccumulator(self.scoring)
         has_labels = False
         for index, batch in enumerate(source.one_pass()):
             _stop_if_asked()
-            _require_same_on_hosts(tuple(batch), "validation batches")
+            _require_same_on_hosts(batch, "validation batches")
             if self.fingerprint:
                 self.fingerprint.note_batch(source, index, batch)
-            has_labels = has_labels or self._counts(batch)
-            results = self.trainer.validate(*batch, sizes=parts.true_sizes(batch))
+            has_labels = has_labels or self._has_counted_labels(batch)
+            results = self.trainer.validate(batch)
             if not all(np.isfinite(part["loss"]) for part in results):
                 raise self._not_finite(
-                    "The validation loss", self.progress.step, self._cause(*batch)
+                    "The validation loss", self.progress.step, self._cause(batch)
                 )
-            tally.add(results, parts.mask(batch), *batch[2:])
-        if not tally.parts:
+            scores.add(results, batch.mask, batch.weight_map)
+        if not scores.parts:
             raise JaxsegError("There are no validation batches. Give a list or a loader of them.")
         if not has_labels:
             raise JaxsegError(NOTHING_COUNTS.format("validation"))
-        row = tally.row(source.label_type)
-        tally.rescale(self.progress.validations, row)
+        row = scores.row(source.label_type)
+        scores.rescale(self.progress.validations, row)
         return {"step": self.progress.step, **row}
 
-    def _is_due(self, has_new_epoch: bool) -> bool:
-        """Whether it is time to validate and to write a checkpoint."""
-        every = self.schedule.every
-        return self.progress.step % every == 0 if every else has_new_epoch
-
-    def _is_over(self) -> bool:
-        step = self.progress.step
-        epoch = self.progress.positions[0][0]
-        steps = self.schedule.steps
-        epochs = self.schedule.epochs
-        return step >= (steps or math.inf) or epoch >= (epochs or math.inf)
-
     def _has_stalled(self) -> bool:
-        best = self.progress.best_step or 0
-        patience = self.schedule.patience
-        if not patience or sum(row["step"] > best for row in self.progress.validations) < patience:
+        if not self.schedule.has_stalled(self.progress):
             return False
+        best = self.progress.best_step or 0
         notice(f"Stopping early: {self.schedule.monitor} has not improved since step {best}.")
         return True
-
-    def _total(self) -> int | None:
-        length = self.feeds[0][0].length()
-        epochs = self.schedule.epochs
-        limits = [self.schedule.steps, length and epochs and length * epochs]
-        return min((limit for limit in limits if limit), default=None)
 
 
 def _stop_if_asked() -> None:
@@ -415,22 +365,3 @@ def _require_same_on_hosts(arrays: Any, what: str) -> None:
             f"The hosts have different {what}, but each needs the whole of the same ones. Give all "
             "of them one seed, and use no DistributedSampler."
         )
-
-
-@contextmanager
-def _bar(total: int | None, done: int) -> Iterator[Callable[[float], None]]:
-    """On a terminal, a bar with the latest loss."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    with progress.Progress(
-        *progress.Progress.get_default_columns(),
-        progress.MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal or jax.process_index() > 0,
-    ) as bar:
-        task = bar.add_task("Compiling", total=total, completed=done)
-        yield lambda loss: bar.update(task, advance=1, description=f"Loss {loss:.4f}")

@@ -8,7 +8,7 @@ import optax
 
 from jaxseg._utils.formatting import abbreviate
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.training.network import Patterns, PureModel
+from jaxseg.training.network import Patterns, TrainableModel
 
 Optimizers: TypeAlias = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
 
@@ -23,7 +23,10 @@ class Group:
 
 
 def grouped(
-    network: PureModel, optimizers: Optimizers, freeze: Patterns = (), train_norms: bool = False
+    network: TrainableModel,
+    optimizers: Optimizers,
+    freeze: Patterns = (),
+    train_norms: bool = False,
 ) -> list[Group]:
     """Each parameter that is not frozen goes to the first key that matches it, if any does.
 

@@ -1,58 +1,48 @@
-"""A model's training state on the devices, and the compiled steps that change it."""
+"""A model's training state on the devices, and the engine's calls that step it and validate it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxseg._utils.formatting import format_shape
-from jaxseg.engine.choose import cheapest
-from jaxseg.engine.memory import as_flag, format_bytes
+from jaxseg._utils.formatting import abbreviate, format_shape
+from jaxseg.engine.cache import TABLES
+from jaxseg.engine.call import Call
+from jaxseg.engine.choose import Builder
+from jaxseg.engine.engine import Engine
+from jaxseg.engine.executable import compile_sharded
+from jaxseg.engine.problem import Problem, Tensors, spec_of
 from jaxseg.engine.runtime import Runtime
-from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference.snapshot import gathers
-from jaxseg.models.base import Model
+from jaxseg.errors import JaxsegError
+from jaxseg.sharding import transfer
 from jaxseg.sharding.mesh import Layout, make_mesh
 from jaxseg.sharding.sharded_state import ShardedState
-from jaxseg.training import batch as parts
-from jaxseg.training.batch import Part
-from jaxseg.training.compiled import CompiledStep, lower_step
-from jaxseg.training.estimates import least_bytes
-from jaxseg.training.mixed import MixedSizes, Sizes, without_padding
-from jaxseg.training.network import PureModel, Tensors
+from jaxseg.training.batch import Batch
+from jaxseg.training.network import TrainableModel
 from jaxseg.training.param_groups import Group
-from jaxseg.training.scoring import losses
-from jaxseg.training.step import FIRST_SCALE, State, StepFunctions, StepOptions
-from jaxseg.training.tiled_step import TiledStep, Tiler
+from jaxseg.training.state import StepResult, TrainState
+from jaxseg.training.step import StepFunctions, StepOptions
+from jaxseg.training.step_programs import Part, Step, StepBuilder
 
-# An array or a tree of them, or only their shapes and types.
-Shaped = Any
-# The groups that a step updates. None is all of them.
+# The numbers of the parameter groups that a step updates. None is all of them.
 Active = tuple[int, ...] | None
-
-ADVICE = (
-    "Use more devices, --precision bfloat16, --accumulate, --shard-weights, a smaller batch or "
-    "--crop."
-)
 
 
 class Trainer:
-    """Compiles once for each shape. `start` puts the state on the devices, and `train` steps it.
+    """`start` puts the state on the devices, `train` steps it, and `validate` scores it.
 
-    Inputs and labels are channels-last NumPy arrays. Labels and weight maps need not have a
-    channel axis.
+    Attributes:
+        layout: How the state is held on the devices. Its `shapes` are a `TrainState`.
+        state: None until `start` is called.
     """
 
     def __init__(
         self,
-        network: PureModel,
+        network: TrainableModel,
         groups: Sequence[Group],
-        layout: Layout | None,
+        devices: Layout | None,
         options: StepOptions,
         halos: str = "auto",
     ) -> None:
@@ -60,192 +50,171 @@ class Trainer:
         self.groups = groups
         self.options = options
         self.functions = StepFunctions(network, groups, options)
-        self.runtime = Runtime(layout, options.memory, options.precision, halos)
-        shapes = jax.eval_shape(self.first_state, network.read())
-        self.spread = ShardedState(
-            shapes, make_mesh(devices=self.runtime.devices), options.shard_weights
-        )
-        self._weights = replace(self.spread, shapes=shapes["model"])
-        self._steps: dict[tuple[Hashable, Active], CompiledStep | TiledStep] = {}
-        self._validations: dict[Hashable, Callable[[Part], Any]] = {}
-        # A module of the user's own has no graph to cut.
-        self._has_graph = isinstance(network.model, Model)
-        self._tiler = Tiler(self.functions, self.runtime, self.spread)
-        self._mixed = MixedSizes(self.functions, self.runtime, self.spread)
-        self.state: State = {}
+        self.runtime = Runtime(devices, options.memory, options.precision, halos)
+        self.engine = Engine()
+        shapes = jax.eval_shape(self.functions.first_state, network.read())
+        mesh = make_mesh(devices=self.runtime.devices)
+        self.layout = ShardedState(shapes, mesh, options.shard_weights)
+        self._weights_layout = replace(self.layout, shapes=shapes.model)
+        self.state: TrainState | None = None
 
-    def start(self, state: State | None = None) -> None:
+    @property
+    def started_state(self) -> TrainState:
+        assert self.state is not None, "Call start first."
+        return self.state
+
+    def start(self, state: TrainState | None = None) -> None:
         """Take a state from the host. Default: the model's tensors, and fresh optimisers."""
         if state is not None:
-            self.state = self.spread.place(state)
+            self.state = self.layout.place(state)
             return
 
-        def first(tensors: Tensors) -> State:
-            return self.spread.pad(self.first_state(self._weights.trim(tensors)))
+        def first_state(tensors: Tensors) -> TrainState:
+            return self.layout.pad(self.functions.first_state(self._weights_layout.trim(tensors)))
 
-        with self.runtime.tracing(self.spread.mesh):
-            make = jax.jit(first, out_shardings=self.spread.shardings(), donate_argnums=0)
-            self.state = make(self._weights.place(self.network.read()))
+        make = compile_sharded(
+            first_state,
+            [self._weights_layout.stored()],
+            self.runtime,
+            self.layout.mesh,
+            out_shardings=self.layout.shardings(),
+            donate_argnums=0,
+        )
+        self.state = make(self._weights_layout.place(self.network.read()))
 
     def tensors(self) -> Tensors:
         """The model's tensors as they are now, on the host."""
-        return self._weights.fetch(self.state["model"])
+        return self._weights_layout.fetch(self.started_state.model)
 
-    def train(
-        self, *batch: Any, active: Active = None, sizes: Sizes = None
-    ) -> dict[str, jax.Array]:
-        """Start a step for these groups (default: all). Reading its result waits for it."""
-        self.state, result = self.step_for(batch, active, sizes)(self.state)
+    def train(self, batch: Batch, active: Active = None) -> StepResult:
+        """Start a step. Reading its result waits for it."""
+        call, parts = self._prepare(batch, *self.step_problem(batch, active))
+        assert isinstance(call.program, Step)
+        call.count_run()
+        self.state, result = call.program.run(self.started_state, parts)
         return result
 
-    def step_for(self, batch: Part, active: Active, sizes: Sizes) -> Callable[[State], Any]:
-        """Compile what a batch needs. Raises JaxsegError if that does not fit."""
-        if sizes and (step := self._mixed.step(self._parts(batch), sizes, self._numbers(active))):
-            return step
-        batch = without_padding(batch, sizes)
-        self.require_fit([batch], active)
-        return partial(self.program(*batch, active=active), batch=self._parts(batch))
+    def step_call(self, batch: Batch, active: Active = None) -> Call:
+        """Compile the step that `train` would take on a batch, of which it needs only the shapes.
 
-    def validate(self, *batch: Any, sizes: Sizes = None) -> list[dict[str, np.ndarray]]:
+        Raises:
+            JaxsegError: No step fits the budget, or the batch's padding cannot be masked.
+        """
+        return self._prepare(batch.blank(), *self.step_problem(batch, active))[0]
+
+    def validate(self, batch: Batch) -> list[dict[str, np.ndarray]]:
         """The loss and what the metrics are made from, for each part of a batch."""
-        if sizes and (found := self._mixed.validate(self.state, batch, sizes)):
-            return [found]
-        batch = tuple(without_padding(batch, sizes))
-        if (key := parts.key(batch)) not in self._validations:
-            self._validations[key] = self._validation(self.part_shapes(batch))
-        return [self._validations[key](part) for part in self._parts(batch)]
+        call, parts = self._prepare(batch, self.validation_problem, Builder())
+        call.count_run()
+        weights = self.started_state.model
+        results = (call.program.forward(weights | tensors, *maps)[0] for tensors, maps in parts)
+        return list(map(transfer.to_host, results))
 
-    def _validation(self, shapes: Part) -> Callable[[Part], Any]:
-        """Whole, unless only tiles fit."""
-        mesh = self.runtime.mesh_for(parts.image(shapes).shape)
-        weights = replace(self._weights, mesh=mesh)
+    def whole_step(self, batch: Batch, level: str, halos: str | None = None) -> Step:
+        """The whole step at one level of recomputation, whether it fits or not, for benchmarks."""
+        problem_of, builder = self.step_problem(batch, None)
+        workload = self.engine.workload(problem_of(batch))
+        return builder.whole(workload, level, halos or self.runtime.halo_choices[0])
 
-        def validate(tensors: Tensors, part: Any) -> Any:
-            return self.functions.validate(
-                weights.trim(tensors), parts.trimmed(part, shapes), parts.flat(shapes)
+    def validation_call(self, batch: Batch) -> Call:
+        """Compile what `validate` would run on a batch."""
+        return self._prepare(batch.blank(), self.validation_problem, Builder())[0]
+
+    def step_problem(
+        self, batch: Batch, active: Active
+    ) -> tuple[Callable[[Batch], Problem], StepBuilder]:
+        """What states the loss on a batch's parts as a problem, and what builds steps for that."""
+        numbers = tuple(range(len(self.groups))) if active is None else active
+        count = self._part_count(batch)
+        batch_size, *size, channels = batch.image.shape
+        shape = (batch_size // count, *(batch.sizes[0] if batch.sizes else size), channels)
+
+        def problem(batch: Batch) -> Problem:
+            trained = self.functions.trained(numbers)
+            return self._problem(
+                ("step", numbers, count), self.functions.loss_and_buffers, batch, trained
             )
 
-        jitted = jax.jit(validate, out_shardings=NamedSharding(mesh, PartitionSpec()))
-        whole = self.runtime.lower(jitted, (weights.stored(), parts.padded(shapes, mesh)), mesh)
-        fits = whole.fits(self.runtime.budget - self._tiler.resident)
-        needs_tiles = self._has_graph and (not fits or whole.is_too_large_for_cudnn())
-        if needs_tiles and (tiled := self._tiler.validation(shapes)):
+        return problem, StepBuilder(self.functions, self.layout, numbers, count, shape)
 
-            def in_tiles(part: Part) -> Any:
-                vectors, maps = parts.split(part)
-                return tiled.forward(self._tiler.tensors(self.state) | vectors, *maps)[0]
+    def validation_problem(self, batch: Batch) -> Problem:
+        return self._problem("validation", self.functions.validate, batch, trained=())
 
-            return in_tiles
-        return lambda p: jax.device_get(whole.compiled(self.state["model"], parts.placed(p, mesh)))
+    def part_specs(self, batch: Batch) -> Batch:
+        """The shapes and types of each part of a batch."""
+        return batch.blank().parts(self._part_count(batch))[0].specs()
 
-    def program(self, *batch: Shaped, active: Active = None) -> CompiledStep | TiledStep:
-        """The quickest step that fits the budget, or else the smallest whole one."""
-        key = (parts.key(batch), active)
-        if key not in self._steps:
-            self._steps[key] = best = self._search(batch, active)
-            if isinstance(best, TiledStep):
-                notice(
-                    f"A step on {format_shape(parts.image(batch).shape[1:-1])} takes "
-                    f"{best.describe()}."
-                )
-            elif best.executable.is_too_large_for_cudnn():
-                notice(
-                    "This step has a tensor of 2^31 elements or more on one card, where cuDNN is "
-                    "reported to fail. If it does, use more devices, --accumulate or --crop."
-                )
-        return self._steps[key]
+    def _prepare(
+        self, batch: Batch, problem_of: Callable[[Batch], Problem], builder: Builder
+    ) -> tuple[Call, list[Part]]:
+        """The call for a batch, and what it is to be given for each of the batch's parts."""
+        call = None
+        if batch.sizes:
+            call = self.engine.call_for_examples(problem_of(batch), batch.sizes, builder)
+        if call is None:
+            batch = _without_padding(batch)
+            call = self.engine.call(problem_of(batch), builder)
+        count = self._part_count(batch)
+        parts: list[Part] = []
+        for number, part in enumerate(batch.parts(count)):
+            tensors, maps = part.for_engine()
+            # A sizing has a row for each example if the batch is padded, and otherwise one for all.
+            sizing = call.sizing
+            if batch.sizes:
+                sizing = {name: np.split(rows, count)[number] for name, rows in sizing.items()}
+            parts.append(({**tensors, **sizing}, maps))
+        return call, parts
 
-    def _search(self, batch: Sequence[Shaped], active: Active) -> CompiledStep | TiledStep:
-        def whole(level: str, halos: str) -> CompiledStep:
-            return self.compile(batch[0], batch[1], level, active, halos, *batch[2:])
+    def _problem(
+        self, name: Hashable, method: Callable[..., Any], batch: Batch, trained: Sequence[str]
+    ) -> Problem:
+        """`method(tensors, part, lacks_channels)` on each part of a batch, as a problem."""
+        part = self.part_specs(batch)
+        specs, structure = jax.tree.flatten(part)
 
-        if not self._has_graph:
-            return cheapest(self.runtime, whole, tiles=None)
-        part = self.part_shapes(batch)
-        numbers = self._numbers(active)
-        model = self.network.model
-        trains_all = len(self.functions.trained(numbers)) == len(self.network.parameters)
-        least = None
-        if trains_all and not model.has_several:
-            with suppress(JaxsegError):  # Eval mode may refuse what train mode takes.
-                least = least_bytes(model, parts.image(part).shape, self.runtime)
-        return cheapest(self.runtime, whole, partial(self._tiler.step, part, numbers), least=least)
+        def make() -> Problem:
+            lacks_channels = part.lacks_channels()
+            others, maps = part.blank().for_engine()
 
-    def fits(self, step: CompiledStep | TiledStep) -> bool:
-        return isinstance(step, TiledStep) or step.fits(self.runtime.budget)
+            def function(tensors: Tensors, *maps: jax.Array) -> Any:
+                return method(tensors, part.from_engine(tensors, maps), lacks_channels)
 
-    def require_fit(self, batches: Sequence[Sequence[Shaped]], active: Active = None) -> None:
-        """Refuse unless a step on each of these batches fits, and name a budget that suits all."""
-        steps = [
-            (self.program(*batch, active=active), parts.image(batch).shape) for batch in batches
-        ]
-        over = [(step, shape) for step, shape in steps if not self.fits(step)]
-        if not over:
-            return
-        step, shape = max(over, key=lambda found: found[0].bytes_per_device)
-        what = f"A training step on {shape[0]} of {format_shape(shape[1:-1])}"
-        # With no limit, a real GPU tunes it, and its figure then includes cuDNN's workspace.
-        if self.options.memory is not None:
-            step.executable.fits()
-        if step.executable.ran_out:
-            raise JaxsegError(f"{what} ran out of memory as it was compiled. {ADVICE}")
-        raise JaxsegError(
-            f"{what} needs at least {format_bytes(step.bytes_per_device, round_up=True)} on each "
-            f"of {step.executable.mesh.size} device(s), and the budget is "
-            f"{format_bytes(self.runtime.budget)}. If they have that much, give --memory "
-            f"{as_flag(step.bytes_per_device)}. {ADVICE} {self._why_not_tiles(shape)}"
-        )
+            return Problem(
+                name=(name, structure, tuple(jax.tree.leaves(lacks_channels))),
+                function=function,
+                runtime=self.runtime,
+                tensors=jax.tree.map(spec_of, self.layout.shapes.model | others),
+                maps=list(map(spec_of, maps)),
+                trained=trained,
+                sharded=self._weights_layout if self.layout.split else None,
+                reserved=self._reserved_bytes(),
+                no_graph=self.network.no_graph,
+            )
 
-    def _why_not_tiles(self, shape: Sequence[int]) -> str:
-        if not self._has_graph:
-            return "Only a jaxseg.UNet or a converted model can be trained in tiles."
-        model = self.network.model
-        if not model.has_several and (whole := gathers(model, shape)):
-            return f"Tiles do not help {whole[0]}, which needs a whole map."
-        why = "No tiles fit beside the weights, their gradients and the optimiser's state"
-        if losses.is_built_in(self.options.loss):
-            return f"{why}."
-        return f"{why}, and the whole logits that a loss of your own is given."
+        return self.engine.cache.get(("problem", name, structure, *specs), make, TABLES)
 
-    def compile(
-        self,
-        x: Shaped,
-        labels: Shaped,
-        level: str,
-        active: Active = None,
-        halos: str | None = None,
-        weight_map: Shaped | None = None,
-    ) -> CompiledStep:
-        """The jitted step, `(state, parts) -> (state, result)`, which donates the state."""
-        batch = (x, labels) if weight_map is None else (x, labels, weight_map)
-        count = self._count(parts.image(batch).shape[0])
-        shapes = self.part_shapes(batch)
-        mesh = self.runtime.mesh_for(parts.image(shapes).shape)
-        loss_of = partial(self.functions.loss, flat=parts.flat(shapes), level=level)
+    def _reserved_bytes(self) -> int:
+        """What a device holds of the state, beside one whole copy of the model's tensors."""
+        counted = 0 if self.layout.split else self._weights_layout.bytes_per_device()
+        return self.layout.bytes_per_device() - counted
 
-        def step(state: State, placed: Sequence[Part]) -> Any:
-            trimmed = [parts.trimmed(p, shapes) for p in placed]
-            shape = parts.image(shapes).shape
-            return self.functions.train(state, trimmed, loss_of, self._numbers(active), shape)
-
-        spread = replace(self.spread, mesh=mesh)
-        arguments = [[parts.padded(shapes, mesh)] * count]
-        return CompiledStep(lower_step(step, arguments, spread, self.runtime, halos), level)
-
-    def first_state(self, tensors: Tensors) -> State:
-        optimizers = [g.optimizer.init({n: tensors[n] for n in g.names}) for g in self.groups]
-        return {"model": tensors, "optimizer": optimizers, "scale": dict(FIRST_SCALE)}
-
-    def _count(self, batch: int) -> int:
+    def _part_count(self, batch: Batch) -> int:
         """Into how many equal parts a batch is cut: `accumulate`, or the next that divides it."""
-        least = min(self.options.accumulate, batch)
-        return next(count for count in range(least, batch + 1) if batch % count == 0)
+        size = batch.image.shape[0]
+        least = min(self.options.accumulate, size)
+        return next(count for count in range(least, size + 1) if size % count == 0)
 
-    def _numbers(self, active: Active) -> Sequence[int]:
-        return range(len(self.groups)) if active is None else active
 
-    def _parts(self, batch: Part) -> list[Part]:
-        return parts.cut(batch, self._count(len(parts.image(batch))))
-
-    def part_shapes(self, batch: Part) -> Part:
-        return parts.shapes(self._parts(parts.blanks(batch))[0])
+def _without_padding(batch: Batch) -> Batch:
+    """A batch whose padding cannot be masked. Examples of one size are cropped to that size."""
+    if not batch.sizes:
+        return batch
+    sizes = list(dict.fromkeys(batch.sizes))
+    if len(sizes) > 1:
+        raise JaxsegError(
+            f"A batch has examples of different sizes ({abbreviate(map(format_shape, sizes))}), "
+            "and the padding that evens them out would change the result. It cannot be masked, "
+            "because this network's code depends on the input's size, or the step needs tiles. "
+            "Give --batch-size 1, or a --crop that every example holds."
+        )
+    return batch.cropped(sizes[0])

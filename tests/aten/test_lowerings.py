@@ -15,7 +15,7 @@ from torchvision.transforms import Normalize
 
 import jaxseg
 from jaxseg.converters.capture import build_model
-from jaxseg.inference.snapshot import gathers
+from jaxseg.inference.runner import gathers
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, run, to_torch
 

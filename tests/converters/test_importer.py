@@ -13,7 +13,7 @@ import jaxseg
 from jaxseg import JaxsegError, Predictor
 from jaxseg.aten import guards
 from jaxseg.converters.capture.build_model import import_module
-from jaxseg.inference.snapshot import gathers
+from jaxseg.inference.runner import gathers
 from jaxseg.models.base import named_weights
 from tests.helpers import error, picture
 from tests.torch_helpers import calibrate, run

@@ -14,7 +14,7 @@ from torch import nn
 import jaxseg
 from jaxseg.converters.capture.build_model import import_module
 from jaxseg.converters.compat import registry
-from jaxseg.inference.snapshot import gathers
+from jaxseg.inference.runner import gathers
 from jaxseg.models.base import named_weights
 from tests.helpers import error, gathered, picture
 from tests.torch_helpers import calibrate, from_torch, run, to_torch

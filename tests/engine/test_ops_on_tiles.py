@@ -11,19 +11,18 @@ import pytest
 
 import jaxseg
 from jaxseg import layers
-from jaxseg.engine.padded import Outline, PaddedProgram
+from jaxseg.engine.choose import Builder
+from jaxseg.engine.enlarge import padded_outline
+from jaxseg.engine.padded import outline_of
+from jaxseg.engine.problem import Problem, spec_of
 from jaxseg.engine.runtime import Runtime
-from jaxseg.engine.tiled.compiled_pass import CompiledPass, TiledProgram, Traced
-from jaxseg.engine.tiled.passes import Limits
+from jaxseg.engine.shared import SharedProgram
+from jaxseg.engine.tiled.fitting import Tiler
 from jaxseg.engine.tiled.planner import plan_passes
-from jaxseg.engine.tiled.program import fit_function
-from jaxseg.engine.weights import Weights
-from jaxseg.engine.whole import Problem
+from jaxseg.engine.workload import Workload
 from jaxseg.ops import attention, conv, norm, pointwise, pool, random, reduce, roll, shuffle
 from jaxseg.ops.rewrites import emit
-from jaxseg.ops.row_tables import keeping_row_tables
 from jaxseg.ops.stencil import Stencil
-from jaxseg.sharding import transfer
 from tests.helpers import error, gathered, picture
 
 X = picture((2, 37, 29, 4))
@@ -86,37 +85,39 @@ OPS = {
 }
 
 
-def trace(function, shape):
-    graph, constants = emit(function, shape, X.dtype)
-    return Traced(graph, Weights([]), lambda weights: list(map(jnp.asarray, constants)))
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_tiles_give_the_whole_answer(name):
-    traced = trace(OPS[name], X.shape)
-    graph = traced.graph
-    runtime, mesh = Runtime(jax.devices()[:2]), jaxseg.make_mesh(batch=2)
-    plans = plan_passes(graph, Limits(device=2**40, host=2**40, devices=2, on_cpu=True))
-    passes = [CompiledPass(replace(plan, counts=(3, 2)), traced, runtime, mesh) for plan in plans]
-    assert error(TiledProgram(passes)(X), jax.jit(OPS[name])(X)) <= 1e-5
-
-
-@pytest.mark.parametrize("name", [name for name in OPS if "indices" not in name])
-def test_tiles_give_the_whole_gradient(name, monkeypatch):
+def problem_of(name, runtime, x=X, **fields):
     def function(tensors, x):
         return OPS[name](pointwise.affine(x, tensors["scale"], VECTOR)), ()
 
+    scale = jax.ShapeDtypeStruct(VECTOR.shape, x.dtype)
+    return Problem(name, function, runtime, {"scale": scale}, [spec_of(x)], **fields)
+
+
+def in_tiles(problem, monkeypatch):
     def cut(*arguments):
         return [replace(plan, counts=(3, 2)) for plan in plan_passes(*arguments)]
 
     monkeypatch.setattr("jaxseg.engine.tiled.fitting.plan_passes", cut)
+    return Tiler(Workload(problem)).within(2**30)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_tiles_give_the_whole_answer(name, monkeypatch):
+    problem, tensors = problem_of(name, Runtime(jax.devices()[:2])), {"scale": VECTOR}
+    y, _, _ = in_tiles(problem, monkeypatch).forward(tensors, X)
+    assert error(y, jax.jit(problem.function)(tensors, X)[0]) <= 1e-5
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if "indices" not in name])
+def test_tiles_give_the_whole_gradient(name, monkeypatch):
     runtime, x, tensors = Runtime(jax.devices()[:4]), np.float64(X), {"scale": np.float64(VECTOR)}
     with jax.enable_x64():
-        tiled = fit_function(Problem(function, tensors, [x], ["scale"], varied_maps=[0]), runtime)
+        problem = problem_of(name, runtime, x, trained=["scale"], varied_maps=[0])
+        tiled = in_tiles(problem, monkeypatch)
         y, _, saved = tiled.forward(tensors, x)
         cotangent = np.float64(picture(y.shape, 1))
         gradients, [of_x] = tiled.backward(saved, cotangent)
-        whole = jax.jit(jax.grad(lambda *a: jnp.vdot(function(*a)[0], cotangent), (0, 1)))
+        whole = jax.jit(jax.grad(lambda *a: jnp.vdot(problem.function(*a)[0], cotangent), (0, 1)))
         expected = whole(tensors, x)
     assert error(gradients["scale"], expected[0]["scale"]) <= 1e-10
     assert error(of_x, expected[1]) <= 1e-10
@@ -133,23 +134,24 @@ def test_noise_is_jaxs_own_at_any_place(dtype):
         assert error(random.normal_like(x, key, dtype=x.dtype), theirs) <= 1e-6
 
 
+@pytest.mark.parametrize(
+    "takes_any_size", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.tiny])]
+)
 @pytest.mark.parametrize("name", OPS)
-def test_a_padded_map_gives_the_true_sizes_answer_whatever_pads_it(name, monkeypatch):
-    with keeping_row_tables():
-        true, padded = (Outline(trace(OPS[name], s), None) for s in (X.shape, (2, 64, 40, 4)))
+def test_a_padded_map_gives_the_true_sizes_answer_whatever_pads_it(name, takes_any_size):
     runtime = Runtime(jaxseg.make_mesh(height=3, width=2), halos="xla")
-    program = PaddedProgram([padded, true], runtime, one_each=False)
-    if name in (
-        "max pool's indices",
-        "noise",
-        "wrapping shift",
-    ):  # They count positions in the true size.
-        assert program.sizing(true) is None
+    problem = problem_of(name, runtime, takes_any_size=takes_any_size)
+    true = outline_of(problem)
+    largest = padded_outline([true], (64, 40))
+    if name in ("max pool's indices", "wrapping shift"):  # They count positions in the true size.
+        assert outline_of(problem.resized((35, 27))).form != true.form
         return
-    monkeypatch.setattr(
-        transfer, "aligned_zeros", lambda shape, dtype: np.full(shape, np.nan, dtype)
-    )
-    assert error(program([(X, true)])[0], jax.jit(OPS[name])(X)) <= 1e-5
+    shared = SharedProgram(largest, [true], Builder())
+    program, tensors = shared.choice.whole_program(), {"scale": VECTOR}
+    x = np.pad(X, [(0, 0), (0, 27), (0, 11), (0, 0)], constant_values=np.nan)
+    y = np.asarray(program.forward(tensors | shared.sizing(true), x)[0])
+    expected = jax.jit(problem.function)(tensors, X)[0]
+    assert error(y[tuple(map(slice, expected.shape))], expected) <= 1e-5
     assert not gathered(program.executable.compiled)
 
 
@@ -157,7 +159,7 @@ def test_every_op_with_a_locality_has_a_row():
     names = (found.name for found in pkgutil.walk_packages(jaxseg.ops.__path__, "jaxseg.ops."))
     members = (member for name in names for member in vars(import_module(name)).values())
     declared = {m for m in members if callable(m) and getattr(m, "locality", None)}
-    graphs = (emit(function, X.shape, np.float32)[0] for function in OPS.values())
+    graphs = (emit(function, X)[0] for function in OPS.values())
     assert len(declared) > 10 and declared <= {
         value.op for graph in graphs for value in graph.values
     }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxseg.engine import memory
-from jaxseg.engine.runtime import Executable
+from jaxseg.engine.executable import Executable
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.gpus import precision_advice
 
@@ -56,7 +56,8 @@ class Lowered:
 )
 def test_only_a_program_that_fits_is_tuned(room, workspace, tuned, is_likely, fits, compilations):
     lowered, mesh = Lowered(tuned), SimpleNamespace(devices=np.array([card()]), size=1)
-    executable = Executable(lowered, mesh, {}, workspace)
+    runtime = SimpleNamespace(workspace=workspace, dtype=np.dtype("float32"), disk_cache=None)
+    executable = Executable(lowered, (), runtime, mesh, {})
     assert [executable.fits(room, is_likely) for _ in range(2)] == [fits, fits]
     assert lowered.compilations == compilations and executable.ran_out == (tuned is None)
 

@@ -10,7 +10,7 @@ from PIL import Image
 import jaxseg
 from jaxseg import Predictor
 from jaxseg.engine import sharing
-from jaxseg.engine.runtime import Executable
+from jaxseg.engine.executable import Executable
 from jaxseg.graph.fingerprint import fingerprint
 from tests.helpers import error, gathered, picture, run_cli, small_unet
 
@@ -138,7 +138,8 @@ def test_a_padded_program_that_is_over_the_budget_is_not_run():
     predictor = Predictor(model, devices, memory=memory)
     for size in [(64, 64), (63, 62)]:
         assert predictor.logits(picture((1, *size, 3))).shape == (1, *size, 2)
-    assert not predictor._shared._programs
+        plan = predictor.plan((*size, 3))
+        assert plan.bytes_per_device <= memory and "share" not in plan.reason
 
 
 @pytest.mark.parametrize("sizes", [sizes_near((40, 50), 10), [(40, 50)] * 4], ids=["many", "one"])

@@ -11,7 +11,8 @@ import jaxseg
 from jaxseg import JaxsegError, Predictor, layers
 from jaxseg.engine import memory as budget
 from jaxseg.engine.tiled import fitting
-from jaxseg.inference.whole import WholeProgram
+from jaxseg.engine.whole import WholeProgram
+from jaxseg.inference.runner import NetworkRunner
 from jaxseg.sharding.hlo import bytes_per_device
 from tests.helpers import error, picture, small_unet
 
@@ -21,7 +22,7 @@ MESHES = [{"height": 1}, {"height": 2}, {"width": 3}, {"height": 2, "width": 2}]
 def within(model, x, mesh, share):
     """A predictor with this share of the whole input's room, and the whole input's answer."""
     whole = Predictor(model, mesh)
-    weights = whole._snapshot.weights.nbytes
+    weights = sum(array.nbytes for array in jax.tree.leaves(nnx.state(model)))
     memory = int(weights + share * (whole.plan(x.shape).bytes_per_device - weights))
     return Predictor(model, mesh, memory=memory), whole.logits(x)
 
@@ -129,10 +130,11 @@ class Sink:
 def test_a_stream_resumes():
     model, x = small_unet(widths=(4, 8)), picture((1, 201, 187, 3))
     predictor, expected = within(model, x, jaxseg.make_mesh(height=2), 0.3)
+    runner = NetworkRunner(model, predictor.devices, memory=predictor.plan(x.shape).budget)
     sink, seen = Sink(expected.shape[1:], patience=3), []
     with pytest.raises(KeyboardInterrupt):
-        predictor.stream(x[0], sink, None)
-    predictor.stream(x[0], sink, None, lambda done, total: seen.append((done, total)))
+        runner.stream(x[0], sink, None)
+    runner.stream(x[0], sink, None, lambda done, total: seen.append((done, total)))
     assert error(sink.array, expected[0]) <= 1e-5
     assert seen[0][0] > 1 and seen[-1][0] == seen[-1][1]
 
@@ -166,7 +168,7 @@ def test_running_out_of_memory_gives_the_next_thing_to_try(monkeypatch):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes")
 
-    monkeypatch.setattr(WholeProgram, "__call__", exhausted)
+    monkeypatch.setattr(WholeProgram, "forward", exhausted)
     with pytest.raises(JaxsegError, match="Try --memory 614"):
         Predictor(small_unet(widths=(4,)), jax.devices()[:1], memory="1GiB").logits(
             picture((8, 8, 3))

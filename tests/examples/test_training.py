@@ -10,7 +10,7 @@ import jaxseg
 from examples import search
 from jaxseg.sharding.gpus import described_gpus
 from tests.marks import needs_gpu_compiler
-from tests.training.helpers import tensors, trainer
+from tests.training.helpers import program, tensors, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def test_a_search_takes_what_the_docs_say_on_one_card_and_on_four():
 
     def needed(count):
         trained = trainer(model, described_gpus("t4", count), search.optimizers(9), memory="1TB")
-        return trained.program(x, labels).bytes_per_device
+        return program(trained, x, labels).bytes_per_device
 
     one, four = needed(1), needed(4)
     assert (one / 1e9, four / 1e9) == pytest.approx((19.9, 4.9), rel=0.1)

@@ -14,7 +14,7 @@ class Ramp:
     def fits_whole(self, shape):
         return shape[0] <= self.room
 
-    def whole_program(self, shape, mirrors):
+    def whole_network(self, shape, flips):
         return None
 
     def explaining_exhaustion(self):

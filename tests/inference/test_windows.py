@@ -8,6 +8,7 @@ from scipy import special
 import jaxseg
 from jaxseg.inference import sliding_window
 from jaxseg.inference.device_blend import DeviceBlend
+from jaxseg.inference.runner import NetworkRunner
 from jaxseg.inference.sliding_window import WindowGrid, blend
 from jaxseg.recipe import Recipe, Window
 from jaxseg.recipe.postprocess import Rule
@@ -93,7 +94,7 @@ def test_each_device_gets_a_window_until_one_does_not_fit(monkeypatch, room, bat
 
 def test_windows_are_spread_over_real_devices_and_a_lone_one_is_sharded():
     model, x = small_unet(widths=(4, 4)), picture((1, 40, 40, 3))[0]
-    one, four = (jaxseg.Predictor(model, jax.devices()[:count]) for count in (1, 4))
+    one, four = (NetworkRunner(model, jax.devices()[:count]) for count in (1, 4))
     grid = WindowGrid.of(Recipe(window=Window((16, 16))), (40, 40), None)
     assert error(blend(four, x, grid), blend(one, x, grid)) < 1e-5
     assert four.plan((16, 16, 16, 3)).mesh.get("batch") == 4
@@ -143,7 +144,7 @@ def test_the_devices_blend_as_the_host_does(shape, size, slice_axis, flips, layo
         Recipe(window=Window(size, blend="nnunet"), flips=flips), shape, slice_axis
     )
     layout = jaxseg.make_mesh(**layout) if isinstance(layout, dict) else jax.devices()[:layout]
-    predictor, expected = jaxseg.Predictor(model, layout), blend(OnTheHost(model), x, grid)
+    predictor, expected = NetworkRunner(model, layout), blend(OnTheHost(model), x, grid)
     assert not in_slabs
     assert error(blend(predictor, x, grid), expected) < 1e-5
     box = tuple(slice(n // 3, n - 1) for n in shape)
@@ -155,5 +156,5 @@ def test_the_devices_blend_as_the_host_does(shape, size, slice_axis, flips, layo
 def test_slabs_that_are_over_the_budget_are_left_to_the_host(in_slabs):
     model, x = small_unet(widths=(4,)), picture((1, 20, 3000, 3))[0]
     grid = WindowGrid.of(Recipe(window=Window((16, 16)), flips=(0,)), x.shape[:-1], None)
-    found = blend(jaxseg.Predictor(model, jax.devices()[:1], memory="200KiB"), x, grid)
+    found = blend(NetworkRunner(model, jax.devices()[:1], memory="200KiB"), x, grid)
     assert not in_slabs and error(found, blend(OnTheHost(model), x, grid)) < 1e-5

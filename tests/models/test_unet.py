@@ -118,7 +118,7 @@ def test_an_eager_call_works_under_a_mesh_at_any_size():
 
 
 def test_its_graph_has_norms_and_activations_folded_into_the_convs():
-    graph, _ = emit(small_unet(), (1, 32, 32, 3), "float32")
+    graph, _ = emit(small_unet(), jax.ShapeDtypeStruct((1, 32, 32, 3), "float32"))
     ops = [value.op for value in graph.values]
     assert ops.count(conv) == 13 and affine not in ops and activate not in ops
 

@@ -7,9 +7,11 @@ from flax import nnx
 from PIL import Image
 
 from jaxseg import layers
-from jaxseg.training.network import PureModel
+from jaxseg.training.batch import Batch
+from jaxseg.training.network import TrainableModel
 from jaxseg.training.param_groups import grouped
 from jaxseg.training.step import StepOptions
+from jaxseg.training.step_programs import StepBuilder
 from jaxseg.training.trainer import Trainer
 from tests.helpers import picture, randomise
 
@@ -35,30 +37,42 @@ def batch(shape=(2, 9, 11, 1), seed=0):
 
 
 def tensors(model):
-    return PureModel(model).read()
+    return TrainableModel(model).read()
 
 
 def trainer(model, layout, optimizer=None, **options):
     """By default SGD, whose state is then the last gradient."""
-    network = PureModel(model)
+    network = TrainableModel(model)
     groups = grouped(network, optimizer or optax.sgd(0.05, momentum=0.0))
     return Trainer(network, groups, layout, StepOptions(**options))
 
 
-def tiled(trained):
-    """The trainer, made to step in tiles even where recomputing would do."""
-
-    def search(data, active):
-        step = trained._tiler.step(trained.part_shapes(data), trained._numbers(active))
+class _InTiles(StepBuilder):
+    def whole(self, workload, level, halos):
+        step = self.tiler(workload)(workload.problem.runtime.budget)
         assert step, "no tiles fit"
         return step
 
-    trained._search = search
+
+def tiled(trained):
+    """The trainer, made to step in tiles even where recomputing would do."""
+    step_problem = trained.step_problem
+
+    def in_tiles(batch, active):
+        problem_of, builder = step_problem(batch, active)
+        return problem_of, _InTiles(**vars(builder))
+
+    trained.step_problem = in_tiles
     return trained
 
 
+def program(trained, *arrays):
+    """The step that a trainer takes on these arrays, or on arrays of these shapes."""
+    return trained.step_call(Batch(*arrays)).program
+
+
 def gradients(trained):
-    return trained.spread.fetch(trained.state)["optimizer"][0][0].trace
+    return trained.layout.fetch(trained.state).optimizer[0][0].trace
 
 
 def worst(actual, expected):

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 
 import jaxseg
 from benchmarks.references import Reference, copy_weights
+from jaxseg.engine.plan import Plan
+from jaxseg.training.batch import Batch
 from tests.converters.parallel.helpers import Small
 from tests.helpers import picture
 from tests.torch_helpers import to_torch
@@ -27,7 +29,8 @@ def padded(examples, size):
 
     labels = [(x[..., :1] > 0).astype(np.int32) for x in examples]
     xs = np.concatenate([grown(x, 50) for x in examples])
-    return xs, np.concatenate([grown(y, -1) for y in labels])
+    sizes = tuple(x.shape[1:-1] for x in examples)
+    return Batch(xs, np.concatenate([grown(y, -1) for y in labels]), sizes=sizes)
 
 
 def loss_of(logits, x):
@@ -72,15 +75,16 @@ def test_at_batch_1_a_step_is_pytorchs_on_the_unpadded_image(build, sizes):
             (loss := loss_of(module(to_torch(x)), x) / np.prod(size)).backward()
             slopes = {n: p.grad.numpy() for n, p in module.named_parameters() if p.grad is not None}
             optimizer.step()
-            result = trained.train(*padded([x], sizes[0]), sizes=[size])
-            assert float(result["loss"]) == pytest.approx(loss.item(), rel=1e-8)
+            result = trained.train(padded([x], sizes[0]))
+            assert float(result.loss) == pytest.approx(loss.item(), rel=1e-8)
             assert worst(gradients(trained), slopes) <= 1e-8
         for name, buffer in module.named_buffers():
             np.testing.assert_allclose(trained.tensors()[name], buffer, 1e-8)
-        (found,) = trained.validate(*padded([x], sizes[0]), sizes=[size])
+        (found,) = trained.validate(padded([x], sizes[0]))
         expected = loss_of(module.eval()(to_torch(x)), x).item() / np.prod(size)
         assert found["loss"] == pytest.approx(expected, rel=1e-8)
-    assert not trained._steps and not trained._validations, "a size was compiled for itself"
+        for call in (trained.step_call, trained.validation_call):
+            assert "other sizes share" in Plan.of(call(padded([x], sizes[0]))).reason
 
 
 def test_batch_norm_counts_each_examples_own_pixels():
@@ -93,7 +97,7 @@ def test_batch_norm_counts_each_examples_own_pixels():
         model = jaxseg.from_torch(module, (2, 16, 24))
         trained = trainer(model, jax.devices()[:2], loss=jaxseg.losses.cross_entropy)
         trained.start()
-        trained.train(*padded(examples, (16, 14)), sizes=sizes)
+        trained.train(padded(examples, (16, 14)))
 
     # Side by side in one row, the pixels of both are one batch to the norm.
     maps = [module[0](to_torch(x)) for x in examples]

@@ -16,9 +16,10 @@ from torch import nn
 import jaxseg
 from benchmarks.references import Reference, copy_weights
 from jaxseg.engine.tiled.planner import plan_passes
+from jaxseg.training.batch import Batch
 from tests.helpers import gathered, picture
 from tests.torch_helpers import calibrate, to_torch
-from tests.training.helpers import gradients, tiled, trainer, worst
+from tests.training.helpers import gradients, program, tiled, trainer, worst
 
 MESHES = {"1": {"height": 1}, "6": None, "2x2x2": {"batch": 2, "height": 2, "width": 2}}
 pytestmark = pytest.mark.tiny
@@ -108,13 +109,13 @@ def check(name, mesh, dtype, tolerance, halos="auto", in_tiles=False):
     trained = tiled(trained) if in_tiles else trained
     trained.start()
     for x, labels, expected, slopes, buffers in steps[: 3 if dtype == "float64" else 1]:
-        assert float(trained.train(x, labels)["loss"]) == pytest.approx(expected, rel=tolerance)
+        assert float(trained.train(Batch(x, labels)).loss) == pytest.approx(expected, rel=tolerance)
         held = trained.tensors()
         for key, buffer in buffers.items():
             assert worst(held, {key: buffer}) <= tolerance if buffer.any() else not held[key].any()
         if dtype == "float64":
             assert worst(gradients(trained), slopes) <= tolerance
-    step = trained.program(x, labels)
+    step = program(trained, x, labels)
     assert not gathered(step.executable.compiled)
     assert bool(step.executable.halos["xla"]) == (halos == "xla" and mesh != "1")
 

@@ -12,10 +12,11 @@ from flax import nnx
 import jaxseg
 from jaxseg import losses
 from jaxseg.sharding.gpus import described_gpus
-from jaxseg.training.tiled_step import TiledStep
+from jaxseg.training.batch import Batch
+from jaxseg.training.step_programs import TiledStep
 from tests.helpers import picture, run_cli, small_unet
 from tests.marks import needs_gpu_compiler
-from tests.training.helpers import batch, gradients, tiled, trainer, worst
+from tests.training.helpers import batch, gradients, program, tiled, trainer, worst
 
 slow, exhaustive = (
     [pytest.mark.slow, pytest.mark.tiny],
@@ -39,17 +40,18 @@ def compare(model, data, devices, share, tolerance=1e-8, **options):
     """Step whole, and in tiles that have a share of the room that the whole step's maps take."""
     whole = trainer(model, jax.devices()[:1], **options)
     weights = sum(array.nbytes for array in whole.network.read().values())
-    maps = whole.program(*data).bytes_per_device - 3 * weights
+    maps = program(whole, *data).bytes_per_device - 3 * weights
     budget = int(share * maps + 6 * weights)
     ours = tiled(trainer(model, jax.devices()[:devices], memory=budget, **options))
-    step = ours.program(*data)
-    assert max(np.prod(plan.counts) for plan in step.tiled.plans) > 1
-    assert all(nbytes <= budget for _, nbytes in step.tiled.programs)
+    step = program(ours, *data)
+    assert max(np.prod(each.plan.counts) for each in step.tiled.passes) > 1
+    executables = [e for each in step.tiled.passes for e in each.executables]
+    assert all(executable.bytes_per_device <= budget for executable in executables)
     assert step.bytes_per_device <= budget
     found = []
     for each in (ours, whole):
         each.start()
-        found.append(float(each.train(*data)["loss"]))
+        found.append(float(each.train(Batch(*data)).loss))
     assert found[0] == pytest.approx(found[1], rel=tolerance)
     assert worst(gradients(ours), gradients(whole)) <= tolerance
     theirs = whole.tensors()
@@ -120,7 +122,7 @@ def test_in_16_bits(precision):
     for each in (half, whole):
         each.start()
         for _ in range(8):  # The first few may overflow.
-            assert not each.train(*data)["failed"]
+            assert not each.train(Batch(*data)).failed
             if gradients(each)["head.weight"].any():
                 break
     assert 1e-5 < worst(gradients(half), gradients(whole)) < 0.05
@@ -157,9 +159,11 @@ def test_a_converted_model_with_dropout_and_excitation():
 def test_tiles_take_over_from_a_tensor_too_large_for_cudnn():
     model = small_unet(1, widths=(64,), norm=None)
     trained = trainer(model, described_gpus("a100", 1), memory="1TiB")
-    step = trained.program(*(jax.ShapeDtypeStruct((1, 6000, 6000, 1), k) for k in ("f4", "i4")))
+    step = program(trained, *(jax.ShapeDtypeStruct((1, 6000, 6000, 1), k) for k in ("f4", "i4")))
     assert isinstance(step, TiledStep)
-    assert not any(program.is_too_large_for_cudnn() for program, _ in step.tiled.programs)
+    assert not any(
+        e.is_too_large_for_cudnn() for each in step.tiled.passes for e in each.executables
+    )
 
 
 @pytest.mark.slow
@@ -171,4 +175,4 @@ def test_the_plan_shows_the_host_and_what_is_recomputed(tmp_path):
     assert plan["strategy"] == "tiles" and plan["bytes_per_device"] <= 2**23
     # At least a map waits on the host, and at most the six before the norms, with cotangents.
     assert 1 <= plan["host_bytes"] / (256 * 256 * 32 * 4) <= 9 and 0 < plan["recomputed"] < 1
-    assert "No tiles fit beside the weights" in run_cli(*flags, "--memory", "2KiB").err
+    assert "no tiles fit beside" in run_cli(*flags, "--memory", "2KiB").err

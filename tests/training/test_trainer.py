@@ -12,9 +12,10 @@ import jaxseg
 from jaxseg.engine.remat import LEVELS, rematerialised
 from jaxseg.ops.cpu import at_any_size
 from jaxseg.sharding.gpus import described_gpus
+from jaxseg.training.batch import Batch
 from tests.helpers import gathered, run_cli, small_unet
 from tests.marks import needs_gpu_compiler
-from tests.training.helpers import Own, batch, gradients, trainer, worst
+from tests.training.helpers import Own, batch, gradients, program, trainer, worst
 
 GIB = 2**30
 
@@ -22,7 +23,7 @@ GIB = 2**30
 def stepped(model, layout, data, **options):
     trained = trainer(model, layout, **options)
     trained.start()
-    trained.train(*data)
+    trained.train(Batch(*data))
     return trained
 
 
@@ -46,7 +47,7 @@ def test_sharded_gradients_match_one_devices(shape, route):
         one = stepped(model, jax.devices()[:1], data)
         many = stepped(model, jaxseg.make_mesh(batch=2, height=2, width=2), data)
         assert worst(gradients(many), gradients(one)) < 1e-8
-        assert not gathered(many.program(*data).compiled)
+        assert not gathered(program(many, *data).executable.compiled)
 
 
 @pytest.mark.parametrize("level", list(LEVELS)[1:])
@@ -78,12 +79,14 @@ def test_recomputing_changes_no_gradient(level, platform, monkeypatch):
 def test_a_budget_selects_recomputation_with_the_same_result():
     model, data, devices = small_unet(1, widths=(8, 8)), batch((1, 129, 131, 1)), jax.devices()[:4]
     plain = stepped(model, devices, data)
-    limit = int(0.9 * plain.program(*data).bytes_per_device)
+    limit = int(0.9 * program(plain, *data).bytes_per_device)
     lean = stepped(model, devices, data, memory=limit)
-    assert lean.program(*data).level != "none" and not gathered(lean.program(*data).compiled)
+    assert program(lean, *data).level != "none" and not gathered(
+        program(lean, *data).executable.compiled
+    )
     assert worst(gradients(lean), gradients(plain)) < 1e-4
     assert worst(lean.tensors(), plain.tensors()) < 1e-5
-    with pytest.raises(jaxseg.JaxsegError, match=r"needs at least .* Use more devices"):
+    with pytest.raises(jaxseg.JaxsegError, match=r"the whole needs .* More devices"):
         stepped(Own(), devices, batch(), memory=100)
 
 
@@ -102,10 +105,10 @@ def test_accumulation_and_sharded_weights_change_no_result():
     lean = stepped(Wide(), jax.devices()[:6], data, loss=loss, accumulate=2, shard_weights=True)
     assert worst(gradients(lean), gradients(plain)) < 1e-5
     assert worst(lean.tensors(), plain.tensors()) < 1e-6
-    for held in (lean.state["model"], lean.state["optimizer"][0][0].trace):
+    for held in (lean.state.model, lean.state.optimizer[0][0].trace):
         assert {s.data.shape for s in held["second.kernel"].addressable_shards} == {(172, 2)}
     # Another batch size has another mesh, which takes the state as it is.
-    assert np.isfinite(lean.train(*batch((6, 3, 5, 1)))["loss"])
+    assert np.isfinite(lean.train(Batch(*batch((6, 3, 5, 1))))["loss"])
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -114,7 +117,7 @@ def test_half_precision_keeps_float32_weights(precision):
     half = trainer(Own(), devices, precision=precision)
     half.start()
     for _ in range(8):  # The first few may overflow.
-        half.train(*data)
+        half.train(Batch(*data))
         if (found := gradients(half))["head.weight"].any():
             break
     assert 1e-5 < worst(found, gradients(stepped(Own(), devices, data))) < 0.05
@@ -128,10 +131,10 @@ def test_an_overflow_halves_the_scale_and_skips_the_step():
     trained = trainer(Own(), jax.devices()[:1], precision="float16", loss=steep)
     trained.start()
     before = trained.tensors()["head.weight"]
-    assert not trained.train(*batch())["failed"]
-    assert trained.state["scale"]["factor"] == 2**15
+    assert not trained.train(Batch(*batch())).failed
+    assert trained.state.scale.factor == 2**15
     np.testing.assert_array_equal(trained.tensors()["head.weight"], before)
-    assert not any(trained.train(*batch())["failed"] for _ in range(14))
+    assert not any(trained.train(Batch(*batch())).failed for _ in range(14))
     assert (trained.tensors()["head.weight"] != before).any()
 
 
@@ -146,10 +149,11 @@ def test_the_3d_reference_fits_four_cards(precision, documented):
     options = {"memory": "5.5GiB", "precision": precision}
     trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), **options)
     shapes = (jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32"))
-    program = trained.compile(*shapes, "blocks")
-    print(program.bytes_per_device / GIB)
-    assert program.bytes_per_device / GIB == pytest.approx(documented, rel=0.08)
-    assert program.executable.halos == {"xla": 14, "manual": 0} and not gathered(program.compiled)
+    step = trained.whole_step(Batch(*shapes), "blocks")
+    assert step.bytes_per_device / GIB == pytest.approx(documented, rel=0.08)
+    assert step.executable.halos == {"xla": 14, "manual": 0} and not gathered(
+        step.executable.compiled
+    )
 
 
 @pytest.mark.slow
@@ -159,7 +163,7 @@ def test_the_3d_reference_fits_four_cpu_devices():
     model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
     trained = trainer(model, jax.devices()[:4], optax.adam(1e-3))
     shapes = (jax.ShapeDtypeStruct((1, 184, 280, 280, 1), kind) for kind in ("float32", "int32"))
-    assert trained.compile(*shapes, "blocks").bytes_per_device < 4.2 * GIB
+    assert trained.whole_step(Batch(*shapes), "blocks").bytes_per_device < 4.2 * GIB
 
 
 @pytest.mark.slow
@@ -168,7 +172,7 @@ def test_the_3d_reference_fits_four_cpu_devices():
 def test_a_tensor_too_large_for_cudnn_is_announced(cards, told, caplog):
     model = jaxseg.layers.Conv(1, 64, 3, padding=1, rngs=nnx.Rngs(0))
     trained = trainer(model, described_gpus("a100", cards), memory="1TiB")
-    trained.program(*(jax.ShapeDtypeStruct((1, 6000, 6000, 1), k) for k in ("float32", "int32")))
+    program(trained, *(jax.ShapeDtypeStruct((1, 6000, 6000, 1), k) for k in ("float32", "int32")))
     assert ("2^31" in caplog.text) == told
 
 

@@ -1,102 +1,142 @@
-"""The parts of a tiled function that run whole: what follows its passes, and what precedes them."""
+"""The part of a tiled function that runs whole, after its passes.
 
-from collections.abc import Callable, Collection, Sequence
+Some outputs are no maps, such as a loss or a norm's running statistics. They are computed from what
+the passes leave on the host, which is usually a few reductions. Going backward, this part comes
+first, and a last step takes the gradients of the graph's constants back to the trained tensors.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxseg.engine.runtime import Runtime
-from jaxseg.engine.tiled.backward import Arrays
-from jaxseg.engine.tiled.compiled_pass import Traced
-from jaxseg.engine.weights import Weights
-from jaxseg.graph.graph import Graph
+from jaxseg.engine.executable import Executable, compile_sharded
+from jaxseg.engine.problem import Tensors, spec_of
+from jaxseg.engine.tiled.spans import reductions_of, tiled_values
+from jaxseg.engine.trace import Traced
+from jaxseg.graph.graph import Arrays
 from jaxseg.sharding import transfer
 
 
-class Tail:
-    """Computes `targets` from the weights and from what the passes leave on the host.
-
-    Running statistics are such targets, and so is a loss.
+class Epilogue:
+    """Divides a graph between the passes and itself, and compiles its own programs.
 
     Attributes:
-        given: What it reads from the host. Maps among them are split over the mesh.
-        constants: What it makes from the weights.
+        tiled_graph: The graph for the passes. Its outputs are what they must leave on the host.
+        maps: The values that are computed a tile at a time.
+        targets: The outputs and extras that the epilogue computes.
+        executables: Those of its three programs that have any work.
     """
 
-    def __init__(self, graph: Graph, targets: Sequence[int], from_tiles: Collection[int]) -> None:
-        self.graph = graph
-        self.targets = targets
-        needed = set(targets)
+    def __init__(self, traced: Traced) -> None:
+        self._traced = traced
+        graph = traced.graph
+        self.maps = tiled_values(graph)
+        from_tiles = self.maps | reductions_of(graph, self.maps)
+        results = set(graph.results)
+        self.targets = sorted(results - from_tiles)
+
+        needed = set(self.targets)
         for number in reversed(range(len(graph.values))):
             if number in needed and number not in from_tiles:
                 needed.update(graph.values[number].inputs)
-        self.given = sorted(needed.intersection(from_tiles))
-        own = sorted(needed.difference(from_tiles))
-        self.constants = [number for number in own if not graph.values[number].op]
-        self._computed = [number for number in own if graph.values[number].op]
-
-    def __call__(self, arrays: Arrays) -> Arrays:
-        arrays = dict(arrays)
-        for number in self._computed:
-            arrays[number] = self.graph.values[number].run(arrays)
-        return {number: arrays[number] for number in self.targets}
-
-    def pull_back(self, varied: Collection[int], arrays: Arrays, cotangents: Arrays) -> Arrays:
-        """The cotangents of the varied values that it reads, from those of some targets."""
-
-        def results(some: Arrays) -> Arrays:
-            found = self(arrays | some)
-            return {number: found[number] for number in cotangents}
-
-        some = {n: arrays[n] for n in (*self.given, *self.constants) if n in varied}
-        return jax.vjp(results, some)[1](cotangents)[0]
-
-
-class WholePart:
-    """`work(weights, *arrays)`, compiled. Each argument is a dict of values from the host."""
-
-    def __init__(
-        self,
-        work: Callable[..., Any],
-        traced: Traced,
-        arguments: Sequence[dict[int, jax.ShapeDtypeStruct]],
-        maps: Collection[int],
-        runtime: Runtime,
-    ) -> None:
-        self._values = traced.graph.values
-        self._maps = maps
-        self._mesh: Mesh = runtime.mesh_for(self._values[0].shape)
-
-        def program(weights: Sequence[jax.Array], *given: Arrays) -> Arrays:
-            found = work(weights, *({n: self._trimmed(n, a) for n, a in g.items()} for g in given))
-            return {n: transfer.pad(a) if n in maps else a for n, a in found.items()}
-
-        blanks = [{n: self._blank(n, shape) for n, shape in each.items()} for each in arguments]
-        jitted = jax.jit(program, keep_unused=True)
-        self.executable = runtime.lower(
-            jitted, (traced.weights.shapes(self._mesh), *blanks), self._mesh
+        self._from_host = sorted(needed & from_tiles)
+        self._constants = sorted(needed.intersection(graph.constants))
+        self._computed = sorted(needed.difference(from_tiles, graph.constants))
+        self.tiled_graph = replace(
+            graph, outputs=sorted({*self._from_host, *(results & from_tiles)})
         )
-        self._blanks = blanks
 
-    def __call__(self, weights: Weights, *arguments: Arrays) -> Arrays:
-        placed = [
-            {n: self._placed(n, np.asarray(arrays[n], blank.dtype)) for n, blank in blanks.items()}
-            for arrays, blanks in zip(arguments, self._blanks, strict=True)
-        ]
-        found = self.executable.compiled(weights.on(self._mesh), *placed)
-        return {
-            n: transfer.fetch(a, self._values[n].shape if n in self._maps else None)
-            for n, a in found.items()
-        }
+        self._varied_outputs = sorted(
+            traced.varied.intersection(self.targets, jax.tree.leaves(graph.outputs[0]))
+        )
+        self._varied_constants = sorted(traced.varied.intersection(graph.constants))
+        self.executables: list[Executable] = []
+        if self.targets:
+            self._forward = self._compile(self._trace_forward, self._from_host)
+        if self._varied_outputs:
+            self._backward = self._compile(
+                self._trace_backward, self._from_host, self._varied_outputs
+            )
+        if traced.problem.trained:
+            self._to_tensors = self._compile(self._trace_to_tensors, self._varied_constants)
 
-    def _blank(self, number: int, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        describe = transfer.padded if number in self._maps else transfer.whole
-        return describe(like.shape, like.dtype, self._mesh)
+    def forward(self, tensors: Tensors, on_host: Arrays) -> Arrays:
+        """Compute the targets."""
+        if not self.targets:
+            return {}
+        return transfer.to_host(self._forward(tensors, self._select(on_host, self._from_host)))
 
-    def _placed(self, number: int, array: np.ndarray) -> jax.Array:
-        return (transfer.place if number in self._maps else transfer.replicated)(array, self._mesh)
+    def backward(self, tensors: Tensors, on_host: Arrays, cotangents: Arrays) -> Arrays:
+        """The gradients of the varied values that it reads, from the cotangents of its outputs."""
+        if not self._varied_outputs:
+            return {}
+        given = self._select(on_host, self._from_host)
+        cotangents = self._select(cotangents, self._varied_outputs)
+        return transfer.to_host(self._backward(tensors, given, cotangents))
 
-    def _trimmed(self, number: int, array: jax.Array) -> jax.Array:
-        return transfer.trim(array, self._values[number].shape) if number in self._maps else array
+    def to_tensors(self, tensors: Tensors, cotangents: Arrays) -> Tensors:
+        """The gradients of the trained tensors, from the cotangents of the varied constants."""
+        if not self._traced.problem.trained:
+            return {}
+        cotangents = self._select(cotangents, self._varied_constants)
+        return transfer.to_host(self._to_tensors(tensors, cotangents))
+
+    def _select(self, arrays: Arrays, numbers: Collection[int]) -> Arrays:
+        """Some of the host's arrays, in their values' own types. A cotangent's may be wider."""
+        values = self._traced.graph.values
+        return {number: np.asarray(arrays[number], values[number].dtype) for number in numbers}
+
+    def _compile(self, function: Callable[..., Any], *groups: Collection[int]) -> Executable:
+        """`function(tensors, *arrays)`, where each group of values is one dict of arrays."""
+        problem = self._traced.problem
+        values = self._traced.graph.values
+
+        def spec(number: int) -> Any:
+            value = values[number]
+            return (
+                transfer.split_spec(value, problem.mesh) if number in self.maps else spec_of(value)
+            )
+
+        arguments = dict(problem.tensors), *({n: spec(n) for n in group} for group in groups)
+        executable = compile_sharded(function, arguments, problem.runtime, problem.mesh)
+        executable.extra_bytes = problem.reserved
+        self.executables.append(executable)
+        return executable
+
+    def _evaluate(self, arrays: Arrays, wanted: Collection[int]) -> Arrays:
+        arrays = self._traced.graph.evaluate(arrays, self._computed)
+        return {number: arrays[number] for number in wanted}
+
+    def _constants_from(self, tensors: dict[str, jax.Array]) -> Arrays:
+        return self._traced.constants(self._traced.problem.unpacked(tensors))
+
+    def _trace_forward(self, tensors: dict[str, jax.Array], given: Arrays) -> Arrays:
+        return self._evaluate(self._constants_from(tensors) | given, self.targets)
+
+    def _trace_backward(
+        self, tensors: dict[str, jax.Array], given: Arrays, cotangents: Arrays
+    ) -> Arrays:
+        arrays = self._constants_from(tensors) | given
+        sources = self._traced.varied.intersection([*self._from_host, *self._constants])
+        _, vjp = jax.vjp(
+            lambda varied: self._evaluate(arrays | varied, cotangents),
+            {number: arrays[number] for number in sources},
+        )
+        (gradients,) = vjp(cotangents)
+        return {n: transfer.split_result(g) if n in self.maps else g for n, g in gradients.items()}
+
+    def _trace_to_tensors(
+        self, tensors: dict[str, jax.Array], cotangents: Arrays
+    ) -> dict[str, jax.Array]:
+        problem = self._traced.problem
+        unpacked = problem.unpacked(tensors)
+
+        def varied_constants(trained: dict[str, Any]) -> Arrays:
+            constants = self._traced.constants(unpacked | trained)
+            return {number: constants[number] for number in cotangents}
+
+        _, vjp = jax.vjp(varied_constants, {name: unpacked[name] for name in problem.trained})
+        return problem.repacked(vjp(cotangents)[0])

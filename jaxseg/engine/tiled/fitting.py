@@ -1,17 +1,20 @@
-"""Finding tiles that really fit. The planner proposes, and the compiler's figures decide."""
+"""Finding tiles that really fit. The planner proposes, and the compiler's figures decide.
+
+The planner's estimates of memory are rough. When the compiler finds that a pass needs more, the
+ratio becomes a `correction` to the estimates, and the pass is cut finer. If no cut of that pass is
+fine enough, the whole graph is planned again with the correction.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Generic, Protocol, TypeVar
-
-from jax.sharding import Mesh
+from dataclasses import replace
 
 from jaxseg.engine.memory import GIB, MIB, host_memory, least_over_hosts
-from jaxseg.engine.runtime import Runtime
-from jaxseg.engine.tiled.compiled_pass import CompiledPass, TiledProgram, Traced
+from jaxseg.engine.tiled import host_buffers
+from jaxseg.engine.tiled.epilogue import Epilogue
 from jaxseg.engine.tiled.passes import Limits, Pass
 from jaxseg.engine.tiled.planner import plan_passes
+from jaxseg.engine.tiled.program import PassPrograms, TiledProgram
+from jaxseg.engine.workload import Workload
 from jaxseg.sharding.mesh import make_mesh
 
 # A CPU's tiles come out of the host's memory, and beyond these sizes they save little overlap.
@@ -24,97 +27,84 @@ _READ_FROM_DISK = 2**24
 _AMPLE = 3
 
 
-class Attempt(Protocol):
-    """The programs of a pass, which are compiled when they are first measured."""
+class Tiler:
+    """Makes programs in tiles for a workload that has a graph."""
 
-    def fits(self, room: int) -> bool: ...
+    def __init__(self, workload: Workload) -> None:
+        assert workload.traced is not None
+        self._workload = workload
+        self._problem = workload.problem
+        self._traced = workload.traced
+        self._epilogue = Epilogue(self._traced)
+        devices = self._problem.runtime.devices
+        self._mesh = make_mesh(batch=len(devices), devices=devices)
+        # What a device holds whatever the size of its tile.
+        self._fixed_bytes = self._problem.tensor_bytes + self._problem.reserved
+        self._correction = 1.0
 
-    @property
-    def bytes_per_device(self) -> int: ...
+    def within(self, budget: int) -> TiledProgram | None:
+        """A program of which no part holds more than `budget` on a device, if there is one."""
+        if not all(executable.fits(budget) for executable in self._epilogue.executables):
+            return None
+        limits = self._limits(budget)
+        rooms = [limits.device]
+        enough = (_CPU_TILES_FROM_DISK if limits.chunks else _CPU_TILES) // limits.devices
+        if limits.on_cpu and enough < limits.device:
+            rooms.insert(0, enough)
+        for room in rooms:
+            is_roomy = _AMPLE * room <= limits.device
+            if passes := self._search(replace(limits, device=room), is_roomy):
+                return TiledProgram(self._workload, passes, self._epilogue)
+        return None
 
+    def _limits(self, budget: int) -> Limits:
+        problem = self._problem
+        runtime = problem.runtime
+        if problem.chunks is not None:
+            host = _HELD_FROM_DISK
+        elif problem.has_backward:
+            host = host_buffers.memory_room() + host_buffers.disk_room()
+        else:
+            host = host_memory() // 2
+        return Limits(
+            device=budget - self._fixed_bytes,
+            host=least_over_hosts(host, runtime.devices),
+            devices=len(runtime.devices),
+            on_cpu=runtime.on_cpu,
+            chunks=problem.chunks or (),
+            positions=math.inf if problem.chunks is None else _READ_FROM_DISK,
+            backward=problem.has_backward,
+        )
 
-A = TypeVar("A", bound=Attempt)
-Lowering = Callable[[Pass, Traced, Runtime, Mesh], A]
-
-
-def fit_tiles(
-    traced: Traced, runtime: Runtime, budget: int, chunks: tuple[int, ...] | None = None
-) -> TiledProgram | None:
-    """A program within the budget, if there is one. With `chunks`, it goes from disk to disk."""
-    devices = runtime.devices
-    from_disk = chunks is not None
-    limits = Limits(
-        device=budget - traced.weights.nbytes,
-        host=_HELD_FROM_DISK if from_disk else least_over_hosts(host_memory() // 2, devices),
-        devices=len(devices),
-        on_cpu=runtime.on_cpu,
-        chunks=chunks or (),
-        positions=_READ_FROM_DISK if from_disk else math.inf,
-    )
-    passes = fit_passes(traced, runtime, limits, CompiledPass)
-    return TiledProgram(passes) if passes else None
-
-
-def fit_passes(
-    traced: Traced, runtime: Runtime, limits: Limits, lower: Lowering[A]
-) -> list[A] | None:
-    """Passes whose programs, as `lower` makes them, are all within the limits."""
-    mesh = make_mesh(batch=limits.devices, devices=runtime.devices)
-    rooms = [limits.device]
-    enough = (_CPU_TILES_FROM_DISK if limits.chunks else _CPU_TILES) // limits.devices
-    if runtime.on_cpu and enough < rooms[0]:
-        rooms.insert(0, enough)
-    for room in rooms:
-        is_roomy = _AMPLE * room <= limits.device
-        search = _Search(traced, runtime, mesh, replace(limits, device=room), lower, is_roomy)
-        if passes := search.run():
-            return passes
-    return None
-
-
-@dataclass
-class _Search(Generic[A]):
-    """`correction` is how many times more than estimated the compiler has been found to need.
-
-    If the budget `is_roomy`, far above the limits, only the largest pass is measured.
-    """
-
-    traced: Traced
-    runtime: Runtime
-    mesh: Mesh
-    limits: Limits
-    lower: Lowering[A]
-    is_roomy: bool
-    correction: float = 1.0
-
-    def run(self) -> list[A] | None:
-        while plans := plan_passes(self.traced.graph, self.limits, self.correction):
-            if passes := self._compile_all(plans):
+    def _search(self, limits: Limits, is_roomy: bool) -> list[PassPrograms] | None:
+        """If the budget `is_roomy`, far above the limits, only the largest pass is measured."""
+        self._correction = 1.0
+        while plans := plan_passes(self._epilogue.tiled_graph, limits, self._correction):
+            largest = max(plans, key=lambda plan: plan.estimate)
+            passes = []
+            for plan in plans:
+                if is_roomy and plan is not largest:
+                    passes.append(PassPrograms(plan, self._traced, self._mesh))
+                elif programs := self._cut_until_it_fits(plan, limits):
+                    passes.append(programs)
+                else:
+                    break
+            if len(passes) == len(plans):
                 return passes
         return None
 
-    def _compile_all(self, plans: list[Pass]) -> list[A] | None:
-        passes = []
-        largest = max(plans, key=lambda plan: plan.estimate)
-        for plan in plans:
-            if self.is_roomy and plan is not largest:
-                passes.append(self.lower(plan, self.traced, self.runtime, self.mesh))
-                continue
-            if (compiled := self._compile(plan)) is None:
-                return None
-            passes.append(compiled)
-        return passes
-
-    def _compile(self, plan: Pass) -> A | None:
-        """Cut a pass finer until it fits. If it never does, raise the correction for a new plan."""
-        weights = self.traced.weights.nbytes
-        needed = self.correction
+    def _cut_until_it_fits(self, plan: Pass, limits: Limits) -> PassPrograms | None:
+        """If no cut fits, this raises the correction for the next plan."""
+        budget = limits.device + self._fixed_bytes
+        correction = self._correction
         while plan.cost < math.inf:
-            attempt = self.lower(plan, self.traced, self.runtime, self.mesh)
-            if attempt.fits(self.limits.device + weights):
-                return attempt
-            used = max(attempt.bytes_per_device - weights, self.limits.device)
-            needed = 1.05 * used / plan.estimate
-            plan = plan.cut_to_fit(self.limits, needed)
-        self.correction = max(needed, 1.2 * self.correction)
+            programs = PassPrograms(plan, self._traced, self._mesh, is_measured=True)
+            too_large = (e for e in programs.executables if not e.fits(budget, is_likely=True))
+            executable = next(too_large, None)
+            if executable is None:
+                return programs
+            used = max(executable.bytes_per_device - self._fixed_bytes, limits.device)
+            correction = 1.05 * used / plan.estimate
+            plan = plan.cut_to_fit(limits, correction)
+        self._correction = max(correction, 1.2 * self._correction)
         return None

@@ -1,4 +1,4 @@
-"""Where maps wait between a forward pass and its backward pass: in memory, or else on disk."""
+"""Where maps wait between passes over the tiles: in the host's memory, or else on disk."""
 
 import math
 import os
@@ -7,16 +7,16 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxseg._utils.atomic import explaining_full_disk
 from jaxseg.engine.memory import host_memory
 
 
 def memory_room() -> int:
-    """Examples are cached in another quarter, and CPU devices have the rest."""
+    """A quarter of the memory. Examples are cached in another, and CPU devices take the rest."""
     return host_memory() // 4
 
 
@@ -25,12 +25,15 @@ def disk_room() -> int:
 
 
 class HostBuffers:
-    """Gives arrays in memory while those that are alive leave room, and then in nameless files."""
+    """Gives arrays in memory while those that are alive leave room, and then in nameless files.
 
-    def __init__(self) -> None:
-        self._room = memory_room()
+    Only a backward pass needs so much that it `may_spill`. A prediction's plan keeps within memory.
+    """
 
-    def zeros(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+    def __init__(self, may_spill: bool) -> None:
+        self._room = memory_room() if may_spill else math.inf
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if nbytes > max(self._room, 0):
             return _on_disk(nbytes).view(dtype).reshape(shape)

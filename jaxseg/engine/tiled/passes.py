@@ -1,4 +1,8 @@
-"""A pass: one trip over the tiles of an input. What it computes, and into how many tiles to cut."""
+"""A pass: one trip over the tiles of an input. What it computes, and into how many tiles to cut.
+
+Everything here is arithmetic on shapes. `Pass.cut_to_fit` estimates the memory and the cost of
+every way of cutting a pass at once, as arrays with one row for each way.
+"""
 
 import itertools
 import math
@@ -14,12 +18,20 @@ from jaxseg.engine.tiled.spans import trace_back
 from jaxseg.graph.graph import Graph
 from jaxseg.graph.locality import Local, Span
 
+# The numbers of tiles to try along an axis.
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 26, 32, 44, 64, 96, 128, 192, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
 class Prices:
-    """Rough costs in floating-point operations. They only rank plans, all of which are exact."""
+    """Rough costs in floating-point operations. They only rank plans, all of which are exact.
+
+    Attributes:
+        byte_moved: Of a byte that goes between the host and a device.
+        byte_computed: Of a byte that an op writes on a device.
+        round: Of starting one group of tiles.
+        compilation: Of compiling one pass.
+    """
 
     byte_moved: float
     byte_computed: float
@@ -80,7 +92,7 @@ class Pass:
     cost: float = math.inf
     estimate: float = math.inf
 
-    def subject(self, target: int) -> int:
+    def source(self, target: int) -> int:
         """The tiled value that a target is, or is reduced from."""
         value = self.graph.values[target]
         return value.maps[0] if value.is_reduction else target
@@ -88,10 +100,11 @@ class Pass:
     def edges(self, number: int, axis: int, count: int) -> np.ndarray:
         """Tile `t` is responsible for the rows from `edges[t]` to `edges[t + 1]` of a value."""
         extent = self.graph.values[number].shape[axis + 1]
-        unit = self.chunks[axis] if self.chunks and number == self.graph.outputs else 1
+        unit = self.chunks[axis] if self.chunks and number in self.graph.results else 1
         return np.minimum(np.arange(count + 1) * ceil_div(extent, unit) // count * unit, extent)
 
     def owned(self, number: int, axis: int, count: int) -> Span:
+        """Those rows, without the overlap that a tile needs to compute them."""
         edges = self.edges(number, axis, count)
         return Span.between(edges[:-1], edges[1:])
 
@@ -99,7 +112,7 @@ class Pass:
         """The rows of each value that a tile holds. An axis in one piece needs no overlap."""
         if count == 1:
             return {number: self.owned(number, axis, 1) for number in self._on_tile}
-        wanted = {n: self.owned(n, axis, count) for n in map(self.subject, self.targets)}
+        wanted = {n: self.owned(n, axis, count) for n in map(self.source, self.targets)}
         return trace_back(self.graph, self.computed, wanted, axis)
 
     def cut_to_fit(self, limits: Limits, correction: float = 1) -> "Pass":
@@ -113,15 +126,19 @@ class Pass:
         # The next tile arrives, or the last one leaves, while this one is computed.
         in_flight = np.maximum(incoming, outgoing)
         memory = incoming + outgoing + in_flight + self._peak(nbytes) + whole
-        if limits.backward:  # What was computed is kept, and what comes or goes has a cotangent.
+        if limits.backward:
+            # What was computed is kept, and what comes or goes has a cotangent.
             kept = nbytes[:, self._columns(self.computed)].sum(axis=1)
             memory += kept + incoming + outgoing + 2 * whole
 
         prices = CPU_PRICES if limits.on_cpu else GPU_PRICES
-        each = elements @ self._flops() + prices.byte_computed * (nbytes.sum(axis=1) + 3 * whole)
-        each += prices.byte_moved * (incoming + outgoing) + prices.round
-        each *= 4 if limits.backward else 1
-        cost = np.ceil(counts.prod(axis=1) / limits.devices) * each + prices.compilation
+        tile_cost = elements @ self._flops() + prices.round
+        tile_cost += prices.byte_computed * (nbytes.sum(axis=1) + 3 * whole)
+        tile_cost += prices.byte_moved * (incoming + outgoing)
+        # A backward pass computes the tile again, and then its gradients, which cost twice that.
+        tile_cost *= 4 if limits.backward else 1
+        rounds = np.ceil(counts.prod(axis=1) / limits.devices)
+        cost = rounds * tile_cost + prices.compilation
 
         fits = memory * correction <= limits.device
         if not limits.on_cpu:
@@ -153,12 +170,12 @@ class Pass:
             longest = max(shape[axis + 1] for shape in shapes)
             choices.append([count for count in _COUNTS if count == 1 or 4 * count <= longest])
             spans = (self.spans(axis, count) for count in choices[-1])
-            lengths = np.array([[found[n].length for n in self._on_tile] for found in spans])
+            lengths = np.array([[by_value[n].length for n in self._on_tile] for by_value in spans])
             elements = (elements[:, None] * lengths).reshape(-1, len(shapes))
         return np.array(list(itertools.product(*choices))), elements
 
     def _flops(self) -> np.ndarray:
-        """For each element of each value that a tile holds."""
+        """The operations for one element of each value that a tile holds."""
         values = self.graph.values
         flops = np.zeros(len(self._on_tile))
         for number in self.computed:
@@ -169,10 +186,11 @@ class Pass:
         return flops
 
     def _peak(self, nbytes: np.ndarray) -> np.ndarray:
-        """The most that the computed values hold at once, with a copy of each window's input."""
+        """The most that the computed values hold at once, with a copy of each stencil's input."""
         values = self.graph.values
         last_reader = {source: n for n in self.computed for source in values[n].maps}
-        live = peak = np.zeros(len(nbytes))
+        live = np.zeros(len(nbytes))
+        peak = live
         for number in self.computed:
             sources = list(set(values[number].maps))
             live = live + nbytes[:, self._on_tile[number]]
@@ -191,7 +209,8 @@ def host_bytes(passes: Sequence[Pass], backward: bool = False) -> int:
     for i, each in enumerate(passes):
         made.update(each.targets)
         held = [*(made & still_needed(passes[i:]))]
-        if backward:  # Those are then cotangents, and all that has been made is still there.
+        if backward:
+            # Those values then have cotangents, and all that has been made is still there.
             held += made
         most = max(most, sum(values[number].nbytes for number in held))
     return most
@@ -214,6 +233,7 @@ def repeated_share(passes: Sequence[Pass]) -> float:
                 needed[number] = 3 * flops * math.prod(value.shape)
                 positions = math.prod(each.counts) * math.prod(s[number].length for s in spans)
                 is_spared = number in each.targets and number not in read
+                # The backward pass computes it again, unless no gradient needs its result.
                 times = 3 if is_spared and not value.options.get("after") else 4
                 done += times * flops * value.shape[0] * positions * value.shape[-1]
     return float(1 - sum(needed.values()) / done) if done else 0.0

@@ -50,7 +50,7 @@ class _Planner:
         self.from_tiles = self.tiled | self.reductions
 
     def plan(self) -> list[Pass]:
-        """Last pass first, since each says what the ones before it must keep."""
+        """It plans the last pass first, since each says what the ones before it must keep."""
         passes: list[Pass] = []
         ends = [0, *self._forced_ends(), len(self.graph.values) - 1]
         for start, stop in reversed(list(itertools.pairwise(ends))):
@@ -61,7 +61,11 @@ class _Planner:
         return passes
 
     def _forced_ends(self) -> Iterator[int]:
-        """A value that reads a statistic, or all of a map, must wait for the pass that makes it."""
+        """The values after which a pass must end.
+
+        A value that reads a statistic, or all of a map, must wait for the pass that makes it.
+        """
+        # For each value, the last one that a finished pass must have given before it is computed.
         waits_for: dict[int, int] = {}
         end = 0
         for number, value in enumerate(self.graph.values):
@@ -79,6 +83,7 @@ class _Planner:
         targets = sorted(n for n in needed.difference(self.graph.inputs) if start < n <= stop)
         if not targets:
             return None
+        # Walk back from the targets, and sort what they need into tiles of maps and whole values.
         by_rows = {values[n].maps[0] if n in self.reductions else n for n in targets}
         loaded = set[int]()
         whole = set[int]()
@@ -122,16 +127,16 @@ class _Planner:
         return both if _cost(both) < single.cost else [single]
 
     def _middle(self, single: Pass, start: int, stop: int) -> int | None:
-        """Where to halve a pass: amid its windows, where least is about to be read."""
+        """Where to halve a pass: about halfway through its stencils, where least is read next."""
         values = self.graph.values
-        own = [number for number in single.computed if number > start]
-        windows = np.cumsum([values[number].slides for number in own])
+        numbers = [number for number in single.computed if number > start]
+        stencils = np.cumsum([values[number].slides for number in numbers])
         scored = []
-        for i, number in enumerate(own[:-1]):
+        for i, number in enumerate(numbers[:-1]):
             can_end = values[number].nbytes <= self.holding and number < stop
-            if can_end and 0 < windows[i] < windows[-1]:
-                soon = {n for later in own[i + 1 : i + 6] for n in values[later].maps}
+            if can_end and 0 < stencils[i] < stencils[-1]:
+                soon = {n for later in numbers[i + 1 : i + 6] for n in values[later].maps}
                 crossing = sum(values[n].nbytes for n in soon if n <= number)
-                off_centre = abs(windows[i] / windows[-1] - 0.5)
+                off_centre = abs(stencils[i] / stencils[-1] - 0.5)
                 scored.append((off_centre > 0.3, crossing, off_centre, number))
         return min(scored)[-1] if scored else None

@@ -1,332 +1,253 @@
-"""A function of maps that runs in tiles both ways, with the gradient of the whole input.
+"""A function in tiles, forward and backward, with the results and the gradients of the whole input.
 
-    problem = Problem(function, tensors, [x], trained=names, varied_maps=[0])
-    tiled = fit_function(problem, runtime)  # None if nothing fits.
-    outputs, extras, saved = tiled.forward(tensors, x)
-    gradients, [x_gradient] = tiled.backward(saved, cotangents_of_outputs)
-
-The forward passes are those of inference. The backward passes are the same ones in reverse, from
-what the forward ones left on the host. No device keeps anything in between but the tensors.
+The backward passes are the forward ones in reverse, from what those left on the host. No device
+keeps anything in between but the tensors. Outputs and gradients are NumPy arrays.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Var
 from jax.sharding import Mesh
 
 from jaxseg._utils.formatting import format_shape
-from jaxseg.engine.memory import format_bytes, least_over_hosts
-from jaxseg.engine.runtime import Executable, Runtime
+from jaxseg._utils.lazy_array import Box, Pixels
+from jaxseg.engine.executable import Executable
+from jaxseg.engine.memory import format_bytes
+from jaxseg.engine.problem import Array, Tensors
+from jaxseg.engine.program import TILES, Program
 from jaxseg.engine.tiled import host_buffers
-from jaxseg.engine.tiled.backward import Arrays, ReversedPass, ReversibleTotal
-from jaxseg.engine.tiled.compiled_pass import CompiledPass, Traced
-from jaxseg.engine.tiled.epilogue import Tail, WholePart
-from jaxseg.engine.tiled.fitting import fit_passes
-from jaxseg.engine.tiled.passes import Limits, Pass, host_bytes, repeated_share, still_needed
-from jaxseg.engine.tiled.spans import reductions_of, tiled_values
-from jaxseg.engine.weights import Weights
-from jaxseg.engine.whole import Named, Problem
-from jaxseg.graph.graph import Graph
-from jaxseg.graph.placeholder import Placeholder, recording_gradients
-from jaxseg.ops.rewrites import optimise
+from jaxseg.engine.tiled.backward import ReversedPass, ReversibleTotal
+from jaxseg.engine.tiled.compiled_pass import CompiledPass, Index, is_empty
+from jaxseg.engine.tiled.epilogue import Epilogue
+from jaxseg.engine.tiled.passes import Pass, host_bytes, repeated_share, still_needed
+from jaxseg.engine.tiled.tile import Total
+from jaxseg.engine.trace import Traced
+from jaxseg.engine.workload import Workload
+from jaxseg.graph.graph import Arrays
+from jaxseg.sharding import transfer
+
+# It is told how many tiles are done, and how many there are.
+Progress = Callable[[int, int], None]
+# A plan lists the tiles of this many passes.
+_PASSES_SHOWN = 8
 
 
-def recorded(problem: Problem, runtime: Runtime) -> tuple[Traced, ClosedJaxpr]:
-    """A function's graph, and how its constants are made from the tensors."""
-    graphs = []
+class Sink(Protocol):
+    """Takes a result box by box, on the grid of its `chunks`, and may have some of it already."""
 
-    def record(*arrays: jax.Array) -> list[jax.Array]:
-        blanks = [Placeholder(tuple(x.shape), jnp.dtype(x.dtype)) for x in problem.maps]
-        tensors = problem.unpacked(dict(zip(problem.tensors, arrays, strict=True)))
-        results = problem.function(tensors, *blanks)
-        graph, constants = Graph.of(blanks[0], optimise((blanks, results)))
-        graphs.append(graph)
-        return constants
+    chunks: tuple[int, ...]
 
-    shapes: list[Any] = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in problem.tensors.values()]
-    weights = Weights(shapes)
-    with runtime.tracing(mesh=None), recording_gradients(problem.has_backward):
-        made = jax.make_jaxpr(record)(*weights.shapes())
-    inputs, outputs = graphs[0].outputs
-    traced = Traced(
-        graph=replace(graphs[0], inputs=tuple(inputs), outputs=outputs),
-        weights=weights,
-        constants=lambda arrays: jax.core.eval_jaxpr(made.jaxpr, made.consts, *arrays),
-    )
-    return traced, made
+    def has(self, box: Box) -> bool: ...
+
+    def __setitem__(self, box: Box, pixels: np.ndarray, /) -> None: ...
 
 
-class TracedFunction:
-    """A problem's graph.
+@dataclass
+class PassPrograms:
+    """A pass's forward program, and its backward one if any of its targets gets a gradient.
+
+    Each is lowered when it is first needed.
 
     Attributes:
-        traced: Its graph's outputs are what the passes must leave on the host.
-        varied: The values that get a cotangent.
+        is_measured: Whether the compiler has been asked how much memory they need.
     """
 
-    def __init__(self, problem: Problem, runtime: Runtime) -> None:
-        self.names = list(problem.tensors)
-        self.trained = list(problem.trained)
-        traced, made = recorded(problem, runtime)
-        self.outputs, self.extras = traced.graph.outputs
-        graph = replace(traced.graph, outputs=())
-        self.maps = tiled_values(graph)
-        from_tiles = self.maps | reductions_of(graph, self.maps)
-        results = set(jax.tree.leaves((self.outputs, self.extras)))
-        self.tail = Tail(graph, sorted(results - from_tiles), from_tiles)
-        left = sorted({*self.tail.given, *(results & from_tiles)})
-        self.traced = replace(traced, graph=replace(graph, outputs=left))
-        self.varied_maps = [graph.inputs[position] for position in problem.varied_maps]
-        self.varied_constants = _depending_on(made.jaxpr, map(self.names.index, self.trained))
-        self.varied = {*self.varied_maps, *self.varied_constants}
-        for number, value in enumerate(graph.values):
-            if _is_float(value.dtype) and not self.varied.isdisjoint(value.inputs):
-                self.varied.add(number)
-
-    def shapes(self, numbers: Collection[int]) -> dict[int, jax.ShapeDtypeStruct]:
-        values = self.traced.graph.values
-        return {n: jax.ShapeDtypeStruct(values[n].shape, values[n].dtype) for n in numbers}
-
-
-def _depending_on(jaxpr: Any, arguments: Iterable[int]) -> list[int]:
-    """The numbers of the constants, which are the jaxpr's results, that vary with these."""
-    reached = {jaxpr.invars[position] for position in arguments}
-    for eqn in jaxpr.eqns:
-        if any(isinstance(var, Var) and var in reached for var in eqn.invars):
-            reached.update(eqn.outvars)
-    return [
-        number
-        for number, var in enumerate(jaxpr.outvars, start=1)
-        if _is_float(var.aval.dtype) and isinstance(var, Var) and var in reached
-    ]
-
-
-def _is_float(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, np.inexact)
-
-
-class _BothWays:
-    """A pass, and its reverse if any of its targets gets a cotangent."""
-
-    def __init__(
-        self, varied: Collection[int], plan: Pass, traced: Traced, runtime: Runtime, mesh: Mesh
-    ) -> None:
-        self.plan = plan
-        self._varied = varied
-        self._rest = (traced, runtime, mesh)
-        self.is_measured = False
-        self.bytes_per_device = 0  # Of the program that did not fit.
+    plan: Pass
+    traced: Traced
+    mesh: Mesh
+    is_measured: bool = False
 
     @cached_property
     def forward(self) -> CompiledPass:
-        return CompiledPass(self.plan, *self._rest)
+        return CompiledPass(self.plan, self.traced, self.mesh)
 
     @cached_property
     def backward(self) -> ReversedPass | None:
-        is_varied = any(number in self._varied for number in self.plan.targets)
-        return ReversedPass(self.forward, self._varied) if is_varied else None
+        if self.traced.varied.isdisjoint(self.plan.targets):
+            return None
+        return ReversedPass(self.forward, self.traced.varied)
 
     @property
-    def ways(self) -> list[CompiledPass | ReversedPass]:
-        """The larger first, so that the smaller is not compiled in vain."""
-        return [way for way in (self.backward, self.forward) if way]
-
-    def fits(self, room: int) -> bool:
-        self.is_measured = True
-        for way in self.ways:
-            if not way.executable.fits(room - way.in_flight, is_likely=True):
-                self.bytes_per_device = way.bytes_per_device
-                return False
-        return True
+    def executables(self) -> list[Executable]:
+        """The larger comes first, so that the smaller is not compiled in vain."""
+        return [each.executable for each in (self.backward, self.forward) if each]
 
 
 @dataclass(frozen=True)
 class Saved:
-    """What a forward call leaves for the backward one. All but the weights is on the host."""
+    """What a forward call leaves for the backward one. All but the tensors is on the host."""
 
-    weights: Weights
-    held: Arrays
-    totals: dict[int, ReversibleTotal]
+    tensors: Tensors
+    on_host: Arrays
+    totals: dict[int, Total]
 
 
-class TiledFunction:
-    """The programs of a function that fits a budget in tiles. `fit_function` makes one.
-
-    Attributes:
-        host_bytes: The most that waits between passes, in memory and on disk together.
-        repeated: The share of the convolutions' work that a whole step would not do.
-    """
+class TiledProgram(Program):
+    """All the passes of a function, and its epilogue. `fitting.Tiler` makes one that fits."""
 
     def __init__(
-        self, function: TracedFunction, passes: Sequence[_BothWays], ends: "_Ends"
+        self, workload: Workload, passes: Sequence[PassPrograms], epilogue: Epilogue
     ) -> None:
-        self._function = function
-        self._passes = passes
-        self._ends = ends
-        self._values = function.traced.graph.values
-        self._shelf = host_buffers.HostBuffers()
-        self.plans = [each.plan for each in passes]
-        measured = self._programs([each for each in passes if each.is_measured])
-        self.executable, self.bytes_per_device = max(measured, key=lambda found: found[1])
-        self.host_bytes = host_bytes(self.plans, backward=bool(function.varied))
-        self.repeated = repeated_share(self.plans)
+        has_backward = workload.problem.has_backward
+        # Passes that were left unmeasured are far within the budget, and slow to compile in
+        # reverse.
+        measured = [each for each in passes if each.is_measured or not has_backward]
+        executables = [executable for each in measured for executable in each.executables]
+        super().__init__(workload, TILES, [*executables, *epilogue.executables])
+        self.passes = passes
+        self._plans = [each.plan for each in passes]
+        self._epilogue = epilogue
+        self._traced = passes[0].traced
+        self._values = self._traced.graph.values
+        self._host_buffers = host_buffers.HostBuffers(may_spill=has_backward)
+        self.host_bytes = host_bytes(self._plans, backward=has_backward)
+        self.reason = self.describe()
+        self.is_compiled = len(measured) == len(passes)
+
+    @property
+    def strategy(self) -> str:
+        if self.workload.problem.has_backward:
+            return TILES
+        cut_axes = {axis for plan in self._plans for axis, n in enumerate(plan.counts) if n > 1}
+        return "stripes" if len(cut_axes) <= 1 else "streamed"
+
+    @property
+    def repeated(self) -> float:
+        return repeated_share(self._plans)
 
     def describe(self) -> str:
-        most = max((plan.counts for plan in self.plans), key=math.prod)
-        ways = " each way" if self._function.varied else ""
-        text = (
-            f"{len(self.plans)} pass(es){ways}, in up to {format_shape(most)} overlapping "
-            "tiles, one a device"
-        )
-        if (on_disk := self.host_bytes - host_buffers.memory_room()) > 0:
+        """Its passes and tiles, in words."""
+        has_backward = self.workload.problem.has_backward
+        counts = [format_shape(plan.counts) for plan in self._plans]
+        shown = counts if len(counts) <= _PASSES_SHOWN else [*counts[:_PASSES_SHOWN], "..."]
+        text = "1 pass" if len(counts) == 1 else f"{len(counts)} passes"
+        text += " each way" if has_backward else ""
+        text += f" in overlapping tiles ({', '.join(shown)}), one a device"
+        on_disk = self.host_bytes - host_buffers.memory_room()
+        if has_backward and on_disk > 0:
             text += f". Of what the host holds, {format_bytes(on_disk)} or more is on disk"
         return text
 
-    @property
-    def programs(self) -> list[tuple[Executable, int]]:
-        """Each, with the bytes that a device holds while it runs."""
-        return self._programs(self._passes)
-
-    def _programs(self, passes: Sequence[_BothWays]) -> list[tuple[Executable, int]]:
-        return [
-            *((way.executable, way.bytes_per_device) for each in passes for way in each.ways),
-            *((end.executable, end.executable.bytes_per_device) for end in self._ends.parts),
-        ]
-
     @np.errstate(over="ignore", invalid="ignore")  # The caller sees what is not finite.
-    def forward(self, tensors: Mapping[str, Any], *maps: np.ndarray) -> tuple[Any, Any, Saved]:
-        """The outputs and extras as NumPy arrays, and what `backward` needs."""
-        function = self._function
-        graph = self._function.traced.graph
-        weights = Weights([tensors[name] for name in function.names])
-        held: Arrays = dict(zip(graph.inputs, maps, strict=True))
-        totals: dict[int, ReversibleTotal] = {}
-        for done, each in enumerate(self._passes, start=1):
-            plan = each.forward.plan
-            for target in plan.targets:
+    def forward(self, tensors: Mapping[str, Array], *maps: Any) -> tuple[Any, Any, Saved]:
+        graph = self._traced.graph
+        on_host = dict(zip(graph.inputs, map(np.asarray, maps), strict=True))
+        saved = Saved(self._on_devices(tensors), on_host, totals={})
+        self._run_passes(saved, self.passes[-1].forward.tiles(), after_tile=lambda: None)
+        results = on_host | self._epilogue.forward(saved.tensors, on_host)
+        outputs, extras = jax.tree.map(results.__getitem__, graph.outputs)
+        return outputs, extras, saved
+
+    def stream(
+        self, tensors: Mapping[str, Array], source: Pixels, sink: Sink, progress: Progress | None
+    ) -> None:
+        """Run a function of one map that gives one map, and fill in what `sink` lacks of that.
+
+        Neither `source` nor `sink` has a batch axis, and neither is ever held whole.
+        """
+        (output,) = self._traced.graph.results
+        last = self.passes[-1].forward
+        boxes = {index: last.box(output, index) for index in last.tiles()}
+        left = [index for index, box in boxes.items() if not is_empty(box) and not sink.has(box)]
+        total = sum(math.prod(plan.counts) for plan in self._plans)
+        done = itertools.count(len(boxes) - len(left) + 1)
+
+        def report() -> None:
+            if progress:
+                progress(next(done), total)
+
+        if left:
+            on_host = {0: _BatchOfOne(source), output: _BatchOfOne(sink)}
+            self._run_passes(Saved(self._on_devices(tensors), on_host, totals={}), left, report)
+
+    def _on_devices(self, tensors: Mapping[str, Any]) -> Tensors:
+        """Every tile needs the whole of every tensor."""
+        tensors = dict(tensors)
+        sharded = self.workload.problem.sharded
+        if sharded:
+            on_devices = [name for name in sharded.shapes if isinstance(tensors[name], jax.Array)]
+            tensors |= {n: transfer.fetch(tensors[n], sharded.shapes[n].shape) for n in on_devices}
+        return transfer.replicated(tensors, self.passes[0].mesh)
+
+    def _run_passes(
+        self, saved: Saved, last_tiles: Sequence[Index], after_tile: Callable[[], None]
+    ) -> None:
+        """Fill in `saved`. Of the last pass, only `last_tiles` are computed."""
+        on_host = saved.on_host
+        has_backward = self.workload.problem.has_backward
+        new_total = ReversibleTotal if has_backward else Total
+        for done, each in enumerate(self.passes, start=1):
+            for target in each.plan.targets:
                 value = self._values[target]
                 if value.is_reduction:
-                    totals[target] = ReversibleTotal(value, self._values[plan.subject(target)])
-                else:
-                    held[target] = self._shelf.zeros(value.shape, value.dtype)
-            each.forward.fill(held, totals, each.forward.tiles(), weights)
-            if not function.varied:
-                needed = {*graph.results, *still_needed(self.plans[done:])}
-                held = {number: array for number, array in held.items() if number in needed}
-        found = held | self._ends.forward(weights, held)
-        outputs, extras = jax.tree.map(found.__getitem__, (function.outputs, function.extras))
-        return outputs, extras, Saved(weights, held, totals)
+                    saved.totals[target] = new_total(value, self._values[each.plan.source(target)])
+                elif target not in on_host:
+                    on_host[target] = self._host_buffers.zeros(value.shape, value.dtype)
+            tiles = last_tiles if done == len(self.passes) else each.forward.tiles()
+            each.forward.run(saved.tensors, on_host, saved.totals, tiles, after_tile)
+            if not has_backward:
+                needed = {*each.plan.graph.results, *still_needed(self._plans[done:])}
+                for number in on_host.keys() - needed:
+                    del on_host[number]
 
     @np.errstate(over="ignore", invalid="ignore")
-    def backward(self, saved: Saved, cotangents: Any) -> tuple[Named, list[np.ndarray]]:
-        """The gradients of the trained tensors and of the varied maps.
+    def backward(self, saved: Saved, cotangents: Any) -> tuple[Tensors, list[np.ndarray]]:
+        graph = self._traced.graph
+        on_host = dict(saved.on_host)
+        gradients: Arrays = {}
 
-        `cotangents` is a tree like the outputs.
-        """
-        function = self._function
-        ends = self._ends
-        held = dict(saved.held)
-        found: Arrays = {}
+        def accumulate(number: int, gradient: Any) -> None:
+            self._add_zeros(gradients, [number])
+            if number in gradients:
+                gradients[number] += np.asarray(gradient, gradients[number].dtype)
 
-        def start(numbers: Collection[int]) -> None:
-            for number in function.varied.intersection(numbers).difference(found):
-                shape = self._values[number].shape
-                dtype = self._values[number].dtype
-                if number in function.maps:
-                    found[number] = self._shelf.zeros(shape, dtype)
-                else:  # Every tile adds to all of it, which 16 bits would not bear.
-                    found[number] = np.zeros(shape, jnp.promote_types(dtype, np.float32))
-
-        def add(number: int, cotangent: Any) -> None:
-            start([number])
-            if number in found:
-                found[number] += np.asarray(cotangent, found[number].dtype)
-
-        jax.tree.map(add, function.outputs, cotangents)
-        arriving = {n: found.pop(n) for n in function.tail.targets if n in found}
-        for number, cotangent in ends.backward(saved.weights, held, arriving).items():
-            add(number, cotangent)
-        for each in reversed(self._passes):
-            plan = each.forward.plan
+        jax.tree.map(accumulate, graph.outputs[0], cotangents)
+        of_targets = {n: gradients.pop(n) for n in self._epilogue.targets if n in gradients}
+        for number, gradient in self._epilogue.backward(saved.tensors, on_host, of_targets).items():
+            accumulate(number, gradient)
+        for each in reversed(self.passes):
+            plan = each.plan
             if each.backward:
-                start([*plan.targets, *plan.loaded, *plan.given, *plan.constants])
-                each.backward.run(saved.weights, held, saved.totals, found)
+                self._add_zeros(
+                    gradients, [*plan.targets, *plan.loaded, *plan.given, *plan.constants]
+                )
+                each.backward.run(saved.tensors, on_host, saved.totals, gradients)
             for target in plan.targets:
-                del held[target]
-                found.pop(target, None)
-        start([*function.varied_constants, *function.varied_maps])
-        return ends.to_weights(saved.weights, found), [
-            found[number] for number in function.varied_maps
-        ]
+                del on_host[target]
+                gradients.pop(target, None)
+        self._add_zeros(gradients, [*graph.inputs, *graph.constants])
+        self.is_compiled = True
+        map_gradients = [gradients[number] for number in self.workload.problem.varied_maps]
+        return self._epilogue.to_tensors(saved.tensors, gradients), map_gradients
+
+    def _add_zeros(self, gradients: Arrays, numbers: Iterable[int]) -> None:
+        """Start a gradient for each of these values that is varied, and has none yet."""
+        for number in self._traced.varied.intersection(numbers).difference(gradients):
+            value = self._values[number]
+            if number in self._epilogue.maps:
+                gradients[number] = self._host_buffers.zeros(value.shape, value.dtype)
+            else:
+                # Every tile adds to all of it, which 16 bits would not bear.
+                gradients[number] = np.zeros(
+                    value.shape, jnp.promote_types(value.dtype, np.float32)
+                )
 
 
-class _Ends:
-    """The programs that run whole: the tail, its reverse, and that of making the constants."""
+class _BatchOfOne:
+    """A source or a sink with no batch axis, seen with one."""
 
-    def __init__(self, function: TracedFunction, runtime: Runtime) -> None:
-        traced = function.traced
-        tail = function.tail
-        varied = function.varied
-        outputs = set(jax.tree.leaves(function.outputs))
-        given = function.shapes(tail.given)
-        arriving = function.shapes(varied & outputs.intersection(tail.targets))
+    def __init__(self, array: Any) -> None:
+        self._array = array
 
-        def constants(weights: Sequence[jax.Array]) -> Arrays:
-            return dict(enumerate(traced.constants(weights), start=1))
+    def __getitem__(self, box: Box) -> np.ndarray:
+        return np.asarray(self._array[box[1:]])[None]
 
-        def forward(weights: Sequence[jax.Array], given: Arrays) -> Arrays:
-            return tail(constants(weights) | given)
-
-        def backward(weights: Sequence[jax.Array], given: Arrays, cotangents: Arrays) -> Arrays:
-            return tail.pull_back(varied, constants(weights) | given, cotangents)
-
-        def to_weights(weights: Sequence[jax.Array], cotangents: Arrays) -> Named:
-            named = dict(zip(function.names, weights, strict=True))
-
-            def made(trained: Named) -> Arrays:
-                found = constants(list((named | trained).values()))
-                return {number: found[number] for number in cotangents}
-
-            return jax.vjp(made, {name: named[name] for name in function.trained})[1](cotangents)[0]
-
-        self.parts: list[WholePart] = []
-
-        def compiled(is_needed: object, work: Any, *arguments: Any) -> Callable[..., Any]:
-            if not is_needed:
-                return lambda *unused: {}
-            self.parts.append(WholePart(work, traced, arguments, function.maps, runtime))
-            return self.parts[-1]
-
-        self.forward = compiled(tail.targets, forward, given)
-        self.backward = compiled(arriving, backward, given, arriving)
-        made = function.shapes(function.varied_constants)
-        self.to_weights = compiled(function.trained, to_weights, made)
-
-
-def fit_function(
-    problem: Problem, runtime: Runtime, budget: float = math.inf
-) -> TiledFunction | None:
-    """Programs that each hold no more than `budget`, tensors included. Default: the runtime's."""
-    function = TracedFunction(problem, runtime)
-    budget = int(min(budget, runtime.budget))
-    ends = _Ends(function, runtime)
-    if not all(end.executable.fits(budget) for end in ends.parts):
-        return None
-    limits = Limits(
-        device=budget - function.traced.weights.nbytes,
-        host=least_over_hosts(
-            host_buffers.memory_room() + host_buffers.disk_room(), runtime.devices
-        ),
-        devices=len(runtime.devices),
-        on_cpu=runtime.on_cpu,
-        backward=bool(function.varied),
-    )
-    passes = fit_passes(function.traced, runtime, limits, partial(_BothWays, function.varied))
-    return TiledFunction(function, passes, ends) if passes else None
+    def __setitem__(self, box: Box, pixels: np.ndarray) -> None:
+        self._array[box[1:]] = pixels[0]

@@ -14,7 +14,7 @@ _SMALL = 256
 
 def tiled_values(graph: Graph) -> set[int]:
     """The values that are computed a tile at a time."""
-    tiled = {*graph.inputs, *(n for n in graph.results if not graph.values[n].is_reduction)}
+    tiled = set(graph.inputs)
     for number, value in enumerate(graph.values):
         if isinstance(value.locality, Local) and len(value.shape) == len(graph.values[0].shape):
             is_large = math.prod(value.shape[1:-1]) > _SMALL
@@ -24,7 +24,7 @@ def tiled_values(graph: Graph) -> set[int]:
 
 
 def reductions_of(graph: Graph, tiled: set[int]) -> set[int]:
-    """The values that are combined from each tile's share."""
+    """The values that are combined from each tile's partial result."""
     return {
         n for n, value in enumerate(graph.values) if value.is_reduction and value.maps[0] in tiled
     }
@@ -41,11 +41,11 @@ def rows_read(value: Value, source: Value, wanted: Span, axis: int) -> Span:
 def trace_back(
     graph: Graph, computed: Sequence[int], wanted: Mapping[int, Span], axis: int
 ) -> dict[int, Span]:
-    """The rows of each value that it takes to give the rows `wanted` of some."""
-    found = dict(wanted)
+    """The rows of each value that a tile needs along an axis, to give the `wanted` rows of some."""
+    spans = dict(wanted)
     for number in reversed(computed):
         value = graph.values[number]
         for source in value.maps:
-            needed = rows_read(value, graph.values[source], found[number], axis)
-            found[source] = found[source] | needed if source in found else needed
-    return found
+            needed = rows_read(value, graph.values[source], spans[number], axis)
+            spans[source] = spans[source] | needed if source in spans else needed
+    return spans

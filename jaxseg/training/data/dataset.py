@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import grain
 import jax
 import numpy as np
 
-from jaxseg.training.batch import Ragged
+from jaxseg.training.batch import Batch
 from jaxseg.training.data import augment
 from jaxseg.training.data.examples import Arrays, Example, PairedFiles
 from jaxseg.training.scoring.targets import UNCOUNTED
@@ -36,12 +36,12 @@ class Sampling:
 def canvases(sizes: Sequence[Size], fit: Callable[[Size], Size]) -> list[Size]:
     """At most three sizes, smallest first, that hold every example. Each is a compilation."""
     ordered = sorted(sizes, key=math.prod)
-    found: list[Size] = []
+    chosen: list[Size] = []
     for share in (1, 2 / 3, 1 / 3):
         size = fit(tuple(np.max(ordered[: math.ceil(share * len(ordered))], 0).tolist()))
-        if not found or math.prod(size) <= 2 / 3 * math.prod(found[0]):
-            found.insert(0, size)
-    return found
+        if not chosen or math.prod(size) <= 2 / 3 * math.prod(chosen[0]):
+            chosen.insert(0, size)
+    return chosen
 
 
 class Batches:
@@ -83,17 +83,26 @@ class Batches:
             )
         ]
 
-    def shapes(self) -> list[list[jax.ShapeDtypeStruct]]:
-        """Those of a training batch's arrays, at each of the sizes."""
+    def hardest(self) -> Batch:
+        """The shapes of a training batch at the largest size, with the most unlike examples.
+
+        If a step can be compiled for that, the other batches are unlikely to be refused.
+        """
         example = self._examples[0]
         count = self._sampling.batch_size
 
-        def batched(array: np.ndarray, size: Size) -> jax.ShapeDtypeStruct:
-            spatial = np.multiply(size, _zoom(array, example.shape)).tolist()
+        def batched(array: np.ndarray) -> jax.ShapeDtypeStruct:
+            spatial = np.multiply(self.sizes[-1], _zoom(array, example.shape)).tolist()
             dtype = np.float32 if array.dtype.kind == "f" else np.int32
             return jax.ShapeDtypeStruct((count, *spatial, array.shape[-1]), dtype)
 
-        return [[batched(a, size) for a in self._folders.arrays(example)] for size in self.sizes]
+        x, labels, *weights = map(batched, self._folders.arrays(example))
+        batch = Batch(x, labels, weights[0] if weights else None)
+        if not self.is_ragged:
+            return batch
+        sizes = sorted({self._cropped(each.shape) for each in self._examples}, key=math.prod)
+        thinnest = min(sizes[:-1], key=min)
+        return replace(batch, sizes=(sizes[-1], *[thinnest] * (count - 1)))
 
     def _cropped(self, shape: Size) -> Size:
         return tuple(map(min, shape, self._sampling.crop or shape))
@@ -130,15 +139,18 @@ class Batches:
         """What comes from beyond the example does not count."""
         arrays = self._folders.arrays(example)
         size = np.array(self._cropped(example.shape))
-        found = []
+        warped = []
         for array, outside in zip(arrays, _outside(arrays), strict=True):
             zoom = _zoom(array, example.shape)
             finer = warp * zoom[:, None] / zoom
-            found.append(augment.warped(array, finer, corner * zoom, size * zoom, outside))
-        return tuple(found)
+            warped.append(augment.warped(array, finer, corner * zoom, size * zoom, outside))
+        return tuple(warped)
 
-    def _stacked(self, examples: Sequence[Arrays]) -> Arrays:
-        """Padded with mirrored pixels, which are the least harmful where they cannot be masked."""
+    def _stacked(self, examples: Sequence[Arrays]) -> Batch:
+        """Pad examples to one of `sizes`. The step masks the padding of those that differ in size.
+
+        If all have one size that the network does not take, it sees the mirrored pixels.
+        """
         largest = np.max([x.shape[:-1] for x, *_ in examples], 0)
         size = np.array(next(size for size in self.sizes if (largest <= size).all()))
 
@@ -151,10 +163,11 @@ class Batches:
                 else:
                     yield np.pad(array, gaps, constant_values=outside)
 
-        batch = tuple(map(np.stack, zip(*map(padded, examples), strict=True)))
-        sizes = [x.shape[:-1] for x, *_ in examples]
+        x, labels, *weights = map(np.stack, zip(*map(padded, examples), strict=True))
+        batch = Batch(x, labels, weights[0] if weights else None)
+        sizes = tuple(x.shape[:-1] for x, *_ in examples)
         is_ragged = self.is_ragged or sizes[0] != self._cropped(self._examples[0].shape)
-        return Ragged.of(batch, sizes) if is_ragged else batch
+        return replace(batch, sizes=sizes) if is_ragged else batch
 
 
 def _zoom(array: np.ndarray, size: Size) -> np.ndarray:

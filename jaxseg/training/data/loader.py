@@ -3,18 +3,16 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxseg.errors import JaxsegError
-from jaxseg.training import batch as parts
+from jaxseg.training.batch import Batch
 from jaxseg.training.scoring.targets import UNCOUNTED
 
-# As `parts` describes it.
-Batch = tuple[Any, ...]
 # Passes finished, and batches taken from the present one.
 Position = tuple[int, int]
 
@@ -53,15 +51,17 @@ class BatchSource:
         grain = sys.modules.get("grain")
         if grain and isinstance(self.batches, grain.MapDataset):
             rest = self.batches[skip:] if skip else self.batches
-            found = iter(rest.to_iter_dataset(grain.ReadOptions(2, _READ_AHEAD)))
+            batches = iter(rest.to_iter_dataset(grain.ReadOptions(2, _READ_AHEAD)))
         else:
-            found = itertools.islice(self.batches, skip, None)
-        return map(self._checked, found)
+            batches = itertools.islice(self.batches, skip, None)
+        return map(self._checked, batches)
 
     def _checked(self, batch: Any) -> Batch:
-        arrays, self.label_type = _converted(batch, self.ignore, self.inputs)
-        sizes = parts.true_sizes(batch)
-        return arrays if sizes is None else parts.Ragged.of(arrays, sizes)
+        """The dataset of `jaxseg train` gives a `Batch`, and a user's loader a tuple or a dict."""
+        is_ours = isinstance(batch, Batch)
+        arrays = (batch.inputs, *batch.targets) if is_ours else batch
+        converted, self.label_type = _converted(arrays, self.ignore, self.inputs)
+        return replace(converted, sizes=batch.sizes) if is_ours else converted
 
     def endless(self, start: Position) -> Iterator[tuple[Position, Batch]]:
         """Pass after pass, each batch with its position. An iterator has only one pass."""
@@ -100,7 +100,7 @@ def _converted(batch: Any, ignore: int | None, inputs: int) -> tuple[Batch, np.d
     rank = first.ndim
     x, labels = jax.tree.map(lambda a: _channels_last(a, rank, floats), given)
     image, *others = jax.tree.leaves(x)
-    masks = parts.masks((x, labels))
+    masks = Batch(x, labels).masks
     lengths = {a.shape[:1] for a in jax.tree.leaves((x, labels))}
     if rank not in (4, 5) or not image.size or not masks or len(lengths) > 1:
         shapes = jax.tree.map(lambda a: tuple(a.shape), given)
@@ -113,11 +113,11 @@ def _converted(batch: Any, ignore: int | None, inputs: int) -> tuple[Batch, np.d
     x = (image, *others) if others else image
     if ignore is not None:
         labels = jax.tree.map(lambda a: np.where(a == ignore, UNCOUNTED, a), labels)
-    weights = [_weight_map(each, image, masks[0]) for each in batch[2:]]
-    scored = parts.mask((x, labels))
+    weights = _weight_map(batch[2], image, masks[0]) if len(batch) == 3 else None
+    scored = Batch(x, labels).mask
     pairs = zip(jax.tree.leaves(labels), jax.tree.leaves(given[1]), strict=True)
     original = next(before for after, before in pairs if after is scored)
-    return (x, labels, *weights), _array(original[:1]).dtype
+    return Batch(x, labels, weights), _array(original[:1]).dtype
 
 
 def _shaped(given: Any) -> Any:

@@ -22,10 +22,10 @@ from jaxseg import store
 from jaxseg._utils import private_orbax
 from jaxseg._utils.atomic import atomic
 from jaxseg._utils.config import read_config
+from jaxseg.engine.problem import Tensors
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
-from jaxseg.training.network import Tensors
-from jaxseg.training.step import State
+from jaxseg.training.state import TrainState
 
 FORMAT = "jaxseg-checkpoint"
 VERSION = 1
@@ -84,7 +84,7 @@ class Checkpoints:
             return []
         return sorted(paths, key=lambda path: -int(path.name[5:]))
 
-    def save(self, state: State, progress: Progress, alone: bool = False) -> None:
+    def save(self, state: TrainState, progress: Progress, alone: bool = False) -> None:
         """`alone`, every other checkpoint is removed once this one is whole."""
         sets = _sets(state, progress.best, np.array(progress.losses, np.float64))
         record = {
@@ -107,12 +107,12 @@ class Checkpoints:
         for old in others[0 if alone else _KEPT - 1 :]:
             shutil.rmtree(old)
 
-    def restore(self, shapes: State) -> tuple[State, Progress] | None:
+    def restore(self, shapes: TrainState) -> tuple[TrainState, Progress] | None:
         """The newest sound checkpoint, for a state of these shapes. None if the run is new."""
         paths = self.paths()
         for number, path in enumerate(paths):
             try:
-                found = self._read(path, shapes)
+                restored = self._read(path, shapes)
             except (_Damaged, OSError) as error:
                 if isinstance(error, OSError) or _is_the_disks_fault(error):
                     raise JaxsegError(
@@ -124,12 +124,12 @@ class Checkpoints:
                 continue
             for damaged in paths[:number] if jax.process_index() == 0 else ():
                 _set_aside(damaged)
-            return found
+            return restored
         if paths:
             raise JaxsegError(f"No checkpoint in {self.folder} can be read. {AGAIN}")
         return None
 
-    def _read(self, path: Path, shapes: State) -> tuple[State, Progress]:
+    def _read(self, path: Path, shapes: TrainState) -> tuple[TrainState, Progress]:
         try:
             record = read_config(path / "progress.json")
         except JaxsegError as error:
@@ -137,7 +137,7 @@ class Checkpoints:
         try:
             if record["format"] != FORMAT or record["version"] > VERSION:
                 raise JaxsegError(f"{path} is in a newer format than {VERSION}. Upgrade jaxseg.")
-            best = None if record["best_step"] is None else shapes["model"]
+            best = None if record["best_step"] is None else shapes.model
             blanks = _sets(shapes, best, jax.ShapeDtypeStruct((record["step"],), np.float64))
             self._check(record, blanks)
             sets = {key: _arrays(path, key, blanks[key], record["arrays"][key]) for key in blanks}
@@ -199,14 +199,15 @@ def _set_aside(path: Path) -> None:
 def _is_same(name: str, before: Any, now: Any, step: int) -> bool:
     if name == RECIPE:  # Later releases add fields, which are at their defaults in an old recipe.
         return Recipe.from_json(before) == Recipe.from_json(now)
-    if name == BATCHES:  # Only the ones that have been used: a bad one further on may be mended.
+    if name == BATCHES:  # Only the ones that have been used: a bad one further on may be corrected.
         return all(
             old[:step] == new[: min(step, len(old))] for old, new in zip(before, now, strict=False)
         )
     return bool(before == now)
 
 
-def _sets(state: State, best: Tensors | None, losses: Any) -> dict[str, Tensors]:
+def _sets(state: TrainState, best: Tensors | None, losses: Any) -> dict[str, dict[str, Any]]:
+    """The arrays that a checkpoint holds, or their shapes, by set and by name."""
     named = {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
@@ -214,7 +215,7 @@ def _sets(state: State, best: Tensors | None, losses: Any) -> dict[str, Tensors]
     return {"state": named, "history": {"losses": losses}, **({"best": best} if best else {})}
 
 
-def _arrays(path: Path, key: str, shapes: Tensors, listed: dict[str, Any]) -> Tensors:
+def _arrays(path: Path, key: str, shapes: Tensors, listed: dict[str, Any]) -> dict[str, Any]:
     blanks = {n: np.broadcast_to(np.zeros((), s.dtype), s.shape) for n, s in shapes.items()}
     arrays = private_orbax.read_arrays(path / "arrays", key, blanks)
     for name, array in arrays.items():

@@ -7,7 +7,7 @@ cannot be told, the call may train on, with a notice, but never just takes the r
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ import optax
 
 from jaxseg._utils.digests import array_digest, digest
 from jaxseg._utils.formatting import format_shape
+from jaxseg.engine.problem import Array, Tensors
+from jaxseg.engine.trace_digests import trace_digests, versions
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.training import batch as parts
-from jaxseg.training.data.loader import Batch, BatchSource
-from jaxseg.training.network import Tensors
+from jaxseg.training.batch import Batch
+from jaxseg.training.data.loader import BatchSource
 from jaxseg.training.runs.checkpoint import AGAIN, Progress, another_run
-from jaxseg.training.runs.trace_digests import trace_digests, versions
+from jaxseg.training.state import Gradients
 from jaxseg.training.step import StepOptions
 from jaxseg.training.trainer import Trainer
 
@@ -93,9 +94,9 @@ class Fingerprint:
         if index == len(sample) < _SAMPLED_BATCHES:
             sample.append(_examples(batch))
         if self._digests.shapes is None:
-            part = self._trainer.part_shapes(batch)
+            part = self._trainer.part_specs(batch)
             self._digests.shapes = jax.tree.map(
-                lambda a: f"{a.dtype.name} {format_shape(a.shape)}", part
+                lambda a: f"{a.dtype.name} {format_shape(a.shape)}", (part.inputs, *part.targets)
             )
 
     def note_weights(self, tensors: Tensors) -> None:
@@ -160,11 +161,11 @@ class Fingerprint:
         if changed := self._changed_code(before) or self._changed_data(before):
             raise another_run(self._folder, changed)
 
-    def _weights(self, tensors: Tensors) -> str:
+    def _weights(self, tensors: Mapping[str, Array]) -> str:
         """Running statistics are left out, since any call in train mode moves them."""
         network = self._trainer.network
         names = [*network.parameters, *network.random_keys]
-        return digest({name: array_digest(tensors[name]) for name in names})
+        return digest({name: array_digest(np.asarray(tensors[name])) for name in names})
 
     def _changed_code(self, before: Digests) -> list[str]:
         now = self._digests
@@ -194,7 +195,7 @@ class Fingerprint:
             injected = getattr(state, "hyperparams_states", None)
             return isinstance(state, optax.ScaleByScheduleState) or bool(injected)
 
-        states = self._trainer.spread.shapes["optimizer"]
+        states = self._trainer.layout.shapes.optimizer
         return any(map(is_schedule, jax.tree.leaves(states, is_leaf=is_schedule)))
 
     def _trace(self) -> None:
@@ -202,24 +203,27 @@ class Fingerprint:
         trainer = self._trainer
         digests = self._digests
         functions = replace(trainer.functions, options=StepOptions(loss=trainer.options.loss))
-        blanks = _blanks(digests.shapes)
+        blanks = Batch(*_blanks(digests.shapes))
 
         def forward(tensors: Tensors, part: Batch) -> Any:
-            outputs, left = functions.forward(part[0], tensors, train=True)
-            return (outputs, left), functions.criterion(outputs, part, parts.flat(blanks))
+            outputs, written = functions.forward(part.inputs, tensors, train=True)
+            return (outputs, written), functions.criterion(outputs, part, blanks.lacks_channels())
 
         def update(tensors: Tensors, gradients: Tensors, loss: jax.Array) -> Any:
             # An optimiser may keep its rate in its state, so that is made in the trace too.
-            state = trainer.first_state(tensors)
+            state = functions.first_state(tensors)
             groups = range(len(trainer.groups))
-            shape = parts.image(blanks).shape
-            return [functions.update(state, (loss, gradients, {}), groups, shape, lambda _: loss)]
+            step = Gradients(loss, gradients, buffers={})
+            state, result = functions.update(
+                state, step, groups, blanks.image.shape, lambda _: loss
+            )
+            return [(state, result.failed, result.loss)]
 
-        tensors = trainer.spread.shapes["model"]
+        tensors = trainer.layout.shapes.model
         loss = jax.ShapeDtypeStruct((), np.float32)
         trained = {name: tensors[name] for group in trainer.groups for name in group.names}
         try:
-            traces = trace_digests(forward, tensors, parts.shapes(parts.with_channels(blanks)))
+            traces = trace_digests(forward, tensors, blanks.with_channels().specs())
             traces += trace_digests(update, tensors, trained, loss)
             digests.code = dict(zip((_NETWORK, _LOSS, _OPTIMISER), traces, strict=True))
         except Exception:
@@ -245,7 +249,7 @@ def _blanks(shapes: Any) -> Any:
 
 def _examples(batch: Batch) -> list[str]:
     """A digest of each example, so that a loader may shuffle them into other batches."""
-    rows = zip(*jax.tree.leaves(tuple(batch)), strict=True)
+    rows = zip(*jax.tree.leaves(batch), strict=True)
     return [digest(list(map(array_digest, arrays))) for arrays in rows]
 
 

@@ -89,3 +89,22 @@ def tensorboard(folder: Path) -> Iterator[Callback]:
     finally:
         if writer:
             writer.close()
+
+
+@contextmanager
+def progress_bar(total: int | None, done: int) -> Iterator[Callable[[float], None]]:
+    """On a terminal, show a bar. It gives the function to call with each step's loss."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with progress.Progress(
+        *progress.Progress.get_default_columns(),
+        progress.MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal or jax.process_index() > 0,
+    ) as bar:
+        task = bar.add_task("Compiling", total=total, completed=done)
+        yield lambda loss: bar.update(task, advance=1, description=f"Loss {loss:.4f}")

@@ -13,13 +13,14 @@ from flax import nnx
 
 from jaxseg import store
 from jaxseg._utils.atomic import all_or_none, atomic, explaining_full_disk, locked, remove
+from jaxseg.engine.problem import Tensors
 from jaxseg.errors import JaxsegError
 from jaxseg.models.base import Model
 from jaxseg.models.edits import first_edit
 from jaxseg.sharding.multihost import from_each_process, hosts_differ
-from jaxseg.training.network import PureModel, Tensors
+from jaxseg.training.network import TrainableModel
 from jaxseg.training.runs.checkpoint import Checkpoints, Progress
-from jaxseg.training.step import State
+from jaxseg.training.state import TrainState
 
 METRICS = ("dice", "iou", "foreground_accuracy")
 _COLUMNS = ("step", "loss", "validation_loss", *METRICS, "learning_rate")
@@ -65,26 +66,26 @@ class Run:
         self.check(self.folder, self._is_replacing)
         return locked(self.folder, self.folder / ".jaxseg-lock")
 
-    def open(self, shapes: State) -> tuple[State, Progress] | None:
+    def open(self, shapes: TrainState) -> tuple[TrainState, Progress] | None:
         """Make the folder ready, and give what to resume from."""
         if jax.process_index() == 0:
             for folder in (self.folder, self.checkpoints.folder):
                 for half_written in folder.glob(".jaxseg-partial-*"):
                     remove(half_written)
         from_each_process(0)  # The others must not read what the first is about to remove.
-        found = None if self._is_replacing else self.checkpoints.restore(shapes)
-        if hosts_differ(found[1].step if found else 0):
+        restored = None if self._is_replacing else self.checkpoints.restore(shapes)
+        if hosts_differ(restored[1].step if restored else 0):
             raise JaxsegError(
                 f"The hosts see different checkpoints in {self.folder}. To resume, put the run on "
                 "a shared disk, or copy the first host's folder to the others."
             )
-        return found
+        return restored
 
     def own_checkpoints(self) -> list[Path]:
         """Newest first, and none of a run that this one is to replace."""
         return [] if self._is_replacing else self.checkpoints.paths()
 
-    def save(self, state: State, progress: Progress) -> None:
+    def save(self, state: TrainState, progress: Progress) -> None:
         """Write a checkpoint. A run that is replaced keeps its own until this one is whole."""
         if jax.process_index() == 0:
             with explaining_full_disk(self.checkpoints.folder):
@@ -93,7 +94,7 @@ class Run:
             self.checkpoints.save(state, progress, alone=self._is_replacing)
         self._is_replacing = False
 
-    def publish(self, network: PureModel, tensors: Tensors | None, progress: Progress) -> None:
+    def publish(self, network: TrainableModel, tensors: Tensors | None, progress: Progress) -> None:
         """Write the metrics and their plot, and the model if there are tensors for it."""
         if jax.process_index():
             return

@@ -14,8 +14,8 @@ from jaxseg._utils.formatting import format_shape
 from jaxseg._utils.lazy_array import in_memory
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.result import infer
+from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import Image
-from jaxseg.predictor import Predictor
 from jaxseg.training.data.image_pairs import ImagePairs
 from jaxseg.training.data.mask_pairs import Folders
 from jaxseg.training.data.masks import COLOUR
@@ -26,7 +26,7 @@ _OF_A_CASE = ("dice", "hd95", "surface_dice")
 _MEANS = ("mean_dice", "hd95", "surface_dice")
 
 
-def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> Scores:
+def evaluate(runner: NetworkRunner, folders: Folders, tolerance: float = 1.0) -> Scores:
     """Scores for each class and each image. Those of all classes leave out any background.
 
     "dice", "iou" and "foreground_accuracy" pool all pixels. The others are means over the images.
@@ -45,7 +45,7 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
     units: list[str] = []
     for pair in folders.examples:
         image, canvas = folders.open(pair)
-        chosen = in_memory(infer(predictor, recipe, canvas).classes)
+        chosen = in_memory(infer(runner, recipe, canvas).classes)
         spacing, unit = _spacing(image, units[0] if units else None)
         units.append(unit)
         counts = []
@@ -88,14 +88,14 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
 
 
 def evaluate_images(
-    predictor: Predictor, pairs: ImagePairs, data_range: float | None = None
+    runner: NetworkRunner, pairs: ImagePairs, data_range: float | None = None
 ) -> Scores:
     """Each image's errors in its own units, and their means. "data_range" is the peak of PSNR."""
     images = {}
     ranges = []
     for pair in pairs.examples:
         image, canvas = pairs.open(pair)
-        ours = in_memory(infer(predictor, pairs.intake.recipe, canvas).mask())
+        ours = in_memory(infer(runner, pairs.intake.recipe, canvas).mask())
         theirs, weights = pairs.truth(pair, image)
         if ours.shape != theirs.shape:
             raise JaxsegError(

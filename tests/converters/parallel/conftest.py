@@ -11,7 +11,7 @@ def runs(monkeypatch):
 
     def noted(run, home):
         outputs = forward(run, home)
-        programs.append(run.program)
+        programs.append(run.call.program)
         return outputs
 
     monkeypatch.setattr(Run, "forward", noted)

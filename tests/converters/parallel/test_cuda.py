@@ -15,7 +15,6 @@ import jaxseg
 from jaxseg.converters.parallel import transfer
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.tape import Layout
-from jaxseg.engine import disk_cache
 from jaxseg.engine.runtime import Runtime
 from tests.converters.parallel.helpers import (
     X,
@@ -169,7 +168,7 @@ def test_integers_of_64_bits_reach_the_backward_pass_whole(is_kept_on_disk, monk
         return [y]
 
     if not is_kept_on_disk:
-        monkeypatch.setattr(disk_cache, "folder", lambda: None)
+        monkeypatch.setattr("jaxseg.engine.runtime.open_disk_cache", lambda by_default: None)
     assert_same_run(loop, *tiny_twins(code, dtype=torch.float32), 1e-5)
 
 

@@ -8,9 +8,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from jaxseg import errors
-from jaxseg._utils import private_jax
-from jaxseg.engine import disk_cache
-from jaxseg.engine.runtime import Runtime
+from jaxseg.converters.parallel.listed_function import ListedFunction
+from jaxseg.engine import disk_cache, executable
 from tests.converters.parallel.helpers import (
     X,
     assert_alike,
@@ -30,31 +29,26 @@ def scaled(gain):
 @pytest.fixture
 def traces(monkeypatch):
     """One item for each program that is traced to be kept."""
-    found = []
-    export = Runtime.export
-    monkeypatch.setattr(Runtime, "export", lambda *args: found.append(1) or export(*args))
-    return found
+    names = []
+    export = executable._export
+    monkeypatch.setattr(
+        executable, "_export", lambda *args: names.append(args[-1]) or export(*args)
+    )
+    return names
 
 
-def test_a_restart_neither_traces_nor_compiles(traces):
+def test_a_restart_neither_traces_nor_compiles(traces, monkeypatch):
     assert_same_run(step, *scaled(2))
+    files = set(disk_cache.default_cache().iterdir())
     jax.clear_caches()
-    with private_jax.noting_cache_hits() as hits:
+    with monkeypatch.context() as patch:
+        patch.setattr(ListedFunction, "_run", None)
+        patch.setattr(disk_cache.DiskCache, "put", lambda *_: traces.append("compiled"))
         assert_same_run(step, *scaled(2))
-    assert len(traces) == 2 and len(hits) >= 2
+    assert traces == ["forward", "backward"]
     assert jax.config.jax_compilation_cache_dir is None
     assert_same_run(step, *scaled(3))
-    assert len(traces) == 4
-
-
-def test_a_damaged_file_is_made_again(traces):
-    step(scaled(2)[1])
-    (path,) = (disk_cache.default_cache() / "spatial-parallel").glob("jaxseg-*")
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-    assert_same_run(step, *scaled(2))
-    assert len(traces) == 4
+    assert len(traces) == 4 and set(disk_cache.default_cache().iterdir()) > files
 
 
 def test_jaxs_own_switch_turns_the_cache_off():
@@ -67,9 +61,9 @@ def test_jaxs_own_switch_turns_the_cache_off():
 
 
 def test_a_long_wait_says_what_it_is_for(monkeypatch, caplog):
-    lower = Runtime.lower
-    monkeypatch.setattr(errors, "_PATIENCE", 0.01)
-    monkeypatch.setattr(Runtime, "lower", lambda *args: time.sleep(0.1) or lower(*args))
+    export = executable._export
+    monkeypatch.setattr(errors, "_PATIENCE", 0.05)
+    monkeypatch.setattr(executable, "_export", lambda *args: time.sleep(0.1) or export(*args))
     model = scaled(2)[1]
     step(model)
     assert "compiling a training step for a batch of 2 at 13x17" in caplog.text
@@ -86,4 +80,4 @@ def test_a_plan_changes_nothing_and_its_program_is_the_calls(runs, traces):
     assert not runs and torch.equal(torch.get_rng_state(), generator)
     assert_alike(dict(wrapped.state_dict()), dict(plain.state_dict()), 0)
     step(wrapped)
-    assert len(traces) == 2 and plan.bytes_per_device == runs[0].function.bytes_per_device
+    assert len(traces) == 2 and plan.bytes_per_device == runs[0].bytes_per_device

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import jaxseg
-from jaxseg.engine.tiled.program import TiledFunction
 from tests.converters.parallel.helpers import (
     Small,
     Tiny,
@@ -80,7 +79,7 @@ def test_methods_and_parts_are_split(runs):
         return [model.predict(X), model.conv(X), model.levels[0](X), model.forward(X)]
 
     assert_same_run(loop, *twins(Predicts, devices=2))
-    assert [program.function.mesh.size for program in runs] == [2] * 4
+    assert [program.executable.mesh.size for program in runs] == [2] * 4
 
 
 @pytest.mark.parametrize("halos", ["manual", pytest.param("xla", marks=pytest.mark.slow)])
@@ -109,14 +108,14 @@ def test_within_a_budget(memory, is_tiled, runs):
     plan = wrapped.plan(x)
     assert plan.bytes_per_device <= plan.budget and (plan.strategy == "tiles") == is_tiled
     assert_same_run(lambda model: step(model, x), plain, wrapped)
-    assert isinstance(runs[0].function, TiledFunction) == is_tiled
+    assert runs[0].bytes_per_device == plan.bytes_per_device
 
 
 @pytest.mark.parametrize("work", ["forward", pytest.param("backward", marks=pytest.mark.slow)])
 def test_running_out_of_memory_takes_the_next_way_to_save_some(work, monkeypatch, runs, caplog):
-    from jaxseg.engine.whole import WholeFunction
+    from jaxseg.engine.whole import WholeProgram
 
-    original = getattr(WholeFunction, work)
+    original = getattr(WholeProgram, work)
     failed = []
 
     def fails_at_first(function, *args):
@@ -125,11 +124,11 @@ def test_running_out_of_memory_takes_the_next_way_to_save_some(work, monkeypatch
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return original(function, *args)
 
-    monkeypatch.setattr(WholeFunction, work, fails_at_first)
+    monkeypatch.setattr(WholeProgram, work, fails_at_first)
     x = image(1, 2, 83, 71)
     assert_same_run(lambda model: [step(model, x), step(model, x)], *twins(Small, devices=2))
     assert len(failed) == 1 and "Memory ran out" in caplog.text
-    assert runs[-1].function.bytes_per_device < failed[0].bytes_per_device
+    assert runs[-1].bytes_per_device < failed[0].bytes_per_device
 
 
 def swin_of_torchvision():

@@ -4,7 +4,7 @@ They come from tracing, so nothing is compiled or run. Another version of a libr
 same code differently, so only digests with the same `versions` can be told apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -35,7 +35,7 @@ def trace_digests(function: Callable[..., Sequence[Any]], *arguments: Any) -> li
 @cache
 def versions() -> str:
     """A digest of the code that turns a user's functions into a trace."""
-    own = content_digest(sorted(Path(__file__).parents[2].rglob("*.py")))
+    own = content_digest(sorted(Path(__file__).parents[1].rglob("*.py")))
     return digest([own, jax.__version__, flax.__version__, optax.__version__])
 
 
@@ -60,6 +60,8 @@ def _plain(value: Any) -> Any:
     """An equation's option or constant as JSON. Objects such as functions go by their type."""
     if hasattr(value, "eqns"):
         return _outputs(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
     if isinstance(value, int | float | str | np.dtype | Enum | None):

@@ -1,9 +1,12 @@
-"""A listing as a function for the runtime, compiled within a budget."""
+"""A listing as a problem for the engine.
+
+The listing's steps become a stored graph, which the same interpreter runs as a converted model's.
+"""
 
 import logging
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -20,10 +23,8 @@ from jaxseg.aten.lowerings import knows
 from jaxseg.aten.schema import COTANGENT, WITH_GRADIENT, Node, Ref, StoredGraph
 from jaxseg.converters.parallel.listing import Listing
 from jaxseg.converters.parallel.tape import LEAF, Number, line_name, mapped
-from jaxseg.engine import disk_cache
+from jaxseg.engine.problem import Problem, spec_of
 from jaxseg.engine.runtime import Runtime
-from jaxseg.engine.whole import Problem, WholeFunction
-from jaxseg.engine.within_budget import within_budget
 from jaxseg.errors import JaxsegError, working
 from jaxseg.ops.pointwise import apply, cast
 from jaxseg.ops.rewrites import optimised
@@ -34,19 +35,24 @@ _SMALL = 4096
 _NUMBERS = {float: "floats", int: "integers"}
 
 
-class Program:
-    """What runs every call that has one listing.
+class ListedFunction:
+    """The function that every call with one listing runs.
+
+    Args:
+        listing: The first such listing.
+        open_numbers: The positions of the listing's numbers that it takes as inputs, because they
+            have been seen to change. The others are compiled in.
+        runtime: Where it runs.
+        narrows: Whether float32 ops outside autocast run in the runtime's 16 bits.
 
     Attributes:
-        open_numbers: The positions of the listing's numbers that it takes as inputs.
-        bundles: For each type, the positions of the outputs that it gives end to end.
+        bundles: For each type, the positions of the small outputs that it gives end to end.
         apart: The positions of the other outputs.
     """
 
     def __init__(
         self, listing: Listing, open_numbers: Collection[int], runtime: Runtime, narrows: bool
     ) -> None:
-        """If it `narrows`, float32 ops outside autocast run in the runtime's 16 bits."""
         self.listing = listing
         self.open_numbers = sorted(open_numbers)
         self.runtime = runtime
@@ -56,7 +62,7 @@ class Program:
         has_doubles |= any(array.dtype == np.float64 for array in arrays)
         self._wide = np.dtype(np.float64 if has_doubles else np.float32)
         self.has_64_bits = has_doubles or any(array.dtype == np.int64 for array in arrays)
-        self.has_64_bits |= _has_long_numbers(listing.numbers)
+        self.has_64_bits |= has_long_numbers(listing.numbers)
 
         self.bundles: dict[str, list[int]] = {}
         self.apart: list[int] = []
@@ -67,40 +73,16 @@ class Program:
                 self.bundles.setdefault(str(dtype), []).append(position)
 
         self.problem = self._problem()
-        self._done: set[str] = set()
-        with self.running("choosing"):
-            self.function = within_budget(self.problem, runtime)
 
     @contextmanager
-    def running(self, work: str) -> Iterator[None]:
-        """The context of any work with this program. Only the first of each kind may compile."""
-        with ExitStack() as contexts:
-            contexts.enter_context(jax.enable_x64(self.has_64_bits))
-            is_whole = self._done and isinstance(self.function, WholeFunction)
-            if work not in self._done and not is_whole:
-                batch, *size, _ = self.problem.maps[0].shape
-                what = "a training step" if self.problem.has_backward else "a forward pass"
-                wait = (
-                    f"SpatialParallel is compiling {what} for a batch of {batch} at "
-                    f"{format_shape(size)}"
-                )
-                contexts.enter_context(working(wait, logging.WARNING))
-                contexts.enter_context(disk_cache.in_use())
+    def running(self, has_new_programs: bool) -> Iterator[None]:
+        """The context of any work with it. If that may compile, a long wait is explained."""
+        batch, *size, _ = self.problem.maps[0].shape
+        what = "a training step" if self.problem.has_backward else "a forward pass"
+        wait = f"SpatialParallel is compiling {what} for a batch of {batch} at {format_shape(size)}"
+        explaining = working(wait, logging.WARNING) if has_new_programs else nullcontext()
+        with jax.enable_x64(self.has_64_bits), explaining:
             yield
-            self._done.add(work)
-
-    def serves(self, numbers: Sequence[float]) -> bool:
-        """Whether it can run with these values of the listing's numbers."""
-        if _has_long_numbers(numbers) and not self.has_64_bits:
-            return False
-        return self.changed(numbers).issubset(self.open_numbers)
-
-    def changed(self, numbers: Sequence[float]) -> set[int]:
-        """The positions of the numbers that differ from those that it was made with."""
-        if numbers == self.listing.numbers:
-            return set()
-        pairs = enumerate(zip(numbers, self.listing.numbers, strict=True))
-        return {position for position, (new, old) in pairs if new != old}
 
     def number_arrays(self, numbers: Sequence[float]) -> dict[str, np.ndarray]:
         """The open numbers, as the tensors that it takes them in."""
@@ -119,13 +101,19 @@ class Program:
         packed = {pack_name(i): shapes for i, shapes in enumerate(listing.pack_shapes)}
         fixed = [value for i, value in enumerate(listing.numbers) if i not in self.open_numbers]
         return Problem(
-            self._run,
-            tensors | numbers,
-            listing.map_shapes or [stand_in_image(listing.dims)],
+            name=(listing.structure, tuple(self.open_numbers), self.has_64_bits),
+            function=self._run,
+            runtime=self.runtime,
+            tensors={name: spec_of(array) for name, array in (tensors | numbers).items()},
+            maps=listing.map_shapes or [spec_of(stand_in_image(listing.dims))],
             trained=list(map(pack_name, listing.trained_packs)),
             varied_maps=listing.varied_maps,
             packed=packed | {name: [()] * len(array) for name, array in numbers.items()},
-            digest=digest(repr((listing.key, fixed, self.open_numbers, self._narrows))),
+            # The listing has the sizes of this call written into its steps.
+            takes_any_size=False,
+            digest=digest(
+                repr((listing.key, fixed, self.open_numbers, self._narrows, self.has_64_bits))
+            ),
         )
 
     def _run(self, packs: Mapping[str, Sequence[Any]], *maps: Any) -> tuple[list[Any], Any]:
@@ -198,11 +186,12 @@ def pack_name(position: int) -> str:
 
 
 def stand_in_image(dims: int) -> np.ndarray:
-    """For a program that reads no image, since the runtime takes its mesh from one."""
+    """An image for a function that reads none, since the engine takes its mesh from one."""
     return np.zeros((1,) * (dims + 2), np.float32)
 
 
-def _has_long_numbers(numbers: Sequence[float]) -> bool:
+def has_long_numbers(numbers: Sequence[float]) -> bool:
+    """Whether any is an integer that 32 bits cannot hold."""
     return any(type(value) is int and abs(value) >= 2**31 for value in numbers)
 
 

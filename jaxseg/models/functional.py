@@ -1,0 +1,96 @@
+"""A Flax model as a pure function of its tensors, which is the form that the engine takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from numpy.typing import DTypeLike
+
+from jaxseg.errors import JaxsegError
+from jaxseg.models.base import Model, Outputs, outputs_at_any_size, weight_name
+
+
+class FunctionalModel:
+    """A model's structure, apart from its tensors: its parameters, buffers and random state.
+
+    Args:
+        model: It is left as it is.
+        caller: Who is to be named if it is no NNX module, such as "Predictor".
+        modes: The values of `train` with which it will be called.
+
+    Attributes:
+        names: The dotted name of each tensor, which for a converted model is PyTorch's.
+        random_keys: For each tensor that is a random key, its kind. Those travel as plain integers.
+        no_graph: Why the engine cannot record the model as a graph of ops, if that is so.
+    """
+
+    def __init__(self, model: nnx.Module, caller: str, modes: Sequence[bool]) -> None:
+        if not isinstance(model, nnx.Module):
+            raise JaxsegError(
+                f"{caller} takes a Flax NNX model, not {type(model).__name__}. Open a model "
+                "folder with jaxseg.load, or convert a PyTorch module with jaxseg.from_torch."
+            )
+        self.model: Any = model
+        self._structures = {}
+        for train in modes:
+            copy = nnx.clone(model)
+            copy.train() if train else copy.eval()
+            self._structures[train], state = nnx.split(copy)
+        self._tree = jax.tree.structure(state)
+        leaves = named_leaves(state)
+        self.names = list(leaves)
+        self.random_keys = {n: jax.random.key_impl(a) for n, a in leaves.items() if _is_key(a)}
+        self.no_graph = None
+        if not isinstance(model, Model):
+            self.no_graph = f"{type(model).__name__} is a module of your own, which has no graph"
+
+    def apply(
+        self,
+        tensors: Mapping[str, Any],
+        inputs: Sequence[jax.Array],
+        train: bool,
+        dtype: DTypeLike = jnp.float32,
+    ) -> tuple[Outputs, nnx.Module]:
+        """Call the model, with padding and cropping if its size needs that.
+
+        Args:
+            tensors: By name. Any that are not the model's are ignored.
+            inputs: The image comes first.
+            train: Whether to call it in train mode.
+            dtype: The type of the activations. With float32, they follow the image's own type.
+
+        Returns:
+            Its outputs, and the model that gave them, whose buffers the call may have changed.
+        """
+        model: Any = nnx.merge(self._structures[train], self.state_from(tensors), copy=True)
+        return outputs_at_any_size(model, inputs, None if dtype == jnp.float32 else dtype), model
+
+    def tensors_of(self, model: nnx.Module) -> dict[str, Any]:
+        """The tensors of this model, or of a clone of it."""
+        leaves = named_leaves(nnx.state(model))
+        return {
+            name: jax.random.key_data(leaves[name]) if name in self.random_keys else leaves[name]
+            for name in self.names
+        }
+
+    def state_from(self, tensors: Mapping[str, Any]) -> nnx.State:
+        """The reverse of `tensors_of`."""
+        keys = {
+            n: jax.random.wrap_key_data(tensors[n], impl=i) for n, i in self.random_keys.items()
+        }
+        return jax.tree.unflatten(self._tree, [keys.get(n, tensors[n]) for n in self.names])
+
+
+def named_leaves(state: nnx.State) -> dict[str, Any]:
+    """The arrays of a model's state by name. A variable that holds a list has several."""
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        name = weight_name(tuple(key.key for key in path if hasattr(key, "key")))
+        leaves[f"{name}.{len(leaves)}" if name in leaves else name] = leaf
+    return leaves
+
+
+def _is_key(array: object) -> bool:
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
