@@ -13,7 +13,7 @@ _PATIENCE = 2
 
 
 class JaxsegError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can correct. The message names the cause and the fix."""
 
 
 def notice(message: str) -> None:
@@ -23,7 +23,10 @@ def notice(message: str) -> None:
 
 @contextmanager
 def working(what: str, level: int = logging.INFO) -> Iterator[None]:
-    """If this takes long, log what it is. Commands show every level, and Python warnings."""
+    """Log `what` is being done, if the code inside takes more than a moment.
+
+    The command line shows every level. In Python, only `logging.WARNING` and above show by default.
+    """
     if not logger.isEnabledFor(level):
         yield
         return

@@ -1,10 +1,11 @@
 """Pictures for notebooks. Each function draws on `ax`, or on a new figure, and gives the axes."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.engine.memory import GIB, format_bytes
@@ -16,9 +17,15 @@ if TYPE_CHECKING:
 
 __all__ = ["mask", "memory"]
 
+Name = TypeVar("Name", bound=Hashable)
+
 
 def mask(
-    image: Any, labels: Any = None, mesh: Mesh | None = None, *, ax: "Axes | None" = None
+    image: ArrayLike,
+    labels: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+    *,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw a picture, its labels over it, and the part that each device of a mesh holds.
 
@@ -42,7 +49,7 @@ def mask(
     return ax
 
 
-def memory(bytes_per_device: Mapping[Any, int], *, ax: "Axes | None" = None) -> "Axes":
+def memory(bytes_per_device: Mapping[Name, int], *, ax: "Axes | None" = None) -> "Axes":
     """Draw a bar for each name, from figures such as `predictor.plan(shape).bytes_per_device`."""
     ax = _axes(ax, (6, 0.8 + 0.35 * len(bytes_per_device)))
     sizes = list(bytes_per_device.values())

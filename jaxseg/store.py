@@ -1,6 +1,7 @@
-"""The model folder: a JSON manifest, a JSON graph if the model was imported, and Orbax weights.
+"""Saving and loading the model folder, which holds no pickle and no code.
 
-docs/format.md describes it. It holds no pickle and no code.
+It has a JSON manifest, a JSON graph if the model was imported, and Orbax weights: one set for each
+fold, or member of an ensemble. docs/format.md describes it.
 """
 
 import json
@@ -26,7 +27,7 @@ from jaxseg.recipe import Recipe
 from jaxseg.sharding.transfer import fetch
 
 FORMAT_VERSION = 2
-# The model that a training run keeps. Its folder stands for it.
+# The name of the model in a training run's folder. `load` accepts the run's folder in its place.
 RUN_MODEL = "model.jaxseg"
 
 
@@ -51,13 +52,13 @@ def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = F
             "nnx.state(model) with Orbax."
         )
     members = folds(model)
-    weights = [{k: _on_host(v.get_value()) for k, v in named_weights(m).items()} for m in members]
+    weights = [_host_weights(member) for member in members]
     if jax.process_index():
         return
     first: Any = members[0]
     manifest = {
         "format": "jaxseg",
-        # The earliest version that holds the model, so that earlier releases open it too.
+        # This is the earliest version that holds the model, so that earlier releases open it too.
         "version": 1 if isinstance(first, UNet) else first.program.version,
         "unet": asdict(arguments(first)) if isinstance(first, UNet) else None,
         "recipe": model.recipe.to_json(),
@@ -97,7 +98,7 @@ def load(path: str | os.PathLike[str]) -> Model:
             "Upgrade jaxseg."
         )
     try:
-        members = [_member(folder, manifest, fold) for fold in range(len(manifest["folds"]))]
+        members = [_load_fold(folder, manifest, fold) for fold in range(len(manifest["folds"]))]
         model = members[0] if len(members) == 1 else Ensemble(members)
         model.recipe = Recipe.from_json(manifest["recipe"])
         model.source = dict(manifest["source"])
@@ -116,7 +117,7 @@ def model_folder(path: Path) -> Path:
     return path / RUN_MODEL if is_run else path
 
 
-def _member(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
+def _load_fold(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
     model: Model
     if manifest["unet"] is not None:
         model = UNet(**manifest["unet"], rngs=None)
@@ -130,19 +131,24 @@ def _member(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
         model = Imported(StoredModel(data))
     variables = named_weights(model)
     checksums = manifest["folds"][fold]
-    if odd := sorted(set(variables) ^ set(checksums)):
-        raise JaxsegError(f"the network and the list of weights disagree on {odd[0]}")
-    blanks = {name: variable.get_value() for name, variable in variables.items()}
-    for name, array in read_arrays(folder / "weights", f"fold{fold}", blanks).items():
+    if mismatched := sorted(set(variables) ^ set(checksums)):
+        raise JaxsegError(f"the network and the list of weights disagree on {mismatched[0]}")
+    templates = {name: variable.get_value() for name, variable in variables.items()}
+    for name, array in read_arrays(folder / "weights", f"fold{fold}", templates).items():
         if checksum(array) != checksums[name]:
             raise JaxsegError(f"{name} does not match its checksum")
         variables[name].set_value(jax.device_put(array))
     return model
 
 
-def _on_host(value: Any) -> np.ndarray:
-    return fetch(value) if isinstance(value, jax.Array) else np.asarray(value)
+def _host_weights(model: Model) -> dict[str, np.ndarray]:
+    values = {name: variable.get_value() for name, variable in named_weights(model).items()}
+    return {
+        name: fetch(value) if isinstance(value, jax.Array) else np.asarray(value)
+        for name, value in values.items()
+    }
 
 
 def checksum(array: np.ndarray) -> int:
+    """Return the CRC-32 of an array's bytes, as the manifest stores it."""
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

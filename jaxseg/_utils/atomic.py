@@ -1,4 +1,9 @@
-"""Outputs appear whole or not at all, and one run at a time writes them."""
+"""Writing outputs so that they appear whole or not at all, and by one run at a time.
+
+`atomic` has a file or folder made under a temporary name beside its destination, and then renames
+it. `all_or_none` delays those renames until several outputs are complete. `locked` keeps a second
+run from writing the same path.
+"""
 
 import errno
 import os
@@ -30,18 +35,18 @@ class DiskFullError(JaxsegError, OSError):
 
 
 @dataclass
-class _Together:
-    """Outputs that are whole, and wait to be moved into place: `(finished, path, overwrite)`."""
+class _PendingOutputs:
+    """Complete outputs that wait to be renamed. Each is `(temporary, destination, overwrite)`."""
 
     cleanup: ExitStack
     waiting: list[tuple[Path, Path, bool]] = field(default_factory=list)
 
     def where(self, path: Path) -> Path:
-        """Where what will be at `path` is now."""
+        """Return where the output that is meant for `path` can be read now."""
         return next((finished for finished, target, _ in self.waiting if target == path), path)
 
 
-_group: ContextVar[_Together | None] = ContextVar("jaxseg_outputs", default=None)
+_group: ContextVar[_PendingOutputs | None] = ContextVar("jaxseg_outputs", default=None)
 
 
 def check_writable(path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -72,7 +77,7 @@ def atomic(
 
     The temporary path is absolute, does not exist yet, and has the same name as `path`, so
     libraries that choose a format by suffix work. Parent folders are made as needed. Inside
-    `all_or_none`, what is `first` is moved before the outputs that wait.
+    `all_or_none`, an output with `first` is moved before those that already wait.
 
         with atomic("mask.png") as temporary:
             image.save(temporary)
@@ -91,13 +96,13 @@ def atomic(
 
 
 @contextmanager
-def all_or_none() -> Iterator[_Together]:
-    """Hold back every `atomic` output inside this block until all of them are whole."""
+def all_or_none() -> Iterator[_PendingOutputs]:
+    """Delay the rename of every `atomic` output in this context until all of them are complete."""
     if outer := _group.get():
         yield outer
         return
     with ExitStack() as cleanup:
-        group = _Together(cleanup)
+        group = _PendingOutputs(cleanup)
         cleanup.callback(_group.reset, _group.set(group))
         yield group
         for _, path, overwrite in group.waiting:
@@ -108,7 +113,11 @@ def all_or_none() -> Iterator[_Together]:
 
 
 def move(finished: Path, target: Path) -> None:
-    """Rename over whatever is at `target`, which ends up beside `finished` if it is a folder."""
+    """Rename `finished` to `target`, replacing what is there.
+
+    A rename cannot replace a folder. So the old one is first moved beside `finished`, where the
+    caller's clean-up removes it.
+    """
     if not target.exists() or not (target.is_dir() or finished.is_dir()):
         finished.replace(target)
         return
@@ -194,11 +203,16 @@ def explaining_full_disk(
 
 
 def _lack_of_room(error: BaseException) -> str | None:
+    """Return the system's message for a lack of room, if the error quotes one."""
     return next((text for text in map(os.strerror, _NO_ROOM) if text in str(error)), None)
 
 
 def _try_writing_more(scratch: Path) -> str | None:
-    """Why a new file cannot take a byte, or the largest one more, if it is for lack of room."""
+    """Return the system's message if the disk has no room left in `scratch`, and otherwise None.
+
+    It tries a byte in a new file, which finds a full disk, and one more byte in the largest file,
+    which finds a limit on file size.
+    """
     files = [path for path in scratch.rglob("*") if path.is_file()]
     largest = sorted(files, key=lambda path: path.stat().st_size)[-1:]
     try:

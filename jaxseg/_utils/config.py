@@ -1,4 +1,7 @@
-"""The one reader for JSON and YAML: manifests, stored graphs, and other projects' configs."""
+"""The one reader for JSON and YAML: manifests, stored graphs, and other projects' configs.
+
+These files may come from strangers, so their size, depth and number of values are limited.
+"""
 
 import json
 import os
@@ -47,7 +50,7 @@ def parse_config(text: str, name: str, *, is_yaml: bool = False) -> dict[str, An
     return value
 
 
-def check_size(value: Any, name: str) -> None:
+def check_size(value: object, name: str) -> None:
     """Refuse data that is too deep or too large once YAML aliases, even circular, are followed."""
     level = [value]
     count = 0
@@ -66,7 +69,7 @@ def _too_deep(name: str) -> JaxsegError:
     return JaxsegError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def _parse_json(text: str, name: str) -> Any:
+def _parse_json(text: str, name: str) -> object:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
@@ -83,7 +86,7 @@ def _parse_json(text: str, name: str) -> Any:
         raise JaxsegError(f"{name} is not valid JSON: {error}.") from None
 
 
-def _parse_yaml(text: str, name: str) -> Any:
+def _parse_yaml(text: str, name: str) -> object:
     import yaml
 
     entries = 0

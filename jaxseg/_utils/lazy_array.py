@@ -1,7 +1,8 @@
 """Arrays that are read or computed a box at a time, and functions that take them or NumPy's alike.
 
-Code that is written with `mapped` and `blocks` runs at once on an array in memory. On an image that
-is too large for memory, it runs as each box is asked for.
+A box is a slice for each spatial axis, such as `(slice(0, 512), slice(512, 1024))`. Code that is
+written with `mapped` and `iter_chunks` runs at once on an array in memory. On an image that is too
+large for memory, it runs as each box is asked for.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from jaxseg._utils.arithmetic import ceil_div
 Box = tuple[slice, ...]
 
 # How much of a lazy image or volume to hold at once, by its number of axes.
-BLOCK = {2: (2048, 2048), 3: (32, 512, 512)}
+CHUNK_SHAPE = {2: (2048, 2048), 3: (32, 512, 512)}
 
 
 class Pixels(Protocol):
@@ -31,14 +32,14 @@ class Pixels(Protocol):
 
 @dataclass(frozen=True)
 class Lazy:
-    """`Pixels` from a function."""
+    """A lazy array: indexing it with a box calls `read(box)`."""
 
     shape: tuple[int, ...]
     read: Callable[[Box], np.ndarray]
 
     @staticmethod
     def of(spatial: Sequence[int], read: Callable[[Box], np.ndarray]) -> "Lazy":
-        """`(*spatial, channels)`, with as many channels as `read` gives."""
+        """Make a lazy `(*spatial, channels)` array. One pixel is read, to count the channels."""
         channels = read(whole_box([1] * len(spatial))).shape[-1]
         return Lazy((*spatial, channels), read)
 
@@ -63,42 +64,45 @@ def boxes(shape: Sequence[int], size: Sequence[int]) -> Iterator[Box]:
 
 
 def in_memory(pixels: Pixels) -> np.ndarray:
-    """All of it, as an array."""
+    """Read or compute all the pixels, as one NumPy array."""
     return pixels if isinstance(pixels, np.ndarray) else pixels[whole_box(pixels.shape[:-1])]
 
 
 def dtype_of(pixels: Pixels) -> np.dtype:
+    """Find the type of the pixels by reading one."""
     return pixels[whole_box([1] * (len(pixels.shape) - 1))].dtype
 
 
 def mapped(change: Callable[[np.ndarray], np.ndarray], pixels: Pixels) -> Pixels:
-    """`change(pixels)`, where `change` treats each position on its own."""
+    """Apply `change`, which must treat each position on its own. A lazy input stays lazy."""
     if isinstance(pixels, np.ndarray):
         return change(pixels)
     return Lazy.of(pixels.shape[:-1], lambda box: change(pixels[box]))
 
 
 def combined(join: Callable[..., np.ndarray], first: Pixels, second: Pixels) -> Pixels:
-    """`join(first, second)`, where `join` treats each position on its own."""
+    """Apply `join`, which must treat each position on its own. It is lazy if `first` is."""
     if isinstance(first, np.ndarray):
         return join(first, in_memory(second))
     return Lazy.of(first.shape[:-1], lambda box: join(first[box], second[box]))
 
 
-def blocks(pixels: Pixels) -> Iterator[np.ndarray]:
-    """Every pixel once, in arrays that fit in memory."""
+def iter_chunks(pixels: Pixels) -> Iterator[np.ndarray]:
+    """Give every pixel once, in arrays that fit in memory."""
     if isinstance(pixels, np.ndarray):
         return iter([pixels])
     spatial = pixels.shape[:-1]
-    return (pixels[box] for box in boxes(spatial, BLOCK[len(spatial)]))
+    return (pixels[box] for box in boxes(spatial, CHUNK_SHAPE[len(spatial)]))
 
 
 def thinned(pixels: Pixels, stride: int) -> np.ndarray:
-    """Every `stride`th pixel along each spatial axis."""
+    """Read every `stride`th pixel along each spatial axis, a chunk at a time."""
     *spatial, channels = pixels.shape
     result = np.empty([*(ceil_div(n, stride) for n in spatial), channels], dtype_of(pixels))
-    size = [stride * ceil_div(n, stride) for n in BLOCK[len(spatial)]]
+    size = [stride * ceil_div(n, stride) for n in CHUNK_SHAPE[len(spatial)]]
     for box in boxes(spatial, size):
-        place = tuple(slice(cut.start // stride, ceil_div(cut.stop, stride)) for cut in box)
-        result[place] = pixels[box][(slice(None, None, stride),) * len(box)]
+        destination = tuple(
+            slice(span.start // stride, ceil_div(span.stop, stride)) for span in box
+        )
+        result[destination] = pixels[box][(slice(None, None, stride),) * len(box)]
     return result

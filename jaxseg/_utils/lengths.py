@@ -40,7 +40,9 @@ _LENGTH = re.compile(rf"({_NUMBER})\s*([^\W\d]*)(?:\s+|$)")
 
 
 def _plain(text: str) -> str:
-    """Unicode has two signs for micro and two for ångström, and English has two metres."""
+    """Normalise a spelling. Unicode has two signs for micro and for ångström, and English two
+    metres.
+    """
     return unicodedata.normalize("NFKC", text).strip().lower().replace("metre", "meter")
 
 
@@ -59,15 +61,17 @@ def unit_named(text: object) -> str | None:
 
 
 def full_name(unit: str) -> str:
+    """Return the unit's name in OME-Zarr, such as "micrometer"."""
     return _UNITS[unit].name
 
 
 def ascii_symbol(unit: str) -> str:
+    """Return the unit's symbol, for formats that hold only ASCII."""
     return {"µm": "um", "Å": "angstrom"}.get(unit, unit)
 
 
 def convert(length: float, unit: str, target: str) -> float:
-    """The arithmetic is decimal, so that 250 nm is 0.25 µm to the last digit."""
+    """Convert a length to the unit `target`, in exact decimals, so that 250 nm is just 0.25 µm."""
     if unit == target or not math.isfinite(length):
         return float(length)
     ratio = Fraction(_UNITS[unit].metres) / Fraction(_UNITS[target].metres)
@@ -77,9 +81,16 @@ def convert(length: float, unit: str, target: str) -> float:
 def in_one_unit(
     sizes: Mapping[str, tuple[float, str | None]], target: str | None = None
 ) -> tuple[dict[str, float], str | None]:
-    """From a size and a unit for each axis to sizes in one unit: `target`, or else that of X.
+    """Express the pixel sizes of several axes in one unit.
 
-    Sizes that are not positive say nothing. Nor does a size without a unit beside sizes with one.
+    Sizes that are not positive are left out. So is a size without a unit beside sizes with one.
+
+    Args:
+        sizes: A size and its unit for each axis, by the axis's letter.
+        target: The unit to convert to. By default it is that of the first letter, normally X.
+
+    Returns:
+        The size for each axis that has a usable one, and their unit, or None if none is stated.
     """
     usable = {axis: pair for axis, pair in sizes.items() if 0 < pair[0] < math.inf}
     stated = {axis: (size, unit) for axis, (size, unit) in usable.items() if unit}

@@ -5,7 +5,7 @@ tests/test_private.py has a test for each, which fails when Orbax moves it.
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -20,9 +20,10 @@ from jaxseg.errors import JaxsegError
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A write that fails is raised, but Orbax and its event loop also log it, once for each array.
+    """Silence Orbax's logging. A failed write is raised anyway, and would be logged for each array.
 
-    Its logger also sets up the root one, which would change the look of every later notice.
+    Orbax's logger would also set up the root one, which would change the look of every later
+    notice.
     """
     _ignore_late_writes()
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
@@ -57,28 +58,37 @@ def write_arrays(path: Path, sets: dict[str, dict[str, np.ndarray]]) -> None:
     (path / "commit_success.txt").write_text("")
 
 
-def read_arrays(path: Path, key: str, blanks: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Read Orbax's arrays with the library beneath it, which is a second quicker to import."""
+def read_arrays(
+    path: Path, key: str, templates: Mapping[str, np.ndarray | jax.Array]
+) -> dict[str, np.ndarray]:
+    """Read one set of arrays with TensorStore, which imports a second faster than Orbax.
+
+    Args:
+        path: The folder that `write_arrays` wrote.
+        key: The name of the set.
+        templates: An array of the expected shape for each name. Empty ones were not stored, and are
+            returned as they are.
+    """
     base = {"driver": "file", "path": f"{path.resolve()}/"}
     store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
     opening = {
         name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"{key}.{name}/", read=True)
-        for name, blank in blanks.items()
-        if blank.size
+        for name, template in templates.items()
+        if template.size
     }
     arrays = {name: future.result() for name, future in opening.items()}
     for name, array in arrays.items():
-        if array.shape != blanks[name].shape:
+        if array.shape != templates[name].shape:
             raise JaxsegError(
-                f"{name} is {array.shape}, where the network has {blanks[name].shape}"
+                f"{name} is {array.shape}, where the network has {templates[name].shape}"
             )
     reading = {name: array.read() for name, array in arrays.items()}
-    return {k: reading[k].result() if k in reading else np.array(v) for k, v in blanks.items()}
+    return {k: reading[k].result() if k in reading else np.array(v) for k, v in templates.items()}
 
 
 @cache
 def _ignore_late_writes() -> None:
-    """When one write fails, the others that are under way report to an event loop that has gone."""
+    """Hide the errors of writes that end after one has failed, when their event loop has closed."""
     report = sys.unraisablehook
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:

@@ -1,8 +1,9 @@
-"""Ctrl-C and SIGTERM.
+"""Stopping cleanly on Ctrl-C and SIGTERM.
 
 Python's own handling fails here in two ways. It waits for native code, and XLA may compile for
 minutes. And it raises wherever the main thread is, which may be a callback that swallows the error.
-So the command line ends from a thread of its own, and training stops at points that it chooses.
+So the command line ends from a thread of its own (`exiting_on_signals`), and training stops at
+points that it chooses (`deferred`).
 """
 
 import os
@@ -31,15 +32,17 @@ class Stopped(KeyboardInterrupt):
 
 
 @dataclass
-class _Signals:
-    is_watched: bool = False  # The command line's thread receives them.
-    is_deferred: bool = False
+class _SignalState:
+    """How this process treats signals just now, and the one that it has put off."""
+
+    is_watched: bool = False  # True inside `exiting_on_signals`, whose thread receives them.
+    is_deferred: bool = False  # True inside `deferred`.
     has_unsaved_work: Callable[[], bool] = field(default=lambda: False)
-    received: int | None = None
+    received: int | None = None  # The number of the signal that was put off.
     received_at: float = 0
 
     def defer(self, number: int) -> bool:
-        """Note a signal. False if it must act now: nobody is checking, or Ctrl-C came again."""
+        """Try to put off a signal. Return False if it must act now, as a second Ctrl-C must."""
         if self.is_watched and self.received is None and not self.has_unsaved_work():
             return False
         if self.is_deferred and self.received is None:
@@ -51,7 +54,7 @@ class _Signals:
         return self.is_deferred and not (number == signal.SIGINT and is_repeat)
 
 
-_signals = _Signals()
+_signals = _SignalState()
 
 
 def is_requested() -> bool:
@@ -61,10 +64,10 @@ def is_requested() -> bool:
 
 @contextmanager
 def deferred(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
-    """Put signals off to the end of this block, which should check `is_requested` often.
+    """Put off signals until this context ends. The code inside should check `is_requested` often.
 
-    A second Ctrl-C acts at once, as on the command line does a signal that would lose nothing.
-    A signal for which the program has its own handler is left alone.
+    A second Ctrl-C acts at once. On the command line, so does a signal that comes while
+    `has_unsaved_work()` is false. A signal for which the program has its own handler is left alone.
     """
 
     def handler(number: int, frame: FrameType | None) -> None:
@@ -85,7 +88,7 @@ def deferred(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
         received = _signals.received
         _signals.received = None
         error = sys.exception()
-        # An error that came meanwhile, such as a checkpoint that found no room, is the news.
+        # Any other error, such as a checkpoint that found no room, matters more than the signal.
         if received and (error is None or isinstance(error, KeyboardInterrupt)):
             if _signals.is_watched:
                 _exit(received)
@@ -94,7 +97,7 @@ def deferred(has_unsaved_work: Callable[[], bool]) -> Iterator[None]:
 
 
 def interruptibly(work: Callable[[], T]) -> T:
-    """`work()`, on another thread, so that this one can stop while native code runs."""
+    """Run `work()` on another thread, so that this one can stop while native code runs."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(work)
     pool.shutdown(wait=False)

@@ -1,8 +1,12 @@
-"""`jaxseg convert`."""
+"""`jaxseg convert`: turn a PyTorch model into a model folder, checked against the original.
+
+As in every command, what needs JAX or PyTorch is imported late, so that `--help` and mistakes in
+the flags are quick.
+"""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +16,9 @@ from jaxseg.cli.options import Overwrite, Trust, parse_shape
 from jaxseg.cli.recipe_flags import recipe_flags
 from jaxseg.errors import JaxsegError, notice, working
 from jaxseg.recipe.overrides import Overrides
+
+if TYPE_CHECKING:
+    import jax
 
 _CPU_DEVICES = 4
 _OTHER_FORMATS = (
@@ -68,7 +75,7 @@ def convert(
 
     arguments = {} if model_args is None else parse_config(model_args, "--model-args")
     shape = None if input_shape is None else parse_shape(input_shape, "--input-shape")
-    out = out or _beside(Path(source))
+    out = out or _default_output(Path(source))
     if Path(source).resolve().is_relative_to(out.resolve()):
         raise JaxsegError(f"Writing {out} would replace {source} itself. Choose another -o.")
     if out.suffix.lower() in _OTHER_FORMATS:
@@ -99,8 +106,8 @@ def convert(
         skip_unsupported=skip_unsupported,
     )
     result, check = convert.convert(hub.locate(source), options, devices)
-    if found := gathers(result, (1, *check.size, result.in_channels)):
-        lines = "".join(f"\n  {line}" for line in found)
+    if gathering_ops := gathers(result, (1, *check.size, result.in_channels)):
+        lines = "".join(f"\n  {line}" for line in gathering_ops)
         notice(f"These steps are exact, but gather their input on every device:{lines}")
     store.save(result, out, overwrite=overwrite)
     print(
@@ -111,7 +118,7 @@ def convert(
     )
 
 
-def _beside(source: Path) -> Path:
+def _default_output(source: Path) -> Path:
     """`model.pth` gives `model.jaxseg` beside it, and a Hub name gives a folder here."""
     if source.is_file():
         return source.with_name(source.name.removesuffix(".index.json")).with_suffix(".jaxseg")
@@ -121,15 +128,15 @@ def _beside(source: Path) -> Path:
     return Path(f"{source.name}.jaxseg")
 
 
-def _several_devices() -> list:
-    """The accelerators if there are several, and otherwise CPU devices: the check must shard."""
+def _several_devices() -> "list[jax.Device]":
+    """Choose devices on which the check can shard: several accelerators, or else CPU devices."""
     import jax
 
-    from jaxseg.sharding.devices import prepare, present
+    from jaxseg.sharding.devices import available_devices, prepare
 
-    with suppress(RuntimeError):  # JAX is running, so the devices are what they are.
+    with suppress(RuntimeError):  # If JAX has started, the number of devices cannot change.
         prepare(_CPU_DEVICES)
-    devices = present()
+    devices = available_devices()
     if devices[0].platform == "cpu" or len(devices) == 1:
         with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
             return jax.devices("cpu")[:_CPU_DEVICES]

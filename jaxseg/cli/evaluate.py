@@ -1,4 +1,7 @@
-"""`jaxseg evaluate`."""
+"""`jaxseg evaluate`: score a model on folders of images and masks, and print the report.
+
+`training/scoring/evaluate.py` computes the scores.
+"""
 
 import json
 from pathlib import Path
@@ -54,8 +57,7 @@ def evaluate(
     from jaxseg.training.data.labels import parse_label
     from jaxseg.training.data.mask_pairs import Folders
     from jaxseg.training.data.pairing import Pairing, find_pairs
-    from jaxseg.training.scoring.evaluate import evaluate as score
-    from jaxseg.training.scoring.evaluate import evaluate_images
+    from jaxseg.training.scoring.evaluate import evaluate_images, evaluate_masks
 
     reading = file_flags.parse_reading(series, level, nodata, input_spacing)
     network = options.open_model(model, trust, overrides, layout)
@@ -65,47 +67,48 @@ def evaluate(
     pairing = Pairing(image_suffix, mask_suffix, skip_unlabelled, align, mask_series, intake.wanted)
     pairs = find_pairs(images, masks, network.recipe.channel_files, pairing)
     if network.recipe.decision == "none":
-        found = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes), data_range)
-        peak = (
-            "each image's range"
-            if found["data_range"] is None
-            else f"a range of {found['data_range']:g}"
-        )
-        psnr = f"{_shown(found['psnr'], 2)} dB, over {peak} (from {found['data_range_from']})"
-        facts = [("PSNR", psnr)]
-        facts += [(name.upper(), _shown(found[name])) for name in ("l1", "mse")]
+        report = evaluate_images(predictor, ImagePairs(pairs, intake, network.classes), data_range)
+        facts = _image_facts(report)
     else:
         folders = Folders(pairs, intake, network.classes, parse_label(ignore), already_reduced)
-        found = score(predictor, folders, tolerance)
-        facts = _facts(found)
-    count = ("Images", str(len(found["images"])))
-    print(json.dumps(found, indent=1) if as_json else as_text([count, *facts]))
+        report = evaluate_masks(predictor, folders, tolerance)
+        facts = _mask_facts(report)
+    count = ("Images", str(len(report["images"])))
+    print(json.dumps(report, indent=1) if as_json else as_text([count, *facts]))
 
 
-def _shown(value: float | None, digits: int = 4) -> str:
+def _format_score(value: float | None, digits: int = 4) -> str:
     return "none" if value is None else f"{value:.{digits}f}"
 
 
-def _facts(found: dict[str, Any]) -> list[tuple[str, str]]:
+def _image_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    data_range = report["data_range"]
+    peak = "each image's range" if data_range is None else f"a range of {data_range:g}"
+    psnr = f"{_format_score(report['psnr'], 2)} dB, over {peak} (from {report['data_range_from']})"
+    errors = [(name.upper(), _format_score(report[name])) for name in ("l1", "mse")]
+    return [("PSNR", psnr), *errors]
+
+
+def _mask_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     def means(scores: dict[str, Any]) -> str:
         return (
-            f"Dice {_shown(scores['mean_dice'])}, HD95 {_shown(scores['hd95'], 2)}, "
-            f"surface Dice {_shown(scores['surface_dice'])}"
+            f"Dice {_format_score(scores['mean_dice'])}, HD95 {_format_score(scores['hd95'], 2)}, "
+            f"surface Dice {_format_score(scores['surface_dice'])}"
         )
 
-    facts = [(title, _shown(found[name])) for name, title in _TITLES.items()]
-    facts.append(("Mean over images", means(found)))
-    for name, scores in found["classes"].items():
+    facts = [(title, _format_score(report[name])) for name, title in _TITLES.items()]
+    facts.append(("Mean over images", means(report)))
+    for name, scores in report["classes"].items():
         lines = [
-            f"Dice {_shown(scores['dice'])}, IoU {_shown(scores['iou'])}",
+            f"Dice {_format_score(scores['dice'])}, IoU {_format_score(scores['iou'])}",
             f"mean over images: {means(scores)}",
         ]
         if scores["unmatched"]:
             lines.append(
                 f"HD95 leaves out {scores['unmatched']} image(s) where only one mask has it"
             )
-        if name == found["background"]:
+        if name == report["background"]:
             lines[0] += " (the background, which the figures above leave out)"
         facts.append((f"Class {name}", "\n".join(lines)))
-    within = f"in {found['unit']}, and surface Dice is within {found['tolerance']:g}"
+    within = f"in {report['unit']}, and surface Dice is within {report['tolerance']:g}"
     return [*facts, ("Distances", within)]

@@ -1,4 +1,4 @@
-"""`jaxseg export`."""
+"""`jaxseg export`: write a model folder's weights as a PyTorch state dict."""
 
 from pathlib import Path
 from typing import Annotated
@@ -28,10 +28,10 @@ def export(
     check_writable(out, overwrite=overwrite)
     require_torch()
     from jaxseg.converters.weights_export import state_dict, write
-    from jaxseg.sharding.devices import present
+    from jaxseg.sharding.devices import available_devices
     from jaxseg.store import load
 
-    present()
+    available_devices()  # This starts JAX without the noise of an unused CUDA plugin.
     loaded = load(model)
     weights = state_dict(loaded, fold)
     write(weights, out, overwrite=overwrite)
@@ -44,7 +44,7 @@ def export(
 
 
 def _check_suffix(out: Path) -> None:
-    """Any other suffix promises another format, unless it is a number, as in `model.10`."""
+    """Refuse a suffix that promises another format. A number, as in `model.10`, promises none."""
     if out.name.lower().endswith(_ENDINGS) or not any(map(str.isalpha, out.suffix)):
         return
     raise JaxsegError(

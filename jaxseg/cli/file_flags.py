@@ -1,6 +1,9 @@
-"""The flags that say what files hold, and which of them go together."""
+"""The flags that say how to read and pair files, shared by `predict`, `train` and `evaluate`.
 
-from typing import TYPE_CHECKING, Annotated, Any
+Each is a type that carries its Typer option, for a command to use as a parameter's annotation.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -74,8 +77,12 @@ def parse_reading(
     return Reading(series, level, _nodata(nodata), *parse_spacing(spacing, "--input-spacing"))
 
 
-def _nodata(text: str | None) -> Any:
+def _nodata(text: str | None) -> float | Literal["none"] | None:
+    if text is None:
+        return None
+    if text.lower() == "none":
+        return "none"
     try:
-        return text if text is None else "none" if text.lower() == "none" else float(text)
+        return float(text)
     except ValueError:
         raise JaxsegError(f"Cannot read --nodata {text!r}. Write -9999, nan or none.") from None

@@ -1,4 +1,4 @@
-"""`jaxseg info`."""
+"""`jaxseg info`: show the devices and versions or describe a model, and run the self-test."""
 
 import platform
 from collections import Counter
@@ -18,7 +18,7 @@ _PACKAGES = ("jaxseg", "jax", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", 
 def info(
     model: Annotated[Path | None, typer.Argument(help="A model to describe.")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Test every route on the devices against a CPU.")
+        bool, typer.Option("--check", help="Test sharded ops on the devices against a CPU.")
     ] = False,
     devices: options.Devices = None,
     trust: options.Trust = False,
@@ -29,32 +29,30 @@ def info(
     from jaxseg.engine.memory import default_budget, format_bytes
     from jaxseg.sharding.devices import start
 
-    found = start(devices)
+    all_devices = start(devices)
     if model is not None:
-        print(options.open_model(model, trust, on=found))
+        print(options.open_model(model, trust, on=all_devices))
     else:
         versions = [f"Python {platform.python_version()}"]
         for name in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions.append(f"{name} {metadata.version(name)}")
-        kinds = Counter(device.device_kind for device in found)
+        kinds = Counter(device.device_kind for device in all_devices)
+        budget = format_bytes(default_budget(all_devices)[0])
         facts = [
             ("Devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())),
-            (
-                "Budget",
-                f"{format_bytes(default_budget(found)[0])} a device, unless --memory is given",
-            ),
+            ("Budget", f"{budget} a device, unless --memory is given"),
             ("Versions", ", ".join(versions)),
         ]
         print(as_text(facts))
     if check:
         from jaxseg.inference.selftest import LIMIT, reference_device, self_test
 
-        if len(found) == 1:
+        if len(all_devices) == 1:
             print("One device has nothing to shard over. With no GPU, try --devices 4.")
-        print(f"Errors against one {reference_device(found).platform.upper()} device:")
+        print(f"Errors against one {reference_device(all_devices).platform.upper()} device:")
         errors = []
-        for name, error in self_test(found):
+        for name, error in self_test(all_devices):
             errors.append(error)
             print(f"  {error:.1e}  {name}", flush=True)
         if not all(error <= LIMIT for error in errors):

@@ -1,4 +1,7 @@
-"""`jaxseg predict`."""
+"""`jaxseg predict`: segment images, with progress bars and a line for each output.
+
+`inference/tasks.py` decides where the outputs go, and `inference/folder.py` does the work.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -91,12 +94,14 @@ def predict(
 
 
 def _run(run: "FolderRun", tasks: list["Task"]) -> None:
+    """Run the tasks and report each. In a folder, an image that fails does not stop the others."""
     import jax
 
-    skipped = failed = 0
+    skipped = 0
+    failed = 0
     with (
-        _bars(len(tasks)) as (advance, within),
-        closing(replace(run, progress=within).run(tasks)) as outcomes,
+        _bars(len(tasks)) as (advance, show_progress),
+        closing(replace(run, progress=show_progress).run(tasks)) as outcomes,
     ):
         for outcome in outcomes:
             task = outcome.task
@@ -114,14 +119,17 @@ def _run(run: "FolderRun", tasks: list["Task"]) -> None:
         notice(f"Skipped {skipped} of {len(tasks)} images, already done. --overwrite redoes them.")
     if failed:
         raise JaxsegError(
-            f"{failed} of {len(tasks)} images failed. Mend them and run this again: those that "
+            f"{failed} of {len(tasks)} images failed. Fix them and run this again: those that "
             "are done will be skipped."
         )
 
 
 @contextmanager
 def _bars(images: int) -> Iterator[tuple[Callable[[], None], Callable[[int, int], None]]]:
-    """On a terminal, a bar for the images and one for the windows or tiles of the present one."""
+    """On a terminal, show a bar for the images, and one for the current image's windows or tiles.
+
+    It gives two functions: one counts an image as done, and the other takes `(done, total)`.
+    """
     from rich import progress
     from rich.console import Console
 

@@ -1,4 +1,8 @@
-"""The flags that set a recipe, shared by `convert`, `predict` and `train`."""
+"""The flags that override a recipe, shared by `convert`, `predict`, `train` and `evaluate`.
+
+`_FLAGS` lists them. The decorator `recipe_flags` adds them all to a command, which receives them as
+one `Overrides`. Each parser takes a flag's text and its name, and raises ValueError if it is bad.
+"""
 
 import functools
 import inspect
@@ -20,7 +24,7 @@ Axes = Annotated[
     typer.Option(help="What each axis of an ambiguous file is, such as ZYX, CYX or YXC."),
 ]
 
-_NAMED_STATISTICS = {"--mean": (0.485, 0.456, 0.406), "--std": (0.229, 0.224, 0.225)}
+_IMAGENET_STATISTICS = {"--mean": (0.485, 0.456, 0.406), "--std": (0.229, 0.224, 0.225)}
 
 
 def _numbers(text: str, kind: type = float) -> tuple[Any, ...]:
@@ -36,12 +40,14 @@ def _number(text: str, flag: str) -> float:
 
 
 def _statistic(text: str, flag: str) -> tuple[float, ...]:
-    named = {"image": (), "imagenet": _NAMED_STATISTICS[flag]}
+    named = {"image": (), "imagenet": _IMAGENET_STATISTICS[flag]}
     return named[text.lower()] if text.lower() in named else _numbers(text)
 
 
-def _range(step: type[Clip] | type[Rescale]) -> Callable[[str, str], Any]:
-    def parse(text: str, flag: str) -> Any:
+def _range(step: type[Clip] | type[Rescale]) -> Callable[[str, str], Clip | Rescale]:
+    """Make the parser of a range, such as `-100,300` or `1%,99%`, that builds this step."""
+
+    def parse(text: str, flag: str) -> Clip | Rescale:
         low, high = _numbers(text.replace("%", ""))
         if text.count("%") == 1:
             raise ValueError
@@ -68,7 +74,7 @@ def _choice(*options: str) -> Callable[[str, str], str]:
     return lambda text, flag: options[options.index(text.lower())]
 
 
-# Field of `Overrides`: flag, parser, example, help.
+# For each field of `Overrides`: its flag, its parser, examples, and its help.
 _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
     "scale": ("--scale", _number, "0.5", "Resize by this factor for the network."),
     "resize": ("--resize", parse_shape, "512x512", "Resize to this size for the network."),
@@ -84,7 +90,12 @@ _FLAGS: dict[str, tuple[str, Callable[[str, str], Any], str, str]] = {
         "1.5,1.5,2|0.5um",
         "Resample to this voxel spacing.",
     ),
-    "orientation": ("--orientation", lambda text, _: text.upper(), "RAS", "Orient volumes so."),
+    "orientation": (
+        "--orientation",
+        lambda text, _: text.upper(),
+        "RAS",
+        "Turn volumes to this orientation.",
+    ),
     "volume_axes": (
         "--volume-axes",
         _choice("xyz", "zyx"),
@@ -150,7 +161,7 @@ def parse_overrides(texts: dict[str, str | None]) -> Overrides:
         try:
             values[name] = None if text is None else parse(text.strip(), flag)
         except (ValueError, OverflowError):
-            examples = " or ".join(f"{flag} {one}" for one in example.split("|"))
+            examples = " or ".join(f"{flag} {value}" for value in example.split("|"))
             raise JaxsegError(f"Cannot read {flag} {text!r}. Write it as in {examples}.") from None
     if values.get("spacing"):
         values["spacing"], values["spacing_unit"] = values["spacing"]
@@ -165,8 +176,11 @@ def recipe_flags(command: Callable[..., None]) -> Callable[..., None]:
         overrides = parse_overrides({name: arguments.pop(f"recipe_{name}") for name in _FLAGS})
         command(**arguments, overrides=overrides)
 
-    own = inspect.signature(command).parameters
-    parameters = [parameter for name, parameter in own.items() if name != "overrides"]
+    # Typer reads a command's flags from its signature, so the wrapper is given one with them all.
+    command_parameters = inspect.signature(command).parameters
+    parameters = [
+        parameter for name, parameter in command_parameters.items() if name != "overrides"
+    ]
     for name, (flag, _, example, text) in _FLAGS.items():
         option = typer.Option(flag, metavar=example, help=f"Recipe: {text[0].lower()}{text[1:]}")
         parameters.append(

@@ -1,4 +1,7 @@
-"""`jaxseg train`."""
+"""`jaxseg train`: turn the flags into a `TrainingJob`, and run it.
+
+`training/job.py` does the work.
+"""
 
 import math
 from pathlib import Path
@@ -44,7 +47,7 @@ def train(
         Option(help="dice, ce, focal or tversky, or several joined by +. For images, l1 or mse."),
     ] = "dice+ce",
     weight_maps: Annotated[
-        Path | None, Option(help="A folder with a map of each image's pixels' weights in the loss.")
+        Path | None, Option(help="A folder of weight maps: each pixel's weight in the loss.")
     ] = None,
     class_weights: Annotated[str | None, Option(help="One for each class, such as 1,5.")] = None,
     ignore: options.Ignore = None,
@@ -55,7 +58,7 @@ def train(
         Option(help="With full, examples are also rotated, scaled and changed in intensity."),
     ] = "flips",
     validation: Annotated[
-        float | None, Option(min=0, max=0.9, help="The share held out. Default: 0.2.")
+        float | None, Option(min=0, max=0.9, help="The fraction held out. Default: 0.2.")
     ] = None,
     fold: Annotated[str | None, Option(help="Hold out fold K of N, such as 1/5.")] = None,
     validation_images: Annotated[Path | None, Option(help="Validate on this folder.")] = None,
@@ -183,6 +186,10 @@ def train(
 
 
 def _amount(text: str, example: str) -> float:
+    """Parse a finite number that is not negative.
+
+    `example` shows the flag in use, for the error.
+    """
     try:
         if 0 <= float(text) < math.inf:
             return float(text)

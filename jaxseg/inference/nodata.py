@@ -1,4 +1,8 @@
-"""Marking, in an image's outputs, the pixels for which it holds no data."""
+"""Marking, in an image's outputs, the pixels for which it holds no data.
+
+`recipe/nodata.py` keeps those pixels out of preprocessing. Here they get a value of their own in
+the mask, so that they are not taken for background.
+"""
 
 import numpy as np
 
@@ -11,7 +15,7 @@ from jaxseg.recipe.resample.separable import Resizing
 
 
 def gaps_of(image: Image, lazily: bool) -> Pixels | None:
-    """`(*spatial, 1)`, and 1 where there is no data. None if there is known to be no such pixel."""
+    """Return the nodata mask, `(*spatial, 1)`, or None if there is known to be no such pixel."""
     if not image.has_nodata:
         return None
 
@@ -20,7 +24,8 @@ def gaps_of(image: Image, lazily: bool) -> Pixels | None:
 
     if lazily:
         return Lazy((*image.shape, 1), read)
-    return gaps if (gaps := read(None)).any() else None
+    gaps = read(None)
+    return gaps if gaps.any() else None
 
 
 def marked(image: Image, output: Pixels, value: float) -> Pixels:
@@ -31,7 +36,7 @@ def marked(image: Image, output: Pixels, value: float) -> Pixels:
     if output.shape[:-1] != image.shape:
         gaps = regridded(Resizing.of("nearest-exact", image.shape, output.shape[:-1]), gaps)
     return combined(
-        lambda block, holes: np.where(holes, block.dtype.type(value), block), output, gaps
+        lambda chunk, is_gap: np.where(is_gap, chunk.dtype.type(value), chunk), output, gaps
     )
 
 
@@ -53,7 +58,7 @@ def marked_mask(image: Image, mask: Pixels, recipe: Recipe) -> tuple[Pixels, flo
 
 
 def _marked_image(image: Image, output: Pixels) -> tuple[Pixels, float]:
-    """With the input's own nodata value, if it has one that the output's type holds."""
+    """Mark an output that is an image, with the input's nodata value if its type can hold that."""
     dtype = dtype_of(output)
     value = image.nodata
     if dtype.kind == "f":

@@ -1,8 +1,12 @@
-"""From a raw image to the network's input, on the host."""
+"""From an opened image to the network's input, on the host.
+
+This joins `io` to `recipe`. `Intake` says how a model's files are read, and `prepare` reads one
+onto a `Canvas` and carries out the recipe. Prediction, training and evaluation all start here.
+"""
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,12 +25,16 @@ from jaxseg.recipe.preprocess import before
 from jaxseg.recipe.resample.separable import Resizing
 from jaxseg.recipe.resample.steps import in_unit
 
-_LEVEL_SLACK = 1.02  # A scanner's 0.2520 microns, twice over, will do for 0.5.
+if TYPE_CHECKING:
+    from jaxseg.models.base import Model
+
+# A level may be this much coarser than is asked for: twice a scanner's 0.252 microns does for 0.5.
+_LEVEL_SLACK = 1.02
 
 
 @dataclass(frozen=True)
 class Intake:
-    """What a model needs from an image. `axes` and `reading` are the user's word on files."""
+    """How a model takes in images: its recipe and input, and the user's options for files."""
 
     recipe: Recipe
     spatial_dims: int
@@ -35,14 +43,17 @@ class Intake:
     reading: Reading = field(default_factory=Reading)
 
     @classmethod
-    def of(cls, model: Any, axes: str | None = None, reading: Reading | None = None) -> "Intake":
+    def of(
+        cls, model: "Model", axes: str | None = None, reading: Reading | None = None
+    ) -> "Intake":
+        """Build a model's intake, and raise if its recipe does not suit it."""
         model.recipe.check_model(model.in_channels, model.classes, model.spatial_dims)
         return cls(model.recipe, model.spatial_dims, model.in_channels, axes, reading or Reading())
 
     @property
     def wanted(self) -> Wanted:
         """What to open files with."""
-        channels = max(self._order) + 1 if self._order else self.in_channels
+        channels = max(self._channel_order) + 1 if self._channel_order else self.in_channels
         return Wanted(
             spatial_dims=self.spatial_dims,
             channels=channels,
@@ -53,7 +64,7 @@ class Intake:
         )
 
     @property
-    def _order(self) -> tuple[int, ...]:
+    def _channel_order(self) -> tuple[int, ...]:
         return next((step.order for step in self.recipe.steps if isinstance(step, Channels)), ())
 
     def pixels(self, image: Image, box: Box | None = None) -> np.ndarray:
@@ -63,7 +74,7 @@ class Intake:
         if is_deep_colour and image.kind == "picture" and UnitRange("bytes") in self.recipe.steps:
             notice("Keeping the top 8 bits of 16-bit colour, as this model's source does.")
             pixels = (pixels >> 8).astype(np.uint8)
-        return fit_channels(image, pixels, self.wanted.channels, at_least=bool(self._order))
+        return fit_channels(image, pixels, self.wanted.channels, at_least=bool(self._channel_order))
 
     def level(self, image: Image) -> Image:
         """The coarsest level of a pyramid that is fine enough for the recipe's spacing."""
@@ -104,26 +115,33 @@ class Intake:
 def prepare(intake: Intake, image: Image, lazily: bool = False) -> Canvas:
     """Read an image and carry out the recipe's steps.
 
-    The canvas's `pixels` are the network's input, `(*spatial, channels)`. It is a volume with a
-    `slice_axis` if a 2-D model has met one. Its `onto` brings a mask to the same grid.
-    `lazily`, they are computed as each box is asked for, and a step that needs statistics reads
-    through the image once or twice.
+    Args:
+        intake: How the model takes in images.
+        image: An image that was opened with `intake.wanted`.
+        lazily: Compute the pixels as each box is asked for. A step that needs statistics then reads
+            through the image once or twice.
+
+    Returns:
+        A canvas whose `pixels` are the network's input, `(*spatial, channels)`. It is a volume with
+        a `slice_axis` if a 2-D model has met one. Its `onto` brings a mask to the same grid.
     """
     slice_axis = intake.slice_axis(image)
-    whole = image.shape
+    full_shape = image.shape
     source_geometry.check(intake.recipe, image)
     image = intake.level(image)
     pixels = Lazy.of(image.shape, partial(intake.pixels, image)) if lazily else intake.pixels(image)
     canvas = Canvas(pixels, slice_axis=slice_axis, medical=image.kind == "medical")
     canvas.gaps = gaps_of(image, lazily)
-    if image.shape != whole:  # The file has made this move already.
+    if image.shape != full_shape:  # A coarser level was read, so record that as a resize.
         nearest = partial(Resizing.of, "nearest-exact")
-        canvas.moves.append(Move(nearest(whole, image.shape), nearest(image.shape, whole)))
+        canvas.moves.append(
+            Move(nearest(full_shape, image.shape), nearest(image.shape, full_shape))
+        )
     canvas.alpha = image.alpha and pixels.shape[-1] == image.channels
     canvas.directions, canvas.spacing, canvas.unit = source_geometry.for_recipe(
         intake.recipe, image
     )
     if intake.is_reversed(image):
-        turn(canvas, range(len(whole))[::-1])
+        turn(canvas, range(len(full_shape))[::-1])
     before(intake.recipe, canvas)
     return canvas

@@ -1,4 +1,8 @@
-"""Where a streamed output collects on disk, so that a run that was killed can go on."""
+"""Where a streamed output collects on disk, so that a run that was killed can go on.
+
+The output is written box by box into a Zarr array in a scratch folder, beside a flag for each chunk
+that is complete. A rerun skips those. The real output is written from it at the end.
+"""
 
 import shutil
 from contextlib import ExitStack
@@ -17,9 +21,15 @@ from jaxseg.recipe.postprocess import checked
 class PartialOutput:
     """A compressed array in a folder, and a record of which of its chunks are done.
 
-    It is the sink of `NetworkRunner.stream`, and is locked until it is closed. Work that was left
-    under another `key` is thrown away. With no folder it keeps nothing, which suits the processes
-    that do not write.
+    A streamed prediction assigns its boxes to it. The folder is locked until it is closed.
+
+    Args:
+        folder: Where to keep it. With None it keeps nothing, which suits the processes that do not
+            write.
+        key: A digest of the job. Work that was left under another key is thrown away.
+        shape: `(*spatial, channels)`.
+        chunks: The spatial size of a chunk.
+        dtype: The type of the values.
     """
 
     def __init__(
@@ -46,33 +56,35 @@ class PartialOutput:
     def _open(self, folder: Path, key: str) -> None:
         from jaxseg.io.filetypes.zarr import open_array
 
-        label = folder / "key"
-        if not (label.exists() and label.read_text() == key):
+        key_file = folder / "key"
+        if not (key_file.exists() and key_file.read_text() == key):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             np.save(folder / "done.npy", self._done)
-            label.write_text(key)
+            key_file.write_text(key)
         chunks = (*self.chunks, self.shape[-1])
         self._array = open_array(folder / "array", self.shape, chunks, self.dtype)
-        # What is written to a mapped file outlives the process, however it ends.
+        # What is written to a memory-mapped file outlives the process, however it ends.
         self._done = np.lib.format.open_memmap(folder / "done.npy", "r+")
         if self._done.any():
             notice(f"Resuming: {self._done.mean():.0%} was done by an earlier run.")
 
     def has(self, box: Box) -> bool:
+        """Whether every chunk that a box touches is done."""
         sides = zip(box, self.chunks, strict=True)
-        touched = (slice(cut.start // size, ceil_div(cut.stop, size)) for cut, size in sides)
+        touched = (slice(span.start // size, ceil_div(span.stop, size)) for span, size in sides)
         return bool(self._done[tuple(touched)].all())
 
-    def __setitem__(self, box: Box, block: np.ndarray) -> None:
-        checked(block)
+    def __setitem__(self, box: Box, values: np.ndarray) -> None:
+        checked(values)
         if self.folder is not None:
             with explaining_full_disk(self.folder):
-                self._array[box] = block
+                self._array[box] = values
+        # Only the chunks that the box covers wholly are done.
         sides = zip(box, self.chunks, self.shape, strict=False)
         covered = (
-            slice(ceil_div(cut.start, size), None if cut.stop == end else cut.stop // size)
-            for cut, size, end in sides
+            slice(ceil_div(span.start, size), None if span.stop == end else span.stop // size)
+            for span, size, end in sides
         )
         self._done[tuple(covered)] = True
 

@@ -1,4 +1,9 @@
-"""An image's spacing and directions, as the source of a recipe would read them."""
+"""An image's spacing and directions, as the library that a model was trained with would read them.
+
+nibabel, ITK and MONAI can each get another geometry from one NIfTI header. A recipe that resamples
+must use the same one as its source, or its grid differs. `check` refuses where a unit would have to
+be guessed.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +21,7 @@ _ABSURD_FACTOR = 300
 
 
 class Geometry(NamedTuple):
-    """As a `Canvas` has them, along `(z,) y, x`."""
+    """The fields of these names in a `Canvas`, along `(z,) y, x`."""
 
     directions: np.ndarray | None
     spacing: np.ndarray | None
@@ -24,7 +29,7 @@ class Geometry(NamedTuple):
 
 
 def for_recipe(recipe: Recipe, image: Image) -> Geometry:
-    """The geometry is in the unit that a recipe's spacing has if it names none."""
+    """Return an image's geometry, in the unit that a recipe's spacing has if it names none."""
     if any(step.unit for step in _resamplings(recipe)):
         image = image.with_ground_spacing()
     unit = image.customary_unit
@@ -63,11 +68,13 @@ def check(recipe: Recipe, image: Image) -> None:
         return
     factor = min(targets) / min(sizes)
     if not 1 / _ABSURD_FACTOR < factor < _ABSURD_FACTOR:
-        own = tuple(image.spacing[axis] for axis in image.spatial_axes if axis in image.spacing)
+        file_spacing = tuple(
+            image.spacing[axis] for axis in image.spatial_axes if axis in image.spacing
+        )
         raise JaxsegError(
             f"The recipe's spacing of {described_spacing(step)} has no unit, so it would be in "
-            f"{unit}, but the pixels of {image.name} measure {listed(own, ' x ')} {image.unit}. "
-            "Give the unit, as in --spacing 0.5um or --spacing 1.5mm."
+            f"{unit}, but the pixels of {image.name} measure {listed(file_spacing, ' x ')} "
+            f"{image.unit}. Give the unit, as in --spacing 0.5um or --spacing 1.5mm."
         )
 
 
@@ -76,7 +83,7 @@ def _resamplings(recipe: Recipe) -> list[Resample | Respace]:
 
 
 def _as_its_reader_has_it(recipe: Recipe, image: Image) -> Image:
-    """A NIfTI has a pixdim, an sform and a qform. Where they disagree, so do its readers."""
+    """Give a NIfTI the affine that the recipe's source would read from its header."""
     from nibabel import aff2axcodes
 
     from jaxseg.io.filetypes import nifti

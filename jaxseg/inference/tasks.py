@@ -1,4 +1,8 @@
-"""Deciding which file gets each output of each image, before any work is done."""
+"""Deciding which file gets each output of each image, before any work is done.
+
+A `Task` is one image of a `predict` command, with the paths of its outputs. Planning them all first
+means that a clash of names, or an output that would replace an input, is refused at once.
+"""
 
 import itertools
 import os
@@ -47,13 +51,23 @@ def plan_tasks(
     overwrite: bool,
     wanted: Wanted | None = None,
 ) -> list[Task]:
-    """Pair images with outputs, which are files for one image and folders for several."""
+    """Make a task for each image, and raise if any of its outputs cannot be written.
+
+    Args:
+        inputs: Images, and folders of them.
+        outputs: The user's path for each kind of output: a file for one image, or a folder. Where
+            it is None, a mask goes beside its input, and any other kind is left out.
+        recipe: It says which files make one image, and whether the output is a mask.
+        overwrite: Whether outputs that exist may be replaced.
+        wanted: What the images will be opened with.
+    """
     wanted = wanted or Wanted()
     if missing := [path for path in inputs if not os.path.lexists(split_path(path)[0])]:
         raise JaxsegError(f"{printable(missing[0])} does not exist.")
-    for kind in ("probabilities", "overlay") if recipe.decision == "none" else ():
-        if outputs.get(kind) is not None:
-            raise JaxsegError(f"This model gives an image, and no classes. Leave out --{kind}.")
+    if recipe.decision == "none":
+        for kind in ("probabilities", "overlay"):
+            if outputs.get(kind) is not None:
+                raise JaxsegError(f"This model gives an image, and no classes. Leave out --{kind}.")
     datasets = {kind: split_path(path)[1] for kind, path in outputs.items() if path is not None}
     outputs = {kind: path and split_path(path)[0] for kind, path in outputs.items()}
     cases = find_cases(inputs, recipe.channel_files, wanted.stacks_slices)
@@ -61,7 +75,7 @@ def plan_tasks(
     several = len(cases) > 1 or bool(folders)
     cases = _without_outputs(cases, outputs, recipe)
     if wanted.reading.series == ALL:
-        cases = [each for case in cases for each in case.each_series(wanted)]
+        cases = [series for case in cases for series in case.each_series(wanted)]
         several |= len(cases) > 1
     for file in filter(_names_a_file, filter(None, outputs.values())):
         if several:
@@ -71,7 +85,7 @@ def plan_tasks(
             )
         formats.check_output_name(file)
     tasks = []
-    for case, name in zip(cases, _names(cases), strict=True):
+    for case, name in zip(cases, _unique_names(cases), strict=True):
         paths = {}
         for kind, path in outputs.items():
             end = _suffix(kind, case, recipe)
@@ -79,14 +93,14 @@ def plan_tasks(
                 takes_slices = not (end or several) and _suits_slices(path, outputs)
                 paths[kind] = path if takes_slices or _names_a_file(path) else path / (name + end)
             elif kind == "mask":
-                paths[kind] = _default(case, name, end, folders, recipe)
+                paths[kind] = _default_mask_path(case, name, end, folders, recipe)
         tasks.append(Task(case, paths, several, datasets))
-    _check(tasks, cases, overwrite)
+    _check_outputs(tasks, cases, overwrite)
     return tasks
 
 
 def _suits_slices(folder: Path, outputs: Mapping[str, Path | None]) -> bool:
-    """Whether a volume's slices go straight into a folder: it is new or has only their like."""
+    """Whether a volume's slices can go straight into a folder: it is new, or holds earlier ones."""
     resolved = folder.resolve()
     within = [path for path in outputs.values() if path and path.resolve().is_relative_to(resolved)]
     return len(within) == 1 and (not folder.exists() or (folder / SLICES_FILE).is_file())
@@ -106,10 +120,10 @@ def _without_outputs(
         for case in cases
         if case.files[0].parent.resolve() in folders.values() and is_output(case.files[0])
     }
-    kept = [case for case in cases if case not in written] or cases
-    inputs = {case.files[0].resolve(): case for case in kept}
-    for case, (kind, folder) in itertools.product(kept, folders.items()):
-        for name in (case.name, _longer(case.name, case)):
+    images = [case for case in cases if case not in written] or cases
+    inputs = {case.files[0].resolve(): case for case in images}
+    for case, (kind, folder) in itertools.product(images, folders.items()):
+        for name in (case.name, _longer_name(case.name, case)):
             other = inputs.get(folder / (name + _suffix(kind, case, recipe)), case)
             if other.files != case.files:
                 raise JaxsegError(
@@ -117,36 +131,40 @@ def _without_outputs(
                     f"{printable(case.files[0])}, but is not recorded as one. If it is an image, "
                     "write the outputs to another folder. If it is an old output, remove it."
                 )
-    return kept
+    return images
 
 
 def _names_a_file(path: Path) -> bool:
+    """Whether the user means a file or a store by this path, and not a folder for outputs."""
     if path.is_dir():
         return formats.format_of(path) in formats.STORES
     return path.exists() or (path.suffix[1:2].isalpha() and len(path.suffix) <= 5)
 
 
 def _suffix(kind: str, case: Case, recipe: Recipe) -> str:
-    own = formats.mask_suffix(case.files[0])
+    mask_suffix = formats.mask_suffix(case.files[0])
     outgrows_png = kind == "probabilities" or recipe.decision == "multilabel"
-    default = ".tif" if own == ".png" and outgrows_png else own
+    default = ".tif" if mask_suffix == ".png" and outgrows_png else mask_suffix
     return {"logits": ".npy", "overlay": ".png"}.get(kind, default)
 
 
-def _default(case: Case, name: str, end: str, folders: list[Path], recipe: Recipe) -> Path:
+def _default_mask_path(
+    case: Case, name: str, end: str, folders: list[Path], recipe: Recipe
+) -> Path:
     """`photo.png` gives `photo_mask.png`, and `images/a.png` gives `images_masks/a.png`."""
     word = "output" if recipe.decision == "none" else "mask"
     if case.files[0].parent not in folders:
-        return _named(case.files[0]).with_name(f"{name}_{word}{end}")
-    folder = _named(case.files[0].parent)
+        return _with_real_name(case.files[0]).with_name(f"{name}_{word}{end}")
+    folder = _with_real_name(case.files[0].parent)
     return folder.with_name(f"{folder.name}_{word}s") / (name + end)
 
 
-def _named(path: Path) -> Path:
+def _with_real_name(path: Path) -> Path:
+    """Resolve `.` and `..`, which have no name to build on."""
     return path.resolve() if path.name in ("", "..") else path
 
 
-def _names(cases: list[Case]) -> list[str]:
+def _unique_names(cases: list[Case]) -> list[str]:
     """Each case's name. Those that share one get their suffix too, and then their folder."""
     names = [case.name for case in cases]
     for _ in range(max(len(case.files[0].absolute().parts) for case in cases) + 1):
@@ -155,11 +173,12 @@ def _names(cases: list[Case]) -> list[str]:
             break
         for i, case in enumerate(cases):
             if counts[_folded(names[i])] > 1:
-                names[i] = _longer(names[i], case)
+                names[i] = _longer_name(names[i], case)
     return names
 
 
-def _longer(name: str, case: Case) -> str:
+def _longer_name(name: str, case: Case) -> str:
+    """Lengthen a name by one step: with the case's dataset, its suffix, and then each folder."""
     path = case.files[0].absolute()
     end = path.name[len(formats.stem(path)) :].replace(".", "_")
     with_dataset = "_".join([case.name, *Path(case.inner).parts])
@@ -170,11 +189,12 @@ def _longer(name: str, case: Case) -> str:
 
 
 def _folded(name: object) -> str:
-    """Names that are the same on a Mac's or a Windows disk."""
+    """Fold a name, so that those which are the same on a Mac's or a Windows disk are equal."""
     return unicodedata.normalize("NFC", str(name)).casefold()
 
 
-def _check(tasks: Iterable[Task], cases: Iterable[Case], overwrite: bool) -> None:
+def _check_outputs(tasks: Iterable[Task], cases: Iterable[Case], overwrite: bool) -> None:
+    """Refuse outputs that would replace an input, each other, or a file that must stay."""
     inputs = {file.resolve() for case in cases for file in case.files}
     taken: dict[str, str] = {}
     for task in tasks:

@@ -22,7 +22,7 @@ _SPACINGS = ("resolution", "voxel_size", "spacing")
 def image_of(
     name: str, stored: Pixels, dtype: np.dtype, attributes: Mapping[str, Any], wanted: Wanted
 ) -> Image:
-    """An array, with what its attributes say of it."""
+    """Build an array's `Image`, with the axes, spacing and origin that its attributes give."""
     shape = stored.shape
     key, sizes, units = _spacing(attributes)
     axes = letters_of(_axis_names(attributes), len(shape))
@@ -30,11 +30,11 @@ def image_of(
     if axes == "???" and len(sizes) == 3 and not has_channels:
         axes = "ZYX"
     # A list has a number for each of the array's axes, or else for each axis of space.
-    named = (wanted.axes or axes).upper()
-    if len(named) != len(sizes) or "?" in named or key == "element_size_um":
-        named = _presumed_axes(shape, len(sizes), wanted)
-    rows = zip(named, sizes, units, strict=False)
-    stated = {axis: (size, unit) for axis, size, unit in rows if axis in "ZYX"}
+    size_axes = (wanted.axes or axes).upper()
+    if len(size_axes) != len(sizes) or "?" in size_axes or key == "element_size_um":
+        size_axes = _presumed_axes(shape, len(sizes), wanted)
+    per_axis = zip(size_axes, sizes, units, strict=False)
+    stated = {axis: (size, unit) for axis, size, unit in per_axis if axis in "ZYX"}
     spacing, unit = lengths.in_one_unit(stated)
     return Image(
         name,
@@ -43,7 +43,7 @@ def image_of(
         axes,
         "array",
         spacing=spacing,
-        origin=_origin(attributes, named, stated, spacing),
+        origin=_origin(attributes, size_axes, stated, spacing),
         unit=unit,
         customary_unit=microscopes_unit(spacing, unit),
         chunked=True,
@@ -52,7 +52,7 @@ def image_of(
 
 
 def output_axes(like: Image) -> str:
-    """An array's mask has the array's own order of axes. Any other has x last."""
+    """Choose the order of an output's axes: a plain array's own, and otherwise with x last."""
     return like.stored_axes if like.kind == "array" else like.spatial_axes
 
 
@@ -73,6 +73,7 @@ def describing(like: Image, axes: str) -> dict[str, Any]:
 
 
 def _presumed_axes(shape: tuple[int, ...], count: int, wanted: Wanted) -> str:
+    """Guess which axes a list of `count` sizes is for, when the attributes do not name them."""
     if count <= 3:
         return "ZYX"[3 - count :]
     has_channels_last = count == len(shape) and shape[-1] == wanted.channels != shape[-4]
@@ -80,6 +81,7 @@ def _presumed_axes(shape: tuple[int, ...], count: int, wanted: Wanted) -> str:
 
 
 def _axis_names(attributes: Mapping[str, Any]) -> list[str]:
+    """Read the names of the axes from ilastik's `axistags`, or else from any of the usual lists."""
     with suppress(LookupError, TypeError, ValueError):
         return [axis["key"] for axis in json.loads(attributes["axistags"])["axes"]]
     transform = _mapping(attributes.get("transform"))
@@ -88,20 +90,29 @@ def _axis_names(attributes: Mapping[str, Any]) -> list[str]:
         transform.get("axes"),
     ):
         if isinstance(names, list | str) and any(names):
-            return [str(one).rstrip("^") for one in names]
+            return [str(name).rstrip("^") for name in names]
     return []
 
 
 def _spacing(attributes: Mapping[str, Any]) -> tuple[str, list[float], list[str | None]]:
-    """Which attribute gives the sizes, those, and their units. One with a unit goes first."""
+    """Find the pixel sizes, preferring an attribute that has a unit.
+
+    Returns:
+        The attribute's name, its sizes, and a unit or None for each. All are empty if there is
+        none.
+    """
     transform = _mapping(attributes.get("transform"))
-    viewers = attributes.get("pixelResolution")
-    viewers = viewers if isinstance(viewers, dict) else {"dimensions": viewers}
+    viewer_resolution = attributes.get("pixelResolution")
+    viewer_resolution = (
+        viewer_resolution
+        if isinstance(viewer_resolution, dict)
+        else {"dimensions": viewer_resolution}
+    )
     unit = attributes.get("units", attributes.get("unit"))
     conventions = [
         ("transform", transform.get("scale"), transform.get("units")),
         *((key, attributes.get(key), unit) for key in _SPACINGS),
-        ("pixelResolution", viewers.get("dimensions"), viewers.get("unit")),
+        ("pixelResolution", viewer_resolution.get("dimensions"), viewer_resolution.get("unit")),
         ("element_size_um", attributes.get("element_size_um"), "µm"),
     ]
     options = [
@@ -112,8 +123,8 @@ def _spacing(attributes: Mapping[str, Any]) -> tuple[str, list[float], list[str 
     return max(options, key=lambda option: any(option[2]), default=("", [], []))
 
 
-def _units(stated: Any, count: int) -> list[str | None]:
-    """From one unit for all sizes, or from a list that ends with the unit of x."""
+def _units(stated: object, count: int) -> list[str | None]:
+    """Give each of `count` sizes its unit, from one for all or from a list that ends with x's."""
     names = stated if isinstance(stated, list) else [stated]
     names = names * count if len(names) == 1 else [None] * count + names
     return list(map(lengths.unit_named, names[-count:]))
@@ -125,11 +136,13 @@ def _origin(
     stated: Mapping[str, tuple[float, str | None]],
     spacing: Mapping[str, float],
 ) -> dict[str, float]:
-    """COSEM places the centre of the first pixel, and an `offset` its outer corner."""
+    """Return the centre of the first pixel, in the unit of `spacing`.
+
+    COSEM's `translate` gives that centre, whereas an `offset` gives the pixel's outer corner.
+    """
     centre = _numbers(_mapping(attributes.get("transform")).get("translate"))
-    starts = dict(
-        zip(axes[::-1], (centre or _numbers(attributes.get("offset")))[::-1], strict=False)
-    )
+    position = centre or _numbers(attributes.get("offset"))
+    starts = dict(zip(axes[::-1], position[::-1], strict=False))
     if not (starts or "resolution" in attributes):
         return {}
     half = 0 if centre else 0.5
@@ -139,10 +152,12 @@ def _origin(
     }
 
 
-def _mapping(value: Any) -> dict[str, Any]:
+def _mapping(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _numbers(values: Any) -> list[float]:
-    is_numbers = isinstance(values, list) and all(isinstance(v, int | float) for v in values)
-    return list(map(float, values)) if is_numbers else []
+def _numbers(values: object) -> list[float]:
+    """Return a list of numbers as floats, and an empty list for anything else."""
+    if isinstance(values, list) and all(isinstance(value, int | float) for value in values):
+        return list(map(float, values))
+    return []

@@ -1,11 +1,19 @@
-"""Deciding what each axis of a file is, and asking where that cannot be known."""
+"""Deciding what each axis of a file is, and asking the user where that cannot be known.
+
+Axes are a string with a letter for each: Z, Y and X for space, C for channels, T for time, ? where
+the file does not say, and - for an axis of length 1 that is left out. For example, a `(1, 3, 512,
+512)` array starts as "????", and for a 2-D model of 3 channels `resolve` makes it "-CYX".
+
+`Wanted` and `Reading` carry what the model and the user say of a file to every reader.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg._utils import lengths
 from jaxseg.errors import JaxsegError, notice
@@ -16,14 +24,14 @@ _LETTERS = {"x": "X", "y": "Y", "z": "Z", "t": "T", "time": "T", "c": "C", "chan
 
 @dataclass(frozen=True)
 class Reading:
-    """The user's word on what files hold.
+    """The user's options for reading files, such as `--series` and `--level`.
 
     Attributes:
         series: Which of a file's images: its number in the listing, or its name, or "all".
         level: Which level of a pyramid is the image. 0 is the finest.
         nodata: The value of pixels that hold no data, or "none" to ignore what files declare.
         spacing: The size of a pixel of the finest level, as `(z, y, x)`, `(y, x)` or one for all.
-        unit: That of `spacing`, if the user gave one.
+        unit: The unit of `spacing`, if the user gave one.
     """
 
     series: str | None = None
@@ -35,14 +43,15 @@ class Reading:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the reader knows that the file may not say.
+    """What the caller expects of a file, which settles what the file itself does not say.
 
     Attributes:
-        spatial_dims: The model's.
-        channels: How many the file should hold.
-        axes: The user's word on the axes, such as "ZYX".
+        spatial_dims: 2 or 3, as the model has.
+        channels: How many channels the file should hold.
+        axes: The axes as the user named them, such as "ZYX".
         slices: The model is known to go through volumes slice by slice.
         stored: The model's source reads stored values, and not what a viewer would show.
+        reading: The user's other options.
     """
 
     spatial_dims: int = 2
@@ -58,8 +67,13 @@ class Wanted:
         return self.spatial_dims == 3 and "Z" not in (self.axes or "").upper()
 
 
-def parse_spacing(text: Any, option: str) -> tuple[tuple[float, ...] | None, str | None]:
-    """A `Reading`'s spacing and unit, from text or from numbers."""
+def parse_spacing(
+    text: ArrayLike | None, option: str
+) -> tuple[tuple[float, ...] | None, str | None]:
+    """Parse a spacing, as text or numbers, into a `Reading`'s `spacing` and `unit`.
+
+    `option` is what an error calls it.
+    """
     if text is None:
         return None, None
     with suppress(ValueError):
@@ -70,31 +84,47 @@ def parse_spacing(text: Any, option: str) -> tuple[tuple[float, ...] | None, str
 
 
 def letters_of(names: Sequence[object], rank: int) -> str:
-    """From the names that a file gives its axes. Unless Y and X are among them, none counts."""
+    """Turn the names that a file gives its axes into letters.
+
+    Without Y and X, all of them are ?.
+    """
     axes = "".join(_LETTERS.get(str(name).lower(), "?") for name in names)
     return axes if len(axes) == rank and {"Y", "X"} <= set(axes) else "?" * rank
 
 
 def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_array: bool) -> str:
-    """Replace each ? or T among a file's axes with Z, Y, X, C, or - for one that is left out."""
+    """Replace each ? or T among a file's axes with Z, Y, X, C, or - for one that is left out.
+
+    Args:
+        name: What errors call the file.
+        shape: Its shape as stored.
+        axes: The letters that the file itself gives.
+        wanted: What the model takes. Its `axes` overrule the file's.
+        is_array: It is a bare array, not a picture, so several planes are not presumed to be
+            slices.
+    """
     if wanted.axes:
-        return _given(name, shape, wanted.axes.upper())
+        return _from_user_axes(name, shape, wanted.axes.upper())
     letters = list(_without_time(name, shape, axes, wanted))
 
-    def kept() -> list[int]:
+    def remaining() -> list[int]:
         return [i for i, letter in enumerate(letters) if letter != "-"]
 
     # A batch, time or channel axis of length 1 says nothing.
     has_channels = wanted.channels > 1 and shape[-1:] == (wanted.channels,) and axes[-1] in "?C"
     for i, size in enumerate(shape):
-        if size == 1 and letters[i] == "?" and len(kept()) > wanted.spatial_dims + has_channels:
+        if (
+            size == 1
+            and letters[i] == "?"
+            and len(remaining()) > wanted.spatial_dims + has_channels
+        ):
             letters[i] = "-"
-    unknown = [i for i in kept() if letters[i] == "?"]
-    if "C" not in letters and unknown and len(kept()) > wanted.spatial_dims:
-        channel = _channel_axis(name, shape, unknown, len(kept()), wanted, is_array)
+    unknown = [i for i in remaining() if letters[i] == "?"]
+    if "C" not in letters and unknown and len(remaining()) > wanted.spatial_dims:
+        channel = _channel_axis(name, shape, unknown, len(remaining()), wanted, is_array)
         if channel is not None:
             letters[channel] = "C"
-    spatial = [i for i in kept() if letters[i] != "C"]
+    spatial = [i for i in remaining() if letters[i] != "C"]
     if len(spatial) not in (2, 3) or letters.count("C") > 1:
         raise JaxsegError(
             f"{name} has the shape {shape}, which is not one image or volume with channels. "
@@ -107,7 +137,7 @@ def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_arr
 
 
 def _without_time(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted) -> str:
-    """A 2-D model goes through the frames of a time-lapse as it would through slices."""
+    """Drop a time axis of length 1, or turn a time-lapse's frames into slices for a 2-D model."""
     if "T" not in axes:
         return axes
     count = shape[axes.index("T")]
@@ -156,7 +186,8 @@ def _channel_axis(
     )
 
 
-def _given(name: str, shape: tuple[int, ...], axes: str) -> str:
+def _from_user_axes(name: str, shape: tuple[int, ...], axes: str) -> str:
+    """Check `--axes` against the shape. It may leave out the axes of length 1."""
     if "".join(sorted(axes)) not in ("XY", "CXY", "XYZ", "CXYZ"):
         raise JaxsegError(
             f"Cannot read --axes {axes!r}. Use Y and X, and Z or C if the file has them, "

@@ -1,4 +1,7 @@
-"""Paths that lead into a file or a store, such as `cells.h5/raw`, and the arrays within a store."""
+"""Paths that lead into a file or a store, such as `cells.h5/raw`, and the arrays within a store.
+
+A store is a Zarr or N5 folder, whose subfolders are groups and arrays.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +13,10 @@ _DEEPEST = 12  # Levels of groups. A link could lead round in a circle.
 
 
 def split_path(path: Path) -> tuple[Path, str]:
-    """The HDF5 file or N5 store that a path leads into, and the rest. Or the path, and nothing."""
+    """Split `cells.h5/raw` into the HDF5 file or N5 store, and the path inside it.
+
+    Any other path is returned whole, with an empty string.
+    """
     for parent in path.parents:
         end = parent.suffix.lower()
         is_file = end in HDF5_SUFFIXES and not parent.is_dir()
@@ -33,4 +39,5 @@ def walk(group: Path, is_image: Callable[[Path], bool], depth: int = _DEEPEST) -
 
 
 def inner_path(folder: Path, store: Path) -> str:
+    """Return a folder's path within its store, which is empty for the store itself."""
     return "" if folder == store else folder.relative_to(store).as_posix()

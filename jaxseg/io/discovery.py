@@ -1,4 +1,8 @@
-"""Finding the images among what the user named, and in the folders that they named."""
+"""Finding the images among the files and folders that the user named.
+
+One image is a `Case`, which need not be one file: a folder of DICOM slices is one case, and so are
+nnU-Net's `liver_0000.nii.gz` and `liver_0001.nii.gz`, which hold a channel each.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,6 +26,8 @@ class Case:
     """One image: a file, a store, a folder of slices, or one file for each channel.
 
     Attributes:
+        name: The stem from which its outputs are named.
+        files: Its one path, or its channels' files in order.
         numbered: Its files end in _0000, _0001...
         inner: The path that leads to it within an HDF5 file or a store.
         series: Which of its file's images it is, if no such path leads to it.
@@ -68,6 +74,7 @@ class Case:
         return cases
 
     def open(self, wanted: Wanted) -> Image:
+        """Read the image's header. Numbered files are joined as channels."""
         if self.series:
             wanted = replace(wanted, reading=replace(wanted.reading, series=self.series))
         if not self.numbered:
@@ -79,8 +86,8 @@ class Case:
                     f"{printable(self.name)} has no file for channel {number}: "
                     f"{printable(self.name)}_{number:04}{formats.suffix(file)} is missing."
                 )
-        each = wanted if len(self.files) == 1 else replace(wanted, channels=1)
-        image = formats.stack_channels([formats.open_image(file, each) for file in self.files])
+        per_file = wanted if len(self.files) == 1 else replace(wanted, channels=1)
+        image = formats.stack_channels([formats.open_image(file, per_file) for file in self.files])
         if image.kind == "medical":
             if image.channels != wanted.channels:
                 raise JaxsegError(
@@ -110,16 +117,19 @@ class Case:
 def find_cases(
     inputs: Iterable[Path], channel_files: bool = False, stacks_slices: bool = False
 ) -> list[Case]:
-    """The images among files and folders, in order, each once. Subfolders are not searched.
+    """List the images among files and folders, in order, each once.
 
-    With `stacks_slices`, a folder of numbered pictures is one volume.
+    Args:
+        inputs: Files, and folders to look in. Subfolders are not searched.
+        channel_files: Files that end in _0000, _0001... are the channels of one image.
+        stacks_slices: A folder of numbered pictures is one volume.
     """
     paths = []
     for path in inputs:
-        paths += _inside(path, stacks_slices) if is_folder(path, stacks_slices) else [path]
+        paths += _images_in(path, stacks_slices) if is_folder(path, stacks_slices) else [path]
     cases = [Case.at(path) for path in paths]
     if channel_files:
-        cases = list(_grouped(cases))
+        cases = list(_with_channels_grouped(cases))
     unique: dict[object, Case] = {}
     for case in cases:
         # Any of a DICOM slide's files stands for all of them.
@@ -158,14 +168,15 @@ def _is_image(path: Path, stacks_slices: bool) -> bool:
     return not dicom.is_beside_scans(path) if is_dicom(path) else bool(formats.suffix(path))
 
 
-def _inside(folder: Path, stacks_slices: bool) -> list[Path]:
+def _images_in(folder: Path, stacks_slices: bool) -> list[Path]:
+    """List a folder's images, with a notice of the other files."""
     paths = _visible(folder)
     slides = [path for path in paths if formats.format_of(path) == "slide"]
-    parts = {part for path in slides for part in slide.source_files(path)[1:]}
+    slide_parts = {part for path in slides for part in slide.source_files(path)[1:]}
     images: list[Path] = []
     others: list[Path] = []
     for path in paths:
-        if path in parts:
+        if path in slide_parts:
             continue
         if _is_image(path, stacks_slices):
             images.append(path)
@@ -179,8 +190,8 @@ def _inside(folder: Path, stacks_slices: bool) -> list[Path]:
     return images
 
 
-def _grouped(cases: list[Case]) -> Iterator[Case]:
-    """Any one channel's file stands for its whole case."""
+def _with_channels_grouped(cases: list[Case]) -> Iterator[Case]:
+    """Replace each case that is one channel's file with the case of all its channels."""
     listings: dict[Path, dict[tuple[str, str], list[Path]]] = {}
     for case in cases:
         path = case.files[0]
@@ -189,8 +200,15 @@ def _grouped(cases: list[Case]) -> Iterator[Case]:
             yield case
             continue
         if path.parent not in listings:
-            listing = listings[path.parent] = {}
-            for other in sorted(path.parent.iterdir()):
-                if found := _CHANNEL.fullmatch(formats.stem(other)):
-                    listing.setdefault((found[1], formats.suffix(other)), []).append(other)
-        yield Case(match[1], tuple(listings[path.parent][match[1], formats.suffix(path)]), True)
+            listings[path.parent] = _channel_files(path.parent)
+        files = listings[path.parent][match[1], formats.suffix(path)]
+        yield Case(match[1], tuple(files), numbered=True)
+
+
+def _channel_files(folder: Path) -> dict[tuple[str, str], list[Path]]:
+    """Group a folder's numbered files by their case's name and their suffix."""
+    groups: dict[tuple[str, str], list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if match := _CHANNEL.fullmatch(formats.stem(path)):
+            groups.setdefault((match[1], formats.suffix(path)), []).append(path)
+    return groups

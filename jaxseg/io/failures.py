@@ -22,6 +22,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def damaged(name: str, why: str) -> JaxsegError:
+    """Build the error for a file that is broken. `why` is the symptom."""
     return JaxsegError(
         f"Cannot read {name}: it is truncated or damaged, or is not what its name says "
         f"({printable(why[:160].rstrip('. '))}). Copy or export it again."
@@ -29,7 +30,7 @@ def damaged(name: str, why: str) -> JaxsegError:
 
 
 def missing_codec(name: str, codec: str, remedy: str = "") -> JaxsegError:
-    """For a sound file that nothing here can decode."""
+    """Build the error for a sound file that no installed library can decode."""
     return JaxsegError(
         f"{name} is stored with the codec {printable(codec)}, which is missing here. "
         + (remedy or "Save it again with gzip, or without compression.")

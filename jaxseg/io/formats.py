@@ -1,15 +1,16 @@
-"""Choosing a reader or a writer by a file's name.
+"""Opening and writing images, by choosing a module of `filetypes/` from the file's name.
 
-A format is a module with `read(path, name, wanted) -> Image`. If its files may hold several images,
-it has `entries(path, name, wanted) -> list[Entry]` instead. If masks are written in it, it also has
-`write(path, pixels, like)`.
+Such a module has `read(path, name, wanted) -> Image`, where `name` is what messages call the file.
+If its files may hold several images, it has `entries(path, name, wanted) -> list[Entry]` instead.
+If masks are written in its format, it also has `write(path, pixels, like)`, where `like` is the
+image whose geometry the output gets.
 """
 
 import os
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from jaxseg.io.failures import reading
 from jaxseg.io.filetypes import dicom
 from jaxseg.io.image import DICOM_SUFFIXES, Image, is_dicom
 
-# Suffix: the format, and the suffix that its masks get.
+# For each suffix: the format, and the suffix that its masks get.
 _FORMATS = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp"), ("picture", ".png")),
     **{end: ("tiff", end) for end in (".ome.tif", ".ome.tiff", ".tif", ".tiff")},
@@ -128,7 +129,11 @@ def entries(path: Path, wanted: Wanted) -> list[series.Entry]:
 
 
 def open_image(path: str | os.PathLike[str], wanted: Wanted) -> Image:
-    """Read the header of the one image at `path`, or of the one that `wanted` picks."""
+    """Read the header of the one image at `path`, or of the one that `wanted` picks.
+
+    Returns:
+        The image with its axes settled. Its pixels are read when they are asked for.
+    """
     path = Path(path)
     name = printable(path)
     images = entries(path, wanted)
@@ -144,14 +149,16 @@ def stack_channels(images: list[Image]) -> Image:
     """One image whose channels are those of several files. Its geometry is the first one's."""
     first = images[0]
     for other in (image.in_unit(first.unit) for image in images[1:]):
-        ours, theirs = ([image.spacing.get(a, 1) for a in "XYZ"] for image in (first, other))
-        if other.shape != first.shape or not np.allclose(ours, theirs, rtol=1e-4, atol=0):
+        first_spacing = [first.spacing.get(axis, 1) for axis in "XYZ"]
+        other_spacing = [other.spacing.get(axis, 1) for axis in "XYZ"]
+        is_same_spacing = np.allclose(first_spacing, other_spacing, rtol=1e-4, atol=0)
+        if other.shape != first.shape or not is_same_spacing:
             raise JaxsegError(
                 f"{other.name} ({format_shape(other.shape)}) is not on the same grid as "
                 f"{first.name} ({format_shape(first.shape)}). The channels of a case need one "
                 "size and one spacing."
             )
-        directions = [i.affine[:3, :3] for i in (first, other) if i.affine is not None]
+        directions = [image.affine[:3, :3] for image in (first, other) if image.affine is not None]
         if len(directions) == 2 and not np.allclose(
             directions[0], directions[1], rtol=1e-2, atol=1e-2
         ):
@@ -160,37 +167,39 @@ def stack_channels(images: list[Image]) -> Image:
             )
     if len(images) == 1:
         return first
-    own = first.stored_axes
+    stored_axes = first.stored_axes
 
     def read(box: tuple[slice, ...]) -> np.ndarray:
-        wanted = tuple(box[own.index(axis)] for axis in first.spatial_axes)
-        return first.as_stored(np.concatenate([image.read(wanted) for image in images], -1))
+        spatial_box = tuple(box[stored_axes.index(axis)] for axis in first.spatial_axes)
+        return first.as_stored(np.concatenate([image.read(spatial_box) for image in images], -1))
 
-    shape = [first.stored.shape[first.axes.index(axis)] for axis in own]
+    shape = [first.stored.shape[first.axes.index(axis)] for axis in stored_axes]
     stored = Lazy((*shape, sum(image.channels for image in images)), read)
     chunked = all(image.chunked for image in images)
     scaling = [pair for image in images for pair in image.scaling or [(1, 0)] * image.channels]
-    holed = [image for image in images if image.has_nodata]
+    with_nodata = [image for image in images if image.has_nodata]
 
     def valid(box: Box) -> np.ndarray:
-        return ~np.any([image.read_with_gaps(box)[1] for image in holed], 0)  # type: ignore[arg-type]
+        return ~np.any([image.read_with_gaps(box)[1] for image in with_nodata], 0)  # type: ignore[arg-type]
 
     return replace(
         first,
         stored=stored,
-        axes=own + "C",
+        axes=stored_axes + "C",
         colours=None,
         alpha=False,
         chunked=chunked,
         nodata=None,
-        valid=valid if holed else None,
+        valid=valid if with_nodata else None,
         scaling=tuple(scaling) if any(image.scaling for image in images) else (),
         is_cut_out=False,
         levels=(),
     )
 
 
-def read_mask(path: str | os.PathLike[str], spatial_dims: int, axes: str | None = None) -> Any:
+def read_mask(
+    path: str | os.PathLike[str], spatial_dims: int, axes: str | None = None
+) -> np.ndarray:
     """A mask as `((z,) y, x, channels)`, with palette indices and colours as they are stored."""
     return open_image(path, Wanted(spatial_dims, 1, axes, slices=True)).read(raw=True)
 
@@ -205,33 +214,43 @@ def write_image(
     scaling: tuple[tuple[float, float], ...] = (),
     dataset: str = "",
 ) -> list[Path]:
-    """Write `((z,) y, x, channels)` atomically, with the geometry of the image that it is of.
+    """Write an output atomically, with the geometry of the image that it was made from.
 
-    `nodata` and `scaling` are the output's own. `dataset` is its name within HDF5 or N5.
-    Returns the output's files: its own, and any that place it on a map.
+    Args:
+        path: Its suffix chooses the format.
+        pixels: `((z,) y, x, channels)`. They may be lazy if the format is one of `STREAMED`.
+        like: The image whose spacing, orientation and place the output gets.
+        overwrite: Whether to replace a file that exists.
+        nodata: The value that marks the output's own pixels without data.
+        scaling: The output's own scale and offset for each band.
+        dataset: Its name within an HDF5 file or an N5 store.
+
+    Returns:
+        The output's files: its own, and any sidecars that georeference it.
     """
     kind = output_format(path)
     if not (kind == "slices" and "slices" in like.header):
         check_output_name(path)
     header = like.header | ({"dataset": dataset} if dataset else {})
     like = replace(like, nodata=nodata, scaling=scaling, header=header)
-    is_map = kind in ("tiff", "picture")
-    like = like if is_map else like.with_ground_spacing()
+    can_be_raster = kind in ("tiff", "picture")
+    like = like if can_be_raster else like.with_ground_spacing()
     like = like if like.spacing else replace(like, unit=None)
     if scaling and kind != "tiff":
         notice("The output has the input's scale and offset, but only a TIFF would declare them.")
-    sidecars = like.place.sidecars(path) if like.place and is_map else {}
+    sidecars = like.place.sidecars(path) if like.place and can_be_raster else {}
     with atomic(path, overwrite=overwrite) as temporary:
         # Libraries tell formats by lower-case suffixes, and some stumble on other letters.
         plain = temporary.with_name("output" + suffix(path))
         module(kind).write(plain, pixels, like)
         plain.rename(temporary)
-        for beside, data in sidecars.items():
-            if not (beside.is_file() and beside.read_bytes() == data):
-                with atomic(beside, overwrite=overwrite) as other:
-                    other.write_bytes(data)
+        for sidecar, data in sidecars.items():
+            if not (sidecar.is_file() and sidecar.read_bytes() == data):
+                with atomic(sidecar, overwrite=overwrite) as temporary_sidecar:
+                    temporary_sidecar.write_bytes(data)
     return [path, *sidecars]
 
 
-def module(kind: str) -> Any:
+def module(kind: str) -> ModuleType:
+    """Import the module that reads and writes a format."""
     return import_module(f"jaxseg.io.filetypes.{kind}")

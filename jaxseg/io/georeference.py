@@ -1,11 +1,17 @@
-"""Where a map lies on the ground, and what else GDAL notes of a file, through rasterio."""
+"""Where a raster lies on the ground, and what else GDAL knows of a file, through rasterio.
+
+A raster is a geographic image, such as a GeoTIFF. Its `Place` is read from its own tags, or from
+"sidecar" files beside it: a world file (`.tfw`) with the six numbers of an affine transform, a
+`.prj` with the coordinate system, or GDAL's `.aux.xml`. A mask is given its image's place in the
+same way.
+"""
 
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
@@ -15,8 +21,16 @@ import numpy as np
 from jaxseg._utils.formatting import printable
 from jaxseg.errors import JaxsegError
 
-# A TIFF with none of these tags, and no files beside it, has nothing that GDAL would add.
+if TYPE_CHECKING:
+    from rasterio.control import GroundControlPoint
+    from rasterio.crs import CRS
+    from rasterio.io import DatasetReader
+    from rasterio.rpc import RPC
+
+# The TIFF tags that place a raster: ModelPixelScale, ModelTiepoint, ModelTransformation and RPCs.
 _PLACING_TAGS = {33550, 33922, 34264, 50844}
+# With GeoKeyDirectory and GDAL's metadata. A TIFF with none of these tags, and no sidecars, has
+# nothing that GDAL would add.
 _GDAL_TAGS = {*_PLACING_TAGS, 34735, 42112}
 _SIDECARS = (".wld", ".prj", ".aux.xml", ".msk", ".ovr")
 _CACHE_BYTES = 2**27
@@ -24,11 +38,12 @@ _CACHE_BYTES = 2**27
 
 @dataclass(frozen=True)
 class Place:
-    """A map's position.
+    """A raster's position on the ground.
 
     Attributes:
         matrix: From (column, row, 1), with 0 at the outer corner, to (x, y, 1), if it is known.
         crs: rasterio's coordinate system, of `matrix` or else of `control_points`.
+        control_points: Pixels with known coordinates, for a raster that has no matrix.
         polynomials: A satellite's rational polynomial coefficients.
         is_point: A value is that of its pixel's centre, and not of its area.
         has_world_file: The input had one, so its outputs get one.
@@ -36,9 +51,9 @@ class Place:
     """
 
     matrix: np.ndarray | None = None
-    crs: Any = None
-    control_points: Sequence[Any] = ()
-    polynomials: Any = None
+    crs: "CRS | None" = None
+    control_points: Sequence["GroundControlPoint"] = ()
+    polynomials: "RPC | None" = None
     is_point: bool = False
     has_world_file: bool = False
     projection: dict[str, bytes] = field(default_factory=dict)
@@ -74,7 +89,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Notes:
+class RasterMetadata:
     """What GDAL knows of a file beyond its pixels. `scaling` is empty if it changes no value."""
 
     place: Place | None = None
@@ -83,7 +98,7 @@ class Notes:
 
 
 @contextmanager
-def opened(path: Path, driver: str, mode: str = "r") -> Iterator[Any]:
+def opened(path: Path, driver: str, mode: str = "r") -> Iterator["DatasetReader"]:
     """A rasterio dataset. With the driver named, a file cannot pass for another format's."""
     import rasterio
 
@@ -95,7 +110,8 @@ def opened(path: Path, driver: str, mode: str = "r") -> Iterator[Any]:
         yield dataset
 
 
-def notes_of(dataset: Any) -> Notes:
+def metadata_of(dataset: "DatasetReader") -> RasterMetadata:
+    """Read the place, nodata value and scaling of an open dataset."""
     points, system = dataset.gcps
     has_matrix = not dataset.transform.is_identity
     place = Place(
@@ -107,32 +123,42 @@ def notes_of(dataset: Any) -> Notes:
     )
     is_placed = has_matrix or place.crs or points or place.polynomials
     scaling = tuple(zip(dataset.scales, dataset.offsets, strict=True))
-    return Notes(
+    return RasterMetadata(
         place if is_placed else None, dataset.nodata, () if set(scaling) == {(1, 0)} else scaling
     )
 
 
-def find(path: Path, driver: str, tags: Collection[int] = ()) -> Notes:
-    """The notes on a picture or a TIFF with these tags, from itself and the files beside it."""
+def find(path: Path, driver: str, tags: Collection[int] = ()) -> RasterMetadata:
+    """Read the metadata of a picture or a TIFF, from itself and its sidecars.
+
+    Args:
+        path: The file.
+        driver: GDAL's name for its format.
+        tags: The codes of a TIFF's tags. With no geographic ones and no sidecars, GDAL is not
+            loaded.
+    """
     world = _existing([*_world_names(path), _beside(path, ".wld")])
-    auxiliary = _gdal_notes(path)
+    auxiliary = _read_aux_xml(path)
     if not (world or auxiliary is not None or _GDAL_TAGS.intersection(tags)):
-        return Notes()
+        return RasterMetadata()
     with opened(path, driver) as dataset:
-        notes = notes_of(dataset)
-    place = notes.place
+        metadata = metadata_of(dataset)
+    place = metadata.place
     is_tagged = bool(_PLACING_TAGS.intersection(tags))
     if world and not is_tagged:
         place = replace(place or Place(), matrix=_read_world_file(world))
     if place is None or (is_tagged and place.crs):
-        return notes
+        return metadata
+    # The place comes partly from sidecars, so note what an output's sidecars must hold.
     projection = {}
     if prj := _existing([_beside(path, ".prj")]):
         projection[".prj"] = prj.read_bytes()
     if place.crs and auxiliary is not None:
         system = escape(place.crs.to_wkt())
         projection[".aux.xml"] = f"<PAMDataset><SRS>{system}</SRS></PAMDataset>\n".encode()
-    return replace(notes, place=replace(place, has_world_file=not is_tagged, projection=projection))
+    return replace(
+        metadata, place=replace(place, has_world_file=not is_tagged, projection=projection)
+    )
 
 
 def describe(path: Path, place: Place | None, scaling: Sequence[tuple[float, float]]) -> None:
@@ -157,7 +183,10 @@ def describe(path: Path, place: Place | None, scaling: Sequence[tuple[float, flo
 
 
 def optimise_for_cloud(path: Path, overviews: int) -> None:
-    """Make a GeoTIFF a COG. Its overviews take the nearest pixel, so that labels stay labels."""
+    """Rewrite a GeoTIFF as a cloud-optimised one (COG).
+
+    Its overviews take the nearest pixel, so that labels stay labels.
+    """
     import rasterio.shutil
 
     # The plain file is left for the caller's clean-up: on a full disk, removing it hides the cause.
@@ -180,34 +209,37 @@ def is_sidecar(path: Path) -> bool:
     return name.endswith((*_SIDECARS, ".tfw", ".tifw", ".tiffw", ".pgw", ".jgw", ".j2w"))
 
 
-def _transform(matrix: np.ndarray) -> Any:
+def _transform(matrix: np.ndarray) -> affine.Affine:
     return affine.Affine(*matrix[:2].ravel().tolist())
 
 
 def _read_world_file(path: Path) -> np.ndarray:
-    """GDAL would pass over one that it cannot read, and misread one with a byte order mark."""
+    """Parse a world file here: GDAL would ignore a bad one, and misread a byte order mark."""
     try:
         transform = affine.loadsw(path.read_text("utf-8-sig").replace(",", "."))
         return np.array(transform).reshape(3, 3)
     except ValueError:
         raise JaxsegError(
-            f"The world file {printable(path)} must hold six numbers. Mend it, or move it away."
+            f"The world file {printable(path)} must hold six numbers. Correct or remove it."
         ) from None
 
 
-def _gdal_notes(path: Path) -> ElementTree.Element | None:
-    """GDAL would pass over damaged notes, and the map would lose its place."""
-    notes = _beside(path, ".aux.xml")
+def _read_aux_xml(path: Path) -> ElementTree.Element | None:
+    """Parse the `.aux.xml`, if any.
+
+    GDAL would ignore a damaged one, and lose the raster's place.
+    """
+    sidecar = _beside(path, ".aux.xml")
     try:
-        return ElementTree.fromstring(notes.read_bytes()) if notes.is_file() else None
+        return ElementTree.fromstring(sidecar.read_bytes()) if sidecar.is_file() else None
     except ElementTree.ParseError as error:
         raise JaxsegError(
-            f"{printable(notes)} is not XML ({error}). Mend it, or move it away."
+            f"{printable(sidecar)} is not XML ({error}). Correct or remove it."
         ) from None
 
 
 def _world_names(path: Path) -> list[Path]:
-    """`a.tif` has `a.tfw` or `a.tifw`."""
+    """Name the world files that a raster may have: for `a.tif`, `a.tfw` and `a.tifw`."""
     end = path.suffix.lower()
     return [path.with_suffix(f"{end[:2]}{end[-1]}w"), path.with_suffix(f"{end}w")]
 
@@ -217,5 +249,8 @@ def _beside(path: Path, end: str) -> Path:
 
 
 def _existing(paths: list[Path]) -> Path | None:
-    both = (one for path in paths for one in (path, path.with_suffix(path.suffix.upper())))
-    return next((path for path in both if path.is_file()), None)
+    """Return the first of these files that exists, with its suffix in lower or upper case."""
+    candidates = (
+        variant for path in paths for variant in (path, path.with_suffix(path.suffix.upper()))
+    )
+    return next((path for path in candidates if path.is_file()), None)

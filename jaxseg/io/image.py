@@ -1,4 +1,9 @@
-"""An image whose header has been read, and whose pixels are read when asked for."""
+"""An image whose header has been read, and whose pixels are read when asked for.
+
+Each reader in `filetypes/` builds an `Image` that describes the file as it is stored. `settled`
+then applies what the model and the user want, and names every axis. After that, `read` gives any
+box of pixels in one layout, whatever the format.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg._utils import lengths
 from jaxseg._utils.formatting import format_shape
@@ -30,9 +36,11 @@ class Image:
     Attributes:
         name: What messages call it.
         stored: The array as the file lays it out.
+        dtype: The type of the stored values.
         axes: A letter for each stored axis: Z, Y, X or C, and - for an axis of length 1 that is
             left out. Until it is `settled`, also T for time, and ? if the file does not say.
-        kind: Medical values are never scaled by their type, and arrays have no colour model.
+        kind: What sort of file it is. Medical values are never scaled by their type, and arrays
+            have no colour model.
         affine: From an (x, y, z) index to RAS, as in NIfTI.
         spacing: The size of a pixel along X, Y and Z, where the file gives it.
         origin: The centre of the first pixel along each axis, in formats that have no affine.
@@ -42,10 +50,11 @@ class Image:
         colours: Turns stored values, such as palette indices or ink, into grey or RGB.
         chunked: A box costs only its own size to read.
         header: What the format's writer needs to give a mask the same geometry.
-        place: Where a map lies on the ground.
+        place: Where a raster lies on the ground.
         nodata: The value of pixels that hold no data. It may be NaN.
-        scaling: The scale and the offset that a map declares for each band. They are not applied.
-        valid: Gives, for a spatial box, what is not zero where pixels hold data.
+        scaling: The scale and the offset that a raster declares for each band. They are not
+            applied.
+        valid: Reads the file's own mask for a spatial box. It is 0 where there is no data.
         is_cut_out: Pixels that are wholly transparent hold no data.
         levels: The coarser levels of a pyramid, finest first.
         is_time_lapse: Its Z is time.
@@ -138,29 +147,37 @@ class Image:
 
     def in_unit(self, unit: str | None) -> "Image":
         """The same geometry in another unit. If either unit is unknown, nothing changes."""
-        own = self.unit
-        if own is None or unit is None or own == unit:
+        old_unit = self.unit
+        if old_unit is None or unit is None or old_unit == unit:
             return self
-        factor = lengths.convert(1, own, unit)
+        factor = lengths.convert(1, old_unit, unit)
+        affine = self.affine
+        if affine is not None:
+            affine = affine * [[factor], [factor], [factor], [1]]
         return replace(
             self,
-            affine=None
-            if self.affine is None
-            else self.affine * [[factor], [factor], [factor], [1]],
-            spacing={axis: lengths.convert(size, own, unit) for axis, size in self.spacing.items()},
-            origin={axis: lengths.convert(at, own, unit) for axis, at in self.origin.items()},
+            affine=affine,
+            spacing={
+                axis: lengths.convert(size, old_unit, unit) for axis, size in self.spacing.items()
+            },
+            origin={
+                axis: lengths.convert(start, old_unit, unit) for axis, start in self.origin.items()
+            },
             unit=unit,
         )
 
     def with_ground_spacing(self) -> "Image":
-        """A map with the size of its pixels on the ground, if they are lengths and not angles."""
+        """Give a raster the size of its pixels on the ground, unless they are angles."""
         spacing = self.place.metres if self.place and not self.spacing else {}
         return replace(self, spacing=spacing, unit="m", customary_unit=None) if spacing else self
 
     def _with_spacing(
         self, sizes: tuple[float, ...], unit: str | None, finest: tuple[int, ...]
     ) -> "Image":
-        """`sizes` are for the `finest` level. Two sizes leave a volume's z as it is."""
+        """Replace the file's spacing with the user's. Two sizes leave a volume's z as it is.
+
+        `sizes` are for the pyramid's finest level, whose shape is `finest`.
+        """
         if len(sizes) > len(self.shape):
             raise JaxsegError(f"--input-spacing has {len(sizes)} sizes, but {self.name} is 2-D.")
         is_medical = self.kind == "medical"
@@ -168,36 +185,39 @@ class Image:
         if unit is None and not (is_medical or self.spacing):
             unit = "µm"
         # The header's other numbers keep their unit. One that has none is most likely in mm.
-        own = self.unit or (unit and ("mm" if is_medical else unit))
-        if unit and own:
-            sizes = tuple(lengths.convert(size, unit, own) for size in sizes)
+        header_unit = self.unit or (unit and ("mm" if is_medical else unit))
+        if unit and header_unit:
+            sizes = tuple(lengths.convert(size, unit, header_unit) for size in sizes)
         sizes = sizes * len(self.shape) if len(sizes) == 1 else sizes
-        rows = zip("XYZ", sizes[::-1], finest[::-1], self.shape[::-1], strict=False)
-        spacing = self.spacing | {axis: size * fine / count for axis, size, fine, count in rows}
+        per_axis = zip("XYZ", sizes[::-1], finest[::-1], self.shape[::-1], strict=False)
+        spacing = self.spacing | {axis: size * fine / count for axis, size, fine, count in per_axis}
         affine = self.affine
         if affine is not None:
             steps = zip("XYZ", np.linalg.norm(affine[:3, :3], axis=0), strict=True)
             affine = affine * [*(spacing.get(axis, step) / step for axis, step in steps), 1]
         customary = self.customary_unit
         if not (customary or self.unit or is_medical):
-            customary = microscopes_unit(spacing, own)
+            customary = microscopes_unit(spacing, header_unit)
         return replace(
             self,
             affine=affine,
             spacing=spacing,
-            unit=own,
+            unit=header_unit,
             customary_unit=customary,
             as_declared=self,
         )
 
     def reduced(self, stored: Pixels, valid: Callable[[Box], np.ndarray] | None) -> "Image":
-        """A coarser level, which covers the same extent. `valid` is its own mask, if it has one."""
+        """Build a coarser level of this image's pyramid, which covers the same extent.
+
+        `stored` is the level's pixels, and `valid` its own nodata mask, if it has one.
+        """
         sizes = zip(self.axes, self.stored.shape, stored.shape, strict=True)
         factors = {axis: fine / coarse for axis, fine, coarse in sizes}
         down = factors.get("Y", 1)
         across = factors.get("X", 1)
         if self.valid and valid is None:
-            valid = _thinned(self.valid, (down, across))
+            valid = _subsampled(self.valid, (down, across))
         return replace(
             self,
             stored=stored,
@@ -208,7 +228,7 @@ class Image:
         )
 
     def enlarged(self, shape: Sequence[int]) -> "Image":
-        """The geometry of the same extent in so many pixels, to write an output with."""
+        """Return the geometry of the same extent in `shape` pixels, for a larger output."""
         if tuple(shape) == self.shape:
             return self
         steps = dict(zip(self.spatial_axes, np.divide(self.shape, shape).tolist(), strict=True))
@@ -218,7 +238,12 @@ class Image:
         header = {**self.header, "to_old": to_old}
         if dots := header.get("resolution"):
             pairs = zip(dots["resolution"], "XY", strict=True)
-            header["resolution"] = dots | {"resolution": [n / d / steps[a] for (n, d), a in pairs]}
+            header["resolution"] = dots | {
+                "resolution": [
+                    numerator / denominator / steps[axis]
+                    for (numerator, denominator), axis in pairs
+                ]
+            }
         origin = {
             axis: start + self.spacing.get(axis, 1) * (steps.get(axis, 1) - 1) / 2
             for axis, start in self.origin.items()
@@ -239,9 +264,12 @@ class Image:
     def read_with_gaps(
         self, box: Box | None = None, *, raw: bool = False
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The same, and where they hold no data, if the image `has_nodata`. Those pixels are 0."""
-        pixels = self._samples(box)
-        gaps = self._gaps(pixels, box) if self.has_nodata else None
+        """Like `read`, but also return the nodata mask, or None if the image cannot have any.
+
+        The mask is true where there is no data, and those pixels are 0.
+        """
+        pixels = self.read_samples(box)
+        gaps = self._nodata_mask(pixels, box) if self.has_nodata else None
         if gaps is not None and gaps.any():
             pixels = np.where(gaps[..., None], pixels.dtype.type(0), pixels)
         if pixels.dtype.kind == "f" and not np.isfinite([pixels.min(), pixels.max()]).all():
@@ -253,39 +281,42 @@ class Image:
             pixels = pixels.astype(np.uint8) * np.uint8(1 if raw or self.colours else 255)
         return self.colours(pixels) if self.colours and not raw else pixels, gaps
 
-    def _gaps(self, pixels: np.ndarray, box: Box | None) -> np.ndarray:
+    def _nodata_mask(self, pixels: np.ndarray, box: Box | None) -> np.ndarray:
         gaps = np.zeros(pixels.shape[:-1], bool)
         if self.nodata is not None:
             bands = pixels[..., :-1] if self.alpha else pixels
-            found = _equal(bands, self.nodata)
-            # In one band, 0 or a byte's value is only a colour. Any other spoils the pixel.
-            gaps |= found.all(-1) if self.nodata == 0 or bands.itemsize == 1 else found.any(-1)
+            matches = _equals_nodata(bands, self.nodata)
+            # In just one band, 0 or a byte's value may be part of a colour, so every band must
+            # have it. Any other value in any band marks the whole pixel.
+            needs_all = self.nodata == 0 or bands.itemsize == 1
+            gaps |= matches.all(-1) if needs_all else matches.any(-1)
         if self.valid is not None:
             with reading(self.name):
                 gaps |= self.valid(box or whole_box(self.shape)) == 0
         return gaps | (pixels[..., -1] == 0) if self.is_cut_out else gaps
 
-    def _samples(self, box: Box | None) -> np.ndarray:
+    def read_samples(self, box: Box | None) -> np.ndarray:
+        """Read stored values as `(*spatial, channels)`, with no colours or nodata applied."""
         if box is None:
             self._check_size(self.shape, MAX_PIXELS)
             self._check_memory()
-        wanted = dict(zip(self.spatial_axes, box or (), strict=False))
+        spans = dict(zip(self.spatial_axes, box or (), strict=False))
         sizes = zip(self.axes, self.stored.shape, strict=True)
         with reading(self.name):
-            cuts = tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes)
-            pixels = np.asarray(self.stored[cuts])
-        if pixels.shape != tuple(cut.stop - cut.start for cut in cuts):
+            stored_box = tuple(spans.get(axis, slice(0, size)) for axis, size in sizes)
+            pixels = np.asarray(self.stored[stored_box])
+        if pixels.shape != tuple(span.stop - span.start for span in stored_box):
             raise damaged(self.name, "its pixels do not have the shape that its header gives")
-        kept = self.axes.replace("-", "")
+        axes = self.axes.replace("-", "")
         pixels = pixels.squeeze(tuple(i for i, axis in enumerate(self.axes) if axis == "-"))
-        if "C" not in kept:
+        if "C" not in axes:
             pixels = pixels[..., None]
-            kept = kept + "C"
-        pixels = pixels.transpose([kept.index(axis) for axis in self.spatial_axes + "C"])
+            axes = axes + "C"
+        pixels = pixels.transpose([axes.index(axis) for axis in self.spatial_axes + "C"])
         return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
     def as_stored(self, array: np.ndarray) -> np.ndarray:
-        """`(*spatial, channels)` with its spatial axes in this image's own order."""
+        """Transpose `(*spatial, channels)` so that its spatial axes are in the file's own order."""
         order = [self.spatial_axes.index(axis) for axis in self.stored_axes]
         return array.transpose(*order, len(order))
 
@@ -312,9 +343,10 @@ class Image:
 
 
 def microscopes_unit(spacing: dict[str, float], unit: str | None) -> str | None:
-    """The customary unit in formats that microscopes write: microns, unless it is some other scan.
+    """Choose the unit that users mean by a bare spacing, in formats that microscopes write.
 
-    A file that counts in millimetres or more, with pixels too coarse for a microscope, is one.
+    It is microns. But a file that counts in millimetres or more, with pixels too coarse for a
+    microscope, is some other kind of scan, and keeps its own unit.
     """
     if unit is None or not spacing:
         return None
@@ -322,7 +354,7 @@ def microscopes_unit(spacing: dict[str, float], unit: str | None) -> str | None:
     return unit if is_coarse and lengths.convert(1, unit, "mm") >= 1 else "µm"
 
 
-def _equal(pixels: np.ndarray, nodata: float) -> np.ndarray:
+def _equals_nodata(pixels: np.ndarray, nodata: float) -> np.ndarray:
     if math.isnan(nodata):
         return ~np.isfinite(pixels)
     if pixels.dtype.kind != "f":
@@ -334,26 +366,30 @@ def _equal(pixels: np.ndarray, nodata: float) -> np.ndarray:
         return near | (pixels == pixels.dtype.type(nodata)) | np.isnan(pixels)
 
 
-def _thinned(read: Callable[[Box], Any], factors: Sequence[float]) -> Callable[[Box], Any]:
-    """Read on a grid that is coarser by `factors`, from the pixel at the centre of each."""
+def _subsampled(
+    read: Callable[[Box], np.ndarray], factors: Sequence[float]
+) -> Callable[[Box], np.ndarray]:
+    """Wrap a reader so that it reads a grid coarser by `factors`, from each cell's centre."""
 
-    def thinned(box: Box) -> np.ndarray:
+    def read_coarse(box: Box) -> np.ndarray:
         pairs = zip(box, factors, strict=True)
-        at = [((np.arange(cut.start, cut.stop) + 0.5) * step).astype(int) for cut, step in pairs]
-        block = read(tuple(slice(int(one[0]), int(one[-1]) + 1) for one in at))
-        return block[np.ix_(*(one - one[0] for one in at))]
+        indices = [
+            ((np.arange(span.start, span.stop) + 0.5) * step).astype(int) for span, step in pairs
+        ]
+        fine = read(tuple(slice(int(index[0]), int(index[-1]) + 1) for index in indices))
+        return fine[np.ix_(*(index - index[0] for index in indices))]
 
-    return thinned
+    return read_coarse
 
 
-def from_array(array: Any, wanted: Wanted, name: str = "The image") -> Image:
+def from_array(array: ArrayLike, wanted: Wanted, name: str = "The image") -> Image:
     """An array in memory, as if it came from a file."""
     pixels = np.asarray(array)
     return Image(name, pixels, pixels.dtype, "?" * pixels.ndim, "array").settled(wanted)
 
 
 def is_dicom(path: Path) -> bool:
-    """By name or by content, since scanners give their files no suffix."""
+    """Tell a DICOM file by its name or its content, since scanners often give no suffix."""
     if path.name.lower().endswith(DICOM_SUFFIXES):
         return True
     if not path.is_file() or path.name.upper() == "DICOMDIR":

@@ -1,7 +1,6 @@
 """The EXIF and TIFF orientation tag, which says how a viewer turns a picture."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,9 @@ def upright(pixels: np.ndarray, orientation: int, y: int = 0) -> np.ndarray:
     return np.flip(pixels, flips.get(orientation, ()))
 
 
-def turned(image: Image, orientation: Any) -> Image:
+def turned(image: Image, orientation: int | None) -> Image:
     """The image as a viewer would show it."""
-    if orientation not in range(2, 9):
+    if orientation is None or orientation not in range(2, 9):
         return image
     notice("Applying the EXIF rotation: the model sees the picture upright, and so is the mask.")
     stored = image.stored

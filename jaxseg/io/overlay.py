@@ -16,13 +16,14 @@ def overlay(image: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """
     if classes.ndim == image.ndim:
         count = classes.shape[-1]
-        classes = (
-            ((classes > 0) * np.arange(1, count + 1)).max(-1) if count > 1 else classes[..., 0]
-        )
+        if count > 1:  # Where masks overlap, the last one shows.
+            classes = ((classes > 0) * np.arange(1, count + 1)).max(-1)
+        else:
+            classes = classes[..., 0]
     if classes.ndim == 3:
-        best = np.count_nonzero(classes, axis=(1, 2)).argmax()
-        image = image[best]
-        classes = classes[best]
+        fullest = np.count_nonzero(classes, axis=(1, 2)).argmax()
+        image = image[fullest]
+        classes = classes[fullest]
     picture = _bytes(image[..., :3] if image.shape[-1] > 2 else image[..., :1].repeat(3, -1))
     edge = np.zeros(classes.shape, bool)
     width = 1 + max(classes.shape) // 1500
@@ -39,6 +40,7 @@ def overlay(image: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def _bytes(image: np.ndarray) -> np.ndarray:
+    """Return a copy in bytes, stretched between the 0.5th and 99.5th percentiles if it is not."""
     if image.dtype == np.uint8:
         return image.copy()
     low, high = np.percentile(image[:: 1 + len(image) // 512], (0.5, 99.5))

@@ -1,4 +1,8 @@
-"""Files that hold several images: listing them, and choosing among them."""
+"""Files that hold several images: listing them, and choosing among them.
+
+A reader lists a file's images as `Entry`s, and `--series` picks one by number or name. A slide's
+overview, label and thumbnail are "associated" images, and all the others are "scans".
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +25,7 @@ class Entry:
     """One of a file's images, before it is opened.
 
     Attributes:
+        open: Reads its header.
         names: What `--series` may call it, beside its number.
         description: Its line in a listing.
         inner: The path within the file that leads to this image alone, if there is one.
@@ -60,14 +65,17 @@ def with_associated(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def scans(entries: Sequence[Entry]) -> dict[int, Entry]:
-    """The images that count, by their numbers in the listing."""
+    """Return the entries that are not associated images, by their numbers in the listing."""
     if left_out := [entry.names[-1] for entry in entries if entry.is_associated]:
         notice(f"Leaving out a slide's {printable(abbreviate(left_out))}. --series can pick one.")
     return {number: entry for number, entry in enumerate(entries, 1) if not entry.is_associated}
 
 
 def choose(entries: Sequence[Entry], name: str, series: str | None, what: str = "images") -> Entry:
-    """The one that `series` names, or without that the only scan."""
+    """Pick the entry that `series` names, or else the only scan. Otherwise raise, with a listing.
+
+    `name` is what the error calls the file, and `what` its images.
+    """
     numbered = dict(enumerate(entries, 1))
     if series in (None, ALL):
         matches = list(scans(entries).values())
@@ -93,10 +101,10 @@ def at_position(image: Image, position: dict[int, int]) -> Image:
     stored = image.stored
 
     def read(box: Box) -> np.ndarray:
-        cuts = list(box)
+        spans = list(box)
         for axis, index in position.items():
-            cuts[axis] = slice(index, index + 1)
-        return stored[tuple(cuts)]
+            spans[axis] = slice(index, index + 1)
+        return stored[tuple(spans)]
 
     shape = tuple(1 if axis in position else size for axis, size in enumerate(stored.shape))
     return replace(

@@ -17,7 +17,7 @@ _DATA_FILE = re.compile(
 
 
 def source_files(case: Case) -> list[Path]:
-    """A store counts as one file."""
+    """List every file that a case is read from, with its sidecars. A store counts as one file."""
     spacing = [case.files[0].with_name(case.name + ".json")] if case.numbered else []
     paths = [source for path in case.files for source in _sources(path / case.inner)] + spacing
     return [path for path in paths if path.exists()]
@@ -38,16 +38,21 @@ def _sources(path: Path) -> list[Path]:
             from jaxseg.io.filetypes.gdal import mosaic_files
 
             return [
-                file for one in mosaic_files(path) for file in (one, *georeference.sidecars_of(one))
+                file
+                for part in mosaic_files(path)
+                for file in (part, *georeference.sidecars_of(part))
             ]
         if kind == "tiff":
             return [path, *georeference.sidecars_of(path), *_other_ome_files(path)]
-        is_map = kind in ("picture", "gdal")
-        return [path, *georeference.sidecars_of(path)] if is_map else [path]
+        has_sidecars = kind in ("picture", "gdal")
+        return [path, *georeference.sidecars_of(path)] if has_sidecars else [path]
 
 
 def _detached_pixels(header: Path) -> list[Path]:
-    """A header names one file, a list of them, or a pattern such as `slice%03d.raw 1 90 1`."""
+    """List the data files that a MetaImage or NRRD header names.
+
+    It names one file, a list of them, or a pattern such as `slice%03d.raw 1 90 1`.
+    """
     text = header.read_text("utf-8", "surrogateescape")
     if not (match := _DATA_FILE.search(text)):
         return []

@@ -60,19 +60,20 @@ def constrain(x: jax.Array) -> jax.Array:
 
     It is `jax.lax.with_sharding_constraint`, with `P("batch", "height", "width", None)` for images.
     """
-    # In a graph, which is run later, each op does this itself.
+    # A placeholder only records a graph. When that graph runs, each op annotates its own result.
     return x if isinstance(x, Placeholder) else annotate.constrain(x)
 
 
-def _filled(shape: Sequence[int], value: float, dtype: Any = np.float32) -> Any:
+def _filled(shape: Sequence[int], value: float, dtype: type = np.float32) -> jax.Array:
     return jax.device_put(np.full(shape, value, dtype))
 
 
 def _uniform(shape: Sequence[int], fan_in: int, rngs: nnx.Rngs | None) -> nnx.Param:
+    """Initialise a weight as PyTorch does. With no `rngs` it is zeros that take no memory."""
     if rngs is None:
         return nnx.Param(np.broadcast_to(np.float32(0), shape))
     bound = fan_in**-0.5
-    # Drawn flat, at a power of two, so that a model's many shapes share a few compilations.
+    # The draw is flat and a power of two long, so that a model's many shapes share a few programs.
     count = math.prod(shape)
     drawn = jax.random.uniform(rngs.params(), (max(2**16, 1 << count.bit_length()),), jnp.float32)
     flat = drawn if isinstance(drawn, jax.core.Tracer) else np.asarray(drawn)

@@ -1,8 +1,11 @@
 """The U-Net of Ronneberger, Fischer and Brox (2015), in 2-D and 3-D.
 
 It is written for the whole image, and says nothing of devices but `constrain`, which annotates an
-activation with the mesh's axes. From those annotations XLA's partitioner (GSPMD) gives each device
-its part of every convolution, and inserts the exchange of halos between neighbours.
+activation with the mesh's axes: `P("batch", "height", "width", None)` for an image. On
+accelerators,
+XLA's partitioner (GSPMD) then gives each device its shard of every convolution, and inserts the
+exchange of halos between neighbours. On CPU devices the layers exchange their own halos by default,
+which lets them use faster kernels. `jaxseg.halos` chooses between the two.
 """
 
 import math
@@ -150,10 +153,13 @@ class UNet(Model):
         up_widths: Sequence[int] | None = None,
     ) -> None:
         super().__init__(in_channels, classes, spatial_dims)
-        blocks = tuple(map(tuple, block_widths or [(w, w) for w in (*widths, *widths[-2::-1])]))
+        if not block_widths:
+            # The widths rise to the deepest level, and fall again in the same steps.
+            block_widths = [(width, width) for width in (*widths, *widths[-2::-1])]
+        blocks = tuple(map(tuple, block_widths))
         levels = len(blocks) // 2 + 1
-        skips = [pair[-1] for pair in blocks[: levels - 1]][::-1]
-        self.config = config = UNetConfig(
+        skips = [pair[-1] for pair in blocks[: levels - 1]][::-1]  # Their widths, deepest first.
+        config = UNetConfig(
             in_channels=in_channels,
             classes=classes,
             spatial_dims=spatial_dims,
@@ -166,6 +172,7 @@ class UNet(Model):
             block_widths=blocks,
             up_widths=tuple(up_widths or skips),
         )
+        self.config = config
 
         self.encoder = nnx.List[Any]()
         self.ups = nnx.List[Any]()
@@ -185,6 +192,7 @@ class UNet(Model):
         self.head = layers.Conv(channels, classes, 1, **shared)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # Replacing the head is the usual way to change the number of classes.
         if name == "head" and hasattr(self, "head") and isinstance(value, layers.Conv):
             self.classes = value.weight.shape[0]
         super().__setattr__(name, value)
@@ -205,14 +213,17 @@ class UNet(Model):
             else:
                 x = layers.resize(x, scale=2, align_corners=True)
             size = (skip if config.padding == "same" else x).shape[1:-1]
+            # The block's first conv reads both inputs, as if they were concatenated.
             x = block(layers.centre(skip, size), layers.centre(x, size))
         return layers.constrain(self.head(x))
 
     def architecture(self) -> str:
-        c = self.config
-        widths = "-".join(str(pair[1]) for pair in c.block_widths[: len(self.encoder)])
-        parts = f"{c.norm or 'no'} norm, {c.activation}, {c.down} down, {c.up} up"
-        return f"UNet, widths {widths}, {parts}, {c.padding} padding"
+        config = self.config
+        widths = "-".join(str(pair[1]) for pair in config.block_widths[: len(self.encoder)])
+        parts = (
+            f"{config.norm or 'no'} norm, {config.activation}, {config.down} down, {config.up} up"
+        )
+        return f"UNet, widths {widths}, {parts}, {config.padding} padding"
 
     def check_input(self, shape: Sequence[int], dtype: Any = "float32") -> None:
         super().check_input(shape, dtype)

@@ -1,4 +1,12 @@
-"""Attention in chunks of queries, so that the matrix of all pairs is never built."""
+"""Attention in chunks of queries, so that the matrix of all pairs is never built.
+
+`attend` is the arithmetic on one device. `attention` runs it on a feature map that is split over
+the mesh, `attend_from_tokens` on a ViT's class tokens, and `window_attention` in Swin's attention
+windows.
+
+A "term" changes the scores before the softmax. It is a bias to add if its "fill" is None, and
+otherwise a mask of the scores to replace with that fill.
+"""
 
 import itertools
 import math
@@ -7,6 +15,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.graph.locality import Local
 from jaxseg.ops.declare import op
 from jaxseg.ops.numerics import precision, widened
@@ -18,10 +27,10 @@ _CHUNK = 2**24
 
 
 def adjusted(scores: jax.Array, term: jax.Array, fill: float | None) -> jax.Array:
-    """With no `fill` the term is a bias. Otherwise it is a mask of the scores that become that."""
-    return (
-        scores + term if fill is None else jnp.where(term, jnp.asarray(fill, scores.dtype), scores)
-    )
+    """Apply one term to the scores: add it, or, given a `fill`, use it as a mask."""
+    if fill is None:
+        return scores + term
+    return jnp.where(term, jnp.asarray(fill, scores.dtype), scores)
 
 
 def attend(
@@ -38,26 +47,30 @@ def attend(
     Before the softmax, the scores are `adjusted` by each term with its fill.
     """
 
-    def rows(query: jax.Array, by_query: dict[int, jax.Array]) -> jax.Array:
+    def attend_chunk(query: jax.Array, query_terms: dict[int, jax.Array]) -> jax.Array:
         scores = widened(jnp.einsum("...qd,...kd->...qk", query, k, precision=precision())) * scale
         for number, (term, fill) in enumerate(zip(terms, fills, strict=True)):
-            scores = adjusted(scores, by_query.get(number, term), fill)
+            scores = adjusted(scores, query_terms.get(number, term), fill)
         weights = jax.nn.softmax(scores, axis=-1)
         return jnp.matmul(weights.astype(v.dtype), v, precision=precision())
 
     queries = q.shape[-2]
-    count = min(queries, -(-math.prod(q.shape[:-1]) * k.shape[-2] // _CHUNK))
-    if count == 1:
-        return rows(q, {})
+    score_count = math.prod(q.shape[:-1]) * k.shape[-2]
+    chunk_count = min(queries, ceil_div(score_count, _CHUNK))
+    if chunk_count == 1:
+        return attend_chunk(q, {})
 
-    def chunks(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -queries % count), (0, 0)])
-        return jnp.moveaxis(x.reshape(*x.shape[:-2], count, -1, x.shape[-1]), -3, 0)
+    def in_chunks(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -queries % chunk_count), (0, 0)])
+        return jnp.moveaxis(x.reshape(*x.shape[:-2], chunk_count, -1, x.shape[-1]), -3, 0)
 
-    by_query = {number: chunks(term) for number, term in enumerate(terms) if term.shape[-2] > 1}
+    # A term with a row for each query is cut into chunks too. The others are broadcast.
+    query_terms = {
+        number: in_chunks(term) for number, term in enumerate(terms) if term.shape[-2] > 1
+    }
     # The checkpoint keeps the backward pass from saving every chunk's scores.
-    step = jax.checkpoint(lambda pair: rows(*pair))
-    y = jnp.moveaxis(jax.lax.map(step, (chunks(q), by_query)), 0, -3)
+    step = jax.checkpoint(lambda pair: attend_chunk(*pair))
+    y = jnp.moveaxis(jax.lax.map(step, (in_chunks(q), query_terms)), 0, -3)
     return y.reshape(*y.shape[:-3], -1, y.shape[-1])[..., :queries, :]
 
 
@@ -71,9 +84,10 @@ def attend_by_heads(
     scale: float,
     fills: Sequence[float | None],
 ) -> jax.Array:
-    """`attend` on arrays of `(batch, ..., channels)`, whose channels are laid out head by head.
+    """Run `attend` on arrays of `(batch, ..., channels)`, whose channels are laid out head by head.
 
-    The keys and the values come in parts. A term is `(batch, heads, 1, keys)`.
+    The keys and the values are lists, such as a class token and a feature map, which are joined
+    into one sequence. A term is `(batch, heads, 1, keys)`.
     """
 
     def by_head(*parts: jax.Array) -> jax.Array:
@@ -94,9 +108,9 @@ def attend_from_tokens(
     scale: float,
     fills: Sequence[float | None],
 ) -> jax.Array:
-    """`attend_by_heads` for the few queries that ride beside a map, such as a class token.
+    """Like `attend_by_heads`, for the few queries that are kept beside a feature map: class tokens.
 
-    No map is flattened, so the keys and values stay split, and devices exchange only sums.
+    No feature map is flattened, so the keys and values stay split, and devices exchange only sums.
     """
 
     def by_head(x: jax.Array) -> jax.Array:
@@ -106,24 +120,24 @@ def attend_from_tokens(
         return tuple(range(3, x.ndim))
 
     ends = list(itertools.accumulate((math.prod(k.shape[1:-1]) for k in keys), initial=0))
-    parts = []  # Of the scores, each `(batch, heads, queries, *positions)`.
+    parts = []  # The scores for each array of keys, as `(batch, heads, queries, *positions)`.
     for k, (start, stop) in zip(keys, itertools.pairwise(ends), strict=True):
         scores = jnp.einsum("bqhd,b...hd->bhq...", by_head(q), by_head(k), precision=precision())
         scores = widened(scores) * scale
         for term, fill in zip(terms, fills, strict=True):
-            own = jnp.broadcast_to(term, (*term.shape[:3], ends[-1]))[..., start:stop]
-            scores = adjusted(scores, own.reshape(*term.shape[:3], *k.shape[1:-1]), fill)
+            term_part = jnp.broadcast_to(term, (*term.shape[:3], ends[-1]))[..., start:stop]
+            scores = adjusted(scores, term_part.reshape(*term.shape[:3], *k.shape[1:-1]), fill)
         parts.append(scores)
 
-    # One softmax over all the parts.
-    top = jax.lax.stop_gradient(jnp.stack([x.max(over_keys(x)) for x in parts]).max(0))
-    parts = [jnp.exp(x - jnp.expand_dims(top, over_keys(x))) for x in parts]
+    # One softmax covers all the parts, without joining them.
+    largest = jax.lax.stop_gradient(jnp.stack([x.max(over_keys(x)) for x in parts]).max(0))
+    parts = [jnp.exp(x - jnp.expand_dims(largest, over_keys(x))) for x in parts]
     total = jnp.stack([x.sum(over_keys(x)) for x in parts]).sum(0)
-    shares = [
+    weighted_sums = [
         jnp.einsum("bhq...,b...hd->bhqd", x, widened(by_head(v)), precision=precision())
         for x, v in zip(parts, values, strict=True)
     ]
-    y = jnp.stack(shares).sum(0) / total[..., None]
+    y = jnp.stack(weighted_sums).sum(0) / total[..., None]
     return y.swapaxes(1, 2).reshape(*q.shape[:-1], -1).astype(values[0].dtype)
 
 
@@ -143,14 +157,18 @@ def attention(
     scale: float,
     fills: tuple[float | None, ...] = (),
 ) -> jax.Array:
-    """`attend_by_heads` for each position of the map `q`. Every device gets the rest whole."""
+    """Run `attend_by_heads` with a query at each position of the feature map `q`.
+
+    The queries stay split over the mesh. Every device gets the keys, values and terms whole.
+    """
     # Otherwise XLA gathers earlier, and has every device compute all the keys and values.
-    keys, values = ([constrain(x) if x.ndim == q.ndim else x for x in xs] for xs in (keys, values))
+    keys = [constrain(x) if x.ndim == q.ndim else x for x in keys]
+    values = [constrain(x) if x.ndim == q.ndim else x for x in values]
     whole, structure = jax.tree.flatten((keys, values, terms))
 
-    def work(blocks: Sequence[jax.Array], *whole: jax.Array) -> jax.Array:
-        given = jax.tree.unflatten(structure, whole)
-        return attend_by_heads(blocks[0], *given, heads=heads, scale=scale, fills=fills)
+    def work(shards: Sequence[jax.Array], *whole: jax.Array) -> jax.Array:
+        operands = jax.tree.unflatten(structure, whole)
+        return attend_by_heads(shards[0], *operands, heads=heads, scale=scale, fills=fills)
 
     with jax.named_scope("attention"):
         return on_shards(work, q.shape[1:-1], [q], per_example=whole)
@@ -160,29 +178,35 @@ def attention(
 def window_attention(
     maps: Sequence[jax.Array], bias: jax.Array, *, scale: float, penalty: float
 ) -> jax.Array:
-    """Attention within each position, whose channels are laid out `(tokens, heads, depth)`.
+    """Swin's attention, on feature maps in which each position is one attention window.
 
-    `maps` are the queries, the keys, the values, and any number of truth values for each token. A
-    score loses `penalty` if its two tokens differ in one. `bias` is `(heads, tokens, tokens)`.
+    Args:
+        maps: The queries, keys and values, with channels laid out `(tokens, heads, depth)`. Any
+            further maps have a boolean for each token, which says on which side of a shifted
+            attention window's seam it lies.
+        bias: The relative position bias, as `(heads, tokens, tokens)`.
+        scale: The factor of the scores.
+        penalty: What a score loses if its two tokens lie on different sides of a seam.
     """
     heads, tokens, _ = bias.shape
     q, k, v, *sides = maps
-    code = jnp.zeros((*q.shape[:-1], tokens), jnp.int8)
+    # Tokens with the same number lie on the same side of every seam.
+    region = jnp.zeros((*q.shape[:-1], tokens), jnp.int8)
     for side in sides:
-        code = 2 * code + side
+        region = 2 * region + side
 
-    def work(blocks: Sequence[jax.Array], bias: jax.Array) -> jax.Array:
-        @jax.checkpoint  # So that the backward pass does not save every window's scores.
+    def work(shards: Sequence[jax.Array], bias: jax.Array) -> jax.Array:
+        @jax.checkpoint  # This keeps the backward pass from saving all the scores.
         def one_window(parts: Sequence[jax.Array]) -> jax.Array:
-            *qkv, code = parts
-            offset = bias - penalty * (code[:, None] != code) if sides else bias
+            *qkv, region = parts
+            offset = bias - penalty * (region[:, None] != region) if sides else bias
             q, k, v = (x.reshape(tokens, heads, -1).swapaxes(0, 1) for x in qkv)
             return attend(q, k, v, [offset], scale=scale, fills=[None]).swapaxes(0, 1).ravel()
 
-        count = math.prod(blocks[0].shape[:-1])
-        chunks = min(count, -(-count * bias.size // _CHUNK))
-        rows = [jnp.pad(x.reshape(count, -1), [(0, -count % chunks), (0, 0)]) for x in blocks]
+        count = math.prod(shards[0].shape[:-1])
+        chunks = min(count, ceil_div(count * bias.size, _CHUNK))
+        rows = [jnp.pad(x.reshape(count, -1), [(0, -count % chunks), (0, 0)]) for x in shards]
         y = jax.lax.map(one_window, rows, batch_size=len(rows[0]) // chunks)
-        return y[:count].reshape(blocks[2].shape)
+        return y[:count].reshape(shards[2].shape)
 
-    return on_shards(work, q.shape[1:-1], [q, k, v, code], [bias])
+    return on_shards(work, q.shape[1:-1], [q, k, v, region], [bias])

@@ -1,4 +1,8 @@
-"""Convolution and its transpose. Weights are in PyTorch's layout."""
+"""Convolution and its transpose, on any mesh. Weights are in PyTorch's layout.
+
+`conv` describes the layer, `ops.halo.route` chooses how it gets its halo, and each device then runs
+XLA's convolution (`ops.direct`) or a kernel from `ops.cpu`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -44,15 +48,24 @@ def conv(
     groups: int = 1,
     after: Activation | None = None,
 ) -> jax.Array:
-    """Convolve the concatenation of `parts` without building it, add `bias`, and apply `after`."""
+    """Convolve the concatenation of `parts` without building it.
+
+    Args:
+        parts: Feature maps of one spatial size, whose channels together are the input's.
+        weight: `(outputs, inputs / groups, *kernel size)`.
+        bias: One value for each output channel, or None.
+        stencil: The kernel's size, stride, dilation and padding.
+        groups: As in PyTorch.
+        after: An elementwise function to apply last, such as a fused ReLU.
+    """
     channels = sum(x.shape[-1] for x in parts)
     if channels != weight.shape[1] * groups:
         raise JaxsegError(f"A conv for {weight.shape[1] * groups} channels was given {channels}.")
-    stencil.output(parts[0].shape[1:-1])
+    stencil.output(parts[0].shape[1:-1])  # This raises if the input is too small.
     shape = (*parts[0].shape[:-1], channels)
     layer = Layer("conv", shape, stencil, groups=groups, outputs=len(weight))
     count_halo(layer, mesh_sizes(), likely_target())
-    # Each layer brings an activation of its own making, and yet alike ones are traced only once.
+    # Each layer has its own function object. `Alike` lets jit trace equivalent ones only once.
     return _conv(parts, weight, bias, layer=layer, after=Alike(after))
 
 
@@ -72,7 +85,7 @@ def _conv(
     kernel = jnp.moveaxis(weight, (0, 1), (-1, -2)).astype(dtype)
 
     def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-        # Narrowed after it is spread, so that its gradient is not summed in 16 bits.
+        # The bias is cast after it is broadcast, so that its gradient is not summed in 16 bits.
         y = y if bias is None else y + jnp.broadcast_to(widened(bias), y.shape).astype(dtype)
         return y if after.value is None else after.value(y)
 
@@ -87,7 +100,10 @@ def _routed(
     finish: cpu.Finish,
     target: Target,
 ) -> jax.Array:
-    """`finish(convolution, bias)`. `kernel` is `(*window, inputs, outputs)`."""
+    """Return `finish(convolution, bias)` by the best route.
+
+    `kernel` is `(*size, inputs, outputs)`.
+    """
 
     def on_device(
         maps: Sequence[jax.Array], stencil: Stencil, kernel: jax.Array, bias: jax.Array | None
@@ -105,19 +121,24 @@ def _routed(
 def _shifted(
     parts: Sequence[jax.Array], kernel: jax.Array, layer: Layer, target: Target
 ) -> jax.Array:
-    """Convolve with one slice of the kernel at a time, and move each result to where it belongs."""
+    """Convolve with one slice of the kernel at a time, shift each result into place, and add them.
+
+    A widely dilated kernel would need a halo that is much of the shard. A slice of it needs none.
+    """
     stencil = layer.stencil
     counts = shard_counts(len(layer.shape))
     axis = next(filter(is_widely_dilated, splits(layer.shape, stencil, counts))).axis
     extent = layer.shape[axis + 1]
     outputs = stencil.output(layer.shape[1:-1])[axis]
-    read = stencil.reads(Span(np.arange(outputs), 1), axis)
-    sources = np.where(read.inside(extent), read.rows, -1)[:, :: stencil.dilation[axis]]
+    span = stencil.reads(Span(np.arange(outputs), 1), axis)
+    sources = np.where(span.inside(extent), span.rows, -1)[:, :: stencil.dilation[axis]]
     size = tuple(1 if i == axis else taps for i, taps in enumerate(stencil.size))
-    flat = replace(layer, stencil=replace(stencil.padded(axis, 0, 0), size=size))
+    slice_layer = replace(layer, stencil=replace(stencil.padded(axis, 0, 0), size=size))
     terms = []
-    for piece, rows in zip(jnp.split(kernel, stencil.size[axis], axis), sources.T, strict=True):
-        y = _routed(parts, piece, None, flat, lambda y, bias: y, target)
+    for kernel_slice, rows in zip(
+        jnp.split(kernel, stencil.size[axis], axis), sources.T, strict=True
+    ):
+        y = _routed(parts, kernel_slice, None, slice_layer, lambda y, bias: y, target)
         terms.append(pick(y, axis + 1, rows))
     return reduce(jnp.add, terms)
 
@@ -130,13 +151,18 @@ def conv_transpose(
     output_padding: Sizes = 0,
     groups: int = 1,
 ) -> jax.Array:
-    """The transposed conv, as a plain conv with one output for each phase, then a pixel shuffle.
+    """Compute a transposed conv as a plain conv and a pixel shuffle.
+
+    With a stride of 2, even output rows read one half of the kernel and odd rows the other. Each
+    such "phase" is an ordinary convolution. So one conv computes all the phases as channels, and
+    the shuffle interleaves them.
 
     XLA's own form, by `lhs_dilation`, gathers for the weight's gradient, and on jax 0.10 has
-    wrong gradients on tiny maps.
+    wrong gradients on tiny feature maps.
     """
     dims = x.ndim - 2
     stride = stencil.stride
+    # Write out the dilation as zeros, pad the kernel to whole strides, and sort it by phase.
     taps = [ceil_div(reach, step) for reach, step in zip(stencil.reach, stride, strict=True)]
     spread = zip(taps, stride, stencil.reach, stencil.dilation, strict=True)
     zeros = [(0, count * step - reach, gap - 1) for count, step, reach, gap in spread]
@@ -150,15 +176,16 @@ def conv_transpose(
     if bias is not None:
         bias = jnp.tile(bias.reshape(groups, 1, outputs), (1, math.prod(stride), 1)).ravel()
 
+    # Pad the input so that the phases cover the output, and crop the rows that are left over.
     sides = []
     crops = []
     for axis, extra in enumerate(per_axis(output_padding, dims)):
-        first, cut = stencil.padding[axis]
+        first_padding, last_padding = stencil.padding[axis]
         step = stride[axis]
         extent = x.shape[axis + 1]
-        stop = (extent - 1) * step + stencil.reach[axis] - cut + extra
-        sides.append((taps[axis] - 1 - first // step, ceil_div(stop, step) - extent))
-        crops.append((-(first % step), -(-stop % step)))
+        stop = (extent - 1) * step + stencil.reach[axis] - last_padding + extra
+        sides.append((taps[axis] - 1 - first_padding // step, ceil_div(stop, step) - extent))
+        crops.append((-(first_padding % step), -(-stop % step)))
     plain = Stencil.of(dims, taps, padding=sides)
     y = conv([x], kernel.reshape(-1, inputs, *taps), bias, stencil=plain, groups=groups)
     return pad(depth_to_space(y, factors=stride, groups=groups), crops) if max(stride) > 1 else y

@@ -1,4 +1,8 @@
-"""XLA's own convolution, which on a GPU is cuDNN's."""
+"""The one call of XLA's own convolution, which on a GPU is cuDNN's.
+
+The input comes as `parts`, which stand for their concatenation along the channels. Each part is
+convolved with its piece of the kernel and the results are added, so that is never built.
+"""
 
 from collections.abc import Sequence
 
@@ -21,9 +25,10 @@ def pieces(parts: Sequence[jax.Array], kernel: jax.Array) -> list[tuple[jax.Arra
 def direct(
     parts: Sequence[jax.Array], kernel: jax.Array, stencil: Stencil, groups: int = 1
 ) -> jax.Array:
-    """`kernel` is `(*window, inputs, outputs)`."""
+    """Convolve the concatenation of `parts`. `kernel` is `(*size, inputs, outputs)`."""
     axes = "DHW"[-len(stencil.size) :]
     # XLA copies a shard to join its halo, and would hold the copies of all the parts at once.
+    # So each part is made to wait for the result of those before it.
     is_split = max(shard_counts(parts[0].ndim)[1:-1]) > 1
     in_turn = len(parts) > 2 and is_split and max(stencil.size) > 1
     total = None

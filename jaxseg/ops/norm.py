@@ -1,6 +1,12 @@
-"""Batch, instance and group norm. Statistics cover the whole input, on whatever mesh."""
+"""Batch, instance and group norm. Statistics cover the whole input, on whatever mesh.
+
+A norm is two ops, so that it can run in tiles: `moments` reduces over space, and `normalise`
+applies the result at each position. Their `stats` are one array, with the means of all the channels
+and then their variances along the last axis.
+"""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -24,12 +30,12 @@ def normalise(
 
 
 @cache
-def _normaliser(eps: float) -> Any:
+def _normaliser(eps: float) -> Callable[..., jax.Array]:
     def fn(x: jax.Array, stats: jax.Array, weight: Vector, bias: Vector) -> jax.Array:
         mean, variance = jnp.split(stats, 2, axis=-1)
         scale = jax.lax.rsqrt(variance + eps) * (1 if weight is None else weight)
-        # The mean's gradient goes by way of the shift, so that it needs no sum of its own over the
-        # map. With a third sum, XLA would store the cotangent rather than compute it again.
+        # The mean's gradient goes by way of the shift, so that it needs no sum of its own over
+        # space. With a third sum, XLA would store the output's gradient rather than recompute it.
         centre = jax.lax.stop_gradient(mean)
         shift = (centre - mean) * scale + (0 if bias is None else bias)
         return ((x - centre) * scale + shift).astype(x.dtype)
@@ -38,14 +44,15 @@ def _normaliser(eps: float) -> Any:
 
 
 def _pooled(
-    mean: jax.Array, variance: jax.Array, axis: int, weights: Any = 1
+    mean: jax.Array, variance: jax.Array, axis: int, weights: jax.Array | int = 1
 ) -> tuple[jax.Array, jax.Array]:
-    """The moments of some parts, taken together. `weights` are their sizes over the mean size."""
+    """Merge the moments of the parts along `axis`. `weights` are their sizes over the mean size."""
     overall = (weights * mean).mean(axis, keepdims=True)
     return overall, (weights * (variance + jnp.square(mean - overall))).mean(axis, keepdims=True)
 
 
 def _over_batch(stats: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+    """Merge the examples' statistics. `positions` has the size of each, if they differ."""
     mean, variance = jnp.split(stats, 2, axis=-1)
     if positions is None:
         return jnp.concatenate(_pooled(mean, variance, axis=0), axis=-1)
@@ -54,6 +61,7 @@ def _over_batch(stats: jax.Array, positions: jax.Array | None = None) -> jax.Arr
 
 
 def _over_groups(stats: jax.Array, groups: int) -> jax.Array:
+    """Give each channel the statistics of its whole group."""
     halves = stats.reshape(len(stats), 2, groups, -1)
     pooled = jnp.stack(_pooled(halves[:, 0], halves[:, 1], axis=-1), axis=1)
     return jnp.broadcast_to(pooled, halves.shape).reshape(stats.shape)
@@ -63,32 +71,38 @@ def batch_moments(x: jax.Array) -> jax.Array:
     """Each channel's mean and variance over the batch and space."""
     if math.prod(x.shape[:-1]) == 1:
         raise JaxsegError(
-            f"Batch norm in training needs more than one value a channel, but a map is {x.shape}. "
-            "Use a larger batch or input, or put the model in eval mode."
+            "Batch norm in training needs more than one value a channel, but its input is "
+            f"{x.shape}. Use a larger batch or input, or put the model in eval mode."
         )
     if keeps_row_tables(x):
         return apply(moments(x), _positions(x), fn=_over_batch)
     return apply(moments(x), fn=_over_batch)
 
 
-def batch_count(x: jax.Array) -> Any:
-    """How many values those are taken from."""
+def batch_count(x: jax.Array) -> jax.Array | int:
+    """Count the values behind each of `batch_moments`."""
     return apply(_positions(x), fn=jnp.sum) if keeps_row_tables(x) else math.prod(x.shape[:-1])
 
 
 def _positions(x: jax.Array) -> jax.Array:
-    """Each example's, counted in the graph, for a program that serves many sizes."""
+    """Count each example's positions in the graph, for a program that serves many sizes."""
     ones = pointwise([x], fn=lambda x: jnp.ones((*x.shape[:-1], 1), jnp.int32))
     return reduce_space(ones, axes=tuple(range(1, x.ndim - 1)), how="sum")
 
 
 def running_averages(
-    mean: jax.Array, variance: jax.Array, stats: jax.Array, count: Any, momentum: Any
+    mean: jax.Array,
+    variance: jax.Array,
+    stats: jax.Array,
+    count: jax.Array | int,
+    momentum: jax.Array | float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Update running statistics from moments of `count` values. As in PyTorch, it is unbiased."""
+    """Update running statistics from moments of `count` values.
 
+    As in PyTorch, the variance is unbiased.
+    """
     # The count and the momentum may be arrays, which an op must be given as arguments.
-    factors = {"count": count, "momentum": momentum}
+    factors: dict[str, Any] = {"count": count, "momentum": momentum}
     arrays = {name: value for name, value in factors.items() if hasattr(value, "shape")}
     numbers = {name: value for name, value in factors.items() if name not in arrays}
 
@@ -102,12 +116,18 @@ def running_averages(
 
 
 def _running_average(
-    old: jax.Array, stats: jax.Array, *, half: int, count: Any, momentum: Any
+    old: jax.Array,
+    stats: jax.Array,
+    *,
+    half: int,
+    count: jax.Array | int,
+    momentum: jax.Array | float,
 ) -> jax.Array:
+    """Update the running mean (`half=0`) or variance (`half=1`) from that half of `stats`."""
     count = count if isinstance(count, int) else count.astype(stats.dtype)
-    gain = count / (count - 1) if half else 1
-    seen = jax.lax.stop_gradient(stats).reshape(-1, 2, len(old)).mean(axis=0)[half]
-    return ((1 - momentum) * old + momentum * seen * gain).astype(old.dtype)
+    unbiasing = count / (count - 1) if half else 1
+    observed = jax.lax.stop_gradient(stats).reshape(-1, 2, len(old)).mean(axis=0)[half]
+    return ((1 - momentum) * old + momentum * observed * unbiasing).astype(old.dtype)
 
 
 def frozen_norm(
@@ -126,7 +146,7 @@ def _scale_and_shift(
 
 
 def group_norm(x: jax.Array, groups: int, weight: Vector, bias: Vector, eps: float) -> jax.Array:
-    """Normalise each example over space and groups of channels. Instance norm has one a channel."""
+    """Normalise each example over space and groups of channels. In instance norm, each is one."""
     stats = moments(x)
     if groups != x.shape[-1]:
         stats = pointwise([stats], fn=partial(_over_groups, groups=groups))

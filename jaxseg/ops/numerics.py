@@ -1,8 +1,7 @@
-"""The number formats that ops compute in."""
+"""The number formats that ops compute in, and small tricks that steer XLA's scheduling."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ _WIDE_TYPES = {np.dtype(np.int64), np.dtype(np.float64)}
 convolving_with = jax.make_user_context(None)
 
 
-def resolve_precision(name: str) -> tuple[Any, str]:
+def resolve_precision(name: str) -> tuple[np.dtype, str]:
     """The input's type, which ops follow, and the value for `jax.default_matmul_precision`."""
     if name not in _PRECISIONS:
         raise JaxsegError(f"There is no precision {name!r}. Use {', '.join(_PRECISIONS)}.")
@@ -46,7 +45,7 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def keeping_64_bits(arrays: Iterable[Any]) -> AbstractContextManager[Any]:
+def keeping_64_bits(arrays: Iterable[object]) -> AbstractContextManager[object]:
     """A context in which JAX leaves these arrays their types. By default it narrows to 32 bits."""
     is_wide = any(getattr(array, "dtype", None) in _WIDE_TYPES for array in arrays)
     return jax.enable_x64(True) if is_wide else nullcontext()
@@ -61,14 +60,19 @@ def zero_after(x: jax.Array) -> jax.Array:
 
 
 def always(x: jax.Array) -> jax.Array:
-    """True, but XLA cannot tell, so a branch on it stays a computation of its own."""
+    """Return True in a way that XLA cannot see through, so that a branch on it survives."""
     return jax.lax.abs(x[(0,) * x.ndim]) != -1
 
 
 @jax.custom_jvp
 def storing_gradient(x: jax.Array) -> jax.Array:
-    """`x`, whose gradient is worked out once and stored. The CPU compiler would drop a barrier."""
+    """Return `x`, but make XLA compute its gradient once and store it.
+
+    A branch does that. The CPU compiler would drop an optimisation barrier.
+    """
     return x
 
 
-storing_gradient.defjvps(lambda slope, _, x: jax.lax.cond(always(x), lambda: slope, lambda: -slope))
+storing_gradient.defjvps(
+    lambda tangent, _, x: jax.lax.cond(always(x), lambda: tangent, lambda: -tangent)
+)

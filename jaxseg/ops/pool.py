@@ -1,4 +1,8 @@
-"""Max, average and adaptive pooling, and unpooling."""
+"""Max, average and adaptive pooling, and unpooling, with PyTorch's results on any mesh.
+
+A "bin" is the input rows that one output row pools along an axis. A pool takes one of three forms:
+a stencil that slides, a row table where the bins are uneven, or a reduction where there is one bin.
+"""
 
 import math
 from collections.abc import Sequence
@@ -36,13 +40,13 @@ def max_pool(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> jax.Array:
-    """The maximum of each window, with PyTorch's arguments."""
+    """Take the maximum under the kernel at each position, with PyTorch's arguments."""
     stencil = Stencil.of(x.ndim - 2, size, stride or size, padding, dilation)
     return max_over(x, rounded_up(stencil, x) if ceil_mode else stencil)
 
 
 def max_over(x: jax.Array, stencil: Stencil) -> jax.Array:
-    """`max_pool`, given its window."""
+    """Like `max_pool`, given a stencil."""
     if stencil == Stencil.of(x.ndim - 2, x.shape[1:-1], stencil.stride):
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="max")
     return sliding_max(x, stencil=stencil, fill=-math.inf)
@@ -56,19 +60,19 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> jax.Array:
-    """The mean of each window, with PyTorch's arguments."""
+    """Take the mean under the kernel at each position, with PyTorch's arguments."""
     stencil = Stencil.of(x.ndim - 2, size, stride or size, padding)
     return mean_over(x, rounded_up(stencil, x) if ceil_mode else stencil, count_include_pad)
 
 
 def mean_over(x: jax.Array, stencil: Stencil, count_include_pad: bool) -> jax.Array:
-    """`avg_pool`, given its window."""
+    """Like `avg_pool`, given a stencil."""
     spatial = x.shape[1:-1]
     if stencil == Stencil.of(len(spatial), spatial, stencil.stride):
         return adaptive_avg_pool(x, 1)
     size = stencil.output(spatial)
     bins = [_bins(stencil, axis, spatial, count_include_pad) for axis in range(len(spatial))]
-    # The gradient of a sliding sum costs a whole window at every position, whatever the stride.
+    # The gradient of a sliding sum costs a whole stencil at every position, whatever the stride.
     if max(stencil.size) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
         tables = [
             RowTable(rows.clip(0, extent - 1), ((rows >= 0) & (rows < extent)) / counted)
@@ -76,6 +80,7 @@ def mean_over(x: jax.Array, stencil: Stencil, count_include_pad: bool) -> jax.Ar
         ]
         return project(x, tables=tuple(tables))
     y = sliding_mean(x, stencil=stencil)
+    # That divided by the stencil's size. Rescale the rows at the edges, where fewer values count.
     for axis, ((_, counted), width) in enumerate(zip(bins, stencil.size, strict=True)):
         if (counted != width).any():
             rows = np.arange(size[axis])[:, None]
@@ -88,7 +93,7 @@ def mean_over(x: jax.Array, stencil: Stencil, count_include_pad: bool) -> jax.Ar
 def _bins(
     stencil: Stencil, axis: int, spatial: Sequence[int], count_include_pad: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each window along an axis, padding included, and how many of them count."""
+    """The rows of each bin along an axis, padding included, and how many of them count."""
     margin = stencil.padding[axis][0]
     width = stencil.size[axis]
     starts = np.arange(stencil.output(spatial)[axis])[:, None] * stencil.stride[axis] - margin
@@ -103,7 +108,7 @@ def rounded_up(stencil: Stencil, x: jax.Array) -> Stencil:
         before, after = stencil.padding[axis]
         step = stencil.stride[axis]
         span = extent + before + after - stencil.reach[axis]
-        if ceil_div(span, step) * step < extent + before:  # The last window must start inside.
+        if ceil_div(span, step) * step < extent + before:  # The last bin must start inside.
             stencil = stencil.padded(axis, before, after + -span % step)
     return stencil
 
@@ -119,7 +124,7 @@ def _larger(best: jax.Array, new: jax.Array) -> jax.Array:
 
 @op(locality=Sliding())
 def sliding_max(x: jax.Array, *, stencil: Stencil, fill: float) -> jax.Array:
-    """The maximum of each window. `reduce_window` would gather tiny maps."""
+    """Take the maximum under the stencil. `lax.reduce_window` would gather tiny feature maps."""
 
     def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
         (y,) = shards
@@ -132,27 +137,27 @@ def sliding_max(x: jax.Array, *, stencil: Stencil, fill: float) -> jax.Array:
 
 @op(locality=Sliding())
 def sliding_argmax(x: jax.Array, *, stencil: Stencil, fill: float) -> jax.Array:
-    """The position of each window's maximum, counted row by row within the window."""
+    """Find where each maximum is, as a flat index within the stencil."""
 
     def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
         y = shards[0]
-        where = jnp.zeros(shards[0].shape, jnp.int32)
-        unit = 1
+        index = jnp.zeros(shards[0].shape, jnp.int32)
+        index_stride = 1
         for axis in reversed(range(y.ndim - 2)):
-            pairs = zip(taps(y, local, axis, fill), taps(where, local, axis, 0), strict=True)
-            y, where = next(pairs)
-            for tap, (value, inner) in enumerate(pairs, start=1):
-                where = jnp.where(_wins(value, y), inner + tap * unit, where)
+            pairs = zip(taps(y, local, axis, fill), taps(index, local, axis, 0), strict=True)
+            y, index = next(pairs)
+            for tap, (value, inner_index) in enumerate(pairs, start=1):
+                index = jnp.where(_wins(value, y), inner_index + tap * index_stride, index)
                 y = _larger(y, value)
-            unit *= local.size[axis]
-        return where
+            index_stride *= local.size[axis]
+        return index
 
     return slide(kernel, [x], Layer("pool", x.shape, stencil, fill))
 
 
 @op(locality=Sliding())
 def sliding_mean(x: jax.Array, *, stencil: Stencil) -> jax.Array:
-    """The mean of each window, padding included."""
+    """Take the mean under the stencil, padding included."""
 
     def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
         size = (1, *local.size, 1)
@@ -171,7 +176,8 @@ def adaptive_avg_pool(x: jax.Array, size: Sizes) -> jax.Array:
     if max(size) == 1:
         return reduce_space(x, axes=tuple(range(1, x.ndim - 1)), how="mean")
     tables = [
-        RowTable(*area(have, checked_rows(want))) for have, want in zip(spatial, size, strict=True)
+        RowTable(*area(extent, checked_rows(bins)))
+        for extent, bins in zip(spatial, size, strict=True)
     ]
     if max(table.index.shape[1] for table in tables) > _FEW_TAPS and math.prod(size) <= _FEW_BINS:
         return project(x, tables=tuple(tables))
@@ -197,7 +203,10 @@ def adaptive_max_pool(x: jax.Array, size: Sizes) -> jax.Array:
 
 
 def flat_positions(size: Sequence[int], strides: Sequence[int]) -> list[Any]:
-    """For each axis, a map that varies only along it. Their sum counts positions by `strides`."""
+    """For each axis, an array that varies only along it.
+
+    Their sum counts positions by `strides`.
+    """
     shapes = 1 + np.eye(len(size), dtype=int) * (np.array(size) - 1)
     return [
         (np.arange(extent, dtype=np.int32) * stride).reshape(1, *shape, 1)
@@ -219,7 +228,8 @@ def max_pool_indices(x: jax.Array, stencil: Stencil) -> jax.Array:
     return pointwise([within, *origins], offsets.astype(np.int32), fn=_locate)
 
 
-def _locate(within: jax.Array, *rest: Any) -> jax.Array:
+def _locate(within: jax.Array, *rest: jax.Array) -> jax.Array:
+    """Turn indices within the stencil into indices in the flattened input."""
     *origins, offsets = rest
     moves = [jnp.where(within == t, offset, 0) for t, offset in enumerate(offsets)]
     return jnp.asarray(sum(origins) + sum(moves))
@@ -230,21 +240,20 @@ def max_unpool(
 ) -> jax.Array:
     """Put each value back where `max_pool_indices` says that `stencil` found it.
 
-    Each output position asks the few windows that cover it, so nothing is scattered.
+    Each output position asks the few bins that cover it, so nothing is scattered.
     """
     here = flat_positions(size, _row_strides(size))
     covering = [
         ceil_div(reach, step) for reach, step in zip(stencil.reach, stencil.stride, strict=True)
     ]
     y = None
-    # Where windows disagree, PyTorch's last write wins.
+    # Where bins disagree, PyTorch's last write wins.
     for back in reversed(list(np.ndindex(*covering))):
         value = x
         index = indices
         for axis, extent in enumerate(size):
-            rows = (np.arange(extent) + stencil.padding[axis][0]) // stencil.stride[axis] - back[
-                axis
-            ]
+            padded_rows = np.arange(extent) + stencil.padding[axis][0]
+            rows = padded_rows // stencil.stride[axis] - back[axis]
             rows = np.where((rows >= 0) & (rows < x.shape[axis + 1]), rows, -1)
             value = pick(value, axis + 1, rows)
             index = pick(index, axis + 1, rows, -1)
@@ -255,13 +264,16 @@ def max_unpool(
 
 
 def _claim(y: jax.Array, value: jax.Array, index: jax.Array, *here: jax.Array) -> jax.Array:
+    """Write `value` at the positions whose own flat index, the sum of `here`, is `index`."""
     return jnp.where(index == sum(here), overwritten(y, value), y)
 
 
 @jax.custom_jvp
 def overwritten(old: jax.Array, new: jax.Array) -> jax.Array:
-    """`new`. When PyTorch unpools, every value that is written to a place gets its gradient."""
+    """Return `new`, but give `old` the gradient too, as PyTorch does for every value that it
+    unpools.
+    """
     return new
 
 
-overwritten.defjvps(lambda slope, *_: slope, lambda slope, *_: slope)
+overwritten.defjvps(lambda tangent, *_: tangent, lambda tangent, *_: tangent)

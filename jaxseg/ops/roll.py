@@ -1,8 +1,10 @@
-"""Shifting a map so that a few rows wrap around from one end to the other, in tiles too.
+"""Shifting a feature map so that a few rows wrap around from one end to the other, as Swin does.
 
-On a mesh that is a row map, and the last device is a neighbour of the first. But a tile at one end
-cannot reach the other. So the rows that wrap are also collected in a rim, which tiles are given
-as they are given a norm's statistics. A program for the whole input never computes it.
+On a mesh that is just a row table, and the last device is a neighbour of the first. But a tile at
+one end cannot reach the other. So the rows that wrap are also collected in a "rim", which tiles are
+given as they are given a norm's statistics. A program for the whole input never computes it.
+
+For example, rolling 4 rows by -1 is `Shift(rows=(1, 2, 3, 0), by=1)`, and its rim holds row 0.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,11 +29,13 @@ class Shift:
 
     @property
     def is_near(self) -> np.ndarray:
+        """Which rows of the result come from `by` rows away."""
         rows = np.array(self.rows)
         return (rows >= 0) & (rows == np.arange(len(rows)) + self.by)
 
     @property
     def is_wrapped(self) -> np.ndarray:
+        """Which rows of the result come from the other end."""
         return (np.array(self.rows) >= 0) & ~self.is_near
 
     @property
@@ -41,29 +45,29 @@ class Shift:
 
 
 def shift(x: jax.Array, shifts: Mapping[int, Shift]) -> jax.Array:
-    """Shift along each of some array axes."""
+    """Shift a feature map. `shifts` is keyed by array axis."""
     if not shifts:
         return x
-    (axis, last), *others = shifts.items()
-    if not last.wrapped:
-        return pick(shift(x, dict(others)), axis, last.rows)
+    (axis, axis_shift), *others = shifts.items()
+    if not axis_shift.wrapped:
+        return pick(shift(x, dict(others)), axis, axis_shift.rows)
     # Each rim is taken before any axis is shifted, so that one pass over the tiles finds them all.
-    rim = _rim(x, axis=axis, rows=last.wrapped)
-    return _shifted([shift(x, dict(others)), shift(rim, dict(others))], axis=axis, how=last)
+    rim = _rim(x, axis=axis, rows=axis_shift.wrapped)
+    return _shifted([shift(x, dict(others)), shift(rim, dict(others))], axis=axis, how=axis_shift)
 
 
-def _in_channels(x: jax.Array, axis: int) -> jax.Array:
-    """All the rows along an axis as one, with channels laid out `(rows, channels)`."""
+def _rows_into_channels(x: jax.Array, axis: int) -> jax.Array:
+    """Fold all the rows along an axis into one, whose channels are laid out `(rows, channels)`."""
     x = jnp.moveaxis(x, axis, -2)
     return jnp.expand_dims(x.reshape(*x.shape[:-2], -1), axis)
 
 
-def _where(is_kept: jax.Array | np.ndarray, x: jax.Array, axis: int) -> jax.Array:
-    return jnp.where(along(is_kept, axis, x.ndim), x, x.dtype.type(0))
+def _zero_unless(keep: jax.Array | np.ndarray, x: jax.Array, axis: int) -> jax.Array:
+    return jnp.where(along(keep, axis, x.ndim), x, x.dtype.type(0))
 
 
 class _Collecting(Reduction):
-    """A tile gives the rows that it owns, and zeros for the others."""
+    """How tiles collect a rim: each gives the rows that it owns, and zeros for the others."""
 
     can_be_padded = False
 
@@ -72,22 +76,24 @@ class _Collecting(Reduction):
 
     def share(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
         axis = options["axis"]
-        cut = options["axis"] - 1
-        if cut not in tile.given:
+        spatial_axis = options["axis"] - 1
+        if spatial_axis not in tile.given:
             return _rim(x, **options)
-        within = np.array(options["rows"]) - tile.given[cut].start[:, None]
-        is_owned = (within >= 0) & (within < tile.counted[cut].sum(axis=1, keepdims=True))
-        rows = jnp.take(x, tile.entry(within, cut), axis, mode="clip")
-        return _in_channels(_where(tile.entry(is_owned, cut), rows, axis), axis)
+        within = np.array(options["rows"]) - tile.given[spatial_axis].start[:, None]
+        is_owned = (within >= 0) & (within < tile.counted[spatial_axis].sum(axis=1, keepdims=True))
+        rows = jnp.take(x, tile.entry(within, spatial_axis), axis, mode="clip")
+        return _rows_into_channels(
+            _zero_unless(tile.entry(is_owned, spatial_axis), rows, axis), axis
+        )
 
 
 @op(locality=_Collecting())
 def _rim(x: jax.Array, *, axis: int, rows: tuple[int, ...]) -> jax.Array:
-    return _in_channels(jnp.take(x, np.array(rows), axis, mode="clip"), axis)
+    return _rows_into_channels(jnp.take(x, np.array(rows), axis, mode="clip"), axis)
 
 
 class _Shifting(Local):
-    """It reads the map and its rim, whose one row stands for every row."""
+    """How a tile shifts: it reads nearby rows of the feature map, and wrapped rows from the rim."""
 
     can_be_padded = False
 
@@ -106,18 +112,19 @@ class _Shifting(Local):
         x, rim = maps
         how = options["how"]
         axis = options["axis"]
-        cut = options["axis"] - 1
-        if cut not in tile.wanted:
+        spatial_axis = options["axis"] - 1
+        if spatial_axis not in tile.wanted:
             return call(maps, options)
-        wanted = tile.wanted[cut].rows.clip(0, len(how.rows) - 1)
-        places = np.cumsum(how.is_wrapped) - 1
+        wanted = tile.wanted[spatial_axis].rows.clip(0, len(how.rows) - 1)
+        rim_rows = np.cumsum(how.is_wrapped) - 1
         rim = rim.squeeze(axis)
         rim = jnp.moveaxis(rim.reshape(*rim.shape[:-1], -1, x.shape[-1]), -2, axis)
-        wrapped = jnp.take(rim, tile.entry(places[wanted], cut), axis, mode="clip")
-        near = _where(tile.entry(how.is_near[wanted], cut), x, axis)
-        return near + _where(tile.entry(how.is_wrapped[wanted], cut), wrapped, axis)
+        wrapped = jnp.take(rim, tile.entry(rim_rows[wanted], spatial_axis), axis, mode="clip")
+        near = _zero_unless(tile.entry(how.is_near[wanted], spatial_axis), x, axis)
+        return near + _zero_unless(tile.entry(how.is_wrapped[wanted], spatial_axis), wrapped, axis)
 
 
 @op(locality=_Shifting())
 def _shifted(maps: Sequence[jax.Array], *, axis: int, how: Shift) -> jax.Array:
+    """Shift `maps[0]`. Only tiles read its rim, `maps[1]`."""
     return pick(maps[0], axis, how.rows)

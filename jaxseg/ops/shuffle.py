@@ -1,4 +1,8 @@
-"""Trading channels for positions. A plain reshape of a split axis gathers at uneven sizes."""
+"""Pixel shuffle and its inverse, which trade channels for positions.
+
+Each is a reshape. But XLA gathers a split axis to reshape it at uneven sizes, so there each device
+reshapes its own shard, and rows are exchanged to even the shards out.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +25,8 @@ from jaxseg.sharding.halo import on_shards, split_by_device, take_rows
 
 
 class _Spreading(Local):
+    """How `depth_to_space` runs on a tile: each input row makes `factor` output rows."""
+
     broadcasts = False
 
     def size(self, extents: Sequence[Size], options: Keywords) -> Size:
@@ -34,13 +40,15 @@ class _Spreading(Local):
         self, call: Call, maps: Sequence[jax.Array], options: Keywords, tile: Tile
     ) -> jax.Array:
         factors = options["factors"]
-        made = {a: Span(s.start * factors[a], s.length * factors[a]) for a, s in tile.given.items()}
-        return narrowed(call(maps, options), made, tile.wanted, tile.index)
+        produced = {
+            a: Span(s.start * factors[a], s.length * factors[a]) for a, s in tile.given.items()
+        }
+        return narrowed(call(maps, options), produced, tile.wanted, tile.index)
 
 
 @op(locality=_Spreading())
 def depth_to_space(x: jax.Array, *, factors: tuple[int, ...], groups: int) -> jax.Array:
-    """ShardedState channels, laid out as `(groups, *factors, rest)`, over a finer grid."""
+    """Spread channels, laid out as `(groups, *factors, rest)`, over a finer grid."""
     size = [extent * factor for extent, factor in zip(x.shape[1:-1], factors, strict=True)]
     counts = shard_counts(x.ndim)
     dims = len(factors)
@@ -78,7 +86,7 @@ def pixel_shuffle(x: jax.Array, factor: Sizes) -> jax.Array:
 
 @op(locality=Sliding())
 def space_to_depth(x: jax.Array, *, stencil: Stencil) -> jax.Array:
-    """Move each window, as large as its stride, into channels laid out `(channels, *window)`."""
+    """Move each cell of the stride's size into channels, laid out as `(channels, *cell)`."""
 
     def kernel(shards: Sequence[jax.Array], local: Stencil) -> jax.Array:
         batch, *spatial, channels = shards[0].shape

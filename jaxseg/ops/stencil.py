@@ -1,4 +1,8 @@
-"""The geometry of a sliding window."""
+"""The geometry of a convolution or a pool: which input rows each output row reads.
+
+A `Stencil` is a kernel's footprint: its size, stride, dilation and padding. A `Split` is a stencil
+along one axis that is split over devices, and knows the halo that each of them lacks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,15 +25,15 @@ Sizes = int | Sequence[int]
 _MOST_ROWS = 2**26
 
 
-def checked_rows(rows: Any) -> int:
-    """A number of rows that is safe to make a table of."""
+def checked_rows(rows: float) -> int:
+    """Return `rows` as an int, or raise if a row table of that length would be too large."""
     if not abs(rows) <= _MOST_ROWS:
         raise JaxsegError(f"The network asks for {rows} rows. The limit is {_MOST_ROWS:,}.")
     return int(rows)
 
 
 def per_axis(value: Any, dims: int) -> tuple[Any, ...]:
-    """One value for each spatial axis, from one for all."""
+    """Return a value for each of `dims` axes, repeating it if only one is given."""
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, dims):
         raise JaxsegError(f"Expected one value or {dims}, one for each spatial axis: got {value}.")
@@ -38,7 +42,7 @@ def per_axis(value: Any, dims: int) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Stencil:
-    """The window of a conv or a pool. `padding` is `(before, after)` for each axis."""
+    """The footprint of a conv or a pool. `padding` is `(before, after)` for each axis."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -49,7 +53,7 @@ class Stencil:
     def of(
         dims: int, size: Sizes, stride: Sizes = 1, padding: Any = 0, dilation: Sizes = 1
     ) -> "Stencil":
-        """A window from PyTorch's arguments. `padding` may be "same", "valid", or hold pairs."""
+        """Build one from PyTorch's arguments. `padding` may be "same", "valid", or hold pairs."""
         sizes = per_axis(size, dims)
         dilations = per_axis(dilation, dims)
         if padding == "same":
@@ -59,7 +63,7 @@ class Stencil:
         pairs = tuple(per_axis(side, 2) for side in sides)
         stencil = Stencil(sizes, per_axis(stride, dims), dilations, pairs)
         if min(map(checked_rows, (*sizes, *stencil.stride, *dilations, *stencil.reach))) < 1:
-            raise JaxsegError(f"A window's size, stride and dilation must be positive: {stencil}.")
+            raise JaxsegError(f"A kernel's size, stride and dilation must be positive: {stencil}.")
         return stencil
 
     @property
@@ -74,7 +78,7 @@ class Stencil:
         return Span(wanted.start * stride - before, (wanted.length - 1) * stride + self.reach[axis])
 
     def padded(self, axis: int, before: int, after: int) -> "Stencil":
-        """This window with other padding on one spatial axis."""
+        """Return this stencil with other padding on one spatial axis."""
         sides = (*self.padding[:axis], (before, after), *self.padding[axis + 1 :])
         return replace(self, padding=sides)
 
@@ -87,15 +91,22 @@ class Stencil:
         size = tuple((n + sum(sides) - reach) // stride + 1 for n, sides, reach, stride in axes)
         if min(map(checked_rows, size)) < 1:
             raise JaxsegError(
-                f"The input is too small for this network: a {format_shape(self.reach)} window "
-                f"meets a map of {format_shape(spatial)}. Use a larger input."
+                f"The input is too small for this network: a {format_shape(self.reach)} kernel "
+                f"does not fit a feature map of {format_shape(spatial)}. Use a larger input."
             )
         return size
 
 
 @dataclass(frozen=True)
 class Split:
-    """A window along a spatial axis of `extent` rows, with `rows` of output on each device."""
+    """A stencil along a spatial axis that is split over devices.
+
+    Attributes:
+        axis: The axis, counted from the first spatial one.
+        count: The number of shards along it.
+        extent: The rows of the whole input.
+        rows: The rows of output on each device.
+    """
 
     stencil: Stencil
     axis: int
@@ -122,6 +133,7 @@ class Split:
 
     @property
     def lines_up(self) -> bool:
+        """Whether each shard of the input lies right under its shard of the output."""
         owned = ceil_div(self.extent, self.count)
         return owned == self.rows * self.stencil.stride[self.axis] and min(self.halo) >= 0
 
@@ -137,7 +149,7 @@ def splits(shape: Sequence[int], stencil: Stencil, counts: Sequence[int]) -> lis
 
 
 def taps(x: jax.Array, stencil: Stencil, axis: int, fill: float) -> list[jax.Array]:
-    """One strided slice for each position in the window along a spatial axis."""
+    """One strided slice for each position in the stencil along a spatial axis."""
     sides = [(*stencil.padding[axis], 0) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)]
     x = lax.pad(x, jnp.asarray(fill, x.dtype), sides)
     last = x.shape[axis + 1] - stencil.reach[axis] + 1

@@ -1,6 +1,8 @@
-"""Pre- and post-processing as data. Importing it loads neither NumPy nor JAX.
+"""Pre- and post-processing as data. Importing this package loads neither NumPy nor JAX.
 
-`preprocess` and `postprocess` carry a recipe out.
+`recipe.py` and `steps.py` describe what is to be done. `preprocess.py` carries the steps out on a
+`Canvas`, which records each change of grid, and `postprocess.py` undoes those changes on the
+network's output.
 """
 
 from jaxseg.recipe.recipe import Recipe, Window

@@ -1,4 +1,9 @@
-"""An image on its way to the network, and the way back."""
+"""An image on its way to the network, with a record of how to get back.
+
+Each step of a recipe changes a `Canvas` in place. A step that changes the pixel grid, such as a
+resize or a crop, also adds a `Move`. Replaying the moves forwards brings a training mask onto the
+network's grid, and replaying them backwards brings the network's output onto the image's.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,20 +21,22 @@ from jaxseg.recipe.units import Units
 
 T = TypeVar("T")
 
-MAX_PIXELS = 2**32  # Of an image that is held in memory: 65,536 x 65,536, or 1,625 cubed.
+MAX_PIXELS = 2**32  # For an image in memory. It is 65,536 squared, or 1,625 cubed.
 MAX_STREAMED_PIXELS = 2**40
 
 
 @dataclass(frozen=True)
 class Move:
-    """A change of grid. The functions take arrays with a last axis of channels.
+    """One change of grid, as functions on `(*spatial, channels)` arrays.
 
     Attributes:
-        onto: Takes labels to the new grid.
-        back: Takes the network's values to the old one.
-        back_labels: The same for labels. None if `back` does not interpolate, and so serves.
-        for_pixels: What took the pixels to the new grid.
-        for_output: Gives the move for an output of another size, if that is to go back at once.
+        onto: Takes labels to the new grid, without mixing them.
+        back: Takes the network's output to the old grid, and may interpolate.
+        back_labels: Takes labels to the old grid. It is None if `back` does not interpolate, and so
+            can take labels too.
+        for_pixels: The function that took the image's pixels to the new grid.
+        for_output: Given the size of a coarser output, makes the move that takes it back in one
+            step. If it is None, such an output is first resized to the new grid.
     """
 
     onto: Mapper
@@ -40,19 +47,24 @@ class Move:
 
     @property
     def works_by_box(self) -> bool:
+        """Whether the way back can be computed one box at a time, as streaming needs."""
         return all(isinstance(way, Regrid) for way in (self.back, self.back_labels or self.back))
 
     def part(self, box: Box) -> tuple[Box, "Move"]:
-        """The box of the new grid that a box of the old one is made from, and the way back."""
+        """Restrict the way back to one box of the old grid.
+
+        Returns:
+            The box of the new grid that is needed, and a move that takes just that box back.
+        """
         values = self.back
         labels = self.back_labels or self.back
         assert isinstance(values, Regrid) and isinstance(labels, Regrid)
-        given = tuple(
+        source_box = tuple(
             slice(min(one.start, other.start), max(one.stop, other.stop))
             for one, other in zip(values.reads(box), labels.reads(box), strict=True)
         )
-        back_labels = labels.part(box, given) if self.back_labels else None
-        return given, replace(self, back=values.part(box, given), back_labels=back_labels)
+        back_labels = labels.part(box, source_box) if self.back_labels else None
+        return source_box, replace(self, back=values.part(box, source_box), back_labels=back_labels)
 
 
 @dataclass
@@ -68,8 +80,9 @@ class Canvas:
         medical: Values have a meaning of their own, so their type says nothing of their range.
         alpha: The last channel is opacity.
         filled: The foreground that the last crop found.
-        gaps: `(*spatial, 1)`, and not zero where the image holds no data.
-        boxes: How many boxes lie along each axis, if the last move left a grid of them.
+        gaps: The nodata mask: `(*spatial, 1)`, and not zero where the image holds no data.
+        boxes: How many boxes lie along each axis, if a `Centre` step has just cut the image into
+            a grid of them.
         moves: The changes of grid so far.
         units: What the steps have done to the values, once they are all done.
     """
@@ -92,11 +105,11 @@ class Canvas:
         return self.pixels.shape[:-1]
 
     def move(self, move: Move, values: Mapper | None = None) -> None:
-        """Change grid. Pixels move by `values`, or else as labels do."""
+        """Change the grid, and record the move. Pixels go by `values`, or else by `move.onto`."""
         values = values or move.onto
         if self.gaps is None:
             self.pixels = regridded(values, self.pixels)
-        elif move.back_labels:
+        elif move.back_labels:  # The move interpolates, so nodata must be kept out of it.
             mixed = interpolated(values, self.pixels, self.gaps)
             self.gaps = regridded(move.onto, self.gaps)
             self.pixels = cleared(mixed, self.gaps)
@@ -109,17 +122,22 @@ class Canvas:
         self.moves.append(replace(move, for_pixels=values))
 
     def checked_size(self, sizes: Sequence[float] | np.ndarray) -> tuple[int, ...]:
+        """Refuse a new size that is empty or too large. A lazy image may be larger."""
         is_lazy = not isinstance(self.pixels, np.ndarray)
         return checked_size(sizes, self.shape, MAX_STREAMED_PIXELS if is_lazy else MAX_PIXELS)
 
     def stretch(self, factors: np.ndarray) -> None:
-        """Note that pixels have become so much larger along each axis."""
+        """Record that pixels have become larger by a factor along each axis."""
         if self.spacing is not None:
             self.spacing = self.spacing * factors
         if self.directions is not None:
             self.directions = self.directions * factors
 
     def known_spacing(self, wanted: Sequence[float]) -> np.ndarray:
+        """Return the spacing.
+
+        If there is none it is set to 1, with a notice unless `wanted` is 1.
+        """
         if self.spacing is None:
             if set(wanted) != {1}:
                 notice(
@@ -136,24 +154,32 @@ class Canvas:
         return labels
 
     def onto_values(self, values: np.ndarray) -> np.ndarray:
-        """The same for floats, which are resampled as the pixels were. Padding is 0."""
+        """Like `onto`, for floats, which are interpolated as the pixels were. Padding is 0."""
         for move in self.moves:
-            values = ((move.back_labels and move.for_pixels) or move.onto)(values)
+            interpolates = move.back_labels is not None
+            mapper = move.for_pixels if interpolates and move.for_pixels else move.onto
+            values = mapper(values)
         return values.astype(np.float32)
 
 
 def per_axis(values: Sequence[T], keep: Sequence[T], slice_axis: int | None = None) -> list[T]:
-    """One value for each axis. `keep` holds, for each, the value that would change nothing."""
+    """Expand a step's list of sizes or spacings to one for each axis of the image.
+
+    Args:
+        values: One for each axis, one for each axis within a slice, or one for all of those.
+        keep: For each axis, the value that would change nothing.
+        slice_axis: The axis along which a 2-D model goes through a volume, if any.
+    """
     if len(values) == len(keep):
         return list(values)
-    within = [axis for axis in range(len(keep)) if axis != slice_axis]
-    if len(values) not in (1, len(within)):
+    slice_axes = [axis for axis in range(len(keep)) if axis != slice_axis]
+    if len(values) not in (1, len(slice_axes)):
         raise JaxsegError(
             f"The recipe gives {len(values)} sizes or spacings, {tuple(values)}, for a "
             f"{len(keep)}-D image. Give one for each axis."
         )
-    given = {axis: values[i % len(values)] for i, axis in enumerate(within)}
-    return [given.get(axis, kept) for axis, kept in enumerate(keep)]
+    by_axis = {axis: values[i % len(values)] for i, axis in enumerate(slice_axes)}
+    return [by_axis.get(axis, unchanged) for axis, unchanged in enumerate(keep)]
 
 
 def checked_size(

@@ -1,11 +1,17 @@
-"""Keeping only the largest connected components of a mask."""
+"""Keeping only the largest connected components of a mask: a recipe's clean-up after the decision.
+
+NumPy and SciPy are imported where they are used, so that reading a recipe stays quick.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe.steps import listed
 from jaxseg.recipe.validation import Record
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True)
@@ -36,30 +42,33 @@ class Largest(Record):
         classes = "all classes" if self.classes is None else f"classes {listed(self.classes)}"
         return f"keep the largest {what} of {classes}, {'together' if self.together else 'each'}"
 
-    def __call__(self, mask: Any) -> Any:
-        """From classes `(*spatial, channels)` to a new array of them."""
+    def __call__(self, mask: "np.ndarray") -> "np.ndarray":
+        """Return a cleaned copy of a mask of classes, `(*spatial, channels)`."""
         import numpy as np
 
-        mask, channels = np.array(mask), mask.shape[-1]
+        mask = np.array(mask)
+        channels = mask.shape[-1]
         present = range(channels) if channels > 1 else np.unique(mask).tolist()
         chosen = [n for n in present if n] if self.classes is None else list(self.classes)
         if channels > 1 and max(chosen, default=0) >= channels:
             raise JaxsegError(f"The recipe cleans output {max(chosen)}, but there are {channels}.")
-        for group in [chosen] if self.together else [[number] for number in chosen]:
+        groups = [chosen] if self.together else [[number] for number in chosen]
+        for group in groups:
             inside = mask[..., group].any(-1) if channels > 1 else np.isin(mask[..., 0], group)
-            dropped = self._smaller_parts(inside)
+            dropped = self._smaller_parts(np.asarray(inside))
             for channel in group if channels > 1 else [0]:
                 mask[..., channel][dropped] = 0
         return mask
 
-    def _smaller_parts(self, inside: Any) -> Any:
+    def _smaller_parts(self, inside: "np.ndarray") -> "np.ndarray":
+        """Mark the pixels of a boolean mask that lie outside its largest components."""
         import numpy as np
         from scipy import ndimage
 
         touching = ndimage.generate_binary_structure(inside.ndim, self.connectivity or inside.ndim)
-        parts, _ = ndimage.label(inside, touching)
-        sizes = np.bincount(parts.ravel())
+        component_ids, _ = ndimage.label(inside, touching)
+        sizes = np.bincount(component_ids.ravel())
         sizes[0] = 0
         largest = np.argsort(sizes)[::-1][: self.count]
-        kept = sizes >= sizes[largest[-1]] if self.ties else np.isin(range(len(sizes)), largest)
-        return inside & ~kept[parts]
+        is_kept = sizes >= sizes[largest[-1]] if self.ties else np.isin(range(len(sizes)), largest)
+        return inside & ~is_kept[component_ids]

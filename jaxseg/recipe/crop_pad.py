@@ -1,8 +1,11 @@
-"""The steps that move whole pixels: turning, cropping and padding."""
+"""The steps that move whole pixels, with no interpolation: turning, cropping and padding.
+
+`preprocess.py` calls the function that is named after each step. It changes the canvas in place.
+The steps' own docstrings, in `steps.py`, say what they mean.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,11 +20,11 @@ from jaxseg.recipe.steps import Border, Centre, Crop, Orient, Pad, Transpose
 
 def turn(canvas: Canvas, order: Sequence[int], flipped: Sequence[int] = ()) -> None:
     """Flip some axes, and then put the axes in this order."""
-    order, last = list(order), len(order)
+    order = list(order)
     onto = Turn(canvas.shape, tuple(order), tuple(flipped))
     canvas.move(Move(onto, onto.inverse()))
     if canvas.directions is not None:
-        signs = [-1 if axis in flipped else 1 for axis in range(last)]
+        signs = [-1 if axis in flipped else 1 for axis in range(len(order))]
         canvas.directions = (canvas.directions * signs)[:, order]
     if canvas.spacing is not None:
         canvas.spacing = canvas.spacing[order]
@@ -63,25 +66,31 @@ def crop(step: Crop, canvas: Canvas) -> None:
     rank = len(canvas.shape)
     if step.channels:
         pixels = pixels[..., existing(step.channels, pixels.shape[-1])]
-    found: Any = (pixels != 0 if step.foreground == "nonzero" else pixels > step.threshold).any(-1)
+    is_foreground = pixels != 0 if step.foreground == "nonzero" else pixels > step.threshold
+    foreground = np.asarray(is_foreground.any(-1))
     start = np.zeros(rank, int)
     stop = shape
-    if found.any():
-        hits = [np.flatnonzero(found.any(tuple({*range(rank)} - {axis}))) for axis in range(rank)]
+    if foreground.any():
         margin = per_axis(step.margin, [0] * rank, canvas.slice_axis)
-        start = np.array([hit[0] for hit in hits]) - margin
-        stop = np.array([hit[-1] + 1 for hit in hits]) + margin
+        occupied_rows = []
+        for axis in range(rank):
+            other_axes = tuple(other for other in range(rank) if other != axis)
+            occupied_rows.append(np.flatnonzero(foreground.any(other_axes)))
+        start = np.array([rows[0] for rows in occupied_rows]) - margin
+        stop = np.array([rows[-1] + 1 for rows in occupied_rows]) + margin
     if step.inside:
         start = start.clip(0)
         stop = np.minimum(stop, shape)
+    # Grow the box evenly on both sides, to the next multiple.
     extra = (start - stop) % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
     onto = Reframe(canvas.shape, start - extra // 2, canvas.checked_size(stop - start + extra))
     canvas.move(Move(onto, onto.inverse()))
     if step.foreground == "nonzero":
-        canvas.filled = onto(found[..., None])[..., 0]
+        canvas.filled = onto(foreground[..., None])[..., 0]
 
 
 def padded_shape(step: Pad, old: Sequence[int], slice_axis: int | None) -> np.ndarray:
+    """Return the size to which `step` pads an image of size `old`."""
     size = np.maximum(old, per_axis(step.size, [0] * len(old), slice_axis))
     return size + -size % per_axis(step.multiple, [1] * len(old), slice_axis)
 
@@ -99,7 +108,7 @@ def pad(step: Pad, canvas: Canvas) -> None:
 def centre_box(
     step: Centre, shape: Sequence[int], slice_axis: int | None
 ) -> tuple[list[int], list[int]]:
-    """Where the middle box starts, and its size. They are rounded as fastai rounds them."""
+    """Return where a `Centre`'s middle box starts, and its size, rounded as fastai rounds them."""
     size = per_axis(step.size, shape, slice_axis)
     if step.fit == "exact":
         return [(extent - side) // 2 for extent, side in zip(shape, size, strict=True)], size
@@ -112,26 +121,30 @@ def centre_box(
 
 
 def centre(step: Centre, canvas: Canvas) -> None:
+    """Pad the image to a grid of equal boxes, one of which is its centre crop."""
     start, size = map(np.array, centre_box(step, canvas.shape, canvas.slice_axis))
     # These count boxes from the middle one: the first and the last that the image touches.
     first = np.minimum(-start // size, 0)
     last = np.maximum((np.array(canvas.shape) - 1 - start) // size, 0)
     boxes = last - first + 1
     onto = Reframe(canvas.shape, start + first * size, canvas.checked_size(boxes * size))
-    # The source never sees the outer boxes. A mirror image is the least foreign way to fill them.
+    # The model's own code never sees the outer boxes. A reflection is the most natural fill.
     borders: list[Border] = [step.border if count == 1 else "reflect" for count in boxes]
     canvas.move(Move(onto, onto.inverse()), _bordered(onto, borders))
     canvas.boxes = tuple(boxes.tolist())
 
 
 def _bordered(onto: Reframe, borders: Sequence[Border]) -> Resizing:
-    """What pads as `onto` does, with this border on each axis. A constant one is 0."""
+    """Build a mapper that pads as `onto` does, with the given border on each axis.
+
+    A constant border is 0.
+    """
     taps: dict[int, Taps] = {}
     for axis, (extent, border) in enumerate(zip(onto.old, borders, strict=True)):
         start = onto.start[axis]
         rows = np.arange(start, start + onto.size[axis])
         if border != "constant":
-            # The border repeats rows of the image: those that padding their numbers gives.
+            # The border repeats rows of the image: padding the row numbers themselves says which.
             rows = frame(np.arange(extent)[:, None], [start], [len(rows)], border)[:, 0]
         taps[axis] = pick(rows, extent, zeros=True)
     return Resizing(taps)

@@ -1,4 +1,8 @@
-"""Changing parts of a recipe and keeping the rest."""
+"""Changing parts of a model's recipe and keeping the rest, as flags such as `--scale` do.
+
+Some overrides replace a field of the recipe. The others become a step, which replaces the steps of
+its kind, or is inserted in the usual order if there are none.
+"""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -8,7 +12,7 @@ from jaxseg.recipe import steps
 from jaxseg.recipe.recipe import Recipe, Window
 from jaxseg.recipe.steps import Step
 
-# Where a new step goes: before the first step of a later kind.
+# The kinds of step, in their usual order. A new step goes before the first of a later kind.
 _KINDS: tuple[tuple[type[Step], ...], ...] = (
     (steps.Channels,),
     (steps.Orient,),
@@ -19,7 +23,8 @@ _KINDS: tuple[tuple[type[Step], ...], ...] = (
     (steps.Normalize,),
     (steps.Pad,),
 )
-_PLAIN = ("volume_axes", "flips", "average", "activated", "decision", "threshold", "labels")
+# The overrides that simply replace the recipe's field of the same name.
+_RECIPE_FIELDS = ("volume_axes", "flips", "average", "activated", "decision", "threshold", "labels")
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,16 @@ class Overrides:
 
     def apply(self, recipe: Recipe) -> Recipe:
         """The recipe with these changes."""
-        changes: dict[str, Any] = {n: getattr(self, n) for n in _PLAIN if n in self.given}
-        chain = recipe.steps
-        for step in self._steps(recipe):
-            chain = _put(chain, step)
-        return replace(recipe, steps=self._filtered(chain), window=self._window(recipe), **changes)
+        changes: dict[str, Any] = {n: getattr(self, n) for n in _RECIPE_FIELDS if n in self.given}
+        all_steps = recipe.steps
+        for step in self._new_steps(recipe):
+            all_steps = _with_step(all_steps, step)
+        return replace(
+            recipe,
+            steps=self._with_resize_filter(all_steps),
+            window=self._window(recipe),
+            **changes,
+        )
 
     @property
     def _resizes(self) -> bool:
@@ -77,8 +87,9 @@ class Overrides:
             raise JaxsegError("This model has no windows to overlap. Add --window, as in 256x256.")
         return replace(window, overlap=(self.overlap,))
 
-    def _steps(self, recipe: Recipe) -> list[Step]:
+    def _new_steps(self, recipe: Recipe) -> list[Step]:
         def existing(default: Step) -> Any:
+            """Find the recipe's own step of this kind, whose other settings are kept."""
             return next((s for s in recipe.steps if isinstance(s, _kind(default))), default)
 
         new: list[Step] = [step for step in (self.clip, self.input_range) if step]
@@ -87,7 +98,7 @@ class Overrides:
         if self.orientation is not None:
             new.append(steps.Orient(self.orientation))
         if self.spacing is not None:
-            new.append(self._respace(existing(steps.Respace(self.spacing))))
+            new.append(self._respace(existing(steps.Respace(self.spacing)), self.spacing))
         if self._resizes:
             resizes = (step for step in recipe.steps if isinstance(step, steps.Resize))
             new.append(self._resize(next(resizes, steps.Resize())))
@@ -102,10 +113,10 @@ class Overrides:
             new.append(replace(old, mean=mean, std=std, channels=None))
         return new
 
-    def _respace(self, step: Any) -> Step:
+    def _respace(self, step: steps.Resample | steps.Respace, spacing: tuple[float, ...]) -> Step:
         if self.spacing_unit and isinstance(step, steps.Respace):
             step = replace(step, at_least=None, at_most=None)  # They were in the old unit.
-        return replace(step, spacing=self.spacing, unit=self.spacing_unit or step.unit)
+        return replace(step, spacing=spacing, unit=self.spacing_unit or step.unit)
 
     def _resize(self, step: steps.Resize) -> steps.Resize:
         return steps.Resize(
@@ -117,15 +128,15 @@ class Overrides:
             at_once=step.at_once,
         )
 
-    def _filtered(self, chain: tuple[Step, ...]) -> tuple[Step, ...]:
+    def _with_resize_filter(self, all_steps: tuple[Step, ...]) -> tuple[Step, ...]:
         if self.resize_filter is None:
-            return chain
-        resizes = [step for step in chain if isinstance(step, steps.Resize)]
+            return all_steps
+        resizes = [step for step in all_steps if isinstance(step, steps.Resize)]
         if not self._resizes and all(step == steps.Resize() for step in resizes):
             raise JaxsegError("This model resizes nothing to filter. Add --scale or --resize.")
         return tuple(
             replace(step, filter=self.resize_filter) if isinstance(step, steps.Resize) else step
-            for step in chain
+            for step in all_steps
         )
 
 
@@ -133,11 +144,12 @@ def _kind(step: Step) -> tuple[type[Step], ...]:
     return next((kind for kind in _KINDS if isinstance(step, kind)), ())
 
 
-def _put(chain: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
+def _with_step(all_steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
     """Replace the steps of the same kind with this one, or insert it where it belongs."""
     kind = _kind(step)
     later = sum(_KINDS[_KINDS.index(kind) + 1 :], ())
-    places = [i for i, old in enumerate(chain) if isinstance(old, kind)]
-    places = places or [i for i, old in enumerate(chain) if isinstance(old, later)] or [len(chain)]
-    rest = [old for old in chain[places[0] :] if not isinstance(old, kind)]
-    return (*chain[: places[0]], step, *rest)
+    same_kind = [i for i, old in enumerate(all_steps) if isinstance(old, kind)]
+    later_kinds = [i for i, old in enumerate(all_steps) if isinstance(old, later)]
+    position = (same_kind or later_kinds or [len(all_steps)])[0]
+    rest = [old for old in all_steps[position:] if not isinstance(old, kind)]
+    return (*all_steps[:position], step, *rest)

@@ -1,13 +1,16 @@
 """From the network's output to a mask on the image's own grid.
 
-Every array here has a last axis of channels. `classes` are 0, 1, 2..., and a mask holds the
-recipe's label values in their place.
+`decide` is the usual way. It undoes the canvas's `moves` and applies the `Rule` that turns outputs
+into classes. `logits`, `probabilities` and `values` give the output in other forms.
+
+Every array here has a last axis of channels, and a "plane" is one channel of the output. `classes`
+are 0, 1, 2..., and a mask holds the recipe's label values in their place.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -15,6 +18,11 @@ from jaxseg.errors import JaxsegError
 from jaxseg.recipe.canvas import Move
 from jaxseg.recipe.recipe import Recipe
 from jaxseg.recipe.units import Units
+
+if TYPE_CHECKING:
+    import jax
+
+Array = TypeVar("Array", np.ndarray, "jax.Array")
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Rule:
         painted = tuple(recipe.region_classes(len(recipe.regions)))
         return cls(recipe.decision, recipe.threshold, recipe.activated, painted)
 
-    def __call__(self, output: Any) -> Any:
+    def __call__(self, output: Array) -> Array:
         xp = output.__array_namespace__()
         count = output.shape[-1]
         dtype = class_type(count)
@@ -46,24 +54,30 @@ class Rule:
         elif self.threshold is None:
             classes = xp.argmax(output, axis=-1, keepdims=True)
         else:
+            # With two classes, the softmax of the second is the sigmoid of their difference.
             classes = self.above(output[..., 1:] - (0 if self.activated else output[..., :1]))
         finite = xp.all(xp.isfinite(output), axis=-1, keepdims=True)
         return xp.where(finite, classes.astype(dtype), dtype(np.iinfo(dtype).max))
 
     def painted(self, outputs: int) -> tuple[int, ...]:
+        """Return the class that each output paints, when the decision is "regions"."""
         return self.region_classes or tuple(range(1, outputs + 1))
 
-    def above(self, output: Any) -> Any:
+    def above(self, output: Array) -> Array:
+        """Mark where the probability exceeds the threshold. Logits are compared with its logit."""
         threshold = self.threshold or 0.5
         return output > (threshold if self.activated else math.log(threshold / (1 - threshold)))
 
 
-def class_type(outputs: int) -> Any:
-    return np.uint8 if outputs < 255 else np.uint16 if outputs < 65535 else np.uint32
+def class_type(outputs: int) -> type[np.unsignedinteger]:
+    """Return the smallest type for the classes that leaves its largest value free to mark NaN."""
+    if outputs < 255:
+        return np.uint8
+    return np.uint16 if outputs < 65535 else np.uint32
 
 
 def checked(output: np.ndarray) -> np.ndarray:
-    """Refuse logits that are not all finite, and the classes that a `Rule` made of such."""
+    """Return logits or classes as they are, or raise if the network gave NaN or infinity."""
     if output.dtype.kind == "u":
         is_sound = output.max() < np.iinfo(output.dtype).max
     else:
@@ -78,7 +92,7 @@ def checked(output: np.ndarray) -> np.ndarray:
 
 
 def interpolates(recipe: Recipe, moves: Sequence[Move]) -> bool:
-    """Whether outputs are interpolated before the decision, so that devices cannot take it."""
+    """Whether outputs are interpolated before the decision, which must then be made on the host."""
     return recipe.restore != "labels" and any(move.back_labels for move in moves)
 
 
@@ -100,23 +114,35 @@ def finished(recipe: Recipe, classes: np.ndarray, moves: Sequence[Move]) -> np.n
 
 
 def decide(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
-    """The classes on the image's grid. Outputs are resampled one at a time, never all at once."""
+    """Turn the network's output into classes on the image's grid.
+
+    Outputs are resampled one plane at a time, never all at once, which saves memory.
+
+    Args:
+        recipe: It says how to decide, and whether logits, probabilities or labels are resampled.
+        output: `(*spatial, outputs)`, on the network's grid.
+        moves: The changes of grid that preprocessing made, in order.
+
+    Returns:
+        `(*spatial, 1)` classes, or a channel for each output if the decision is "multilabel".
+    """
     rule = Rule.of(recipe)
     count = output.shape[-1]
     # Crops and turns that came before any interpolation are undone last, on the classes.
-    first = len(moves)
+    first_interpolating = len(moves)
     if interpolates(recipe, moves):
-        first = next(i for i, move in enumerate(moves) if move.back_labels)
-    activate = recipe.restore == "probabilities" and first < len(moves)
-    planes = _restored(_activated(recipe, output) if activate else _planes(output), moves[first:])
+        first_interpolating = next(i for i, move in enumerate(moves) if move.back_labels)
+    activate = recipe.restore == "probabilities" and first_interpolating < len(moves)
+    planes = _activated(recipe, output) if activate else _planes(output)
+    planes = _restored(planes, moves[first_interpolating:])
     rule = replace(rule, activated=rule.activated or activate)
     if rule.decision == "multilabel":
         classes = np.concatenate([rule(plane) for plane in planes], -1)
     elif rule.decision == "argmax" and (count == 1 or rule.threshold is not None):
         classes = rule(np.concatenate(list(planes), -1))
     else:
-        classes = _painted(rule, planes, count)
-    return finished(recipe, classes, moves[:first])
+        classes = _decide_plane_by_plane(rule, planes, count)
+    return finished(recipe, classes, moves[:first_interpolating])
 
 
 def logits(output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
@@ -138,8 +164,8 @@ def probabilities(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> 
         result = _stacked(_activated(recipe, logits(output, moves)), count)
     else:
         result = _stacked(_restored(_activated(recipe, output), moves), count)
-    seen = restore_classes(np.ones((*output.shape[:-1], 1), np.uint8), moves)[..., 0]
-    result[seen == 0] = np.arange(count) == 0 if _is_softmax(recipe, count) else 0
+    was_seen = restore_classes(np.ones((*output.shape[:-1], 1), np.uint8), moves)[..., 0]
+    result[was_seen == 0] = np.arange(count) == 0 if _is_softmax(recipe, count) else 0
     return result
 
 
@@ -151,18 +177,22 @@ class Activation:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Activation | None":
+        """Return the activation, or None if the recipe has the network's outputs averaged as they
+        are.
+        """
         has_logits = not recipe.activated and recipe.decision != "none"
         return cls(recipe) if has_logits and recipe.average == "probabilities" else None
 
     def __call__(self, output: np.ndarray) -> np.ndarray:
         return _stacked(_activated(self.recipe, checked(output)), output.shape[-1])
 
-    def inverse(self, shares: np.ndarray) -> np.ndarray:
+    def inverse(self, averaged: np.ndarray) -> np.ndarray:
+        """Turn averaged probabilities back into logits that give them."""
         limits = np.finfo(np.float32)
-        logs = np.log(shares.clip(limits.tiny))
-        if _is_softmax(self.recipe, shares.shape[-1]):
+        logs = np.log(averaged.clip(limits.tiny))
+        if _is_softmax(self.recipe, averaged.shape[-1]):
             return logs
-        return logs - np.log((1 - shares).clip(limits.epsneg))
+        return logs - np.log((1 - averaged).clip(limits.epsneg))
 
 
 def label_values(recipe: Recipe, classes: np.ndarray) -> np.ndarray:
@@ -184,6 +214,7 @@ def _planes(output: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _activated(recipe: Recipe, output: np.ndarray) -> Iterator[np.ndarray]:
+    """Give the probability planes, by a softmax or a sigmoid unless the network has its own."""
     if recipe.activated:
         return _planes(output)
     if not _is_softmax(recipe, output.shape[-1]):
@@ -209,8 +240,8 @@ def _stacked(planes: Iterator[np.ndarray], count: int) -> np.ndarray:
     return result
 
 
-def _painted(rule: Rule, planes: Iterator[np.ndarray], count: int) -> np.ndarray:
-    """Regions, or a running argmax."""
+def _decide_plane_by_plane(rule: Rule, planes: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """Paint regions or keep a running argmax, holding only one plane at a time."""
     best = next(planes).copy()
     dtype = class_type(count)
     painted = rule.painted(count)

@@ -1,4 +1,9 @@
-"""The recipe: everything around a network that decides what mask comes out."""
+"""The recipe: everything around a network that decides what mask comes out.
+
+A converter fills it in to match the model's "source": the library or script that the model was
+trained and run with. It is stored as JSON in the model folder. This file only describes and checks
+a recipe. `preprocess.py` and `postprocess.py` carry it out.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -36,7 +41,7 @@ class Window(Record):
     def check(self) -> None:
         self.require(min(self.size, default=-1) >= 0, "size must not be negative")
         self.require(
-            self.overlap and all(0 <= share < 1 for share in self.overlap),
+            self.overlap and all(0 <= fraction < 1 for fraction in self.overlap),
             "overlap must be at least 0 and below 1",
         )
         self.require(min(self.sigma, default=0) >= 1e-3, "sigma must be at least 0.001")
@@ -130,7 +135,7 @@ class Recipe(Record):
         return {"version": VERSION, **super().to_json()}
 
     @classmethod
-    def from_json(cls, data: Any) -> Self:
+    def from_json(cls, data: object) -> Self:
         if isinstance(data, dict):
             if data.get("version", VERSION) != VERSION:
                 raise JaxsegError(

@@ -1,5 +1,7 @@
 """The steps from a raw image to a network's input. Those that move pixels are undone afterwards.
 
+These classes only hold and check settings. `preprocess.py` carries them out.
+
 Class names, field names and their meanings are a stored format: add to them, and never change one.
 A list with one number for each axis or channel may hold a single number for all. When a 2-D model
 meets a volume, a list of two is for the axes within a slice.
@@ -107,10 +109,10 @@ class Intensity(Step):
         self.require(min(self.channels or (0,)) >= 0, "channels are counted from 0")
         self.require(self.channels != (), "channels must not be empty")
 
-    def _where(self) -> str:
+    def _channel_prefix(self) -> str:
         return f"channel {listed(self.channels)}: " if self.channels else ""
 
-    def _whose(self) -> str:
+    def _measured_over(self) -> str:
         return "each channel's" if self.per_channel else "the image's"
 
 
@@ -130,8 +132,8 @@ class Clip(Intensity):
 
     def describe(self) -> str:
         ends = "..".join("" if end is None else f"{end:g}" for end in (self.low, self.high))
-        unit = f"{self._whose()} percentiles " if self.percentiles else ""
-        return f"{self._where()}clip to {unit}{ends}"
+        unit = f"{self._measured_over()} percentiles " if self.percentiles else ""
+        return f"{self._channel_prefix()}clip to {unit}{ends}"
 
 
 @dataclass(frozen=True)
@@ -149,8 +151,9 @@ class Rescale(Intensity):
         self.require(not self.percentiles or 0 <= self.low < self.high <= 100, "use 0% to 100%")
 
     def describe(self) -> str:
-        unit = f"{self._whose()} percentiles " if self.percentiles else ""
-        return f"{self._where()}map {unit}{self.low:g}..{self.high:g} to {listed(self.to, '..')}"
+        unit = f"{self._measured_over()} percentiles " if self.percentiles else ""
+        source = f"{unit}{self.low:g}..{self.high:g}"
+        return f"{self._channel_prefix()}map {source} to {listed(self.to, '..')}"
 
 
 @dataclass(frozen=True)
@@ -171,10 +174,10 @@ class Normalize(Intensity):
         self.require(min(self.std or (1,)) > 1e-30, "std must be above 0")
 
     def describe(self) -> str:
-        mean = listed(self.mean) if self.mean else f"{self._whose()} mean"
-        std = listed(self.std) if self.std else f"{self._whose()} std"
+        mean = listed(self.mean) if self.mean else f"{self._measured_over()} mean"
+        std = listed(self.std) if self.std else f"{self._measured_over()} std"
         over = {"all": "", "nonzero": ", where not zero", "filled": ", within the foreground"}
-        return f"{self._where()}subtract {mean} and divide by {std}{over[self.over]}"
+        return f"{self._channel_prefix()}subtract {mean} and divide by {std}{over[self.over]}"
 
 
 @dataclass(frozen=True)
@@ -315,18 +318,24 @@ class Resize(Step):
         self.require(self.size is None or min(self.size, default=-1) >= 0, "size is negative")
         sides = [side for side in (self.longest, self.shortest) if side is not None]
         self.require(min([*sides, self.multiple]) > 0, "sides and multiple must be at least 1")
-        given = [self.scale != 1, self.size is not None, *sides]
+        targets = [self.scale != 1, self.size is not None, *sides]
         self.require(
-            sum(map(bool, given)) < 2, "give only one of scale, size, longest and shortest"
+            sum(map(bool, targets)) < 2, "give only one of scale, size, longest and shortest"
         )
 
     def describe(self) -> str:
-        target = f"to {listed(self.size, 'x')}" if self.size else f"by {self.scale:g}"
-        target = "to its own size" if self.size and not any(self.size) else target
-        target = f"to fit {self.fit} {listed(self.size or (), 'x')}" if self.fit else target
-        target = f"the longest side to {self.longest}" if self.longest else target
-        target = f"the shortest side to {self.shortest}" if self.shortest else target
-        target += " on one side, keeping the aspect" if self.keep_aspect else ""
+        if self.shortest:
+            target = f"the shortest side to {self.shortest}"
+        elif self.longest:
+            target = f"the longest side to {self.longest}"
+        elif self.fit:
+            target = f"to fit {self.fit} {listed(self.size or (), 'x')}"
+        elif self.size:
+            target = f"to {listed(self.size, 'x')}" if any(self.size) else "to its own size"
+        else:
+            target = f"by {self.scale:g}"
+        if self.keep_aspect:
+            target += " on one side, keeping the aspect"
         return f"resize {target} ({self.filter}; back with {self.back})"
 
 

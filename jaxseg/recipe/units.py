@@ -1,7 +1,10 @@
-"""Between an image's own values and the network's, for a network that gives an image."""
+"""Converting between an image's own values and the network's, for a network that gives an image.
+
+A denoiser's output is normalised as its input was. Preprocessing records its changes of value in a
+`Units`, which can then undo them on the output, or repeat them on a training target.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -22,38 +25,42 @@ class Units:
 
     @staticmethod
     def own(dtype: np.dtype, channels: int) -> "Units":
+        """Return the units of an image that no step has changed yet."""
         return Units(dtype, np.arange(channels), np.ones(channels), np.zeros(channels))
 
     def picked(self, channels: list[int]) -> "Units":
+        """Return the units after a step has picked or reordered channels."""
         return Units(self.dtype, self.order[channels], self.gain[channels], self.offset[channels])
 
-    def scaled(self, gain: Any, offset: Any) -> "Units":
+    def scaled(self, gain: float | np.ndarray, offset: float | np.ndarray) -> "Units":
+        """Return the units after a step has multiplied by `gain` and added `offset`."""
         return replace(self, gain=self.gain * gain, offset=self.offset * gain + offset)
 
     def to_network(self, values: np.ndarray) -> np.ndarray:
-        """Values that are in the image's units, such as a training target's."""
-        order, gain, offset = self._for(values.shape[-1])
+        """Convert values in the image's units, such as a training target, to the network's."""
+        order, gain, offset = self._conversion(values.shape[-1])
         return (values[..., order] * gain + offset).astype(np.float32)
 
     def to_image(self, output: np.ndarray) -> np.ndarray:
-        """As floats, with the channels in the image's order."""
-        order, gain, offset = self._for(output.shape[-1])
+        """Convert an output to the image's units and order of channels, as floats."""
+        order, gain, offset = self._conversion(output.shape[-1])
         values = (output - offset) / np.where(gain == 0, 1, gain)
         return values[..., np.argsort(order)].astype(np.float32)
 
     def bands(self, channels: int) -> list[int]:
-        """The image's channel in whose units `to_image` gives each of so many."""
+        """For each of an output's `channels`, name the image's channel whose units it gets."""
         order = self.order.tolist()
         return sorted(order) if channels == len(order) else order[:1] * channels
 
     def typed(self, values: np.ndarray) -> np.ndarray:
-        """In the image's type: rounded, and held within its range."""
+        """Cast values to the image's type, rounding them and clipping them to its range."""
         if self.dtype.kind == "f":
             return values.astype(self.dtype)
         limits = np.iinfo(self.dtype)
         return values.astype(np.float64).round().clip(limits.min, limits.max).astype(self.dtype)
 
-    def _for(self, channels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _conversion(self, channels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the order, gain and offset for an array with this many channels."""
         if channels == len(self.order):
             return np.argsort(np.argsort(self.order, stable=True)), self.gain, self.offset
         if np.ptp(self.gain) or np.ptp(self.offset):

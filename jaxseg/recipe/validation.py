@@ -1,4 +1,8 @@
-"""Frozen dataclasses that check their fields against their annotations, and travel as JSON."""
+"""The base of the recipe's classes: frozen dataclasses that check their fields, and travel as JSON.
+
+A recipe is read from a file or typed by a user, so each field is checked against its annotation
+when the record is made. A subclass adds its own rules in `check`.
+"""
 
 import numbers
 import reprlib
@@ -14,7 +18,7 @@ _MAX_FLOAT = 1e38  # Still finite as float32.
 
 @dataclass(frozen=True)
 class Record:
-    """Lists become tuples and NumPy scalars become numbers, so every record can be hashed."""
+    """A checked dataclass. Lists become tuples and NumPy scalars numbers, so it can be hashed."""
 
     # Fields that are stored only when set, so that a record without them opens in every release.
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
@@ -35,6 +39,7 @@ class Record:
         """Refuse values that have the right type and still make no sense."""
 
     def require(self, condition: object, rule: str) -> None:
+        """Raise an error that quotes `rule`, unless the condition holds."""
         if not condition:
             raise JaxsegError(f"In the recipe, {self.title()}: {rule}.")
 
@@ -46,13 +51,13 @@ class Record:
     def to_json(self) -> dict[str, Any]:
         """Defaults are stored too, unless optional, so that stored data does not depend on them."""
         return {
-            field.name: _plain(getattr(self, field.name))
+            field.name: _to_json_value(getattr(self, field.name))
             for field in fields(self)
             if field.name not in self.OPTIONAL or getattr(self, field.name) != field.default
         }
 
     @classmethod
-    def from_json(cls, data: Any) -> Self:
+    def from_json(cls, data: object) -> Self:
         if not isinstance(data, dict):
             raise JaxsegError(
                 f"In the recipe, {cls.title()} must hold keys and values, not {reprlib.repr(data)}."
@@ -70,13 +75,14 @@ class Record:
         return cls(**data)
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: object) -> object:
     if isinstance(value, Record):
         return value.to_json()
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+    return [_to_json_value(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _coerce(value: Any, kind: Any) -> Any:
+    """Convert a value to the annotated type `kind`, or raise TypeError if it is of another."""
     origin = get_origin(kind)
     args = get_args(kind)
     if origin in (Union, UnionType):
@@ -106,6 +112,7 @@ def _coerce(value: Any, kind: Any) -> Any:
 
 
 def _expected(kind: Any) -> str:
+    """Describe an annotation in words, for an error message."""
     origin = get_origin(kind)
     args = get_args(kind)
     if origin in (Union, UnionType):

@@ -1,4 +1,8 @@
-"""The way back to the image for an output that has more pixels than the input: super-resolution."""
+"""The way back to the image for an output that has more pixels than the input: super-resolution.
+
+If a network doubles the size, then 10 rows of padding on its input are 20 rows of its output. These
+functions scale sizes, boxes and recorded moves by that "zoom".
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +19,7 @@ Zoom = Sequence[float] | np.ndarray
 
 
 def zoomed(numbers: Sequence[int] | np.ndarray, zoom: Zoom) -> tuple[int, ...]:
-    """Sizes or positions on the output's grid."""
+    """Scale sizes or positions to the output's grid, or raise if they are not whole there."""
     exact = np.multiply(numbers, zoom)
     if abs(exact - exact.round()).max() > 1e-6:
         raise JaxsegError(
@@ -26,8 +30,9 @@ def zoomed(numbers: Sequence[int] | np.ndarray, zoom: Zoom) -> tuple[int, ...]:
 
 
 def zoomed_box(box: Box, zoom: Zoom) -> Box:
-    starts = zoomed([cut.start for cut in box], zoom)
-    stops = zoomed([c.stop for c in box], zoom)
+    """Scale a box to the output's grid."""
+    starts = zoomed([span.start for span in box], zoom)
+    stops = zoomed([span.stop for span in box], zoom)
     return tuple(map(slice, starts, stops))
 
 
@@ -35,21 +40,21 @@ def zoomed_moves(moves: Sequence[Move], zoom: Zoom) -> list[Move]:
     """The same changes of grid, between grids that are all finer by the last one's `zoom`."""
     if set(zoom) == {1}:
         return list(moves)
-    found = []
+    scaled_moves = []
     for move in reversed(moves):
         back: Turn | Reframe
         if isinstance(move.back, Turn):
             back = replace(move.back, old=zoomed(move.back.old, zoom))
             zoom = [zoom[axis] for axis in back.order]
         elif isinstance(move.back, Reframe):
-            old, start, size = (
-                zoomed(n, zoom) for n in (move.back.old, move.back.start, move.back.size)
-            )
+            old = zoomed(move.back.old, zoom)
+            start = zoomed(move.back.start, zoom)
+            size = zoomed(move.back.size, zoom)
             back = Reframe(old, np.array(start), size)
         else:
             raise JaxsegError(
                 "The network enlarges its input, and the recipe resamples it too. Leave out "
                 "--scale, --resize and --spacing, or resample the image beforehand."
             )
-        found.append(Move(back.inverse(), back))
-    return found[::-1]
+        scaled_moves.append(Move(back.inverse(), back))
+    return scaled_moves[::-1]

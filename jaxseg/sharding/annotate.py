@@ -1,4 +1,9 @@
-"""Telling XLA how a channels-last array is split over the mesh that is set."""
+"""Telling XLA how a channels-last array is split over the mesh that `jax.set_mesh` has set.
+
+An array's rank decides its mesh axes: `(batch, height, width, channels)` is split as `P("batch",
+"height", "width", None)`. Ops call `constrain` on their results, and XLA's partitioner does the
+rest. With no mesh set, all of this does nothing.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -26,12 +31,12 @@ def shard_counts(ndim: int) -> tuple[int, ...]:
 
 
 def counts_on(mesh: Mapping[str, int], ndim: int) -> tuple[int, ...]:
-    """`shard_counts`, on a mesh of these sizes."""
+    """Like `shard_counts`, for a mesh with the given size of each axis."""
     return tuple(mesh.get(name, 1) if name else 1 for name in axis_names(ndim))
 
 
 def mesh_sizes() -> dict[str, int]:
-    """The axes of the mesh that is set over which XLA may split arrays."""
+    """The size of each axis of the current mesh over which XLA may split arrays."""
     mesh = jax.sharding.get_abstract_mesh()
     sizes = {}
     for name, size, kind in zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True):
@@ -52,32 +57,36 @@ def spec_for(counts: Sequence[int]) -> PartitionSpec:
 
 
 def eager_safe(function: F, static: Sequence[str] = ()) -> F:
-    """Let a function that gives an array be called eagerly on a mesh that does not divide it.
+    """Wrap a function that returns an array, so that it can be called outside jit at any size.
 
-    Only inside jit does JAX accept uneven shards. Within another jit, this one is inlined.
+    JAX accepts uneven shards only inside jit, so the function is jitted, with the arguments named
+    in `static` held static. Called eagerly, it leaves whole each axis of its result that the mesh
+    does not divide. Within another jit, it is inlined and its result is left alone.
     """
 
     @wraps(function)
-    def leaving(*args: Any, **options: Any) -> jax.Array:
+    def evenly_split(*args: Any, **options: Any) -> jax.Array:
         # Left to choose, XLA may split by a factor of the axis, which jax 0.12 cannot return.
         y = function(*args, **options)
         return _annotated(y, lambda extent, count: extent % count == 0)
 
-    inner, outer = (jax.jit(f, static_argnames=static, inline=True) for f in (function, leaving))
+    when_traced = jax.jit(function, static_argnames=static, inline=True)
+    when_eager = jax.jit(evenly_split, static_argnames=static, inline=True)
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
-        return (inner if traced else outer)(*args, **options)
+        return (when_traced if traced else when_eager)(*args, **options)
 
     return cast(F, call)
 
 
-def _annotated(x: jax.Array, splits: Callable[[int, int], bool]) -> jax.Array:
+def _annotated(x: jax.Array, should_split: Callable[[int, int], bool]) -> jax.Array:
+    """Annotate `x` as split along each axis for which `should_split(extent, shards)` holds."""
     counts = shard_counts(x.ndim)
     if all(count == 1 for count in counts):
         return x
-    chosen = [k if splits(n, k) else 1 for n, k in zip(x.shape, counts, strict=True)]
+    chosen = [k if should_split(n, k) else 1 for n, k in zip(x.shape, counts, strict=True)]
     return jax.lax.with_sharding_constraint(x, spec_for(chosen))
 
 

@@ -1,4 +1,8 @@
-"""Finding the devices, and making several out of a CPU."""
+"""Starting JAX and finding its devices, or making several CPU devices to stand in for GPUs.
+
+This is also where JAX's CUDA plugin is kept from loading on a machine with no GPU, until
+`load_cuda_compiler` needs it to compile for one.
+"""
 
 import os
 import sys
@@ -14,18 +18,18 @@ from jaxseg.errors import JaxsegError, notice
 
 # A CPU collective aborts the process when a device is about a minute late, which is normal when
 # several devices share a few cores on a large image.
-_PATIENT_COLLECTIVES = (
+_COLLECTIVE_TIMEOUT_FLAGS = (
     "--xla_cpu_collective_call_terminate_timeout_seconds",
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds",
 )
 _ONE_DAY = 24 * 60 * 60
-_put_off: list[str] = []
+_postponed_plugins: list[str] = []
 
 
 def prepare(cpu_devices: int | None = None) -> None:
     """Set what XLA reads as it starts. Raises RuntimeError if the CPU count comes too late."""
     flags = os.environ.get("XLA_FLAGS", "")
-    missing = [f"{flag}={_ONE_DAY}" for flag in _PATIENT_COLLECTIVES if flag not in flags]
+    missing = [f"{flag}={_ONE_DAY}" for flag in _COLLECTIVE_TIMEOUT_FLAGS if flag not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()
     if cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
@@ -54,14 +58,14 @@ def start(count: int | None = None) -> list[jax.Device]:
     try:
         prepare(count)
     except RuntimeError:
-        prepare()  # JAX is running, so the devices are what they are.
+        prepare()  # JAX has already started, so the number of devices cannot change.
     if has_nvidia_gpu() and (clashing := clashing_cuda_packages()):
         notice(
             f"The CUDA 12 and 13 builds of {', '.join(clashing)} are both installed, and overwrite "
             "each other's files. PyPI's torch brings CUDA 13: make a new environment that has "
             "jaxseg's `cuda` or `pascal` extra without torch, or with torch's CPU build."
         )
-    devices = present()
+    devices = available_devices()
     kind = devices[0].platform.upper()
     if count is not None and count > len(devices):
         raise JaxsegError(
@@ -78,7 +82,7 @@ def start(count: int | None = None) -> list[jax.Device]:
     return devices[:count]
 
 
-def present() -> list[jax.Device]:
+def available_devices() -> list[jax.Device]:
     """Start JAX and give its devices, with no notice: for work that needs no accelerator."""
     with _without_idle_plugins():
         return jax.devices()
@@ -86,16 +90,18 @@ def present() -> list[jax.Device]:
 
 @contextmanager
 def _without_idle_plugins() -> Iterator[None]:
-    """With no driver, the CUDA plugin takes seconds to load and logs a traceback. Put it off."""
+    """Postpone loading the CUDA plugin if there is no driver: it takes seconds and logs a
+    traceback.
+    """
     hidden = [] if has_nvidia_gpu() else [n for n in CUDA_PLUGINS if n not in sys.modules]
-    _put_off.extend(name for name in hidden if name not in _put_off)
+    _postponed_plugins.extend(name for name in hidden if name not in _postponed_plugins)
     with private_jax.hiding_plugins(hidden):
         yield
 
 
 @contextmanager
 def _native_stderr_muted() -> Iterator[None]:
-    """The plugin warns of the missing driver before its log level can be set."""
+    """Silence the plugin, which warns of the missing driver before its log level can be set."""
     original = os.dup(2)
     muted = os.open(os.devnull, os.O_WRONLY)
     os.dup2(muted, 2)
@@ -111,12 +117,12 @@ def load_cuda_compiler() -> None:
     """Register XLA's CUDA plugin as a compiler, whether or not there is a GPU."""
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    present()
+    available_devices()
     if sys.modules.get(CUDA_EXTENSION, True) is None:
         del sys.modules[CUDA_EXTENSION]
-    while _put_off and not any(name in sys.modules for name in CUDA_PLUGINS):
+    while _postponed_plugins and not any(name in sys.modules for name in CUDA_PLUGINS):
         with suppress(ModuleNotFoundError), _native_stderr_muted():
-            private_jax.load_plugin(_put_off.pop(0))
+            private_jax.load_plugin(_postponed_plugins.pop(0))
     if not any(name in sys.modules for name in CUDA_PLUGINS):
         raise JaxsegError(
             "Compiling for a GPU takes XLA's CUDA plugin, which runs on Linux. Install jaxseg's "

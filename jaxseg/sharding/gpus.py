@@ -1,4 +1,8 @@
-"""Real GPUs, and described ones, which XLA compiles for on a machine that has none."""
+"""What jaxseg knows of GPUs: their memory, the options to compile with, and advice on precision.
+
+A "described" GPU is a description of a card from `CARDS`, with no hardware behind it. XLA can
+compile for one on any Linux machine, which is how `jaxseg plan --gpu` measures memory.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +19,9 @@ from jaxseg.sharding.devices import load_cuda_compiler
 class Card:
     """What XLA's compiler and the planner need to know of a GPU."""
 
-    capability: tuple[int, int]
-    cores: int
-    shared_kib: int
+    capability: tuple[int, int]  # CUDA's compute capability.
+    cores: int  # Streaming multiprocessors.
+    shared_kib: int  # The shared memory of each core.
     memory_gib: int
 
 
@@ -38,7 +42,13 @@ def can_autotune(device: jax.Device) -> bool:
 def compiler_options(
     device: jax.Device, autotune: bool = True, is_16_bits: bool = False
 ) -> dict[str, Any]:
-    """What to compile with."""
+    """Return XLA's options for compiling a program for this device.
+
+    Args:
+        device: A real or described device. Only GPUs need any options.
+        autotune: Whether XLA may time several kernels for each op, which only a real GPU can do.
+        is_16_bits: Whether the activations are float16 or bfloat16.
+    """
     options: dict[str, Any] = {}
     if device.platform == "gpu" and is_16_bits and _capability(device) >= (8, 0):
         # Tensor cores read channels-last. XLA chooses that in 2-D, but in 3-D leaves cuDNN to
@@ -69,7 +79,7 @@ def memory_of(device: jax.Device) -> int:
 
 
 def _capability(device: jax.Device) -> tuple[int, ...]:
-    """Empty if the GPU does not tell it."""
+    """Return the GPU's compute capability, or an empty tuple if it does not report one."""
     if private_jax.is_described(device):
         return card(device.device_kind).capability
     return private_jax.capability(device) or ()
@@ -79,13 +89,13 @@ def precision_advice(device: jax.Device, precision: str) -> str | None:
     """What a user should know of a precision on this card."""
     if device.platform != "gpu":
         return None
-    found = _capability(device)
-    if found and found < (8, 0) and precision == "bfloat16":
+    capability = _capability(device)
+    if capability and capability < (8, 0) and precision == "bfloat16":
         return (
             "This GPU has no bfloat16 arithmetic, so bfloat16 runs as float32 and moves more "
             'bytes. Use --precision float16 (in Python, precision="float16").'
         )
-    if found and found >= (8, 0) and precision == "float32":
+    if capability and capability >= (8, 0) and precision == "float32":
         return (
             "Computing in full float32. On this GPU, PyTorch's convolutions default to the faster "
             'tf32: for that, use --precision tf32 (in Python, precision="tf32").'
@@ -96,22 +106,27 @@ def precision_advice(device: jax.Device, precision: str) -> str | None:
 def card(name: str) -> Card:
     """The card of this name."""
     if name.lower() not in CARDS:
-        raise JaxsegError(f"No GPU called {name!r} is described. Use {', '.join(CARDS)}.")
+        raise JaxsegError(
+            f"jaxseg has no description of a GPU called {name!r}. Use one of {', '.join(CARDS)}."
+        )
     return CARDS[name.lower()]
 
 
 def described_gpus(name: str, count: int) -> list[jax.Device]:
-    """`count` devices to compile for, with `compiler_options`."""
-    found = card(name)
+    """Make `count` described GPUs, to compile for with `compiler_options`.
+
+    They cannot run anything.
+    """
+    gpu = card(name)
     load_cuda_compiler()
     fields = {
         "threads_per_block_limit": 1024,
         "threads_per_warp": 32,
         "threads_per_core_limit": 2048,
         "shared_memory_per_block": 48 * 1024,
-        "shared_memory_per_block_optin": found.shared_kib * 1024,
-        "shared_memory_per_core": found.shared_kib * 1024,
-        "core_count": found.cores,
+        "shared_memory_per_block_optin": gpu.shared_kib * 1024,
+        "shared_memory_per_core": gpu.shared_kib * 1024,
+        "core_count": gpu.cores,
         "fpus_per_core": 64,
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 65535,
@@ -123,9 +138,9 @@ def described_gpus(name: str, count: int) -> list[jax.Device]:
         "l2_cache_size": 6 * 2**20,
         "clock_rate_ghz": 1.4,
         # As on the real card, XLA recomputes values to bring a program within this if it can.
-        "device_memory_size": found.memory_gib * 2**30,
+        "device_memory_size": gpu.memory_gib * 2**30,
     }
-    major, minor = found.capability
+    major, minor = gpu.capability
     config = (
         f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in fields.items())} "
         f"cuda_compute_capability {{ major: {major} minor: {minor} }} }} "

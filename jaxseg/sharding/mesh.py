@@ -1,4 +1,8 @@
-"""The device mesh: building one, checking one, and choosing the split whose halos cost least."""
+"""The device mesh: building one, checking one, and choosing the split whose halos cost least.
+
+Every mesh has the four axes in `AXES`, and an axis of size 1 splits nothing. A "layout" is what a
+user may give in its place: a mesh, or just the devices.
+"""
 
 import itertools
 import math
@@ -30,7 +34,9 @@ def count_devices(sizes: Mapping[str, int], expected: int | None = None) -> int:
         if name not in AXES:
             raise JaxsegError(f"A mesh has no axis {name!r}. Use {', '.join(AXES)}.")
         if size < 1:
-            raise JaxsegError(f"Mesh axis {name}={size} is impossible. Use 1 or more.")
+            raise JaxsegError(
+                f"The mesh axis {name}={size} has no devices. Use a size of 1 or more."
+            )
     count = math.prod(sizes.values())
     if expected not in (None, count):
         raise JaxsegError(
@@ -105,21 +111,27 @@ def mesh_for(layout: Layout | None, shape: Sequence[int]) -> Mesh:
                     f"Use the mesh axes batch, {', '.join(names)}."
                 )
         sizes = {name: layout.shape.get(name, 1) for name in AXES}
+        # A user's mesh may lack axes or have them in another order. Each device keeps its place.
         order = sorted(range(len(layout.axis_names)), key=lambda i: _rank(layout.axis_names[i]))
         return make_mesh(**sizes, devices=list(layout.devices.transpose(order).flat))
 
     over_batch = math.gcd(batch, len(layout))
-    rest = len(layout) // over_batch
-    factors = [n for n in range(rest, 0, -1) if rest % n == 0]
-    splits = (s for s in itertools.product(factors, repeat=len(spatial)) if math.prod(s) == rest)
-    copy = 0 if layout[0].platform == "cpu" else 1 / _SLOWER_LINK
+    spatial_devices = len(layout) // over_batch
+    factors = [n for n in range(spatial_devices, 0, -1) if spatial_devices % n == 0]
+    splits = (
+        s
+        for s in itertools.product(factors, repeat=len(spatial))
+        if math.prod(s) == spatial_devices
+    )
+    copy_cost = 0 if layout[0].platform == "cpu" else 1 / _SLOWER_LINK
 
     def cost(split: Sequence[int]) -> float:
-        """The cuts' share of a map, and a copy of all of it for each axis that is split."""
-        return sum((n - 1) / size + copy for n, size in zip(split, spatial, strict=True) if n > 1)
+        """Add up the halos, as a fraction of a feature map, and a copy for each split axis."""
+        axes = zip(split, spatial, strict=True)
+        return sum((n - 1) / size + copy_cost for n, size in axes if n > 1)
 
-    best = min(splits, key=cost)
-    return make_mesh(batch=over_batch, **dict(zip(names, best, strict=True)), devices=layout)
+    cheapest = min(splits, key=cost)
+    return make_mesh(batch=over_batch, **dict(zip(names, cheapest, strict=True)), devices=layout)
 
 
 def _rank(name: str) -> int:

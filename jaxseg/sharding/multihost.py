@@ -1,4 +1,8 @@
-"""Running one command in several processes, through `jax.distributed`. Nothing is auto-detected."""
+"""Running one command in several processes, through `jax.distributed`.
+
+`Cluster` says where this process stands, from flags or from Slurm: nothing is detected unasked.
+Inside `joined`, JAX sees the devices of all the processes.
+"""
 
 import os
 import re
@@ -7,10 +11,11 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg._utils import atomic, private_jax
 from jaxseg._utils.arithmetic import ceil_div
@@ -20,7 +25,7 @@ from jaxseg.sharding import devices
 
 # How long a process may be silent before the others stop, where no closed socket tells them.
 _HEARTBEAT_SECONDS = 60
-_LOST = ("gloo", "nccl", "connection", "heartbeat", "coordination", "unavailable")
+_LOST_CONTACT_WORDS = ("gloo", "nccl", "connection", "heartbeat", "coordination", "unavailable")
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Cluster:
     def of(
         cls, coordinator: str | None, processes: int | None, process_id: int | None, slurm: bool
     ) -> Self:
-        """From the flags. With `slurm`, its variables stand in for those that are left out."""
+        """Read the command line's flags. With `slurm`, its variables stand in for missing ones."""
         gpu = None
         if slurm:
             processes = processes or _slurm_number("SLURM_NTASKS")
@@ -60,11 +65,11 @@ class Cluster:
         return cls(coordinator, processes, process_id, gpu)
 
 
-def _slurm(name: str, form: str) -> re.Match[str]:
-    found = re.match(form, os.environ.get(name, ""))
-    if not found:
+def _slurm(name: str, pattern: str) -> re.Match[str]:
+    match = re.match(pattern, os.environ.get(name, ""))
+    if not match:
         raise JaxsegError(f"--slurm needs {name}, which is not set. Start the command with srun.")
-    return found
+    return match
 
 
 def _slurm_number(name: str) -> int:
@@ -82,7 +87,7 @@ def _slurm_gpu(processes: int) -> int | None:
 
 
 def _slurm_coordinator() -> str:
-    """The first of a list such as `gpu[07-09,12],big3`, on a port that follows from the job."""
+    """Choose the first host of a list such as `gpu[07-09,12],big3`, and a port by the job's id."""
     first = _slurm("SLURM_STEP_NODELIST", r"(?:[^,\[]|\[[^\]]*\])+")[0]
     host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", first)
     return f"{host}:{20000 + _slurm_number('SLURM_JOB_ID') % 10000}"
@@ -100,8 +105,8 @@ def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
             f"{count} devices cannot be shared equally by {cluster.processes} processes. --devices "
             "and --mesh count the devices of all hosts together."
         )
-    each = count and count // cluster.processes
-    devices.prepare(each)
+    per_process = count and count // cluster.processes
+    devices.prepare(per_process)
     # This service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     # Only process 0 writes the cache. On a rerun it would skip its share of the autotuning, for
@@ -120,10 +125,12 @@ def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
     )
     try:
         devices.start()
-        found = [d for i in range(cluster.processes) for d in jax.local_devices(i)[:each]]
-        if count not in (None, len(found)):
-            raise JaxsegError(f"Asked for {each} devices on each host, but some have fewer.")
-        yield found
+        all_devices = [
+            d for i in range(cluster.processes) for d in jax.local_devices(i)[:per_process]
+        ]
+        if count not in (None, len(all_devices)):
+            raise JaxsegError(f"Asked for {per_process} devices on each host, but some have fewer.")
+        yield all_devices
     except (Exception, KeyboardInterrupt) as error:
         sys.stdout.flush()
         print(_explained(error), file=sys.stderr, flush=True)
@@ -132,11 +139,14 @@ def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
 
 
 def _explained(error: BaseException) -> str:
+    """Word an error for the user. Only an unexpected one gets a traceback."""
     if isinstance(error, KeyboardInterrupt):
         return "Stopped, because a process was asked to."
     if isinstance(error, JaxsegError | OSError):
         return f"Error: {error}"
-    if isinstance(error, RuntimeError | ValueError) and any(w in str(error).lower() for w in _LOST):
+    if isinstance(error, RuntimeError | ValueError) and any(
+        w in str(error).lower() for w in _LOST_CONTACT_WORDS
+    ):
         return (
             f"Error: Another process has stopped or cannot be reached ({str(error)[:200]}). "
             "Start them all again: the work resumes."
@@ -144,7 +154,7 @@ def _explained(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
-def from_each_process(value: Any) -> np.ndarray:
+def from_each_process(value: ArrayLike) -> np.ndarray:
     """Each process's value, stacked, so that all of them can take the same branch."""
     if jax.process_count() == 1:
         return np.asarray(value)[None]
@@ -152,5 +162,5 @@ def from_each_process(value: Any) -> np.ndarray:
 
 
 def hosts_differ(number: int) -> bool:
-    """Whether the processes have other numbers, such as digests, that fit in 32 bits."""
+    """Whether the processes disagree on a number, such as a digest. It must fit in 32 bits."""
     return len(set(from_each_process(number))) > 1

@@ -26,7 +26,7 @@ SLIDE = (picture((1, 320, 384, 3))[0] * 50 + 128).clip(0, 255).astype(np.uint8)
 @pytest.fixture(autouse=True)
 def small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lazy_array, "BLOCK", {2: (32, 32)})
+    monkeypatch.setattr(lazy_array, "CHUNK_SHAPE", {2: (32, 32)})
     monkeypatch.setattr(regrid, "_MOST_READ", 5000)
 
 
@@ -120,14 +120,14 @@ def test_a_slide_streams_from_its_best_level_into_a_pyramid(monkeypatch):
     expected = jaxseg.Predictor(model).segment(levels[1])
     assert len(np.unique(expected)) > 1
     monkeypatch.setattr(streaming, "STREAM_ABOVE", 1000)
-    read = Image._samples
+    read = Image.read_samples
 
     def only_boxes_of_level_one(self, box):
         assert box and self.shape == (80, 96)
         return read(self, box)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Image, "_samples", only_boxes_of_level_one)
+        patch.setattr(Image, "read_samples", only_boxes_of_level_one)
         predict("a.svs --spacing 1 -o full.tif")
         predict("a.svs --level 1 -o small.tif")
     full, small = (open_image(name, Wanted()) for name in ("full.tif", "small.tif"))

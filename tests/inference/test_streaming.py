@@ -27,7 +27,7 @@ def slide(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(streaming, "STREAM_ABOVE", 1000)
     monkeypatch.setattr(streaming, "_BOX_VALUES", 1000)
-    monkeypatch.setattr(lazy_array, "BLOCK", {2: (128, 128), 3: (128, 128, 128)})
+    monkeypatch.setattr(lazy_array, "CHUNK_SHAPE", {2: (128, 128), 3: (128, 128, 128)})
     tifffile.imwrite("slide.tif", SLIDE, tile=(64, 64), compression="zlib")
 
 
@@ -37,9 +37,9 @@ def model():
 
 
 def never_whole(monkeypatch):
-    read = Image._samples
+    read = Image.read_samples
     monkeypatch.setattr(
-        Image, "_samples", lambda self, box: read(self, box or pytest.fail("read whole"))
+        Image, "read_samples", lambda self, box: read(self, box or pytest.fail("read whole"))
     )
 
 

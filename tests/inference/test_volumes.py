@@ -103,14 +103,14 @@ def test_each_gets_a_mask_in_its_own_format_in_memory_and_streamed(predictor, mo
     assert_array_equal(predictor.segment(source), expected)
     assert run(predictor, source) == [mask]
     assert_array_equal(read(mask), expected)
-    samples = Image._samples
+    samples = Image.read_samples
 
     def only_boxes(self, box):
         assert box or len(self.shape) == 2
         return samples(self, box)
 
     monkeypatch.setattr(streaming, "STREAM_ABOVE", 100)
-    monkeypatch.setattr(Image, "_samples", only_boxes)
+    monkeypatch.setattr(Image, "read_samples", only_boxes)
     run(predictor, source, mask, overwrite=True, spacing=(40, 4, 4), unit="nm")
     assert_array_equal(read(mask), expected)
     spacing = open_image(mask, Wanted(3)).in_unit("nm").spacing

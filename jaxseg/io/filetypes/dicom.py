@@ -1,10 +1,15 @@
-"""DICOM, through pydicom. Every slice or frame has its own values and its own position."""
+"""DICOM, through pydicom: decoding scans, and telling them from slides and other files.
+
+A scan is one file for each slice, or one file with many frames. Every slice has its own position
+and its own rescaling of values. `dicom_stacks.py` sorts them into volumes from their headers, and
+this module builds an `Image` of each. Whole slides go to `slide.py`.
+"""
 
 import tempfile
 from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,9 +23,12 @@ from jaxseg.io.filetypes.dicom_stacks import DicomFrame, Stack, contents
 from jaxseg.io.image import LPS_TO_RAS, Image, is_dicom
 from jaxseg.io.series import Entry
 
-_LEAST_TILT = 0.1  # Degrees.
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+_LEAST_TILT = 0.1  # In degrees. A gantry tilt below this gets no notice.
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-# All that a decoder needs to know.
+# These attributes are all that a decoder needs to know.
 _LAYOUT = (
     *("Rows", "Columns", "NumberOfFrames", "SamplesPerPixel", "PlanarConfiguration"),
     *("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation", "PixelData"),
@@ -28,20 +36,23 @@ _LAYOUT = (
 
 
 def is_series(files: list[Path]) -> bool:
-    """Whether some are slices of one volume. Radiographs, for one, are so many images."""
-    firsts: list[DicomFrame] = []
+    """Whether some of the files are slices of one volume. Radiographs are separate images."""
+    first_frames: list[DicomFrame] = []
     for file in files:
         try:
-            found = contents(file)
+            header = contents(file)
         except JaxsegError:
-            dicom_stacks.library()  # Unless that is what is wrong, reading the file will tell.
+            # This raises if pydicom is missing. Any other fault is reported when the file is read.
+            dicom_stacks.library()
             continue
-        firsts += found.frames[: found.is_scan]
-    return max(Counter(f.series for f in firsts if f.is_placed).values(), default=0) > 1
+        if header.is_scan:
+            first_frames.append(header.frames[0])
+    slices_by_series = Counter(frame.series for frame in first_frames if frame.is_placed)
+    return max(slices_by_series.values(), default=0) > 1
 
 
 def is_beside_scans(file: Path) -> bool:
-    """Whether a file is sound, but is a plan, a report or the like."""
+    """Whether a file is sound DICOM but no scan or slide, such as a treatment plan or a report."""
     try:
         return not contents(file).is_scan and contents(file).slide is None
     except JaxsegError:
@@ -49,7 +60,7 @@ def is_beside_scans(file: Path) -> bool:
 
 
 def slide_uid(file: Path) -> str | None:
-    """The series of the whole slide that a file is a level or the label of, if it is."""
+    """Return the series UID of the whole slide that a file belongs to, if it belongs to one."""
     try:
         return contents(file).slide
     except JaxsegError:
@@ -57,16 +68,17 @@ def slide_uid(file: Path) -> str | None:
 
 
 def slide_files(file: Path) -> list[Path]:
-    """All the files of that slide, which OpenSlide looks for in one folder."""
+    """List all the files of the slide that `file` belongs to.
+
+    OpenSlide needs them in one folder.
+    """
     beside = filter(is_dicom, sorted(file.parent.glob("[!.]*")))
     return [other for other in beside if slide_uid(other) == slide_uid(file)] or [file]
 
 
 def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
     """Each whole slide, and each regular stack of slices."""
-    files = (
-        [file for file in sorted(path.glob("[!.]*")) if is_dicom(file)] if path.is_dir() else [path]
-    )
+    files = list(filter(is_dicom, sorted(path.glob("[!.]*")))) if path.is_dir() else [path]
     slides = {uid: file for file in files if (uid := contents(file).slide) is not None}
     images = [
         Entry(partial(_slide, file, name, wanted), (uid,), f"a whole slide, UID {uid}")
@@ -116,24 +128,25 @@ def _read(stack: Stack, name: str, wanted: Wanted) -> Image:
 
 
 def _frames(path: Path, name: str) -> list[DicomFrame]:
+    """Collect the frames of one file, or of all the scans in a folder."""
     if not path.is_dir():
-        if not (found := contents(path)).frames:
+        if not (header := contents(path)).frames:
             raise JaxsegError(
-                f"{name} holds no image: it is DICOM of the kind {found.kind or 'unknown'!r}. "
+                f"{name} holds no image: it is DICOM of the kind {header.kind or 'unknown'!r}. "
                 "Give the folder of the scan's slices."
             )
-        return list(found.frames)
+        return list(header.frames)
     visible = sorted(file for file in path.iterdir() if not file.name.startswith("."))
-    files = [contents(file) for file in visible if is_dicom(file)]
-    if others := sorted({found.kind or "unknown" for found in files if not found.is_scan}):
+    headers = [contents(file) for file in visible if is_dicom(file)]
+    if others := sorted({header.kind or "unknown" for header in headers if not header.is_scan}):
         notice(f"Not slices, so left out of {name}: {printable(', '.join(others))}.")
-    if not any(found.is_scan for found in files):
+    if not any(header.is_scan for header in headers):
         raise JaxsegError(f"{name} holds no DICOM slices. Subfolders are not searched.")
-    return [frame for found in files if found.is_scan for frame in found.frames]
+    return [frame for header in headers if header.is_scan for frame in header.frames]
 
 
 def _step(stack: Stack, name: str) -> np.ndarray:
-    """From one slice to the next."""
+    """Return the vector from one slice to the next, or raise if the slices are unevenly spaced."""
     first = stack.frames[0]
     if len(stack.frames) == 1:
         return first.normal * first.thickness
@@ -154,21 +167,23 @@ def _step(stack: Stack, name: str) -> np.ndarray:
 
 
 def _volume(stack: Stack, wanted: Wanted) -> np.ndarray:
-    """`(slices, rows, columns, colours)`, in one type that holds the values of every slice."""
+    """Decode a stack as `(slices, rows, columns, colours)`, in a type that suits every slice."""
     by_file = defaultdict(list)
-    for at, frame in enumerate(stack.frames):
-        by_file[frame.path].append((at, frame))
+    for depth, frame in enumerate(stack.frames):
+        by_file[frame.path].append((depth, frame))
     planes: dict[int, np.ndarray] = {}
     for path, frames in by_file.items():
         with reading(printable(path)):
             dataset = dicom_stacks.library().dcmread(path, force=True)
             _check_mosaic(dataset, printable(path), wanted)
             stored = _stored(dataset, printable(path))
-            planes |= {at: _values(stored[one.index], one, dataset) for at, one in frames}
-    return np.stack([planes.pop(at) for at in range(len(stack.frames))])
+            planes |= {
+                depth: _values(stored[frame.index], frame, dataset) for depth, frame in frames
+            }
+    return np.stack([planes.pop(depth) for depth in range(len(stack.frames))])
 
 
-def _check_mosaic(dataset: Any, name: str, wanted: Wanted) -> None:
+def _check_mosaic(dataset: "Dataset", name: str, wanted: Wanted) -> None:
     if "MOSAIC" not in (dataset.get("ImageType") or ()):
         return
     if wanted.spatial_dims == 3:
@@ -179,8 +194,8 @@ def _check_mosaic(dataset: Any, name: str, wanted: Wanted) -> None:
     notice("A Siemens mosaic is read as one picture. For a volume, convert it with dcm2niix.")
 
 
-def _stored(dataset: Any, name: str) -> np.ndarray:
-    """`(frames, rows, columns, samples)`. Any kind of YCbCr comes as RGB."""
+def _stored(dataset: "Dataset", name: str) -> np.ndarray:
+    """Decode a file's stored values as `(frames, rows, columns, samples)`. YCbCr comes as RGB."""
     pydicom = dicom_stacks.library()
     if not any(key in dataset for key in _PIXELS):
         raise damaged(name, "it ends before its pixels do")
@@ -200,7 +215,7 @@ def _stored(dataset: Any, name: str) -> np.ndarray:
     return pixels.reshape(count, dataset.Rows, dataset.Columns, -1)
 
 
-def _decoded_by_itk(dataset: Any, name: str) -> np.ndarray:
+def _decoded_by_itk(dataset: "Dataset", name: str) -> np.ndarray:
     """pydicom alone lacks JPEG-LS, lossless and 12-bit JPEG, and more. ITK has those.
 
     It is given a copy with nothing but the pixels, so that it does not rescale or invert them.
@@ -215,10 +230,12 @@ def _decoded_by_itk(dataset: Any, name: str) -> np.ndarray:
     bare.SOPClassUID = pydicom.uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
     bare.SOPInstanceUID = pydicom.uid.generate_uid()
     bare.ensure_file_meta()
-    syntax = bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
+    syntax = dataset.file_meta.TransferSyntaxUID
+    bare.file_meta.TransferSyntaxUID = syntax
     try:
         with tempfile.TemporaryDirectory() as folder:
-            bare.save_as(copy := f"{folder}/pixels.dcm", enforce_file_format=True)
+            copy = f"{folder}/pixels.dcm"
+            bare.save_as(copy, enforce_file_format=True)
             return sitk.GetArrayFromImage(sitk.ReadImage(copy, imageIO="GDCMImageIO"))
     except (RuntimeError, ValueError) as error:
         raise JaxsegError(
@@ -228,7 +245,7 @@ def _decoded_by_itk(dataset: Any, name: str) -> np.ndarray:
         ) from error
 
 
-def _values(plane: np.ndarray, frame: DicomFrame, dataset: Any) -> np.ndarray:
+def _values(plane: np.ndarray, frame: DicomFrame, dataset: "Dataset") -> np.ndarray:
     """What stored numbers stand for, such as Hounsfield units. No display window is applied."""
     tables = dicom_stacks.library().pixels
     colours = dataset.get("PhotometricInterpretation")

@@ -1,4 +1,9 @@
-"""Sorting the frames of DICOM files into regular stacks, from their headers alone."""
+"""Sorting the frames of DICOM files into regular stacks, from their headers alone.
+
+A frame is one plane of pixels, and a stack is frames at even steps along their normal: a volume.
+One series may hold several, such as the phases of a heartbeat or the echoes of an MR scan. They lie
+at the same positions, so `stacks` looks for the attribute, or "mark", that tells them apart.
+"""
 
 import filecmp
 import re
@@ -8,13 +13,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxseg._utils.formatting import printable
 from jaxseg.errors import JaxsegError
 from jaxseg.io.failures import reading
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 # What may tell the stacks of one series apart, likeliest first, and what a listing calls it.
 _MARKS = {
@@ -31,11 +40,12 @@ _MARKS = {
     "ImageType": "type",
     "TriggerTime": "trigger time",
 }
+# The sequences in which a multi-frame file keeps the attributes of each frame.
 _GROUPS = (
     *("PlanePosition", "PlaneOrientation", "PixelMeasures", "PixelValueTransformation"),
     *("FrameContent", "CardiacSynchronization", "MREcho", "MRDiffusion", "SegmentIdentification"),
 )
-_SAME_PLACE = 1e-3  # Millimetres.
+_SAME_POSITION = 1e-3  # Millimetres.
 _CENTIMETRES = 3  # The code for them in an ultrasound region.
 
 
@@ -57,7 +67,7 @@ class DicomFrame:
     thickness: float
     slope: float
     intercept: float
-    marks: dict[str, str]
+    marks: dict[str, str]  # Its value of each of `_MARKS` that it has.
 
     @property
     def normal(self) -> np.ndarray:
@@ -100,7 +110,7 @@ class Stack:
         if len(self.frames) == 1:
             return True
         step = self.steps.mean(0)
-        advances = step @ self.frames[0].normal > _SAME_PLACE
+        advances = step @ self.frames[0].normal > _SAME_POSITION
         return bool(advances and abs(self.steps - step).max() < 0.1 * np.linalg.norm(step))
 
     def describe(self) -> str:
@@ -112,7 +122,8 @@ class Stack:
         return printable(", ".join(filter(None, parts)))
 
 
-def library() -> Any:
+def library() -> ModuleType:
+    """Import pydicom, which is optional."""
     try:
         import pydicom
     except ImportError:
@@ -123,16 +134,17 @@ def library() -> Any:
 
 
 def contents(path: Path) -> Contents:
+    """Read what a file holds from its header. The answer is cached until the file changes."""
     status = path.stat()
     with reading(printable(path)):
         return _contents(path, path.absolute(), status.st_mtime_ns, status.st_size)
 
 
 @lru_cache(4096)  # A folder is looked through once to find cases, and again to read one.
-def _contents(path: Path, *version: Any) -> Contents:
+def _contents(path: Path, *version: object) -> Contents:
     header = library().dcmread(path, stop_before_pixels=True, force=True)
-    named = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
-    kind = str(getattr(named, "name", ""))
+    sop_class = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
+    kind = str(getattr(sop_class, "name", ""))
     if "Whole Slide" in kind:
         counts = (
             header.get(key) or 1 for key in ("TotalPixelMatrixFocalPlanes", "NumberOfOpticalPaths")
@@ -148,12 +160,12 @@ def _contents(path: Path, *version: Any) -> Contents:
     return Contents(kind, ())
 
 
-def frame_count(header: Any) -> int:
+def frame_count(header: "Dataset") -> int:
     digits = re.match(r"\s*\d+", str(header.get("NumberOfFrames")))
     return max(int(digits[0]), 1) if digits else 1
 
 
-def _frame(path: Path, header: Any, index: int) -> DicomFrame:
+def _frame(path: Path, header: "Dataset", index: int) -> DicomFrame:
     get = _lookup(header, index)
     cosines = _numbers(get("ImageOrientationPatient"), 6)
     if not (cosines and np.cross(cosines[:3], cosines[3:]).any()):
@@ -161,7 +173,7 @@ def _frame(path: Path, header: Any, index: int) -> DicomFrame:
     position = _numbers(get("ImagePositionPatient"), 3)
     thickness = float(get("SpacingBetweenSlices") or get("SliceThickness") or 1)
     # Older multi-frame files give one position, from which the frames go on.
-    offset = 0.0 if _own_position(header, index) else _offset(header, index, thickness)
+    offset = 0.0 if _has_own_position(header, index) else _offset(header, index, thickness)
     moved = np.add(position or (0, 0, 0), offset * np.cross(cosines[:3], cosines[3:]))
     number = header.get("SeriesNumber")
     description = header.get("SeriesDescription")
@@ -184,25 +196,31 @@ def _frame(path: Path, header: Any, index: int) -> DicomFrame:
     )
 
 
-def _lookup(header: Any, index: int) -> Callable[[str], Any]:
-    """An attribute is the frame's own, or else that of all frames, or else the file's."""
+def _lookup(header: "Dataset", index: int) -> Callable[[str], Any]:
+    """Return a getter for a frame's attributes: its own, then all frames', then the file's."""
     owners = [
         *(header.get("PerFrameFunctionalGroupsSequence") or ())[index : index + 1],
         *(header.get("SharedFunctionalGroupsSequence") or ()),
     ]
-    places = [
+    sources = [
         item for owner in owners for name in _GROUPS for item in owner.get(f"{name}Sequence") or ()
     ]
-    places += [header, *(header.get("DetectorInformationSequence") or ())]
-    return lambda key: next((v for one in places if (v := one.get(key)) not in (None, "")), None)
+    sources += [header, *(header.get("DetectorInformationSequence") or ())]
+
+    def get(key: str) -> Any:
+        values = (source.get(key) for source in sources)
+        return next((value for value in values if value not in (None, "")), None)
+
+    return get
 
 
-def _own_position(header: Any, index: int) -> bool:
+def _has_own_position(header: "Dataset", index: int) -> bool:
     groups = (header.get("PerFrameFunctionalGroupsSequence") or ())[index : index + 1]
     return any(group.get("PlanePositionSequence") for group in groups)
 
 
-def _offset(header: Any, index: int, thickness: float) -> float:
+def _offset(header: "Dataset", index: int, thickness: float) -> float:
+    """Return how far a frame lies from the file's first, along the normal."""
     if index and (offsets := header.get("GridFrameOffsetVector")):
         return float(offsets[index] - offsets[0])
     if index and (slices := header.get("SliceVector")):
@@ -210,7 +228,7 @@ def _offset(header: Any, index: int, thickness: float) -> float:
     return index * (thickness if "DetectorInformationSequence" in header else abs(thickness))
 
 
-def _colours(header: Any) -> int:
+def _colours(header: "Dataset") -> int:
     is_palette = header.get("PhotometricInterpretation") == "PALETTE COLOR"
     return 3 if is_palette else header.get("SamplesPerPixel") or 1
 
@@ -231,64 +249,72 @@ def _numbers(values: Any, count: int) -> tuple[float, ...]:
 
 
 def stacks(frames: Iterable[DicomFrame]) -> list[Stack]:
-    """Frames of one series, size and orientation, parted further if they are not regular."""
+    """Group frames by series, size and orientation, and split any group that is not regular."""
     groups: list[list[DicomFrame]] = []
-    for frame in sorted(frames, key=lambda one: (one.series, one.instance, one.path, one.index)):
+    for frame in sorted(
+        frames, key=lambda frame: (frame.series, frame.instance, frame.path, frame.index)
+    ):
         group = next((group for group in reversed(groups) if _alike(group[0], frame)), None)
         if group is None:
             groups.append([frame])
         else:
             group.append(frame)
-    return [stack for group in groups for stack in _parted(group)]
+    return [stack for group in groups for stack in _regular_stacks(group)]
 
 
 def _alike(one: DicomFrame, other: DicomFrame) -> bool:
-    ours, theirs = ((*frame.cosines, *(frame.spacing or (0, 0))) for frame in (one, other))
+    geometry = (*one.cosines, *(one.spacing or (0, 0)))
+    other_geometry = (*other.cosines, *(other.spacing or (0, 0)))
     return (
         (one.series, one.shape) == (other.series, other.shape)
         and (one.path == other.path or (one.is_placed and other.is_placed))
-        and all(abs(a - b) < 1e-3 for a, b in zip(ours, theirs, strict=True))
+        and all(abs(a - b) < 1e-3 for a, b in zip(geometry, other_geometry, strict=True))
     )
 
 
-def _parted(frames: list[DicomFrame]) -> list[Stack]:
+def _regular_stacks(frames: list[DicomFrame]) -> list[Stack]:
+    """Split frames by the first mark that makes every part regular.
+
+    If there is none, frames at a repeated position are dealt out in their order of acquisition.
+    """
     frames = _without_copies(frames)
     whole = _ordered(frames)
     if whole.is_regular:
         return [whole]
-    places = len(set(map(_place, frames)))
-    repeats = places < len(frames)
+    position_count = len(set(map(_rounded_position, frames)))
+    has_repeats = position_count < len(frames)
     for key, word in _MARKS.items():
-        parts = _split(frames, [f"{word} {frame.marks.get(key)}" for frame in frames])
+        parts = _split_by_mark(frames, [f"{word} {frame.marks.get(key)}" for frame in frames])
         # A gap in one stack must not pass for the border between many short ones.
-        if all(part.is_regular and (repeats or len(part.frames) > 2) for part in parts) and (
-            len(parts) <= len(frames) / places + 2
-        ):
+        are_stacks = all(
+            part.is_regular and (has_repeats or len(part.frames) > 2) for part in parts
+        )
+        if are_stacks and len(parts) <= len(frames) / position_count + 2:
             return parts
     seen: Counter[tuple[int, ...]] = Counter()
     visits = []
     for frame in frames:
-        seen[_place(frame)] += 1
-        visits.append(f"repeat {seen[_place(frame)]}" if repeats else "")
-    return _split(frames, visits)
+        seen[_rounded_position(frame)] += 1
+        visits.append(f"repeat {seen[_rounded_position(frame)]}" if has_repeats else "")
+    return _split_by_mark(frames, visits)
 
 
 def _without_copies(frames: list[DicomFrame]) -> list[DicomFrame]:
-    """A file that was exported twice is one slice."""
-    first: dict[Any, Path] = {}
-    kept = []
+    """Drop the frames of a file that was exported twice."""
+    first_paths: dict[object, Path] = {}
+    unique = []
     for frame in frames:
-        path = first.setdefault((frame.instance, frame.index, frame.position), frame.path)
+        path = first_paths.setdefault((frame.instance, frame.index, frame.position), frame.path)
         if path == frame.path or not filecmp.cmp(path, frame.path, shallow=False):
-            kept.append(frame)
-    return kept
+            unique.append(frame)
+    return unique
 
 
-def _place(frame: DicomFrame) -> tuple[int, ...]:
-    return tuple(round(x / (10 * _SAME_PLACE)) for x in frame.position)
+def _rounded_position(frame: DicomFrame) -> tuple[int, ...]:
+    return tuple(round(x / (10 * _SAME_POSITION)) for x in frame.position)
 
 
-def _split(frames: Sequence[DicomFrame], marks: Sequence[str]) -> list[Stack]:
+def _split_by_mark(frames: Sequence[DicomFrame], marks: Sequence[str]) -> list[Stack]:
     parts = defaultdict(list)
     for frame, mark in zip(frames, marks, strict=True):
         parts[mark].append(frame)

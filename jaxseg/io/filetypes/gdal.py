@@ -1,11 +1,14 @@
-"""JPEG 2000 and GDAL's virtual mosaics (VRT), through rasterio."""
+"""JPEG 2000 and GDAL's virtual mosaics (VRT), through rasterio. They are only read."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
+from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from jaxseg._utils.arithmetic import ceil_div
@@ -16,12 +19,13 @@ from jaxseg.io import georeference
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import Image
 
+# The XML tags and keys by which a mosaic names another file.
 _SOURCES = ("sourcefilename", "sourcedataset", "dempath", "x_dataset", "y_dataset")
 # How the files that a mosaic may be made of begin: TIFF, JPEG, PNG, JPEG 2000 twice, and Erdas.
 _STARTS = (b"II", b"MM", b"\xff\xd8", b"\x89PNG", b"\0\0\0\x0cjP", b"\xff\x4f", b"EHFA")
 
 
-def _opened(path: Path) -> Any:
+def _opened(path: Path) -> AbstractContextManager[DatasetReader]:
     return georeference.opened(path, "VRT" if path.suffix.lower() == ".vrt" else "JP2OpenJPEG")
 
 
@@ -30,11 +34,11 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         mosaic_files(path)  # It refuses a mosaic that names anything else.
     with _opened(path) as dataset:
         dtype = np.result_type(*dataset.dtypes)
-        kinds = [one.name for one in dataset.colorinterp]
+        kinds = [band.name for band in dataset.colorinterp]
         flags = {flag.name for flag in dataset.mask_flag_enums[0]}
         stored, valid = _level(path, dataset, 1)
         palette = _palette(dataset) if kinds == ["palette"] and not wanted.stored else None
-        notes = georeference.notes_of(dataset)
+        metadata = georeference.metadata_of(dataset)
         image = Image(
             name,
             stored,
@@ -43,39 +47,49 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
             alpha=kinds[-1] == "alpha" and wanted.channels != len(kinds),
             colours=None if palette is None else lambda indices: palette[indices[..., 0]],
             chunked=True,
-            place=notes.place,
-            nodata=notes.nodata,
-            scaling=notes.scaling,
+            place=metadata.place,
+            nodata=metadata.nodata,
+            scaling=metadata.scaling,
             valid=valid if flags == {"per_dataset"} else None,
         )
         levels = [image.reduced(*_level(path, dataset, step)) for step in dataset.overviews(1)]
     return replace(image, levels=tuple(levels))
 
 
-def _level(path: Path, dataset: Any, step: int) -> tuple[Lazy, Any]:
-    """The pixels and the mask at one of GDAL's overviews, which it picks by the size asked for."""
+def _level(
+    path: Path, dataset: DatasetReader, step: int
+) -> tuple[Lazy, Callable[[Box], np.ndarray]]:
+    """Return the pixels and the nodata mask's reader, on a grid that is `step` times coarser.
+
+    GDAL picks one of its overviews by the size that is asked for.
+    """
     shape = [ceil_div(size, step) for size in dataset.shape]
     dtype = np.result_type(*dataset.dtypes)
     factors = np.divide(dataset.shape, shape)
 
-    def window(box: Box) -> dict[str, Any]:
-        ends = [(cut.start * by, cut.stop * by) for cut, by in zip(box, factors, strict=True)]
+    def read_options(box: Box) -> dict[str, Any]:
+        ends = [
+            (span.start * factor, span.stop * factor)
+            for span, factor in zip(box, factors, strict=True)
+        ]
         part = Window.from_slices(*ends)
-        return {"window": part, "out_shape": tuple(cut.stop - cut.start for cut in box)}
+        return {"window": part, "out_shape": tuple(span.stop - span.start for span in box)}
 
     def pixels(box: Box) -> np.ndarray:
         with _opened(path) as opened:
             bands = opened.indexes[box[0]]  # One by one, as they may differ in type.
-            return np.stack([opened.read(i, out_dtype=dtype, **window(box[1:])) for i in bands])
+            return np.stack(
+                [opened.read(i, out_dtype=dtype, **read_options(box[1:])) for i in bands]
+            )
 
     def valid(box: Box) -> np.ndarray:
         with _opened(path) as opened:
-            return opened.read_masks(1, **window(box)) > 0
+            return opened.read_masks(1, **read_options(box)) > 0
 
     return Lazy((dataset.count, *shape), pixels), valid
 
 
-def _palette(dataset: Any) -> np.ndarray:
+def _palette(dataset: DatasetReader) -> np.ndarray:
     table = np.zeros((np.iinfo(dataset.dtypes[0]).max + 1, 3), np.uint8)
     for index, colour in dataset.colormap(1).items():
         table[index] = colour[:3]
@@ -83,7 +97,10 @@ def _palette(dataset: Any) -> np.ndarray:
 
 
 def mosaic_files(path: Path, seen: set[Path] | None = None) -> list[Path]:
-    """A mosaic and its parts. It can name servers, but only pictures on this machine are read."""
+    """List a mosaic and its parts, and raise unless they are all pictures on this machine.
+
+    A mosaic could name servers or any other file, which GDAL would then read.
+    """
     seen = set() if seen is None else seen
     seen.add(path.resolve())
     files = [path]

@@ -15,7 +15,7 @@ from jaxseg._utils.lazy_array import Box, Lazy, Pixels, dtype_of
 from jaxseg.errors import JaxsegError
 from jaxseg.io import attributes
 from jaxseg.io.axes import Wanted
-from jaxseg.io.chunks import chunk_shape, output_blocks
+from jaxseg.io.chunks import chunk_shape, output_chunks
 from jaxseg.io.containers import split_path
 from jaxseg.io.failures import missing_codec
 from jaxseg.io.image import Image
@@ -25,7 +25,7 @@ _HDF4 = b"\x0e\x03\x13\x01"
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[h5py.File]:
     with path.open("rb") as head:
         if head.read(4) == _HDF4:
             raise JaxsegError(f"{printable(path)} is HDF4. Convert it to HDF5, with h4toh5.")
@@ -44,8 +44,8 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
     with _opened(container) as file:
         node = file.get(inner or "/")
         if node is None:
-            held = "".join(f"\n  {printable(key)}" for key in list(_arrays(file))[:40])
-            raise JaxsegError(f"{printable(container)} has no {inner!r}. Its arrays are:{held}")
+            listing = "".join(f"\n  {printable(key)}" for key in list(_arrays(file))[:40])
+            raise JaxsegError(f"{printable(container)} has no {inner!r}. Its arrays are:{listing}")
         shapes = {"": node.shape} if isinstance(node, h5py.Dataset) else _arrays(node)
     if not shapes:
         raise JaxsegError(f"{name} holds no array of numbers with two or more axes.")
@@ -59,7 +59,7 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
     ]
 
 
-def _arrays(group: Any) -> dict[str, tuple[int, ...]]:
+def _arrays(group: h5py.Group) -> dict[str, tuple[int, ...]]:
     """The shape of each dataset under a group that could be an image, by its path."""
     keys: list[str] = []
     group.visit_links(keys.append)
@@ -92,14 +92,15 @@ def _read(container: Path, inner: str, name: str, wanted: Wanted) -> Image:
             raise JaxsegError(
                 f"{name} keeps its values in {printable(absent[0])}, which is missing. Put it back."
             )
-        described: dict[str, Any] = {}
+        merged_attributes: dict[str, Any] = {}
         for node in (file, dataset.parent, dataset):
-            described |= _attributes(node)
+            merged_attributes |= _attributes(node)
         stored = Lazy(dataset.shape, read_box)
-        return attributes.image_of(name, stored, dataset.dtype, described, wanted)
+        return attributes.image_of(name, stored, dataset.dtype, merged_attributes, wanted)
 
 
-def _missing_filters(dataset: Any) -> list[str]:
+def _missing_filters(dataset: h5py.Dataset) -> list[str]:
+    """Name the dataset's compression filters that are not installed."""
     options = dataset.id.get_create_plist()
     filters = map(options.get_filter, range(options.get_nfilters()))
     return [
@@ -109,16 +110,16 @@ def _missing_filters(dataset: Any) -> list[str]:
     ]
 
 
-def _check_filters(dataset: Any, name: str) -> None:
+def _check_filters(dataset: h5py.Dataset, name: str) -> None:
     if missing := _missing_filters(dataset):
         remedy = "Most come with pip install 'jaxseg[codecs]'. Or save it again with gzip."
         raise missing_codec(name, missing[0], remedy)
 
 
-def _attributes(node: Any) -> dict[str, Any]:
-    """As JSON would hold them."""
+def _attributes(node: h5py.HLObject) -> dict[str, Any]:
+    """Read a node's attributes as plain lists, numbers and text."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if isinstance(value, np.ndarray | np.generic):
             # Through text, so that the float32 nearest to 0.1 is 0.1.
             is_single = value.dtype == np.float32
@@ -134,15 +135,15 @@ def _attributes(node: Any) -> dict[str, Any]:
     return values
 
 
-def _parts(dataset: Any) -> list[Path]:
+def _parts(dataset: h5py.Dataset) -> list[Path]:
     """The files that hold a dataset's values. A virtual one may be made of many."""
-    own = Path(dataset.file.filename)
+    main_file = Path(dataset.file.filename)
     sources = dataset.virtual_sources() if dataset.is_virtual else ()
-    parts = [own, *(Path(part[0]) for part in dataset.external or ())]
+    parts = [main_file, *(Path(part[0]) for part in dataset.external or ())]
     for name in {source.file_name for source in sources if "%" not in source.file_name} - {"."}:
         # HDF5 looks in each of these places.
-        places = (own.parent / name, Path(name), own.parent / Path(name).name)
-        parts.append(next(filter(os.path.isfile, places), places[0]))
+        candidates = (main_file.parent / name, Path(name), main_file.parent / Path(name).name)
+        parts.append(next(filter(os.path.isfile, candidates), candidates[0]))
     return parts
 
 
@@ -157,6 +158,7 @@ def source_files(path: Path) -> list[Path]:
 
 
 def dataset_names(path: Path) -> list[str]:
+    """List the paths of all the datasets in a file."""
     with _opened(path) as file:
         keys: list[str] = []
         file.visit_links(keys.append)
@@ -167,7 +169,7 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     axes = attributes.output_axes(like) + "C" * (pixels.shape[-1] > 1)
     sizes = dict(zip(like.spatial_axes + "C", pixels.shape, strict=True))
     edges = dict(zip(like.spatial_axes, chunk_shape(len(like.shape)), strict=True))
-    described = attributes.describing(like, axes)
+    geometry = attributes.describing(like, axes)
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset(
             like.header.get("dataset", "mask"),
@@ -177,11 +179,11 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
             compression="gzip",
             compression_opts=1,
         )
-        for box, block in output_blocks(pixels, like, axes):
-            dataset[box] = block
-        for dimension, label in zip(dataset.dims, described.pop("axes"), strict=True):
+        for box, values in output_chunks(pixels, like, axes):
+            dataset[box] = values
+        for dimension, label in zip(dataset.dims, geometry.pop("axes"), strict=True):
             dimension.label = label
         if like.spacing and like.unit:  # For Fiji and ilastik.
             microns = like.in_unit("µm").spacing
-            described["element_size_um"] = [microns.get(axis, 1.0) for axis in like.spatial_axes]
-        dataset.attrs.update(described)
+            geometry["element_size_um"] = [microns.get(axis, 1.0) for axis in like.spatial_axes]
+        dataset.attrs.update(geometry)

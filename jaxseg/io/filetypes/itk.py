@@ -1,7 +1,8 @@
 """MetaImage, through SimpleITK. It has no field for a unit, and ITK's is the millimetre."""
 
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +11,12 @@ from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import LPS_TO_RAS, Image
 
+if TYPE_CHECKING:
+    import SimpleITK
 
-def library() -> Any:
+
+def library() -> ModuleType:
+    """Import SimpleITK, which is optional. The NRRD and DICOM readers use it too."""
     try:
         import SimpleITK
     except ImportError:
@@ -52,7 +57,8 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     )
 
 
-def _affine(header: Any) -> np.ndarray:
+def _affine(header: "SimpleITK.ImageFileReader") -> np.ndarray:
+    """Build the affine to RAS from ITK's directions, spacing and origin, which are in LPS."""
     full = header.GetDimension()
     rank = min(full, 3)
     affine = np.eye(4)

@@ -10,7 +10,6 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import mrcfile
 import numpy as np
@@ -25,7 +24,8 @@ from jaxseg.io.image import Image
 
 _UNREAD_MODES = {3: "complex integers", 16: "RGB", 101: "4-bit values"}
 _IMOD_STAMP = 1146047817
-_MAPPED_BYTES = 2**26
+_MAPPED_BYTES = 2**26  # How much of a file to memory-map at a time.
+# The fields of the header that an output copies from its input.
 _PLACING = ("mapc", "mapr", "maps", "nxstart", "nystart", "nzstart", "origin", "cellb")
 
 # Many programs leave out a stamp or pad the file, and mrcfile warns of each.
@@ -33,7 +33,7 @@ warnings.filterwarnings("ignore", module="mrcfile")
 
 
 def is_another_format(path: Path) -> bool:
-    """Other programs use MRC's shorter suffixes too, as Philips' scanners do for PAR/REC."""
+    """Whether a file with one of MRC's shorter suffixes is something else, such as PAR/REC."""
     if path.suffix.lower() not in (".map", ".rec", ".st", ".ali"):
         return False
     with path.open("rb") as file:
@@ -43,6 +43,7 @@ def is_another_format(path: Path) -> bool:
 
 
 def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+    """List one image, or each volume of a stack of volumes that are not the model's channels."""
     if is_another_format(path):
         raise JaxsegError(
             f"{name} does not start as an MRC file does. If it is a Philips PAR/REC scan, convert "
@@ -72,26 +73,22 @@ def _read(path: Path, name: str, wanted: Wanted) -> Image:
     is_compressed = path.suffix.lower() in (".gz", ".bz2")
     if not is_compressed and offset + math.prod(shape) * dtype.itemsize > path.stat().st_size:
         raise damaged(name, "it ends before its pixels do")
-    if (
-        path.suffix.lower() == ".mrcs"
-        and wanted.spatial_dims == 3
-        and len(shape) == 3
-        and not wanted.axes
-    ):
+    is_picture_stack = path.suffix.lower() == ".mrcs" and len(shape) == 3
+    if is_picture_stack and wanted.spatial_dims == 3 and not wanted.axes:
         raise JaxsegError(
             f"{name} is a stack of {shape[0]} separate pictures, but the model takes volumes. If "
             "they are really slices, pass --axes ZYX."
         )
 
-    def unpacked(box: Box) -> np.ndarray:
+    def read_compressed(box: Box) -> np.ndarray:
         with mrcfile.open(path, permissive=True) as file:
             if file.data is None:
                 raise damaged(name, "it ends before its pixels do")
             return np.array(file.data[box]).view(dtype)
 
-    def mapped(box: Box) -> np.ndarray:
+    def read_mapped(box: Box) -> np.ndarray:
         """Mapped pages count as the process's memory, so few sections are mapped at a time."""
-        result = np.empty([cut.stop - cut.start for cut in box], dtype)
+        result = np.empty([span.stop - span.start for span in box], dtype)
         step = max(_MAPPED_BYTES // (math.prod(shape[1:]) * dtype.itemsize), 1)
         for start in range(0, len(result), step):
             data = np.memmap(path, dtype, "r", offset, shape)
@@ -101,7 +98,7 @@ def _read(path: Path, name: str, wanted: Wanted) -> Image:
     spacing = _spacing(header, len(shape))
     return Image(
         name,
-        Lazy(shape, unpacked if is_compressed else mapped),
+        Lazy(shape, read_compressed if is_compressed else read_mapped),
         dtype,
         "CZYX"[-len(shape) :],
         "array",
@@ -113,21 +110,21 @@ def _read(path: Path, name: str, wanted: Wanted) -> Image:
     )
 
 
-def _has_unsigned_bytes(header: Any) -> bool:
-    """The standard's bytes are signed. IMOD's long were not, and it says which in a flag."""
+def _has_unsigned_bytes(header: np.recarray) -> bool:
+    """Whether bytes are unsigned. The standard's are signed, but IMOD says which in a flag."""
     stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype, 2, offset=152)
     return bool(stamp == _IMOD_STAMP and not flags & 1)
 
 
-def _cell_axes(header: Any) -> dict[str, str]:
+def _cell_axes(header: np.recarray) -> dict[str, str]:
     """The axis of the cell that each of the array's runs along."""
     order = [int(header[key]) for key in ("mapc", "mapr", "maps")]
     order = order if sorted(order) == [1, 2, 3] else [1, 2, 3]
     return {axis: "xyz"[number - 1] for axis, number in zip("XYZ", order, strict=True)}
 
 
-def _spacing(header: Any, rank: int) -> dict[str, float]:
-    """A cell of no size is how a header says that it does not know."""
+def _spacing(header: np.recarray, rank: int) -> dict[str, float]:
+    """Divide the cell by its samples. A cell of no size means that the spacing is not known."""
     spacing = {}
     for axis, along in list(_cell_axes(header).items())[:rank]:
         length = float(header.cella[along])
@@ -146,7 +143,7 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
         is_of_pictures = len(spatial) == 2 or ("mrc" in like.header and not like.header["mrc"].ispg)
         if len(shape) == 3 and is_of_pictures:
             file.set_image_stack()
-        _place(file.header, like)
+        _set_geometry(file.header, like)
         offset = file.header.nbytes
     statistics = _Statistics()
     # Plain writes, unlike those to a mapped file, fail cleanly when the disk is full.
@@ -170,7 +167,8 @@ def _stored_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.uint16 if dtype == np.uint8 else np.float32)
 
 
-def _place(header: Any, like: Image) -> None:
+def _set_geometry(header: np.recarray, like: Image) -> None:
+    """Give an output's header the position and the spacing of its image."""
     if (source := like.header.get("mrc")) is not None:
         for key in _PLACING:
             header[key] = source[key]
@@ -191,7 +189,8 @@ class _Statistics:
 
     def __init__(self) -> None:
         self._count = 0
-        self._sum = self._squares = 0.0
+        self._sum = 0.0
+        self._squares = 0.0
         self._least = math.inf
         self._greatest = -math.inf
 
@@ -204,7 +203,7 @@ class _Statistics:
             self._least = part.min(initial=self._least)
             self._greatest = part.max(initial=self._greatest)
 
-    def store(self, header: Any) -> None:
+    def store(self, header: np.recarray) -> None:
         if self._count:
             mean = self._sum / self._count
             header.dmin = self._least

@@ -1,4 +1,8 @@
-"""N5, through TensorStore. N5 lists x first, and it is read here with x last, as NumPy has it."""
+"""N5, through TensorStore. N5 lists x first, and it is read here with x last, as NumPy has it.
+
+A store is a tree of folders, each with an `attributes.json`. An image is one dataset in it, or a
+group whose datasets `s0`, `s1`... are the levels of a pyramid.
+"""
 
 import itertools
 import json
@@ -7,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorstore
 
 from jaxseg._utils import lengths
@@ -21,13 +26,14 @@ from jaxseg.io.series import Entry
 
 _ATTRIBUTES = "attributes.json"
 _CODECS = ("raw", "gzip", "bzip2", "xz", "blosc", "zstd")
+# The attributes whose lists start with x.
 _X_FIRST = ("axes", "axis_names", "resolution", "voxel_size", "spacing", "units", "offset")
 
 
 def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
     if not path.is_dir():
         raise JaxsegError(
-            f"{name} does not exist." if not path.exists() else f"{name} is no folder."
+            f"{name} does not exist." if not path.exists() else f"{name} is not a folder."
         )
     images = list(containers.walk(path, lambda folder: bool(_levels(folder))))
     if not images:
@@ -69,22 +75,24 @@ def _levels(folder: Path) -> list[Path]:
 
 
 def _groups_above(folder: Path) -> list[Path]:
-    """From the store's root down. A dataset inherits their attributes."""
+    """List the groups from the store's root down to a dataset, which inherits their attributes."""
     _, inner = containers.split_path(folder)
     return list(folder.parents)[: len(Path(inner).parts)][::-1]
 
 
 def _read(folder: Path, name: str, wanted: Wanted) -> Image:
     finest, *coarser = _levels(folder)
-    own = _attributes(finest)
-    described: dict[str, Any] = {}
+    dataset_attributes = _attributes(finest)
+    inherited: dict[str, Any] = {}
     for group in dict.fromkeys([*_groups_above(folder), folder]):
-        described |= _attributes(group)
+        inherited |= _attributes(group)
     stored, dtype = _pixels(finest, name)
-    image = attributes.image_of(name, stored, dtype, _with_x_last(described | own), wanted)
+    image = attributes.image_of(
+        name, stored, dtype, _with_x_last(inherited | dataset_attributes), wanted
+    )
     # A coarser level that was named by its path has, or inherits, the spacing of the finest.
-    factors = own.get("downsamplingFactors")
-    if factors and not {"transform", "resolution"} & own.keys():
+    factors = dataset_attributes.get("downsamplingFactors")
+    if factors and not {"transform", "resolution"} & dataset_attributes.keys():
         steps = dict(zip("XYZ", factors, strict=False))
         spacing = {axis: size * steps.get(axis, 1) for axis, size in image.spacing.items()}
         image = replace(image, spacing=spacing)
@@ -94,28 +102,35 @@ def _read(folder: Path, name: str, wanted: Wanted) -> Image:
     return replace(image, levels=tuple(levels))
 
 
-def _with_x_last(described: dict[str, Any]) -> dict[str, Any]:
-    """COSEM's `transform` has that order already."""
+def _with_x_last(x_first: dict[str, Any]) -> dict[str, Any]:
+    """Reverse the attributes' lists, so that x is last.
 
-    def turned(value: Any) -> Any:
+    COSEM's `transform` has that order already.
+    """
+
+    def reversed_list(value: object) -> object:
         return value[::-1] if isinstance(value, list) else value
 
-    changes = {key: turned(described[key]) for key in _X_FIRST if key in described}
-    viewers = described.get("pixelResolution")
-    if isinstance(viewers, dict):
-        viewers = viewers | {"dimensions": turned(viewers.get("dimensions"))}
-    return described | changes | {"pixelResolution": turned(viewers)}
+    changes = {key: reversed_list(x_first[key]) for key in _X_FIRST if key in x_first}
+    viewer_resolution = x_first.get("pixelResolution")
+    if isinstance(viewer_resolution, dict):
+        viewer_resolution = viewer_resolution | {
+            "dimensions": reversed_list(viewer_resolution.get("dimensions"))
+        }
+    return x_first | changes | {"pixelResolution": reversed_list(viewer_resolution)}
 
 
-def _pixels(dataset: Path, name: str) -> tuple[Lazy, Any]:
-    own = _attributes(dataset)
-    compression = own.get("compression") or {"type": own.get("compressionType", "raw")}
-    if own.get("isLabelMultiset"):
+def _pixels(dataset: Path, name: str) -> tuple[Lazy, np.dtype]:
+    dataset_attributes = _attributes(dataset)
+    compression = dataset_attributes.get("compression") or {
+        "type": dataset_attributes.get("compressionType", "raw")
+    }
+    if dataset_attributes.get("isLabelMultiset"):
         raise missing_codec(name, "label multisets", "Export plain labels from Paintera.")
     if compression["type"] not in _CODECS:
         raise missing_codec(name, compression["type"])
     # TensorStore is given only the layout, since it refuses other attributes that it finds odd.
-    layout = {key: own[key] for key in ("dimensions", "blockSize", "dataType")}
+    layout = {key: dataset_attributes[key] for key in ("dimensions", "blockSize", "dataType")}
     known = ("type", "level", "useZlib", "blockSize", "preset", "cname", "clevel", "shuffle")
     layout["compression"] = {key: compression[key] for key in known if key in compression}
     spec = chunks.tensorstore_spec(dataset, "n5") | {"metadata": layout}
@@ -129,11 +144,11 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     sizes = dict(zip(like.spatial_axes + "C", pixels.shape, strict=True))
     edge = chunks.chunk_shape(len(like.shape))[0]
     chunk = tuple(1 if axis == "C" else edge for axis in axes)
-    described = attributes.describing(replace(like, header={}), axes)
+    geometry = attributes.describing(replace(like, header={}), axes)
     for key, neutral in (("resolution", 1.0), ("units", ""), ("offset", 0.0)):
-        if key in described:
-            described[key] = [neutral] * axes.count("C") + described[key]
-    metadata = {key: value[::-1] for key, value in described.items()}
+        if key in geometry:
+            geometry[key] = [neutral] * axes.count("C") + geometry[key]
+    metadata = {key: value[::-1] for key, value in geometry.items()}
     if like.spacing and like.unit:  # For the N5 viewer.
         unit = lengths.ascii_symbol(like.unit)
         metadata["pixelResolution"] = {
@@ -152,5 +167,5 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     ).result()
     if inner:
         (path / _ATTRIBUTES).write_text(json.dumps(version))
-    for box, block in chunks.output_blocks(pixels, like, axes):
-        chunks.fill(array.T[box], block, chunk)
+    for box, values in chunks.output_chunks(pixels, like, axes):
+        chunks.fill(array.T[box], values, chunk)

@@ -1,4 +1,9 @@
-"""NIfTI, through nibabel."""
+"""NIfTI, through nibabel.
+
+A header may place its voxels in three ways that can disagree: two affine "forms", the sform and the
+qform, and the voxel sizes in `pixdim`. nibabel, ITK and MONAI each settle that differently.
+`itk_affine` and `monai_affine` give their answers, for models that were trained with them.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -53,7 +58,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     )
 
 
-def _has_one_grid(header: Any) -> bool:
+def _has_one_grid(header: nibabel.Nifti1Header) -> bool:
     """Whether a form is set, and has the steps that pixdim has."""
     sizes = header.get_zooms()[:3]
     steps = np.linalg.norm(header.get_best_affine()[:3, : len(sizes)], axis=0)
@@ -61,8 +66,8 @@ def _has_one_grid(header: Any) -> bool:
     return bool(is_set) and np.allclose(steps, sizes, rtol=1e-3, atol=0)
 
 
-def itk_affine(header: Any) -> np.ndarray:
-    """ITK takes the spacing from pixdim, and only the directions and the origin from a form."""
+def itk_affine(header: nibabel.Nifti1Header) -> np.ndarray:
+    """Return ITK's affine: the spacing from pixdim, and the directions and origin from a form."""
     if header["sform_code"] and (header["sform_code"] == _SCANNER or not header["qform_code"]):
         affine = header.get_sform()
     else:
@@ -73,8 +78,11 @@ def itk_affine(header: Any) -> np.ndarray:
     return affine
 
 
-def monai_affine(header: Any) -> np.ndarray:
-    """Where the sform does not fit pixdim, MONAI takes the qform, even one that is not set."""
+def monai_affine(header: nibabel.Nifti1Header) -> np.ndarray:
+    """Return MONAI's affine.
+
+    If the sform does not fit pixdim it is the qform, even an unset one.
+    """
     sizes = header.get_zooms()
     rank = len(sizes)
 
@@ -89,16 +97,17 @@ def monai_affine(header: Any) -> np.ndarray:
 
 
 def _without_shear(affine: np.ndarray) -> np.ndarray | None:
-    """The grid on which ITK puts tilted slices. It opens a sheared NIfTI only if given this too."""
+    """Return the square grid on which ITK puts tilted slices, or None if there is no shear.
+
+    ITK opens a sheared NIfTI only if its qform holds that grid.
+    """
     normal = np.cross(affine[:3, 0], affine[:3, 1])
     normal *= np.linalg.norm(affine[:3, 2]) / np.linalg.norm(normal)
     square = affine.copy()
     square[:3, 2] = normal if normal @ affine[:3, 2] > 0 else -normal
-    return (
-        None
-        if np.allclose(square, affine, rtol=0, atol=1e-6 * abs(affine[:3, :3]).max())
-        else square
-    )
+    if np.allclose(square, affine, rtol=0, atol=1e-6 * abs(affine[:3, :3]).max()):
+        return None
+    return square
 
 
 def write(path: Path, pixels: np.ndarray, like: Image) -> None:

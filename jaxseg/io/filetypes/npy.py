@@ -1,4 +1,4 @@
-"""NumPy's `.npy`."""
+"""NumPy's `.npy`, which names no axes and has no spacing."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from jaxseg.io.image import Image
 
 
 def read(path: Path, name: str, wanted: Wanted) -> Image:
-    # Mapping reads only the header, and refuses a short file and pickled objects.
+    # Memory-mapping reads only the header, and refuses a short file and pickled objects.
     array = np.lib.format.open_memmap(path, "r")
     stored = Lazy(array.shape, lambda box: np.array(array[box]))
     return Image(name, stored, array.dtype, "?" * array.ndim, "array")

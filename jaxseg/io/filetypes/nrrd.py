@@ -5,6 +5,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from jaxseg.io.filetypes import itk
 from jaxseg.io.image import LPS_TO_RAS, Image
 
 _ENCODINGS = ("raw", "txt", "text", "ascii", "hex", "gz", "gzip", "bz2", "bzip2")
+# The kinds of axis that may be spatial. Any other holds channels.
 _DOMAINS = ("domain", "space", "time", "???", "none")
 # The signs that take each space to RAS. ITK takes any other for LPS.
 _TO_RAS = {
@@ -28,7 +30,10 @@ _TO_RAS = {
 
 @dataclass(frozen=True)
 class Segment:
-    """One of Slicer's: the voxels that have `value` in a layer. Before 4.11, any but 0 counted."""
+    """A segment of 3D Slicer's: the voxels that have `value` in one layer of the file.
+
+    Files from before Slicer 4.11 give no value. Then every voxel that is not 0 counts.
+    """
 
     name: str
     layer: int
@@ -39,7 +44,7 @@ class Segment:
         return layer != 0 if self.value is None else layer == self.value
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     itk.library()
     try:
         import nrrd
@@ -87,7 +92,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:
-    """The fields, and their length in bytes. pynrrd alone would read "µm" as "m"."""
+    """Read the header's fields, and its length in bytes. pynrrd alone would read "µm" as "m"."""
     lines: dict[str, str] = {}
     with path.open("rb") as file:
         magic = file.readline(80).decode("ascii", "replace")
@@ -104,7 +109,10 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def _decoded_by_itk(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """For hex, a list of data files, or bytes to skip. ITK moves the channels to the front."""
+    """Decode what pynrrd cannot: hex, a list of data files, or bytes to skip.
+
+    ITK moves the channels to the front, so they are moved back.
+    """
     sitk = itk.library()
     volume = sitk.ReadImage(str(path), imageIO="NrrdImageIO")
     array = sitk.GetArrayFromImage(volume).T
@@ -130,7 +138,7 @@ def _directions(header: dict[str, Any]) -> dict[int, np.ndarray]:
 def _geometry(
     header: dict[str, Any], space: list[int]
 ) -> tuple[np.ndarray, dict[str, float], str | None]:
-    """The affine and the spacing, and their one unit."""
+    """Return the affine to RAS, the spacing and their unit. `space` lists the spatial axes."""
     affine = np.eye(4)
     if directions := _directions(header):
         units = header.get("space units", ())
@@ -141,7 +149,7 @@ def _geometry(
             normal = np.cross(affine[:3, 0], affine[:3, 1])
             affine[:3, 2] = normal / np.linalg.norm(normal)
         stated = list(range(len(space)))
-    else:
+    else:  # The older fields give only a step and a start for each axis.
         units = [header["units"][axis] for axis in space] if "units" in header else ()
         unset = np.full(len(header["sizes"]), np.nan)
         steps = header.get("spacings", unset)[space]
@@ -152,16 +160,16 @@ def _geometry(
         affine[: len(space), 3] = np.nan_to_num(centres)
     units = [lengths.unit_named(text) for text in units[:3]]
     unit = next(filter(None, units), None)
-    for row, own in enumerate(units):
-        if own and unit:
-            affine[row] *= lengths.convert(1, own, unit)
+    for row, row_unit in enumerate(units):
+        if row_unit and unit:
+            affine[row] *= lengths.convert(1, row_unit, unit)
     signs = _TO_RAS.get(header.get("space", "").lower(), LPS_TO_RAS.diagonal())
     spacing = {"XYZ"[axis]: float(np.linalg.norm(affine[:3, axis])) for axis in stated}
     return np.diag(signs) @ affine, spacing, unit
 
 
 def _segments(header: dict[str, Any]) -> tuple[Segment, ...]:
-    """Slicer lists them in fields of its own. It keeps those that overlap in separate layers."""
+    """Read Slicer's segments from its own fields. Those that overlap are in separate layers."""
     segments = []
     for number in itertools.count():
         prefix = f"Segment{number}_"

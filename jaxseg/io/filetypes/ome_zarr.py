@@ -1,4 +1,8 @@
-"""What OME-Zarr's metadata says of an image, from version 0.1 to 0.6, and what a mask's says."""
+"""OME-Zarr's metadata, from version 0.1 to 0.6: reading an image's, and writing a mask's.
+
+A `pyramid` here is one entry of a group's `multiscales`. It lists an array for each level, with the
+scale and translation that place it. `zarr.py` reads and writes the arrays themselves.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +20,7 @@ _SIMPLE = ("identity", "scale", "translation")
 
 
 def level_paths(pyramid: dict[str, Any], name: str) -> list[Path]:
+    """List the paths of a pyramid's arrays, finest first. None may lead out of the store."""
     paths = [Path(dataset["path"]) for dataset in pyramid["datasets"]]
     if any(path.is_absolute() or ".." in path.parts for path in paths):
         raise JaxsegError(f"{name} names pixels outside itself, which are not read.")
@@ -30,9 +35,9 @@ def bioformats_titles(store: Path) -> dict[str, str]:
 
 
 def described(array: Image, pyramid: dict[str, Any], level: int) -> Image:
-    """One of a pyramid's arrays, with its axes and its geometry."""
+    """Give the array of one of a pyramid's levels its axes, spacing and origin."""
     rank = len(array.stored.shape)
-    axes, transforms = _system(pyramid, pyramid["datasets"][level], rank)
+    axes, transforms = _coordinate_system(pyramid, pyramid["datasets"][level], rank)
     letters = _letters(axes, rank)
     scale = np.ones(rank)
     shift = np.zeros(rank)
@@ -52,56 +57,69 @@ def described(array: Image, pyramid: dict[str, Any], level: int) -> Image:
     }
     spacing, unit = lengths.in_one_unit(sizes)
     placing = {letter: (scale[index], shift[index]) for letter, index in space.items()}
+    # Each shift changes its unit as that axis's size did.
+    origin = {
+        axis: float(placing[axis][1] * (size / sizes[axis][0])) for axis, size in spacing.items()
+    }
+    header = array.header | {
+        "pyramid": len(pyramid["datasets"]) > 1,
+        "unitless_axes": {axis: pair for axis, pair in placing.items() if axis not in spacing},
+    }
     return replace(
         array,
         axes=letters,
         kind="picture" if space else "array",
         spacing=spacing,
-        origin={a: float(placing[a][1] * (size / sizes[a][0])) for a, size in spacing.items()},
+        origin=origin,
         unit=unit,
         customary_unit=microscopes_unit(spacing, unit),
-        header=array.header
-        | {
-            "pyramid": len(pyramid["datasets"]) > 1,
-            "unitless_axes": {axis: pair for axis, pair in placing.items() if axis not in spacing},
-        },
+        header=header,
     )
 
 
-def _system(
+def _coordinate_system(
     pyramid: dict[str, Any], dataset: dict[str, Any], rank: int
-) -> tuple[list[Any], list[Any]]:
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The axes, and the transformations that lead to them from an array's indices."""
-    own = dataset.get("coordinateTransformations", [])
+    level_transforms = dataset.get("coordinateTransformations", [])
     shared = pyramid.get("coordinateTransformations", [])
     if "coordinateSystems" not in pyramid:
         axes = pyramid.get("axes", "tczyx"[-rank:])
-        return [one if isinstance(one, dict) else {"name": one} for one in axes], [*own, *shared]
+        return [item if isinstance(item, dict) else {"name": item} for item in axes], [
+            *level_transforms,
+            *shared,
+        ]
     # From 0.6, each transformation names the coordinate systems that it leads between.
     systems = {system["name"]: system["axes"] for system in pyramid["coordinateSystems"]}
-    target = _end(own[-1], "output") if own else None
+    target = _system_name(level_transforms[-1], "output") if level_transforms else None
     axes = systems.get(target) or next(iter(systems.values()))
-    transforms = _flattened(own)
+    transforms = _flattened(level_transforms)
     if not any(lengths.unit_named(axis.get("unit")) for axis in axes):
         # The arrays' own system counts in pixels, and a further step may lead to lengths.
         for step in shared:
-            further = systems.get(_end(step, "output"), ())
-            is_simple = all(one.get("type") in _SIMPLE for one in _flattened([step]))
-            if _end(step, "input") == target and len(further) == rank and is_simple:
+            further = systems.get(_system_name(step, "output"), ())
+            is_simple = all(item.get("type") in _SIMPLE for item in _flattened([step]))
+            if _system_name(step, "input") == target and len(further) == rank and is_simple:
                 return further, transforms + _flattened([step])
     return axes, transforms
 
 
-def _end(transform: dict[str, Any], key: str) -> Any:
+def _system_name(transform: dict[str, Any], key: str) -> str | None:
+    """Name the coordinate system at a transformation's "input" or "output"."""
     end = transform.get(key)
     return end.get("name") if isinstance(end, dict) else end
 
 
-def _flattened(transforms: list[Any]) -> list[Any]:
+def _flattened(transforms: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replace each sequence of transformations with its steps."""
     return [
         step
-        for one in transforms
-        for step in (_flattened(one["transformations"]) if one.get("type") == "sequence" else [one])
+        for transform in transforms
+        for step in (
+            _flattened(transform["transformations"])
+            if transform.get("type") == "sequence"
+            else [transform]
+        )
     ]
 
 
@@ -124,7 +142,7 @@ def multiscale(axes: str, like: Image, levels: int) -> dict[str, Any]:
     }
     scales, shifts = zip(*(placing.get(axis, (1.0, 0.0)) for axis in axes), strict=True)
 
-    def meaning(axis: str) -> dict[str, str]:
+    def axis_metadata(axis: str) -> dict[str, str]:
         unit = {"unit": lengths.full_name(like.unit)} if like.unit and axis in like.spacing else {}
         return {"name": axis.lower(), "type": "channel" if axis == "C" else "space", **unit}
 
@@ -136,4 +154,4 @@ def multiscale(axes: str, like: Image, levels: int) -> dict[str, Any]:
         ]
         return {"path": str(level), "coordinateTransformations": transforms}
 
-    return {"axes": list(map(meaning, axes)), "datasets": list(map(dataset, range(levels)))}
+    return {"axes": list(map(axis_metadata, axes)), "datasets": list(map(dataset, range(levels)))}

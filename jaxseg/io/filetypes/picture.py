@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image as Pillow
+from PIL.ImageFile import ImageFile
 
 from jaxseg._utils.formatting import format_shape
 from jaxseg._utils.lazy_array import Lazy
@@ -17,9 +17,10 @@ from jaxseg.io.failures import damaged
 from jaxseg.io.image import MAX_PIXELS, Image
 from jaxseg.io.orientation import turned
 
+# Pillow may try only these formats.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
 _DRIVERS = {"MPO": "JPEG", "TIFF": "GTiff"}  # GDAL's names, where they are not Pillow's.
-_ORIENTATION = 274
+_ORIENTATION = 274  # The EXIF tag.
 _NOT_RGB = ("CMYK", "YCbCr", "LAB")
 _TYPES = {"1": bool, "I": np.int32, "F": np.float32, "I;16": np.uint16, "I;16B": np.uint16}
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By the colour type in the header.
@@ -38,11 +39,12 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         channels = _PNG_CHANNELS[head[25]] if is_deep else len(picture.getbands())
         palette = _palette(picture) if mode == "P" else None
         # A PNG's own `getexif` decodes every pixel, in case the tags come after them.
-        late = picture.format == "PNG" and width * height <= MAX_PIXELS and _has_exif(path)
-        exif = picture.getexif() if late else Pillow.Image.getexif(picture)
+        has_late_exif = picture.format == "PNG" and width * height <= MAX_PIXELS and _has_exif(path)
+        exif = picture.getexif() if has_late_exif else Pillow.Image.getexif(picture)
         orientation = None if picture.format == "TIFF" else exif.get(_ORIENTATION)
         is_lossy = picture.format in ("JPEG", "MPO") or head[8:16] == b"WEBPVP8 "
-        notes = georeference.find(path, _DRIVERS.get(picture.format, picture.format))
+        kind = str(picture.format)
+        metadata = georeference.find(path, _DRIVERS.get(kind, kind))
     shape = (height, width, 3 if mode in _NOT_RGB else channels)
 
     def decode() -> np.ndarray:
@@ -60,11 +62,11 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
         Lazy(shape, lambda box: decode()[box]),
         np.dtype(np.uint16 if is_deep else _TYPES.get(mode, np.uint8)),
         "YXC",
-        alpha=mode in ("LA", "RGBA") and not (notes.place and wanted.channels == channels),
+        alpha=mode in ("LA", "RGBA") and not (metadata.place and wanted.channels == channels),
         colours=None if palette is None else lambda indices: palette[indices[..., 0]],
-        place=notes.place,
-        nodata=notes.nodata,
-        scaling=notes.scaling,
+        place=metadata.place,
+        nodata=metadata.nodata,
+        scaling=metadata.scaling,
         is_lossy=is_lossy,
     )
     if wanted.stored:  # As scikit-image reads it: unturned, and a bit is 0 or 1.
@@ -72,7 +74,7 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     return image if image.place else turned(image, orientation)
 
 
-def _open(path: Path, head: bytes, name: str) -> Any:
+def _open(path: Path, head: bytes, name: str) -> ImageFile:
     """`Image.open`, without Pillow's limit on size, which is a global that others rely on."""
     for load_plugins in (Pillow.preinit, Pillow.init):
         load_plugins()
@@ -82,7 +84,9 @@ def _open(path: Path, head: bytes, name: str) -> Any:
     raise damaged(name, "it does not start as a picture does")
 
 
-def _palette(picture: Any) -> np.ndarray:
+def _palette(picture: Pillow.Image) -> np.ndarray:
+    """Return the palette as `(256, 3)` RGB."""
+    assert picture.palette is not None
     # `getpalette` would decode every pixel.
     swatch = Pillow.frombytes("P", (256, 1), bytes(range(256)))
     swatch.putpalette(picture.palette)
@@ -90,6 +94,7 @@ def _palette(picture: Any) -> np.ndarray:
 
 
 def _has_exif(path: Path) -> bool:
+    """Whether a PNG has an EXIF chunk. This skips over the pixels without decoding them."""
     with path.open("rb") as file:
         file.seek(8)
         while len(chunk := file.read(8)) == 8:
@@ -106,6 +111,7 @@ def can_hold(shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 
 def check(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Raise unless a PNG can hold `(*spatial, channels)` of this type."""
     if not can_hold(shape, dtype):
         raise JaxsegError(
             f"A PNG cannot hold {format_shape(shape[:-1])} pixels with {shape[-1]} channel(s) of "

@@ -1,4 +1,8 @@
-"""A folder of numbered pictures as one volume, and its mask as another such folder."""
+"""A folder of numbered pictures as one volume, and its mask as another such folder.
+
+`slice_001.png`, `slice_002.png`... are one stack. Names that also vary in another number, such as
+`t1_z001.png` and `t2_z001.png`, make a stack for each, and `--series` picks one.
+"""
 
 import json
 import math
@@ -33,7 +37,9 @@ def is_volume(folder: Path) -> bool:
     images = [path for path in folder.glob("[!.]*") if formats.suffix(path)]
     if not images or any(formats.format_of(path) not in _FORMATS for path in images):
         return False
-    numbered = [path for group in _alike(images).values() if len(group) > 1 for path in group]
+    numbered = [
+        path for group in _grouped_by_pattern(images).values() if len(group) > 1 for path in group
+    ]
     if 2 * len(numbered) <= len(images) and not (folder / SLICES_FILE).is_file():
         return False
     first = min(numbered or images)
@@ -58,23 +64,24 @@ def _pictures(folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file() and formats.format_of(path) in _FORMATS]
 
 
-def _parts(path: Path) -> list[str]:
-    """Text and numbers in turn."""
+def _name_parts(path: Path) -> list[str]:
+    """Split a file's stem into text and numbers in turn: `a12b` gives "a", "12" and "b"."""
     return re.split(r"(\d+)", formats.stem(path))
 
 
-def _alike(paths: list[Path]) -> dict[tuple[str, ...], list[Path]]:
-    """The names that differ only in their numbers."""
+def _grouped_by_pattern(paths: list[Path]) -> dict[tuple[str, ...], list[Path]]:
+    """Group the paths whose names differ only in their numbers."""
     groups = defaultdict(list)
     for path in paths:
-        groups[*_parts(path)[::2], formats.suffix(path)].append(path)
+        groups[*_name_parts(path)[::2], formats.suffix(path)].append(path)
     return groups
 
 
 def _stacks(paths: list[Path], name: str) -> _Stacks:
+    """Sort files into stacks, by the one number that varies or that follows "z" or "slice"."""
     stacks: _Stacks = defaultdict(dict)
-    for group in _alike(paths).values():
-        columns = list(zip(*map(_parts, group), strict=True))
+    for group in _grouped_by_pattern(paths).values():
+        columns = list(zip(*map(_name_parts, group), strict=True))
         varying = [i for i in range(1, len(columns), 2) if len(set(columns[i])) > 1]
         depths = [i for i in varying if re.search(r"(z|slice)[-_ ]?$", columns[i - 1][0].lower())]
         if not varying:
@@ -87,7 +94,7 @@ def _stacks(paths: list[Path], name: str) -> _Stacks:
             )
         (depth,) = depths or varying
         for path in group:
-            parts = _parts(path)
+            parts = _name_parts(path)
             pattern = "".join([*parts[:depth], "*", *parts[depth + 1 :], formats.suffix(path)])
             if (other := stacks[pattern].setdefault(int(parts[depth]), path)) != path:
                 raise JaxsegError(
@@ -103,21 +110,16 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
         raise JaxsegError(
             f"{name} holds no DICOM slices or numbered pictures. Subfolders are not searched."
         )
-    if others := sorted(
-        set(paths) - {file for stack in stacks.values() for file in stack.values()}
-    ):
-        notice(
-            f"Not slices, so left out of {name}: "
-            f"{abbreviate(printable(file.name) for file in others)}"
-        )
-    return [
-        series.Entry(
-            partial(_read, stack, name, wanted), (pattern,), f"{pattern}, {len(stack)} slices"
-        )
-        for pattern, stack in sorted(
-            stacks.items(), key=lambda item: series.in_natural_order(item[0])
-        )
-    ]
+    in_stacks = {file for stack in stacks.values() for file in stack.values()}
+    if others := sorted(set(paths) - in_stacks):
+        names = abbreviate(printable(file.name) for file in others)
+        notice(f"Not slices, so left out of {name}: {names}")
+    images = []
+    for pattern in sorted(stacks, key=series.in_natural_order):
+        stack = stacks[pattern]
+        description = f"{pattern}, {len(stack)} slices"
+        images.append(series.Entry(partial(_read, stack, name, wanted), (pattern,), description))
+    return images
 
 
 def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
@@ -131,17 +133,20 @@ def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
         )
     files = [stack[number] for number in numbers]
     axes = wanted.axes and wanted.axes.upper().replace("Z", "")
-    each = Wanted(2, wanted.channels, axes, slices=True, stored=wanted.stored)
-    planes = [formats.open_image(file, each) for file in files]
+    per_slice = Wanted(2, wanted.channels, axes, slices=True, stored=wanted.stored)
+    planes = [formats.open_image(file, per_slice) for file in files]
     first = planes[0]
     for plane in planes:
-        if not _is_flat(plane) or _form(plane) != _form(first):
+        if not _is_flat(plane) or _describe_plane(plane) != _describe_plane(first):
             raise JaxsegError(
-                f"{plane.name} is {_form(plane)}, but {first.name} is {_form(first)}. The slices "
-                "of a volume must be 2-D and alike. If they are separate images, name each."
+                f"{plane.name} is {_describe_plane(plane)}, but {first.name} is "
+                f"{_describe_plane(first)}. The slices of a volume must be 2-D and alike. If they "
+                "are separate images, name each."
             )
     # Slices that each have their own colour table are read as the colours that they show.
-    reader = _Reader(planes, is_shown=not all(_has_same_colours(one, first) for one in planes))
+    reader = _SliceReader(
+        planes, is_shown=not all(_has_same_colours(plane, first) for plane in planes)
+    )
     sample = reader.plane(0, whole_box((1, 1)))
     spacing, unit = _spacing(files[0].parent, first)
     return Image(
@@ -162,7 +167,7 @@ def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
     )
 
 
-def _form(plane: Image) -> str:
+def _describe_plane(plane: Image) -> str:
     return f"{format_shape(plane.shape)} with {plane.channels} channel(s) of {plane.dtype.name}"
 
 
@@ -170,12 +175,13 @@ def _has_same_colours(plane: Image, other: Image) -> bool:
     if plane.dtype != np.uint8 or plane.channels > 1:
         return True
     ramp = np.arange(256, dtype=np.uint8)[:, None]
-    ours, theirs = ((one.colours or np.asarray)(ramp) for one in (plane, other))
-    return np.array_equal(ours, theirs)
+    colours = (plane.colours or np.asarray)(ramp)
+    other_colours = (other.colours or np.asarray)(ramp)
+    return np.array_equal(colours, other_colours)
 
 
 def _spacing(folder: Path, first: Image) -> tuple[dict[str, float], str | None]:
-    """That of the first slice, or what jaxseg noted beside slices that it wrote."""
+    """Return the spacing that jaxseg noted beside its own slices, or else the first slice's."""
     if not (folder / SLICES_FILE).is_file():
         return first.spacing, first.unit
     noted = read_config(folder / SLICES_FILE)
@@ -183,27 +189,36 @@ def _spacing(folder: Path, first: Image) -> tuple[dict[str, float], str | None]:
     return lengths.in_one_unit({axis: (size, unit) for axis, size in noted["spacing"].items()})
 
 
-class _Reader:
-    """Reads boxes across slices. The latest of those that only decode whole are kept."""
+class _SliceReader:
+    """Reads boxes across slices. Slices that can only be decoded whole are cached.
+
+    With `is_shown`, it gives the colours that a viewer would show, and otherwise stored values.
+    """
 
     def __init__(self, planes: list[Image], is_shown: bool) -> None:
         self.is_shown = is_shown
         self._planes = planes
         first = planes[0]
         plane_bytes = math.prod(first.stored.shape) * first.dtype.itemsize
-        self._whole = lru_cache(_CACHED_BYTES // plane_bytes)(partial(self._decode, box=None))
+        self._cached_plane = lru_cache(_CACHED_BYTES // plane_bytes)(
+            partial(self._decode, box=None)
+        )
 
     def volume(self, box: Box) -> np.ndarray:
         indices = range(box[0].start, box[0].stop)
         return np.stack([self.plane(index, box[1:3])[..., box[3]].copy() for index in indices])
 
     def plane(self, index: int, box: Box) -> np.ndarray:
-        return self._decode(index, box) if self._planes[index].chunked else self._whole(index)[box]
+        return (
+            self._decode(index, box)
+            if self._planes[index].chunked
+            else self._cached_plane(index)[box]
+        )
 
     def _decode(self, index: int, box: Box | None) -> np.ndarray:
         plane = self._planes[index]
         depth = whole_box(plane.shape[:-2])
-        pixels = (plane.read if self.is_shown else plane._samples)(box and (*depth, *box))
+        pixels = (plane.read if self.is_shown else plane.read_samples)(box and (*depth, *box))
         return pixels.reshape(pixels.shape[-3:])
 
 

@@ -1,4 +1,4 @@
-"""The slides that are more than a plain TIFF, through OpenSlide.
+"""The microscope slides that are more than a plain TIFF, through OpenSlide.
 
 Their tiles may overlap, be missing, or lie in several files. Where there are none, there is glass.
 """
@@ -6,7 +6,8 @@ Their tiles may overlap, be missing, or lie in several files. Where there are no
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image as Pillow
@@ -18,11 +19,14 @@ from jaxseg.errors import JaxsegError
 from jaxseg.io.axes import Wanted
 from jaxseg.io.image import Image
 
+if TYPE_CHECKING:
+    from openslide import OpenSlide
+
 _LARGEST_REGION = 4000  # Pixels a side. OpenSlide cuts larger ones itself, and not between pixels.
-_LONGEST_LEAD = 64
+_LONGEST_LEAD = 64  # How many pixels earlier a read may start. See `_start`.
 
 
-def _library(name: str) -> Any:
+def _library(name: str) -> ModuleType:
     try:
         import openslide
     except (ImportError, OSError):
@@ -62,7 +66,8 @@ def read(path: Path, name: str, wanted: Wanted) -> Image:
     return replace(image, levels=tuple(image.reduced(level, None) for level in coarser))
 
 
-def _region(slide: Any, level: int, glass: str, box: Box) -> np.ndarray:
+def _region(slide: "OpenSlide", level: int, glass: str, box: Box) -> np.ndarray:
+    """Read a box of one level as RGB, with the colour `glass` where there are no tiles."""
     rows, columns, colours = box
     step = slide.level_downsamples[level]
     result = np.empty((rows.stop - rows.start, columns.stop - columns.start, 3), np.uint8)

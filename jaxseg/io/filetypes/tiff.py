@@ -1,4 +1,10 @@
-"""TIFF, OME-TIFF, GeoTIFF and slides, through tifffile, a few tiles at a time if need be."""
+"""TIFF, OME-TIFF, GeoTIFF and slides, through tifffile, a few tiles at a time if need be.
+
+In tifffile's words, a "page" is one picture in the file, a "series" is the pages that make one
+array, and a series' "keyframe" is the page whose tags stand for all of them. This module lists the
+series and builds an `Image` of each. `tiff_metadata.py` interprets the tags, `tiff_tiles.py` reads
+boxes, and `tiff_writer.py` writes.
+"""
 
 import logging
 import math
@@ -13,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import tifffile
+from tifffile import TiffFile, TiffPage, TiffPageSeries
 
 from jaxseg._utils.formatting import printable
 from jaxseg._utils.lazy_array import Box, Lazy, whole_box
@@ -35,12 +42,15 @@ _POSITIONS = "RPM"  # tifffile's letters for regions, positions and the tiles of
 
 
 @contextmanager
-def _opened(path: Path, name: str) -> Iterator[Any]:
-    """tifffile logs that pages are missing and goes on, which would give the mask of a part."""
+def _opened(path: Path, name: str) -> Iterator[TiffFile]:
+    """Open a TIFF, and raise afterwards if tifffile logged that pages are missing.
+
+    tifffile itself goes on, which would give the mask of only a part of the image.
+    """
     thread = threading.get_ident()
     problems = []
 
-    def keep(record: logging.LogRecord) -> bool:
+    def record_losses(record: logging.LogRecord) -> bool:
         text = record.getMessage()
         is_loss = record.levelno >= logging.ERROR or "missing" in text or "failed to read" in text
         if record.thread == thread and is_loss and "TiffTag" not in text:
@@ -48,7 +58,7 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
         return record.thread != thread
 
     logger = logging.getLogger("tifffile")
-    logger.addFilter(keep)
+    logger.addFilter(record_losses)
     try:
         file: Any
         with tifffile.TiffFile(path) as file:
@@ -56,7 +66,7 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
                 file.is_shaped = False
             yield file
     finally:
-        logger.removeFilter(keep)
+        logger.removeFilter(record_losses)
     if problems and (absent := re.search(r"failed to read '(.+?)'.*FileNotFound", problems[0])):
         raise JaxsegError(
             f"{name} keeps some of its planes in {printable(absent[1])}, which is missing. Put "
@@ -66,8 +76,8 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
         raise damaged(name, problems[0])
 
 
-def _has_stale_shape(file: Any) -> bool:
-    """GDAL keeps tifffile's note of a shape as it adds overviews or a mask, which that omits."""
+def _has_stale_shape(file: TiffFile) -> bool:
+    """Whether tifffile's note of the shape is stale, as after GDAL adds overviews or a mask."""
     if not (file.is_shaped and file.pages.is_multipage):
         return False
     second = file.pages[1].aspage()
@@ -81,19 +91,18 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
         if _needs_openslide(file):
             return [Entry(partial(slide.read, path, name, wanted), description="a whole slide")]
         pictures = _pictures(file)
-        images = with_associated(
-            [
-                Entry.of(partial(_read, path, name, wanted, number), one.shape, _title(one))
-                for number, one in pictures.items()
-            ]
-        )
+        images = [
+            Entry.of(partial(_read, path, name, wanted, number), series.shape, _title(series))
+            for number, series in pictures.items()
+        ]
+        images = with_associated(images)
         if _is_stack(file, list(pictures.values())):
             return [Entry.of(partial(_read, path, name, wanted, None), file.series[0].shape)]
         pairs = zip(images, pictures.values(), strict=True)
-        return [each for entry, one in pairs for each in _positions(entry, one)]
+        return [position for entry, series in pairs for position in _positions(entry, series)]
 
 
-def _needs_openslide(file: Any) -> bool:
+def _needs_openslide(file: TiffFile) -> bool:
     """Philips, Ventana, Trestle and Leica say outside TIFF's own tags where their tiles lie."""
     page = file.pages.first
     if file.is_scn:  # OpenSlide would leave out a fluorescence scan.
@@ -103,43 +112,46 @@ def _needs_openslide(file: Any) -> bool:
     return not file.is_ome and (file.is_philips or is_ventanas or is_trestles)
 
 
-def _pictures(file: Any) -> dict[int, Any]:
+def _pictures(file: TiffFile) -> dict[int, TiffPageSeries]:
     """The series by their indices, without GDAL's masks and the reduced copies of others."""
 
-    def is_copy(one: Any) -> bool:
-        page = one.keyframe
+    def is_copy(series: TiffPageSeries) -> bool:
+        page = series.keyframe
         is_reduced = page.is_reduced or page.is_subifd
-        return page.is_mask or (is_reduced and not is_associated_name(_title(one)))
+        return page.is_mask or (is_reduced and not is_associated_name(_title(series)))
 
-    pictures = {number: one for number, one in enumerate(file.series) if not is_copy(one)}
+    pictures = {number: series for number, series in enumerate(file.series) if not is_copy(series)}
     # Each file of an OME dataset describes all of its images, and may hold only some.
-    own = {
-        n: one
-        for n, one in pictures.items()
-        if any(getattr(p, "parent", None) is file for p in one)
+    in_this_file = {
+        number: series
+        for number, series in pictures.items()
+        if any(getattr(page, "parent", None) is file for page in series)
     }
-    if own and len(own) < len(pictures):
+    if in_this_file and len(in_this_file) < len(pictures):
         notice("An OME-TIFF names further images in other files. To read them, give their folder.")
-    return own or pictures or {0: file.series[0]}
+    return in_this_file or pictures or {0: file.series[0]}
 
 
-def _title(series: Any) -> str:
+def _title(series: TiffPageSeries) -> str:
     page = series.keyframe
     is_word = page.description.replace(" ", "").isalpha() and len(page.description) < 40
     return series.name or str(page.tags.valueof("PageName", page.description if is_word else ""))
 
 
-def _is_stack(file: Any, pictures: list[Any]) -> bool:
+def _is_stack(file: TiffFile, pictures: list[TiffPageSeries]) -> bool:
     """Whether they are slices that were written one page at a time. OME would have said so."""
     first = pictures[0]
-    forms = {(one.shape, one.dtype, len(one), one.name, len(one.levels)) for one in pictures}
+    forms = {
+        (series.shape, series.dtype, len(series), series.name, len(series.levels))
+        for series in pictures
+    }
     is_plain = first.kind in ("shaped", "generic") and not file.is_ome
     is_alike = forms == {(first.shape, first.dtype, 1, first.name, 1)}
     return is_plain and is_alike and len(pictures) > 1
 
 
-def _positions(entry: Entry, series: Any) -> Iterator[Entry]:
-    """Micro-Manager and Zeiss keep stage positions along axes of one array."""
+def _positions(entry: Entry, series: TiffPageSeries) -> Iterator[Entry]:
+    """Split an entry by stage position, which Micro-Manager and Zeiss keep along axes."""
     axes = [axis for axis, letter in enumerate(series.axes) if letter in _POSITIONS]
     shape = [size for axis, size in enumerate(series.shape) if axis not in axes]
 
@@ -154,25 +166,26 @@ def _positions(entry: Entry, series: Any) -> Iterator[Entry]:
 
 
 def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
-    """The series of this index, or with None all of them as a stack."""
+    """Build the image of the series with this index, or with None, of all of them as one stack."""
 
-    def numbered(file: Any) -> Any:
-        return file.series[number]
+    def series_by_number(file: TiffFile) -> TiffPageSeries:
+        return file.series[number or 0]
 
-    locate = _joined if number is None else numbered
+    # The file is opened again for each whole read, so this says how to find the series in it.
+    locate = _pages_as_stack if number is None else series_by_number
     with _opened(path, name) as file:
-        series = locate(file)
+        series: Any = locate(file)  # Its pages are typed as optional, but `_pixels` checks them.
         page = series.keyframe
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise missing_codec(name, getattr(page.compression, "name", str(page.compression)))
-        notes = georeference.find(path, "GTiff", {tag.code for tag in page.tags})
+        metadata = georeference.find(path, "GTiff", {tag.code for tag in page.tags})
         spacing, unit = tiff_metadata.spacing(file, page, number or 0)
         is_slide = file.is_svs or file.is_ndpi or len(series.levels) > 1
-        facts: dict[str, Any] = {
+        common_fields: dict[str, Any] = {
             "spacing": spacing,
             "unit": unit,
-            "place": notes.place,
-            "scaling": notes.scaling,
+            "place": metadata.place,
+            "scaling": metadata.scaling,
             "header": {"resolution": _resolution(page), "pyramid": is_slide},
             "is_lossy": page.compression in (6, 7),  # Old and new JPEG.
         }
@@ -182,23 +195,20 @@ def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
                     f"{name} stores {page.photometric.name} colours, which are read only in a "
                     "file's first image. Save it as RGB."
                 )
-            return replace(picture.read(path, name, wanted), **facts)
+            return replace(picture.read(path, name, wanted), **common_fields)
         axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
-        if (
-            series.kind == "shaped"
-            and "Q" in series.axes
-            and page.photometric != tifffile.PHOTOMETRIC.RGB
-        ):
+        is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
+        if series.kind == "shaped" and "Q" in series.axes and not is_rgb:
             axes = "?" * len(axes)  # A bare array, whose last two axes were taken for Y and X.
-        nodata = _nodata(page, notes)
+        nodata = _nodata(page, metadata)
         # A scanner leaves out tiles of empty glass, which is white.
         is_bright = page.samplesperpixel == 3 and page.dtype == np.uint8 and page.is_tiled
-        has_glass = is_bright and (is_slide or spacing) and not notes.place and nodata is None
+        has_glass = is_bright and (is_slide or spacing) and not metadata.place and nodata is None
         blank = 255 if has_glass else None
         stored, chunked = _pixels(path, name, series, locate, blank)
         if not wanted.stored and _pages_differ(series):
-            shown = np.stack([_shown(file, one.aspage(), name) for one in series])
-            return Image(name, shown, shown.dtype, "?YXC", **facts)
+            shown = np.stack([_page_colours(file, frame.aspage(), name) for frame in series])
+            return Image(name, shown, shown.dtype, "?YXC", **common_fields)
         masks = _masks(path, name, file)
         image = Image(
             name,
@@ -210,7 +220,7 @@ def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
             chunked=chunked,
             nodata=nodata,
             valid=masks.get((page.imagelength, page.imagewidth)),
-            **facts,
+            **common_fields,
         )
         levels = []
         for index, level in enumerate(series.levels[1:], 1):
@@ -227,13 +237,13 @@ def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
     return image if is_as_stored else turned(image, orientation)
 
 
-def _joined(file: Any) -> Any:
+def _pages_as_stack(file: TiffFile) -> TiffPageSeries:
     """A stack that was written one page at a time."""
     pictures = list(_pictures(file).values())
     first = pictures[0]
     shape = (len(pictures), *first.shape)
     return tifffile.TiffPageSeries(
-        [one[0] for one in pictures], shape, first.dtype, "I" + first.axes
+        [series[0] for series in pictures], shape, first.dtype, "I" + first.axes
     )
 
 
@@ -243,69 +253,81 @@ def _pages_differ(series: Any) -> bool:
     kinds = tifffile.PHOTOMETRIC
     if first.parent.is_imagej or first.parent.is_ome or len(series) == 1:
         return False
-    if any(one.keyframe.photometric != first.photometric for one in series):
+    if any(page.keyframe.photometric != first.photometric for page in series):
         return True
-    tables = (one.aspage().colormap for one in series if first.photometric == kinds.PALETTE)
+    tables = (page.aspage().colormap for page in series if first.photometric == kinds.PALETTE)
     return not all(np.array_equal(table, first.colormap) for table in tables)
 
 
-def _shown(file: Any, page: Any, name: str) -> np.ndarray:
+def _page_colours(file: TiffFile, page: TiffPage, name: str) -> np.ndarray:
     axes = page.axes.replace("S", "C")
+    pixels = page.asarray()
     colours = tiff_metadata.colours(file, page, name)
-    return Image(name, page.asarray(), page.dtype, axes, colours=colours).read()
+    return Image(name, pixels, pixels.dtype, axes, colours=colours).read()
 
 
 def _pixels(
-    path: Path, name: str, series: Any, locate: Callable[..., Any], blank: int | None
+    path: Path,
+    name: str,
+    series: TiffPageSeries,
+    locate: Callable[..., TiffPageSeries],
+    blank: int | None,
 ) -> tuple[Lazy, bool]:
     """A series' samples, and whether a box of them is cheap to read. Absent tiles are `blank`."""
     page = series.keyframe
     shape = tuple(series.shape)
-    pages = list(series)
-    if any(one is None for one in pages):
+    pages: list[Any] = list(series)
+    if any(frame is None for frame in pages):
         raise damaged(name, "some of its pages are missing")
-    for one in pages:
+    for frame in pages:
         # Some writers overstate the length of a strip that is not compressed.
-        lengths = np.minimum(one.databytecounts, page.nbytes if page.compression == 1 else 2**62)
-        if np.add(one.dataoffsets, lengths).max() > one.parent.filehandle.size:
+        lengths = np.minimum(frame.databytecounts, page.nbytes if page.compression == 1 else 2**62)
+        if np.add(frame.dataoffsets, lengths).max() > frame.parent.filehandle.size:
             raise damaged(name, "it ends before its pixels do")
     leading = len(shape) - len(page.shape)
     is_plain = shape[leading:] == page.shape and math.prod(shape[:leading]) == len(pages)
-    is_plain = is_plain and all(one.parent is page.parent for one in pages)
-    is_plain = is_plain and all(one.keyframe.hash == page.hash for one in pages)
+    is_plain = is_plain and all(frame.parent is page.parent for frame in pages)
+    is_plain = is_plain and all(frame.keyframe.hash == page.hash for frame in pages)
     chunked = is_plain and math.prod(page.chunks) <= _LARGEST_CHUNK
-    part = box_reader(page.parent.filehandle.path, shape, pages, blank) if chunked else None
-    has_blanks = blank is not None and not all(all(one.databytecounts) for one in pages)
+    read_box = box_reader(page.parent.filehandle.path, shape, pages, blank) if chunked else None
+    has_blanks = blank is not None and not all(all(frame.databytecounts) for frame in pages)
     whole = whole_box(shape)
 
     def decode(box: Box) -> np.ndarray:
-        if part and (box != whole or has_blanks):
-            return part(box)
+        if read_box and (box != whole or has_blanks):
+            return read_box(box)
         with _opened(path, name) as file:
-            if locate is _joined:  # Its pages may each be stored in their own way.
-                return np.stack([one.asarray() for one in _pictures(file).values()])[box]
+            if locate is _pages_as_stack:  # Its pages may each be stored in their own way.
+                return np.stack([frame.asarray() for frame in _pictures(file).values()])[box]
             return locate(file).asarray()[box]
 
     return Lazy(shape, decode), chunked
 
 
-def _masks(path: Path, name: str, file: Any) -> dict[tuple[int, ...], Callable[[Box], Any]]:
+def _masks(
+    path: Path, name: str, file: TiffFile
+) -> dict[tuple[int, ...], Callable[[Box], np.ndarray]]:
     """For each size that has one, GDAL's mask of valid pixels: in the file, or else beside it."""
-    found = [level for one in file.series[1:] if one.keyframe.is_mask for level in one.levels]
-    readers = {one.shape: box_reader(path, one.shape, list(one)) for one in found}
-    if not found and (beside := path.with_name(path.name + ".msk")).is_file():
-        with _opened(beside, name) as other:
+    mask_series = [series for series in file.series[1:] if series.keyframe.is_mask]
+    levels = [level for series in mask_series for level in series.levels]
+    readers = {level.shape: box_reader(path, level.shape, list(level)) for level in levels}
+    sidecar = path.with_name(path.name + ".msk")
+    if not levels and sidecar.is_file():
+        with _opened(sidecar, name) as other:
             levels = other.series[0].levels
-            readers = {one.shape: box_reader(beside, one.shape, list(one)) for one in levels}
+            readers = {
+                level.shape: box_reader(sidecar, level.shape, list(level)) for level in levels
+            }
     return readers
 
 
-def _nodata(page: Any, notes: georeference.Notes) -> float | None:
+def _nodata(page: TiffPage, metadata: georeference.RasterMetadata) -> float | None:
     text = str(page.tags.valueof("GDAL_NODATA", "")).strip()
-    return float(text.replace(",", ".")) if text else notes.nodata
+    return float(text.replace(",", ".")) if text else metadata.nodata
 
 
-def _resolution(page: Any) -> dict[str, Any]:
+def _resolution(page: TiffPage) -> dict[str, Any]:
+    """Return the resolution tags, as arguments with which a mask is given the same ones."""
     resolution = tuple(page.tags.valueof(name, (1, 1)) for name in ("XResolution", "YResolution"))
     if not all(isinstance(pair, tuple) and len(pair) == 2 and all(pair) for pair in resolution):
         return {}

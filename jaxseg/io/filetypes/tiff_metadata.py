@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
+from tifffile import TiffFile, TiffPage
 
 from jaxseg._utils import lengths
 from jaxseg.errors import JaxsegError
@@ -20,8 +21,11 @@ _RESOLUTION_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "µm"}
 _Sizes = dict[str, tuple[float, str | None]]
 
 
-def has_alpha(page: Any, channels: int) -> bool:
-    """A band that a model takes is data. GDAL calls any fourth of four 8-bit bands alpha."""
+def has_alpha(page: TiffPage, channels: int) -> bool:
+    """Whether the last sample is opacity. If the model takes that many `channels`, it is data.
+
+    GDAL marks any fourth of four 8-bit bands as alpha, so the file's own word is not enough.
+    """
     if channels == page.samplesperpixel and page.photometric != _KIND.PALETTE:
         return False
     if page.extrasamples:
@@ -29,14 +33,14 @@ def has_alpha(page: Any, channels: int) -> bool:
     return page.photometric == _KIND.RGB and page.samplesperpixel == 4
 
 
-def needs_pillow(page: Any) -> bool:
+def needs_pillow(page: TiffPage) -> bool:
     """Whether the colours are in a space that tifffile does not turn into RGB."""
     is_decoded = re.search("JPEG|JP2", getattr(page.compression, "name", ""))
     return page.photometric == _KIND.CIELAB or (page.photometric == _KIND.YCBCR and not is_decoded)
 
 
-def colours(file: Any, page: Any, name: str) -> Callable[[np.ndarray], np.ndarray]:
-    """From stored samples to grey or RGB, followed by any further samples."""
+def colours(file: TiffFile, page: TiffPage, name: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function from stored samples to grey or RGB, followed by any further samples."""
     kind = page.photometric
     bits = page.bitspersample
     extra = tuple(page.extrasamples)
@@ -50,8 +54,8 @@ def colours(file: Any, page: Any, name: str) -> Callable[[np.ndarray], np.ndarra
     table = page.colormap if kind == _KIND.PALETTE else None
     if table is not None:
         table = (table.T >> 8 if table.max() > 255 else table.T).astype(np.uint8)
-    own = page.samplesperpixel - len(extra)
-    is_ink = kind == _KIND.SEPARATED and own == 4
+    colour_samples = page.samplesperpixel - len(extra)
+    is_ink = kind == _KIND.SEPARATED and colour_samples == 4
 
     def shown(pixels: np.ndarray) -> np.ndarray:
         if table is not None:
@@ -61,31 +65,33 @@ def colours(file: Any, page: Any, name: str) -> Callable[[np.ndarray], np.ndarra
         if pixels.dtype.kind == "u" and isinstance(bits, int) and bits < 8:
             pixels = (pixels * np.uint16(255) // (2**bits - 1)).astype(np.uint8)
         if extra[:1] == (_ASSOCIATED,):
-            pixels = _straight(pixels, own)
+            pixels = _unpremultiplied(pixels, colour_samples)
         if pixels.dtype.kind != "u" or not (is_ink or kind == _KIND.MINISWHITE):
             return pixels
-        top = 2 ** max(bits, 8) - 1
+        largest = 2 ** max(bits, 8) - 1
         count = pixels.shape[-1] - len(extra)
-        light = top - pixels[..., :count]
+        light = largest - pixels[..., :count]
         if is_ink:
-            light = np.rint(light[..., :3] * (light[..., 3:] / np.float32(top))).astype(light.dtype)
+            light = np.rint(light[..., :3] * (light[..., 3:] / np.float32(largest))).astype(
+                light.dtype
+            )
         return np.concatenate([light, pixels[..., count:]], -1)
 
     return shown
 
 
-def _straight(pixels: np.ndarray, count: int) -> np.ndarray:
+def _unpremultiplied(pixels: np.ndarray, count: int) -> np.ndarray:
     """Undo the multiplication of the first `count` samples by the opacity that follows them."""
-    is_whole = pixels.dtype.kind != "f"
-    top = np.iinfo(pixels.dtype).max if is_whole else 1
+    is_integer = pixels.dtype.kind != "f"
+    largest = np.iinfo(pixels.dtype).max if is_integer else 1
     opacity = pixels[..., count : count + 1]
     result = pixels.copy()
-    straight = pixels[..., :count] * float(top) / np.where(opacity > 0, opacity, top)
-    result[..., :count] = np.minimum(straight, top) if is_whole else straight
+    straight = pixels[..., :count] * float(largest) / np.where(opacity > 0, opacity, largest)
+    result[..., :count] = np.minimum(straight, largest) if is_integer else straight
     return result
 
 
-def spacing(file: Any, page: Any, number: int) -> tuple[dict[str, float], str | None]:
+def spacing(file: TiffFile, page: TiffPage, number: int) -> tuple[dict[str, float], str | None]:
     """The size of a pixel in the series of this index, and its unit: microns, as a rule."""
     if file.is_ome:
         return lengths.in_one_unit(_ome_sizes(file, number) or _slide_sizes(file, page), "µm")
@@ -96,12 +102,12 @@ def spacing(file: Any, page: Any, number: int) -> tuple[dict[str, float], str | 
     return lengths.in_one_unit(sizes, unit if is_large else "µm")
 
 
-def _ome_sizes(file: Any, number: int) -> _Sizes:
-    images = ElementTree.fromstring(file.ome_metadata).findall("{*}Image")
+def _ome_sizes(file: TiffFile, number: int) -> _Sizes:
+    images = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image")
     if len(images) != len(file.series):  # tifffile leaves out those that have no pixels.
         title = file.series[number].name
         images = [image for image in images if image.get("Name", "") == title] or images
-        number = sum(one.name == title for one in file.series[:number])
+        number = sum(series.name == title for series in file.series[:number])
     pixels = images[number].find("{*}Pixels") if number < len(images) else None
     fields = {} if pixels is None else pixels.attrib
     return {
@@ -111,7 +117,8 @@ def _ome_sizes(file: Any, number: int) -> _Sizes:
     }
 
 
-def _imagej_sizes(metadata: dict[str, Any], page: Any) -> _Sizes:
+def _imagej_sizes(metadata: dict[str, Any], page: TiffPage) -> _Sizes:
+    """Read the pixel size from ImageJ's metadata, which counts the resolution in its own unit."""
     if str(metadata.get("unit", "")).lower() in ("", "pixel", "pixels"):
         return {}
     sizes = {axis: 1 / dots for axis, dots in zip("XY", page.resolution, strict=True) if dots}
@@ -123,7 +130,7 @@ def _imagej_sizes(metadata: dict[str, Any], page: Any) -> _Sizes:
     }
 
 
-def _slide_sizes(file: Any, page: Any) -> _Sizes:
+def _slide_sizes(file: TiffFile, page: TiffPage) -> _Sizes:
     """Aperio writes the microns in its description. Other scanners use the resolution tags."""
     if file.is_svs and (match := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)):
         return dict.fromkeys("XY", (float(match[1].replace(",", ".")), "µm"))

@@ -1,9 +1,14 @@
-"""Writing TIFF. A slide's mask is a pyramid, and GDAL makes a map's a GeoTIFF."""
+"""Writing TIFF, tile by tile if the pixels are lazy.
+
+A slide's mask is a pyramid, whose levels each have half the size of the last. A raster's mask is
+written plainly, and GDAL then makes it a GeoTIFF.
+"""
 
 import itertools
 import math
 import tempfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -26,7 +31,7 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     if not (like.place or like.scaling):
         _write_tiff(path, pixels, like)
         return
-    like = replace(like, spacing={}) if like.place else like  # A map's scale is in its place.
+    like = replace(like, spacing={}) if like.place else like  # A raster's scale is in its place.
     _write_tiff(path, pixels, like)
     georeference.describe(path, like.place, like.scaling)
     *spatial, _ = pixels.shape
@@ -53,7 +58,7 @@ def _write_tiff(path: Path, pixels: Pixels, like: Image) -> None:
         return
     is_tiled = min(spatial[-2:]) > _TILE or not isinstance(pixels, np.ndarray)
     tiles = (
-        pixels[box].reshape(*(cut.stop - cut.start for cut in box[-2:]), -1)
+        pixels[box].reshape(*(span.stop - span.start for span in box[-2:]), -1)
         for box in boxes(spatial, (1, _TILE, _TILE)[-len(spatial) :])
     )
     tifffile.imwrite(
@@ -88,7 +93,7 @@ def _metadata(like: Image, channels: int) -> dict[str, Any]:
     return metadata
 
 
-def _tags(like: Image) -> list[Any]:
+def _tags(like: Image) -> list[tuple[int, str, int, str, bool]]:
     return [] if like.nodata is None else [(_NODATA_TAG, "s", 0, f"{like.nodata:.17g}", True)]
 
 
@@ -101,7 +106,7 @@ def _resolution(like: Image, step: int = 1) -> dict[str, Any]:
     return like.header.get("resolution", {}) if step == 1 else {}
 
 
-class _Tiles:
+class _PyramidTiles:
     """The compressed tiles of every level, in a temporary file. Each pixel is asked for once."""
 
     def __init__(self, pixels: Pixels, file: IO[bytes]) -> None:
@@ -116,47 +121,55 @@ class _Tiles:
     def grid(self, level: int) -> tuple[int, ...]:
         return tuple(ceil_div(size, _TILE) for size in self.sizes[level])
 
-    def of(self, level: int) -> Any:
+    def compressed(self, level: int) -> Iterator[bytes]:
         for row, column in np.ndindex(self.grid(level)):
             start, length = self._spans[level, row, column]
             self._file.seek(start)
             yield self._file.read(length)
 
     def _make(self, level: int, row: int, column: int) -> np.ndarray:
-        """A tile is every second pixel of the four below it, so that labels stay labels."""
+        """Make and store a tile, after all those beneath it, and return its pixels.
+
+        It is every second pixel of the four tiles of the finer level, so that labels stay labels.
+        """
         if level == 0:
-            tile = self._pixels[
-                tuple(
-                    slice(at * _TILE, min((at + 1) * _TILE, size))
-                    for at, size in zip((row, column), self.sizes[0], strict=True)
-                )
-            ]
+            positions = zip((row, column), self.sizes[0], strict=True)
+            box = tuple(slice(i * _TILE, min((i + 1) * _TILE, size)) for i, size in positions)
+            tile = self._pixels[box]
         else:
-            rows, columns = (
-                range(2 * at, min(2 * at + 2, count))
-                for at, count in zip((row, column), self.grid(level - 1), strict=True)
-            )
+            finer_rows, finer_columns = self.grid(level - 1)
+            rows = range(2 * row, min(2 * row + 2, finer_rows))
+            columns = range(2 * column, min(2 * column + 2, finer_columns))
             parts = [[self._make(level - 1, r, c)[::2, ::2] for c in columns] for r in rows]
             tile = np.concatenate([np.concatenate(line, 1) for line in parts])
-        whole = np.zeros((_TILE, _TILE, tile.shape[-1]), tile.dtype.newbyteorder("<"))
-        whole[: tile.shape[0], : tile.shape[1]] = tile
+        padded = np.zeros((_TILE, _TILE, tile.shape[-1]), tile.dtype.newbyteorder("<"))
+        padded[: tile.shape[0], : tile.shape[1]] = tile
         start = self._file.tell()
-        self._spans[level, row, column] = start, self._file.write(zlib.compress(whole.data, 3))
+        length = self._file.write(zlib.compress(padded.data, 3))
+        self._spans[level, row, column] = (start, length)
         return tile
 
 
 def _write_pyramid(
-    path: Path, pixels: Pixels, like: Image, layout: dict[str, Any], ome: Any, is_big: bool
+    path: Path,
+    pixels: Pixels,
+    like: Image,
+    layout: dict[str, Any],
+    ome: dict[str, Any] | None,
+    is_big: bool,
 ) -> None:
-    """First every level's directory, and then the tiles, which two directories may share."""
+    """Write every level's directory with empty tiles, append the tiles, and patch their offsets.
+
+    tifffile cannot do it in one go, because two directories may share their tiles.
+    """
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
-        tiles = _Tiles(pixels, scratch)
+        tiles = _PyramidTiles(pixels, scratch)
         _write_directories(path, tiles, pixels.shape[-1], like, layout, ome, is_big)
         offsets: dict[int, list[int]] = {level: [] for level in range(len(tiles.sizes))}
         lengths: dict[int, list[int]] = {level: [] for level in offsets}
         with path.open("ab") as file:
             for level in reversed(offsets):
-                for data in tiles.of(level):
+                for data in tiles.compressed(level):
                     offsets[level].append(file.tell())
                     lengths[level].append(len(data))
                     file.write(data)
@@ -170,7 +183,7 @@ def _write_pyramid(
 
 def _write_directories(
     path: Path,
-    tiles: _Tiles,
+    tiles: _PyramidTiles,
     channels: int,
     like: Image,
     layout: dict[str, Any],

@@ -1,17 +1,22 @@
-"""Zarr 2 and 3, through TensorStore, or through zarr-python for the codecs that it lacks."""
+"""Zarr 2 and 3, through TensorStore, or through zarr-python for the codecs that it lacks.
+
+This module finds, reads and writes the arrays. `ome_zarr.py` interprets OME-Zarr's metadata, which
+makes several arrays the levels of one pyramid.
+"""
 
 import itertools
 import json
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorstore
+from numpy.typing import DTypeLike
 
 from jaxseg._utils.config import read_config
 from jaxseg._utils.lazy_array import Lazy, Pixels, boxes, dtype_of
@@ -37,7 +42,9 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
     """An array, an OME-Zarr image, or all those in a group, such as a plate's wells."""
     titles = ome_zarr.bioformats_titles(path)
     images = []
-    for folder in containers.walk(path, lambda one: _is_array(one) or bool(_pyramids(one))):
+    for folder in containers.walk(
+        path, lambda candidate: _is_array(candidate) or bool(_pyramids(candidate))
+    ):
         inner = containers.inner_path(folder, path)
         if _is_array(folder):
             shape = _metadata(folder)["shape"]
@@ -76,11 +83,12 @@ def _array(path: Path, name: str) -> Image:
         stored, dtype = _through_zarr_python(path, name, metadata)
     names = _attributes(path).get("_ARRAY_DIMENSIONS", metadata.get("dimension_names") or ())
     axes = letters_of(names, len(stored.shape))
-    kind: Any = "picture" if "Y" in axes else "array"
+    kind: Literal["picture", "array"] = "picture" if "Y" in axes else "array"
     return Image(name, stored, dtype, axes, kind, chunked=True, header={"zarr": version})
 
 
-def _through_zarr_python(path: Path, name: str, metadata: dict[str, Any]) -> tuple[Lazy, Any]:
+def _through_zarr_python(path: Path, name: str, metadata: dict[str, Any]) -> tuple[Lazy, np.dtype]:
+    """Open an array that TensorStore cannot, if all its codecs are known to be safe."""
     codecs = list(_codecs(metadata))
     for codec in codecs:
         is_safe = codec.removeprefix("numcodecs.") in _SAFE_CODECS
@@ -108,12 +116,14 @@ def _through_zarr_python(path: Path, name: str, metadata: dict[str, Any]) -> tup
 
 
 def _codecs(settings: dict[str, Any]) -> Iterator[str]:
-    """The names of all that an array's metadata calls for, within shards too."""
+    """Name every codec that an array's metadata calls for, those nested in Zarr's sharding too."""
     lists = (settings.get(key) or () for key in ("filters", "codecs", "index_codecs"))
     for codec in [*itertools.chain(*lists), *filter(None, [settings.get("compressor")])]:
         codec = codec if isinstance(codec, dict) else {"name": codec}
         inner = codec.get("configuration") or {}
-        yield from (str(one[key]) for one in (codec, inner) for key in ("id", "name") if key in one)
+        yield from (
+            str(source[key]) for source in (codec, inner) for key in ("id", "name") if key in source
+        )
         yield from _codecs(inner)
 
 
@@ -147,8 +157,13 @@ def _spec(path: Path, version: int) -> dict[str, Any]:
 
 
 def open_array(
-    path: Path, shape: Any, chunk: Any, dtype: Any, version: int = 3, names: Any = None
-) -> Any:
+    path: Path,
+    shape: Sequence[int],
+    chunk: Sequence[int],
+    dtype: DTypeLike,
+    version: int = 3,
+    names: Sequence[str] | None = None,
+) -> tensorstore.TensorStore:
     """Open a compressed array for writing, and make it if it is not there."""
     metadata: dict[str, Any] = {"compressor": {"id": "zstd", "level": 1}, "fill_value": 0}
     if version == 3:
@@ -160,7 +175,7 @@ def open_array(
         {**_spec(path, version), "metadata": metadata},
         create=True,
         open=True,
-        dtype=dtype,
+        dtype=np.dtype(dtype),
         shape=shape,
         chunk_layout=tensorstore.ChunkLayout(chunk_shape=chunk),
     ).result()
@@ -180,8 +195,8 @@ def write(path: Path, pixels: Pixels, like: Image) -> None:
     chunk = tuple(1 if axis == "C" else edge for axis in axes)
     layout = (chunk, dtype_of(pixels), version, list(axes.lower()))
     array = open_array(path / "0" if is_ome else path, [sizes[axis] for axis in axes], *layout)
-    for box, block in chunks.output_blocks(pixels, like, axes):
-        chunks.fill(array[box], block, chunk)
+    for box, values in chunks.output_chunks(pixels, like, axes):
+        chunks.fill(array[box], values, chunk)
     for level in range(1, levels):  # Every second pixel, so that labels stay labels.
         finer = array[tuple(slice(None, None, 2 if axis in "YX" else 1) for axis in axes)]
         array = open_array(path / str(level), finer.shape, *layout)

@@ -1,4 +1,7 @@
-"""What the code that is being traced is for: which kind of device, and who exchanges the halos."""
+"""What the code that is being traced is for: which kind of device, and who exchanges the halos.
+
+Users choose with `halos`, and the engine with `tracing_for`. Ops read the outcome as a `Target`.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,14 +21,22 @@ _setting = jax.make_user_context((None, "auto"))
 
 @dataclass(frozen=True)
 class Target:
-    """`halos` is "xla" or "manual". With `cpu_kernels`, convolutions run as `ops.cpu` has them."""
+    """How ops should be traced.
+
+    Attributes:
+        halos: "xla" or "manual". "auto" has been resolved.
+        cpu_kernels: Whether convolutions use the kernels in `ops.cpu`.
+    """
 
     halos: str
     cpu_kernels: bool
 
     @staticmethod
     def of(platform: str, halos: str) -> "Target":
-        """The CPU's kernels work on one device's shard, so they need manual halos."""
+        """Resolve "auto".
+
+        The CPU's kernels work on one device's shard, so they need manual halos.
+        """
         if platform == "cpu" and halos != "xla":
             return Target("manual", cpu_kernels=True)
         return Target("xla" if halos == "auto" else halos, cpu_kernels=False)
@@ -35,7 +46,7 @@ def halos(who: str) -> AbstractContextManager[None]:
     """Choose who exchanges the halos of convolutions and pools, in the code that is traced inside.
 
     "xla" annotates the arrays, and leaves the halos to XLA's partitioner wherever that is right.
-    "manual" exchanges them by hand, which compiles more slowly and saves some memory. "auto" is
+    "manual" exchanges them by hand, which compiles more slowly and may save some memory. "auto" is
     "xla" on accelerators, and "manual" on CPU devices, which then have faster kernels.
 
     >>> import jax, numpy as np, jaxseg
@@ -50,8 +61,9 @@ def halos(who: str) -> AbstractContextManager[None]:
 
 
 def checked_halos(who: str) -> str:
+    """Return the choice of who exchanges halos, or raise if it is not one of `HALOS`."""
     if who not in HALOS:
-        raise JaxsegError(f"There are no halos {who!r}. Use {', '.join(HALOS)}.")
+        raise JaxsegError(f"halos must be one of {', '.join(HALOS)}, not {who!r}.")
     return who
 
 
@@ -66,13 +78,16 @@ def tracing_for(platform: str, halos: str) -> AbstractContextManager[None]:
 
 
 def likely_target() -> Target:
-    """For an op whose code is sound on any platform."""
+    """Return the target, guessing the platform if it is not certain.
+
+    That suits an op whose code is right on any platform. Others use `for_each_platform`.
+    """
     certain, who = _setting.value
     return Target.of(certain or platform(), who)
 
 
 def for_each_platform(trace: Callable[[Target], jax.Array]) -> jax.Array:
-    """`trace(target)`, for an op that has kernels which only suit a CPU.
+    """Call `trace(target)`, for an op that has kernels which only suit a CPU.
 
     What a user traces on a CPU may be lowered for something else, as `jax.export` does. So both
     versions are traced, and lowering keeps one.

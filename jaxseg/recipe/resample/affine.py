@@ -1,8 +1,9 @@
-"""Sampling through an affine map, at the very positions that MONAI's `grid_sample` would use.
+"""Sampling through an affine transform, at the very positions that MONAI would use.
 
-Those go through -1..1 and back, and the rounding errors on the way matter. Between spacings such as
-1 and 2 they decide which of two pixels is nearest. They also leak a trace of foreground into the
-next pixel, which moves a later crop and every window after it. So this takes the same way.
+MONAI calls `grid_sample`, whose positions go to -1..1 and back, and the rounding errors on the way
+matter. Between spacings such as 1 and 2 they decide which of two pixels is nearest. They also leak
+a trace of foreground into the next pixel, which moves a later crop and every window after it. So
+this does the same arithmetic in the same order.
 """
 
 from dataclasses import dataclass
@@ -17,9 +18,14 @@ from jaxseg.recipe.resample.regrid import Mapper
 
 @dataclass(frozen=True)
 class Sampler:
-    """Its output at index i is its input at `matrix @ i + offset`.
+    """A resampling whose output at index `i` is its input at `matrix @ i + offset`.
 
     Attributes:
+        old: The input's spatial size.
+        new: The output's.
+        filter: "linear" or "nearest".
+        zeros: Whether zeros lie beyond the edges. Otherwise the edge repeats.
+        align_corners: As in `grid_sample`.
         shear: A drift of fewer pixels than this, across the whole grid, is ignored. That lets the
             axes be done one at a time, which is many times quicker.
     """
@@ -42,32 +48,37 @@ class Sampler:
 
     def _taps(self, axis: int) -> separable.Taps:
         old = self.old[axis]
-        at = self._pixels(self._lines[axis] * self._theta[axis, axis] + self._theta[axis, -1], old)
+        positions = self._to_pixels(
+            self._output_coordinates[axis] * self._theta[axis, axis] + self._theta[axis, -1], old
+        )
         if self.filter == "linear":
-            return separable.linear(at, old, self.zeros)
-        return separable.pick(np.rint(at), old, self.zeros)
+            return separable.linear(positions, old, self.zeros)
+        return separable.pick(np.rint(positions), old, self.zeros)
 
     def _oblique(self, array: np.ndarray) -> np.ndarray:
+        """Sample on a grid that is not aligned with the input's axes, one plane at a time."""
         from scipy.ndimage import map_coordinates
 
         result = np.empty((*self.new, array.shape[-1]), array.dtype)
         is_linear = self.filter == "linear"
         mode = "grid-constant" if self.zeros else "nearest"
-        for plane, first in zip(result, self._lines[0], strict=True):
-            lines = [first, *np.ix_(*self._lines[1:])]
-            at = []
+        for plane, first in zip(result, self._output_coordinates[0], strict=True):
+            lines = [first, *np.ix_(*self._output_coordinates[1:])]
+            positions = []
             for row, old in zip(self._theta, self.old, strict=False):
                 terms = [line * factor for line, factor in zip(lines, row, strict=False)]
-                at.append(self._pixels(sum(reversed(terms)) + row[-1], old))
-            places = np.array(at) if is_linear else np.rint(at)
+                positions.append(self._to_pixels(sum(reversed(terms)) + row[-1], old))
+            coordinates = np.array(positions) if is_linear else np.rint(positions)
             for channel in range(array.shape[-1]):
                 values = array[..., channel]
-                plane[..., channel] = map_coordinates(values, places, order=is_linear, mode=mode)
+                plane[..., channel] = map_coordinates(
+                    values, coordinates, order=is_linear, mode=mode
+                )
         return result
 
     @cached_property
-    def _lines(self) -> list[np.ndarray]:
-        """Each output axis in -1..1."""
+    def _output_coordinates(self) -> list[np.ndarray]:
+        """The coordinates of the output's pixels along each axis, in -1..1."""
         lines = []
         for n in self.new:
             stride = Fraction(2 / max(n - 1, 1))  # `linspace` rounds once: a fused multiply-add.
@@ -78,7 +89,7 @@ class Sampler:
 
     @cached_property
     def _theta(self) -> np.ndarray:
-        """The map, from the output's -1..1 to the input's."""
+        """The affine matrix from the output's -1..1 to the input's, as `affine_grid` takes it."""
         affine = np.eye(len(self.old) + 1)
         affine[:-1, :-1] = self.matrix
         affine[:-1, -1] = self.offset
@@ -90,12 +101,13 @@ class Sampler:
         return self.align_corners and min(*self.old, *self.new) > 1
 
     def _normaliser(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return the affine matrix from pixel indices to -1..1."""
         sizes = np.array(shape, float)
         matrix = np.diag([*(2 / (sizes - self._aligned)), 1])
         matrix[:-1, -1] = -1 if self._aligned else 1 / sizes - 1
         return matrix
 
-    def _pixels(self, grid: np.ndarray, size: int) -> np.ndarray:
+    def _to_pixels(self, grid: np.ndarray, size: int) -> np.ndarray:
         return (grid + 1) / 2 * (size - 1) if self._aligned else ((grid + 1) * size - 1) / 2
 
 

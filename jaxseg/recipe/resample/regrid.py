@@ -1,4 +1,10 @@
-"""Changes of grid that can be made a box at a time, so that they serve images of any size."""
+"""Changes of grid that can be made a box at a time, so that they serve images of any size.
+
+A `Mapper` is any function from one pixel grid to another. A `Regrid` is a mapper that can also say
+which box of its input a box of its output needs, so `regridded` can apply it to a lazy image. Flips
+and transposes (`Turn`) and crops and pads (`Reframe`) are here, and `separable.Resizing` is a
+third.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +18,7 @@ from jaxseg._utils.lazy_array import Box, Lazy, Pixels, in_memory
 # Takes `(*spatial, channels)` to another grid.
 Mapper = Callable[[np.ndarray], np.ndarray]
 
-_MOST_READ = 2**23  # Pixels. A box that shrinks from more than this is made in halves.
+_MAX_READ_PIXELS = 2**23  # A box that needs more input than this is made in halves.
 
 
 @runtime_checkable
@@ -27,8 +33,8 @@ class Regrid(Protocol):
     def reads(self, box: Box) -> Box:
         """The box of the input that a box of the output comes from."""
 
-    def part(self, box: Box, given: Box) -> Mapper:
-        """What makes a box of the output from a `given` box of the input."""
+    def part(self, box: Box, source_box: Box) -> Mapper:
+        """Return the mapper that makes `box` of the output from just `source_box` of the input."""
 
 
 def regridded(mapper: Mapper, pixels: Pixels) -> Pixels:
@@ -37,16 +43,18 @@ def regridded(mapper: Mapper, pixels: Pixels) -> Pixels:
         return mapper(in_memory(pixels))
 
     def read(box: Box) -> np.ndarray:
-        given = mapper.reads(box)
+        source_box = mapper.reads(box)
         sizes = _size(box)
-        if math.prod(_size(given)) <= _MOST_READ or max(sizes) == 1:
-            return mapper.part(box, given)(pixels[given])
+        if math.prod(_size(source_box)) <= _MAX_READ_PIXELS or max(sizes) == 1:
+            return mapper.part(box, source_box)(pixels[source_box])
         axis = sizes.index(max(sizes))
         start = box[axis].start
         middle = box[axis].start + sizes[axis] // 2
         stop = box[axis].stop
         halves = (slice(start, middle), slice(middle, stop))
-        return np.concatenate([read((*box[:axis], cut, *box[axis + 1 :])) for cut in halves], axis)
+        return np.concatenate(
+            [read((*box[:axis], span, *box[axis + 1 :])) for span in halves], axis
+        )
 
     return Lazy((*mapper.new_shape(pixels.shape[:-1]), pixels.shape[-1]), read)
 
@@ -73,18 +81,23 @@ class Turn:
         return tuple(old[axis] for axis in self.order)
 
     def reads(self, box: Box) -> Box:
-        cuts = [box[self.order.index(axis)] for axis in range(len(box))]
+        spans = [box[self.order.index(axis)] for axis in range(len(box))]
         for axis in self.flipped:
-            cuts[axis] = slice(self.old[axis] - cuts[axis].stop, self.old[axis] - cuts[axis].start)
-        return tuple(cuts)
+            spans[axis] = slice(
+                self.old[axis] - spans[axis].stop, self.old[axis] - spans[axis].start
+            )
+        return tuple(spans)
 
-    def part(self, box: Box, given: Box) -> Mapper:
+    def part(self, box: Box, source_box: Box) -> Mapper:
         return self
 
 
 @dataclass(frozen=True)
 class Reframe:
-    """The box of `size` at `start` of a grid of size `old`. Beyond that grid lies `value`."""
+    """A crop or a pad: the box of `size` at `start`, in a grid of size `old`.
+
+    `start` may be negative. What lies beyond the old grid is filled with `value`.
+    """
 
     old: tuple[int, ...]
     start: np.ndarray
@@ -102,15 +115,18 @@ class Reframe:
 
     def reads(self, box: Box) -> Box:
         """A box that is all padding still reads a pixel, which gives it its type."""
-        cuts = []
-        for cut, start, extent in zip(box, self.start.tolist(), self.old, strict=True):
-            first = min(max(cut.start + start, 0), extent - 1)
-            cuts.append(slice(first, min(max(cut.stop + start, first + 1), extent)))
-        return tuple(cuts)
+        spans = []
+        for span, start, extent in zip(box, self.start.tolist(), self.old, strict=True):
+            first = min(max(span.start + start, 0), extent - 1)
+            spans.append(slice(first, min(max(span.stop + start, first + 1), extent)))
+        return tuple(spans)
 
-    def part(self, box: Box, given: Box) -> Mapper:
-        start = self.start + [cut.start - had.start for cut, had in zip(box, given, strict=True)]
-        return Reframe(_size(given), start, _size(box), self.value)
+    def part(self, box: Box, source_box: Box) -> Mapper:
+        start = self.start + [
+            span.start - source_span.start
+            for span, source_span in zip(box, source_box, strict=True)
+        ]
+        return Reframe(_size(source_box), start, _size(box), self.value)
 
 
 def frame(
@@ -134,4 +150,4 @@ def frame(
 
 
 def _size(box: Box) -> tuple[int, ...]:
-    return tuple(cut.stop - cut.start for cut in box)
+    return tuple(span.stop - span.start for span in box)

@@ -1,11 +1,16 @@
-"""Interpolation on the host, one axis at a time, with each source library's conventions."""
+"""Interpolation on the host, one axis at a time, with each source library's conventions.
+
+`Taps` is the table for one axis, and `Resizing` applies one for each axis in turn. The rest builds
+the tables. Pillow, torchvision, OpenCV, fastai, PyTorch and SciPy each place and round their
+samples differently, and a model's masks match its source's only if that is copied.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxseg._utils import resize_tables as tables
+from jaxseg._utils import resize_tables
 from jaxseg._utils.lazy_array import Box
 from jaxseg.errors import JaxsegError
 
@@ -33,13 +38,13 @@ class Taps:
         return self._sum(array, axis, self.weight.astype(np.result_type(array, np.float32)))
 
     def then(self, second: "Taps") -> "Taps":
-        """Both interpolations in one."""
+        """Compose two interpolations into one table: this one, and then `second`."""
         weight = second.weight[..., None] * self.weight[second.index]
         outputs = len(second.index)
         return Taps(self.index[second.index].reshape(outputs, -1), weight.reshape(outputs, -1))
 
     def _rounded(self, array: np.ndarray, axis: int) -> np.ndarray:
-        """Unsigned pixels, back in their own type."""
+        """Interpolate unsigned pixels, and round them back to their own type as Pillow does."""
         if array.dtype == np.uint8:
             fixed = np.trunc(self.weight * 2**self.bits + np.copysign(0.5, self.weight))
             total = self._sum(array, axis, fixed.astype(np.int32)) + 2 ** (self.bits - 1)
@@ -66,7 +71,7 @@ class Resizing:
     def of(
         cls, name: str, old: Sequence[int], new: Sequence[int], align_corners: bool = False
     ) -> "Resizing":
-        """One of the recipe's filters, from one size to another."""
+        """Build the resizing from size `old` to `new` with the recipe's filter of this `name`."""
         axes = [axis for axis in reversed(range(len(new))) if old[axis] != new[axis]]
         # Pillow rounds after each axis, and does the columns first unless rows go much faster.
         is_tall = axes == [1, 0] and old[0] - new[0] > 2 * max(old[1] - new[1], 0)
@@ -92,11 +97,13 @@ class Resizing:
         return array
 
     def repeated(self, old: Sequence[int], counts: Sequence[int]) -> "Resizing":
-        """The same for each box of size `old`, in a grid that has so many along each axis."""
+        """Apply this to each box of size `old`, in a grid of `counts` boxes along the axes."""
         taps = {}
-        for axis, one in self.taps.items():
-            index = np.concatenate([one.index + box * old[axis] for box in range(counts[axis])])
-            taps[axis] = Taps(index, np.tile(one.weight, (counts[axis], 1)), one.bits)
+        for axis, axis_taps in self.taps.items():
+            index = np.concatenate(
+                [axis_taps.index + box * old[axis] for box in range(counts[axis])]
+            )
+            taps[axis] = Taps(index, np.tile(axis_taps.weight, (counts[axis], 1)), axis_taps.bits)
         return replace(self, taps=taps)
 
     def new_shape(self, old: Sequence[int]) -> tuple[int, ...]:
@@ -109,10 +116,14 @@ class Resizing:
             spans[axis] = slice(int(index.min()), int(index.max()) + 1)
         return tuple(spans)
 
-    def part(self, box: Box, given: Box) -> "Resizing":
+    def part(self, box: Box, source_box: Box) -> "Resizing":
         taps = {
-            axis: Taps(one.index[box[axis]] - given[axis].start, one.weight[box[axis]], one.bits)
-            for axis, one in self.taps.items()
+            axis: Taps(
+                axis_taps.index[box[axis]] - source_box[axis].start,
+                axis_taps.weight[box[axis]],
+                axis_taps.bits,
+            )
+            for axis, axis_taps in self.taps.items()
         }
         return replace(self, taps=taps)
 
@@ -127,10 +138,10 @@ def pick(index: np.ndarray, size: int, zeros: bool = False) -> Taps:
     return _bounded(index[:, None], np.ones((len(index), 1)), size, zeros)
 
 
-def linear(at: np.ndarray, size: int, zeros: bool = False) -> Taps:
+def linear(positions: np.ndarray, size: int, zeros: bool = False) -> Taps:
     """Interpolate linearly at these positions."""
-    index = np.floor(at)[:, None] + np.arange(2)
-    return _bounded(index, abs(index - at[:, None])[:, ::-1], size, zeros)
+    index = np.floor(positions)[:, None] + np.arange(2)
+    return _bounded(index, abs(index - positions[:, None])[:, ::-1], size, zeros)
 
 
 def spline(array: np.ndarray, axis: int, new: int, order: int) -> np.ndarray:
@@ -138,22 +149,25 @@ def spline(array: np.ndarray, axis: int, new: int, order: int) -> np.ndarray:
     old = array.shape[axis]
     if old == new:
         return array
-    at = centres(old, new)
+    positions = centres(old, new)
     if order < 2:
-        return (linear(at, old) if order else pick(np.floor(at + 0.5), old)).along(array, axis)
+        return (linear(positions, old) if order else pick(np.floor(positions + 0.5), old)).along(
+            array, axis
+        )
     from scipy.interpolate import BSpline
     from scipy.ndimage import spline_filter1d
 
     margins = [(SPLINE_MARGIN * (other == axis),) * 2 for other in range(array.ndim)]
     padded = np.pad(array, margins, "edge")
     knots = spline_filter1d(padded, order, axis, output=np.float32, mode="nearest")
-    at = at + SPLINE_MARGIN
-    index = np.floor(at - (order - 1) / 2)[:, None] + np.arange(order + 1)
+    positions = positions + SPLINE_MARGIN
+    index = np.floor(positions - (order - 1) / 2)[:, None] + np.arange(order + 1)
     basis = BSpline.basis_element(np.arange(order + 2) - (order + 1) / 2)
-    return Taps(index.astype(np.intp), basis(index - at[:, None])).along(knots, axis)
+    return Taps(index.astype(np.intp), basis(index - positions[:, None])).along(knots, axis)
 
 
 def _filter(name: str, old: int, new: int, align_corners: bool) -> Taps:
+    """Build one axis's table for a filter that treats the axes independently."""
     if name == "opencv-nearest":
         return pick(np.floor(np.arange(new) * (1 / (new / old))), old)
     if name == "pillow-nearest":
@@ -162,17 +176,17 @@ def _filter(name: str, old: int, new: int, align_corners: bool) -> Taps:
     name = name.removeprefix("opencv-")
     if name.startswith("nearest"):
         # PyTorch finds the position in float32, which decides the pixel where it is a tie.
-        step = tables.row_step(old, new, np.float32)
-        return pick(tables.nearest(old, new, step, exact=name == "nearest-exact"), old)
+        step = resize_tables.row_step(old, new, np.float32)
+        return pick(resize_tables.nearest(old, new, step, exact=name == "nearest-exact"), old)
     if name == "area":
-        return Taps(*tables.area(old, new))
+        return Taps(*resize_tables.area(old, new))
     if name.startswith(("pillow", "torchvision")):
         library, _, kernel = name.partition("-bi")
-        step = tables.row_step(old, new, np.float64)
-        index, weight = tables.antialiased(old, new, step, kernel)
+        step = resize_tables.row_step(old, new, np.float64)
+        index, weight = resize_tables.antialiased(old, new, step, kernel)
         return Taps(index, weight, _PILLOW_BITS if library == "pillow" else _bits_in_int16(weight))
-    step = tables.row_step(old, new, np.float64, align_corners=align_corners)
-    return Taps(*tables.interpolated(old, new, step, name, align_corners))
+    step = resize_tables.row_step(old, new, np.float64, align_corners=align_corners)
+    return Taps(*resize_tables.interpolated(old, new, step, name, align_corners))
 
 
 def _averaged_then_linear(
@@ -192,7 +206,7 @@ def _averaged_then_linear(
         between = int(old[axis] * (1 / factor)) if factor > least else old[axis]
         if not old[axis] == between == new[axis]:
             linear = _filter("linear", between, new[axis], align_corners)
-            taps[axis] = Taps(*tables.area(old[axis], between)).then(linear)
+            taps[axis] = Taps(*resize_tables.area(old[axis], between)).then(linear)
     return taps
 
 
@@ -208,8 +222,8 @@ def _opencv_area_growing(old: int, new: int) -> Taps:
     """If either axis grows, OpenCV mixes only two pixels, along both."""
     outputs = np.arange(new)
     first = np.floor(outputs * (1 / (new / old)))
-    share = (outputs + 1 - (first + 1) * (new / old)).astype(np.float32).clip(0) % 1
-    return linear(first + share, old)
+    fraction = (outputs + 1 - (first + 1) * (new / old)).astype(np.float32).clip(0) % 1
+    return linear(first + fraction, old)
 
 
 def _bits_in_int16(weight: np.ndarray) -> int:
@@ -218,5 +232,6 @@ def _bits_in_int16(weight: np.ndarray) -> int:
 
 
 def _bounded(index: np.ndarray, weight: np.ndarray, size: int, zeros: bool = False) -> Taps:
+    """Clamp a table to `size` positions. With `zeros`, taps beyond the ends get no weight."""
     inside = index.clip(0, size - 1)
     return Taps(inside.astype(np.intp), weight * (inside == index) if zeros else weight)

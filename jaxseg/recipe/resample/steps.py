@@ -1,4 +1,9 @@
-"""The steps that interpolate onto another grid."""
+"""The steps that interpolate onto another grid: `Resize`, `Resample` and `Respace`.
+
+`preprocess.py` calls the function that is named after each step, which changes the canvas in place.
+`Resize` works in pixels. The other two work in physical spacing: `Resample` as nnU-Net does, and
+`Respace` as MONAI does.
+"""
 
 import math
 from collections.abc import Sequence
@@ -29,26 +34,36 @@ def resizer(name: str, new: Sequence[int], align_corners: bool = False) -> Mappe
 
 
 def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
+    """Return the size to which `step` resizes an image of size `old`.
+
+    A slice axis keeps its own.
+    """
     if step.size and step.fit:
         return _fitted_shape(step, old, slice_axis)
     if step.size:
         sizes = per_axis(step.size, old, slice_axis)
-        given = {
+        scales = {
             axis: size / old[axis] for axis, size in enumerate(sizes) if size and axis != slice_axis
         }
-        least = min(given.values(), key=lambda scale: abs(1 - scale), default=1)
-        for axis in given:
-            extent = old[axis] * least if step.keep_aspect else sizes[axis]
+        gentlest = min(scales.values(), key=lambda scale: abs(1 - scale), default=1)
+        for axis in scales:
+            extent = old[axis] * gentlest if step.keep_aspect else sizes[axis]
             sizes[axis] = max(round(extent / step.multiple), 1) * step.multiple
-        return [size or kept for size, kept in zip(sizes, old, strict=True)]
-    within = [size for axis, size in enumerate(old) if axis != slice_axis]
+        return [size or extent_before for size, extent_before in zip(sizes, old, strict=True)]
+    slice_sizes = [size for axis, size in enumerate(old) if axis != slice_axis]
     if step.longest and step.round_down:
-        return per_axis([n * step.longest // max(within) for n in within], old, slice_axis)
+        return per_axis(
+            [n * step.longest // max(slice_sizes) for n in slice_sizes], old, slice_axis
+        )
     if step.longest:
-        return per_axis([round(n * (step.longest / max(within))) for n in within], old, slice_axis)
+        return per_axis(
+            [round(n * (step.longest / max(slice_sizes))) for n in slice_sizes], old, slice_axis
+        )
     if step.shortest:
-        return per_axis([n * step.shortest // min(within) for n in within], old, slice_axis)
-    return per_axis([int(size * step.scale) for size in within], old, slice_axis)
+        return per_axis(
+            [n * step.shortest // min(slice_sizes) for n in slice_sizes], old, slice_axis
+        )
+    return per_axis([int(size * step.scale) for size in slice_sizes], old, slice_axis)
 
 
 def _fitted_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
@@ -75,8 +90,9 @@ def resize(step: Resize, canvas: Canvas) -> None:
         values = partial(_with_pillow, step.filter, new)
     canvas.move(_resize_move(step, old, boxes, new), values)
     canvas.boxes = boxes
-    ends = int(step.align_corners and min(*old, *new) > 1)
-    canvas.stretch(np.subtract(old, ends) / np.subtract(new, ends))
+    # With aligned corners, the grids match from the first pixel's centre to the last one's.
+    inset = int(step.align_corners and min(*old, *new) > 1)
+    canvas.stretch(np.subtract(old, inset) / np.subtract(new, inset))
 
 
 def _resize_move(
@@ -94,6 +110,7 @@ def _resize_move(
 
 
 def _suits_pillow(canvas: Canvas) -> bool:
+    """Whether Pillow itself can do the resize: an 8-bit picture in memory, with no nodata."""
     pixels = canvas.pixels
     is_picture = len(canvas.shape) == 2 and pixels.shape[-1] in (1, 3, 4 if canvas.alpha else 3)
     is_whole = isinstance(pixels, np.ndarray) and canvas.gaps is None
@@ -110,12 +127,12 @@ def _with_pillow(name: str, new: tuple[int, ...], pixels: np.ndarray) -> np.ndar
 
 
 def in_unit(step: Spaced, unit: str | None) -> Spaced:
-    """The step with its spacings in an image's unit. One without a unit is taken to be in that."""
-    own = step.unit and lengths.unit_named(step.unit)
-    if not (own and unit):
+    """Convert a step's spacings to an image's unit. A step with no unit is taken to be in it."""
+    step_unit = step.unit and lengths.unit_named(step.unit)
+    if not (step_unit and unit):
         return step
     changes: dict[str, Any] = {
-        name: tuple(lengths.convert(size, own, unit) for size in sizes)
+        name: tuple(lengths.convert(size, step_unit, unit) for size in sizes)
         for name in ("spacing", "at_least", "at_most")
         if (sizes := getattr(step, name, None))
     }
@@ -123,6 +140,7 @@ def in_unit(step: Spaced, unit: str | None) -> Spaced:
 
 
 def resample(step: Resample, canvas: Canvas) -> None:
+    """Resample to a spacing as nnU-Net does, over the same physical extent."""
     step = in_unit(step, canvas.unit)
     old = canvas.shape
     spacing = canvas.known_spacing(step.spacing)
@@ -142,8 +160,10 @@ def resample(step: Resample, canvas: Canvas) -> None:
 
 
 def _coarse_axis(old: np.ndarray, new: np.ndarray, anisotropy: float | None) -> int | None:
-    """The one axis of a volume that is much coarser than the others, before or else after."""
-    for spacing in (old, new) if anisotropy is not None and len(old) == 3 else ():
+    """Find a volume's one axis that is much coarser than the others, by `old` or else `new`."""
+    if anisotropy is None or len(old) != 3:
+        return None
+    for spacing in (old, new):
         if spacing.max() / spacing.min() > anisotropy:
             return int(spacing.argmax()) if (spacing == spacing.max()).sum() == 1 else None
     return None
@@ -152,8 +172,10 @@ def _coarse_axis(old: np.ndarray, new: np.ndarray, anisotropy: float | None) -> 
 def _zoom(
     array: np.ndarray, new: tuple[int, ...], order: int, coarse: int | None, coarse_order: int
 ) -> np.ndarray:
+    """Resize to `new` with splines of `order`, and a `coarse` axis with `coarse_order`."""
     fine = tuple(axis for axis in range(len(new)) if axis != coarse)
-    result = array = array.astype(np.float32, copy=False)
+    array = array.astype(np.float32, copy=False)
+    result = array
     for axis in fine:
         result = separable.spline(result, axis, new[axis], order)
     if order > 1:  # scikit-image keeps a spline's overshoot within the range of what it was given.
@@ -162,6 +184,7 @@ def _zoom(
 
 
 def respace(step: Respace, canvas: Canvas) -> None:
+    """Resample to a spacing as MONAI's `Spacing` does, from the first voxel's centre."""
     step = in_unit(step, canvas.unit)
     old = canvas.shape
     directions = canvas.directions
@@ -174,43 +197,56 @@ def respace(step: Respace, canvas: Canvas) -> None:
         # The new grid is the old one's rotation with any shear taken out.
         rotation = directions @ np.linalg.inv(np.linalg.cholesky(directions.T @ directions).T)
     except np.linalg.LinAlgError:
-        raise JaxsegError("The image's affine is singular. Mend it in the file's header.") from None
-    turned = np.diag(target) if step.diagonal else rotation @ np.diag(target)
-    forth = np.linalg.solve(turned, directions)
-    back = np.linalg.solve(directions, turned)
-    corners = forth @ (np.indices((2,) * len(old)).reshape(len(old), -1).T * np.subtract(old, 1)).T
+        raise JaxsegError(
+            "The image's affine is singular. Correct it in the file's header."
+        ) from None
+    new_directions = np.diag(target) if step.diagonal else rotation @ np.diag(target)
+    old_to_new = np.linalg.solve(new_directions, directions)
+    new_to_old = np.linalg.solve(directions, new_directions)
+    # The new grid must cover the corners of the old one.
+    unit_corners = np.indices((2,) * len(old)).reshape(len(old), -1).T
+    corners = old_to_new @ (unit_corners * np.subtract(old, 1)).T
     new = canvas.checked_size(np.round(np.ptp(corners, axis=1) + 1))
     # It starts at a corner of the old grid if one is lowest on every axis, or else is centred.
     lowest = [c for c in corners.T if np.allclose(c, corners.min(1), rtol=0, atol=1e-8)]
-    start = lowest[0] if lowest else forth @ np.divide(old, 2) - np.divide(new, 2)
-    if new == old and max(abs(back - np.eye(len(old))).max(), abs(start).max()) <= _SAME_SPACING:
+    start = lowest[0] if lowest else old_to_new @ np.divide(old, 2) - np.divide(new, 2)
+    if (
+        new == old
+        and max(abs(new_to_old - np.eye(len(old))).max(), abs(start).max()) <= _SAME_SPACING
+    ):
         return
     zeros = step.border == "constant"
     aligned = step.align_corners
-    there = Sampler(back, back @ start, old, new, step.filter, zeros, aligned, shear=0)
-    forth = np.linalg.solve(directions @ back, directions)
-    home = Sampler(forth, -start, new, old, step.back, zeros, aligned and step.back != "nearest")
-    move = Move(
-        onto=replace(there, filter="nearest").mapper(),
-        back=home.mapper(),
-        back_labels=replace(home, filter="nearest").mapper(),
+    forward = Sampler(
+        new_to_old, new_to_old @ start, old, new, step.filter, zeros, aligned, shear=0
     )
-    canvas.pixels = mapped(lambda block: block.astype(np.float32, copy=False), canvas.pixels)
-    canvas.move(move, there.mapper())
-    canvas.directions = directions @ back
+    old_to_new = np.linalg.solve(directions @ new_to_old, directions)
+    backward = Sampler(
+        old_to_new, -start, new, old, step.back, zeros, aligned and step.back != "nearest"
+    )
+    move = Move(
+        onto=replace(forward, filter="nearest").mapper(),
+        back=backward.mapper(),
+        back_labels=replace(backward, filter="nearest").mapper(),
+    )
+    canvas.pixels = mapped(lambda chunk: chunk.astype(np.float32, copy=False), canvas.pixels)
+    canvas.move(move, forward.mapper())
+    canvas.directions = directions @ new_to_old
     canvas.spacing = target
 
 
 def _target_spacing(step: Respace, spacing: np.ndarray, canvas: Canvas) -> np.ndarray:
-    def each(values: tuple[float, ...] | None) -> np.ndarray:
-        given = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), canvas.slice_axis))
-        return np.where(given > 0, given, spacing)
+    """Choose each axis's new spacing. One that is close enough, or within the limits, is kept."""
 
-    target = each(step.spacing)
-    low = np.minimum(each(step.at_least), target)
-    high = np.maximum(each(step.at_most), target)
+    def for_each_axis(values: tuple[float, ...] | None) -> np.ndarray:
+        stated = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), canvas.slice_axis))
+        return np.where(stated > 0, stated, spacing)
+
+    target = for_each_axis(step.spacing)
+    low = np.minimum(for_each_axis(step.at_least), target)
+    high = np.maximum(for_each_axis(step.at_most), target)
     # MONAI's margin suits millimetres. In microns, it would take 4 nm and 5 nm for the same.
-    is_monais = canvas.medical and step.unit is None
-    margin = _SAME_SPACING if is_monais else np.minimum(_SAME_SPACING, target / 100)
+    follows_monai = canvas.medical and step.unit is None
+    margin = _SAME_SPACING if follows_monai else np.minimum(_SAME_SPACING, target / 100)
     close = (low - margin <= spacing) & (spacing <= high + margin)
     return np.where(close, spacing, target)

@@ -1,4 +1,7 @@
-"""Random rotation, scale and intensity. All that is random comes from the generator given."""
+"""Data augmentation on the host: random rotation, scale and intensity.
+
+All that is random comes from the generator that is given, so a resumed run sees the same examples.
+"""
 
 from collections.abc import Sequence
 
@@ -10,14 +13,19 @@ from scipy.spatial.transform import Rotation
 _CHANCE = 0.4
 # The largest turn in degrees, by the number of axes. A volume turns about each of its three.
 _DEGREES = {2: 30, 3: 15}
-_SCALE, _CONTRAST, _GAMMA = 1.25, 1.3, 1.5  # The largest factor, up or down.
-_BRIGHTNESS, _NOISE = 0.25, 0.1  # In standard deviations of the example.
+# The largest factors, up or down.
+_SCALE = 1.25
+_CONTRAST = 1.3
+_GAMMA = 1.5
+# The largest amounts, in standard deviations of the example.
+_BRIGHTNESS = 0.25
+_NOISE = 0.1
 
 
 def random_warp(rng: np.random.Generator, spacing: Sequence[float]) -> np.ndarray | None:
-    """A matrix from steps in a result to steps in its source, or None for no change.
+    """Draw a rotation and a scale, as the `matrix` for `warped`, or None for no change.
 
-    The turn is rigid in physical space, whatever the shape of a pixel.
+    The rotation is rigid in physical space, whatever the `spacing` of the pixels along each axis.
     """
     dims = len(spacing)
     turns, scales = rng.random(2) < _CHANCE
@@ -35,9 +43,14 @@ def warped(
     size: np.ndarray,
     outside: float | None = None,
 ) -> np.ndarray:
-    """A box of `(*spatial, channels)`, warped about its centre.
+    """Take a box of an array, warped about the box's centre.
 
-    Integers take the nearest value. Beyond the array lies `outside`, or else its mirror image.
+    Args:
+        array: `(*spatial, channels)`. Floats are interpolated, and integers take the nearest value.
+        matrix: It takes a step in the result to a step in the array.
+        corner: Where the box starts.
+        size: The box's size.
+        outside: The value beyond the array's edges. By default the array is reflected.
     """
     half = (size - 1) / 2
     planes = [
@@ -56,7 +69,7 @@ def warped(
 
 
 def random_intensity(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """With another gamma, contrast and brightness, and some noise, whatever its units."""
+    """Change gamma, contrast and brightness and add noise, each by chance, in any units."""
     gamma, contrast, brightness, noise = rng.random(4) < _CHANCE
     axes = tuple(range(x.ndim - 1))
     mean = x.mean(axes)

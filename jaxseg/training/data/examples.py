@@ -1,4 +1,9 @@
-"""Pairs of files as examples: checked in full before any training, then read as the recipe says."""
+"""Pairs of files as training examples: checked in full before any training, then read as needed.
+
+`PairedFiles` is the base class. It preprocesses each image with the model's recipe and caches the
+result. Its subclasses read the second file: a mask in `mask_pairs.py`, or an image in
+`image_pairs.py`.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -21,7 +26,14 @@ Arrays = tuple[np.ndarray, ...]
 
 @dataclass(frozen=True)
 class Example:
-    """An image, or one slice of a volume for a 2-D model, as the network sees it."""
+    """An image, or one slice of a volume for a 2-D model, as the network sees it.
+
+    Attributes:
+        pair: Its files.
+        shape: Its spatial size after preprocessing.
+        spacing: The size of its pixels then, or 1 where that is not known.
+        index: Which slice it is, if it is one.
+    """
 
     pair: Pair
     shape: tuple[int, ...]
@@ -30,19 +42,26 @@ class Example:
 
 
 class PairedFiles:
-    """Reads every pair once, and reports all that is wrong by file name."""
+    """A set of pairs. Making one reads every pair once, and reports all that is wrong by file name.
+
+    Attributes:
+        intake: How the model reads and preprocesses an image.
+        examples: Each pair's examples: one, or one for each slice.
+    """
 
     has_background = True  # Otherwise class 0 is a class like any other.
 
     def __init__(self, pairs: Sequence[Pair], intake: Intake) -> None:
         self.intake = intake
         self._cache: dict[Pair, Arrays] = {}
-        self._room = host_memory() // 4
+        self._free_cache_bytes = host_memory() // 4
         self._lock = threading.Lock()
         with ThreadPoolExecutor(2) as pool:
-            found = dict(zip(pairs, pool.map(self._examples, pairs), strict=True))
-        refuse([str(result) for result in found.values() if isinstance(result, JaxsegError)])
-        self.examples = {pair: each for pair, each in found.items() if isinstance(each, list)}
+            outcomes = dict(zip(pairs, pool.map(self._checked_examples, pairs), strict=True))
+        refuse([str(outcome) for outcome in outcomes.values() if isinstance(outcome, JaxsegError)])
+        self.examples = {
+            pair: outcome for pair, outcome in outcomes.items() if isinstance(outcome, list)
+        }
 
     def open(self, pair: Pair) -> tuple[Image, Canvas]:
         """The image, and the network's input."""
@@ -50,9 +69,9 @@ class PairedFiles:
         return image, prepare(self.intake, image)
 
     def arrays(self, example: Example) -> Arrays:
-        """A quarter of the host's memory keeps them."""
-        found = self._cache.get(example.pair) or self._prepared(example.pair)
-        return tuple(array[... if example.index is None else example.index] for array in found)
+        """Return an example's arrays. Pairs are cached in up to a quarter of the host's memory."""
+        whole = self._cache.get(example.pair) or self._prepared(example.pair)
+        return tuple(array[... if example.index is None else example.index] for array in whole)
 
     def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
         """Check the pair's second file, and note what must be known before any is used."""
@@ -63,18 +82,20 @@ class PairedFiles:
         raise NotImplementedError
 
     def _prepared(self, pair: Pair) -> Arrays:
+        """Read and preprocess a pair, with any slice axis first, and cache it if there is room."""
         image, canvas = self.open(pair)
         arrays = (np.asarray(canvas.pixels), *self._targets(pair, image, canvas))
         if canvas.slice_axis is not None:
             arrays = tuple(np.moveaxis(array, canvas.slice_axis, 0) for array in arrays)
         nbytes = sum(array.nbytes for array in arrays)
         with self._lock:
-            if pair not in self._cache and nbytes <= self._room:
-                self._room -= nbytes
+            if pair not in self._cache and nbytes <= self._free_cache_bytes:
+                self._free_cache_bytes -= nbytes
                 self._cache[pair] = arrays
         return arrays
 
-    def _examples(self, pair: Pair) -> list[Example] | JaxsegError:
+    def _checked_examples(self, pair: Pair) -> list[Example] | JaxsegError:
+        """List a pair's examples. An error is returned, so that all can be reported together."""
         try:
             image, canvas = self.open(pair)
             self._survey(pair, image, canvas)

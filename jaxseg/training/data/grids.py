@@ -1,4 +1,10 @@
-"""Bringing a mask, a weight map or a target image onto its image's grid, by their headers."""
+"""Bringing a mask, a weight map or a target image onto its image's grid, by their headers.
+
+Usually both have the same pixels, and nothing is done. But a mask may have been saved cropped,
+flipped or at another spacing. `regridding` compares the two headers, and gives the resampling, or
+refuses where that would be a guess. Here `file` is the one to resample, and `image` the one that it
+belongs to. A "frame" is the affine matrix from pixel indices to physical space.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -31,7 +37,10 @@ class Regridding:
     matrix: np.ndarray | None = None
 
     def __call__(self, values: np.ndarray, outside: float, order: int = 0) -> np.ndarray:
-        """Resample `(*spatial, channels)` by nearest neighbours, or with `order` 1 linearly."""
+        """Resample `(*spatial, channels)` by nearest neighbours, or with `order` 1 linearly.
+
+        Pixels that the file does not cover get the value `outside`.
+        """
         if self.matrix is None:
             return values
         matrix = self.matrix.copy()
@@ -65,21 +74,28 @@ class _Frames:
 
     file: np.ndarray
     image: np.ndarray
-    has_origins: bool = True
+    has_origins: bool = True  # If not, both are only presumed to start at one corner.
 
     @property
     def matrix(self) -> np.ndarray:
         """From the image's indices to the file's."""
-        return _between(self.image, self.file)
+        return _index_transform(self.image, self.file)
 
     @property
     def are_equal(self) -> bool:
-        """As they are if one header is a copy of the other, or neither was ever set."""
+        """Whether both frames agree, as when one header is a copy or neither was ever set."""
         return np.allclose(self.matrix, np.eye(len(self.matrix)), atol=_SLACK)
 
 
 def regridding(file: Image, image: Image, align: Align, may_be_finer: bool = False) -> Regridding:
-    """How a file lies on its image. One that `may_be_finer` keeps a whole multiple of its size."""
+    """Work out how a file lies on its image, or raise if the headers leave that in doubt.
+
+    Args:
+        file: A mask, a weight map or a target image.
+        image: The image that it belongs to.
+        align: The user's choice of `--align-by-header` or `--align-by-pixel`, if any.
+        may_be_finer: The result may be a whole multiple of the image's size, for super-resolution.
+    """
     sizes = (
         f"{file.name} is {format_shape(file.shape)}, "
         f"but {image.name} is {format_shape(image.shape)}"
@@ -106,9 +122,9 @@ def regridding(file: Image, image: Image, align: Align, may_be_finer: bool = Fal
         raise JaxsegError(
             f"{sizes}, and their headers do not say how one lies on the other. {fix}."
         )
-    if systems := _other_systems(file, image):
+    if systems := _differing_crs(file, image):
         raise JaxsegError(f"{file.name} and {image.name} {systems}. Reproject it, with gdalwarp.")
-    if align != "header" and (doubt := _doubt(file, image, frames, may_be_finer)):
+    if align != "header" and (doubt := _reason_for_doubt(file, image, frames, may_be_finer)):
         raise JaxsegError(
             f"{sizes}, and {doubt}. {fix}. If both do start at one corner, pass --align-by-header."
         )
@@ -117,7 +133,7 @@ def regridding(file: Image, image: Image, align: Align, may_be_finer: bool = Fal
     if not result.covered(file.shape).any():
         raise JaxsegError(
             f"By their headers, {file.name} lies wholly outside {image.name}. Check that they "
-            "belong together, and mend the header that is wrong."
+            "belong together, and correct the header that is wrong."
         )
     notice("Some files are on another grid than their images, and are resampled by their headers.")
     return result
@@ -125,16 +141,16 @@ def regridding(file: Image, image: Image, align: Align, may_be_finer: bool = Fal
 
 def _disagreement(file: Image, image: Image, frames: _Frames) -> str | None:
     """How the headers contradict pairing pixel by pixel, as the end of a sentence."""
-    if systems := _other_systems(file, image):
+    if systems := _differing_crs(file, image):
         return f"they {systems}"
     ends = [(0, size - 1) for size in file.shape]
     corners = np.array([(*corner, 1) for corner in itertools.product(*ends)]).T
-    placed = _between(frames.file, frames.image) @ corners
+    placed = _index_transform(frames.file, frames.image) @ corners
     distance = abs(placed - _stretching(file.shape, image.shape) @ corners).max()
     return f"its pixels lie up to {distance:.3g} apart" if distance > 0.5 + _SLACK else None
 
 
-def _doubt(file: Image, image: Image, frames: _Frames, may_be_finer: bool) -> str | None:
+def _reason_for_doubt(file: Image, image: Image, frames: _Frames, may_be_finer: bool) -> str | None:
     """Why headers may not be enough to resample by, as the end of a sentence."""
     steps = frames.matrix[:-1, :-1]
     if not frames.has_origins:
@@ -156,8 +172,8 @@ def _finer_shape(image: Image, frames: _Frames) -> tuple[int, ...]:
     return tuple(int(size) for size in zoom * image.shape)
 
 
-def _between(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """From one frame's indices to another's. Of a single slice, only its own plane counts."""
+def _index_transform(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the matrix from one frame's indices to another's. A lone slice counts as its plane."""
     shifted = source[:-1].copy()
     shifted[:, -1] -= target[:-1, -1]
     return np.vstack([np.linalg.pinv(target[:-1, :-1]) @ shifted, source[-1]])
@@ -175,41 +191,45 @@ def _matrix(steps: np.ndarray, origin: np.ndarray) -> np.ndarray:
     return matrix
 
 
-def _other_systems(file: Image, image: Image) -> str | None:
-    codes = [one.place and one.place.epsg for one in (file, image)]
+def _differing_crs(file: Image, image: Image) -> str | None:
+    codes = [raster.place and raster.place.epsg for raster in (file, image)]
     if all(codes) and codes[0] != codes[1]:
         return f"are in different coordinate systems, EPSG:{codes[0]} and EPSG:{codes[1]}"
     return None
 
 
 def _frames(file: Image, image: Image, could_pair: bool) -> _Frames | None:
-    """From the fullest kind of geometry that both have. None if they share none."""
-    ours = _on_the_ground(file)
-    theirs = _on_the_ground(image)
-    if ours is not None and theirs is not None:
-        return _Frames(ours, theirs)
+    """Build both frames from the fullest kind of geometry that the files share, if any."""
+    file_frame = _raster_frame(file)
+    image_frame = _raster_frame(image)
+    if file_frame is not None and image_frame is not None:
+        return _Frames(file_frame, image_frame)
     if image.as_declared is not None:
         # The user has replaced the image's spacing. A file that was drawn on the image has the one
         # that its header declares, but one of the same shape may as well have the true one.
         frames = _frames(file, image.as_declared, could_pair)
         if frames is None or not could_pair:
             return frames
-        steps = [np.linalg.norm(m[:, :-1], axis=0) for m in (frames.file, frames.image)]
+        steps = [np.linalg.norm(frame[:, :-1], axis=0) for frame in (frames.file, frames.image)]
         scales = steps[1] / steps[0] * np.divide(image.shape, file.shape)
         return _Frames(frames.file * [*scales, 1], frames.image) if frames.has_origins else None
-    ours = _in_the_scanner(file)
-    theirs = _in_the_scanner(image)
-    if ours is not None and theirs is not None:
+    file_frame = _scanner_frame(file)
+    image_frame = _scanner_frame(image)
+    if file_frame is not None and image_frame is not None:
         # A header that was copied often has the same numbers, and a unit that nobody set.
-        own = _scanners_unit(file)
-        target = _scanners_unit(image)
-        if own and target and not np.allclose(ours[:, :-1], theirs[:, :-1], rtol=0.01):
-            ours[:-1] *= lengths.convert(1, own, target)
-        return _Frames(ours, theirs)
+        file_unit = _scanners_unit(file)
+        image_unit = _scanners_unit(image)
+        if (
+            file_unit
+            and image_unit
+            and not np.allclose(file_frame[:, :-1], image_frame[:, :-1], rtol=0.01)
+        ):
+            file_frame[:-1] *= lengths.convert(1, file_unit, image_unit)
+        return _Frames(file_frame, image_frame)
     file = file.in_unit(image.unit)
     if file.unit != image.unit or not {"X", "Y"} <= file.spacing.keys() & image.spacing.keys():
         return None
-    return _by_spacing(file, image)
+    return _frames_from_spacing(file, image)
 
 
 def _scanners_unit(image: Image) -> str | None:
@@ -217,8 +237,11 @@ def _scanners_unit(image: Image) -> str | None:
     return image.unit or ("mm" if image.header.get("nrrd") else None)
 
 
-def _on_the_ground(image: Image) -> np.ndarray | None:
-    """A map's matrix. It starts at the outer corner, and the bands of a stack are slices."""
+def _raster_frame(image: Image) -> np.ndarray | None:
+    """Return a raster's frame, if it is one. The bands of a stack count as slices.
+
+    Its own matrix counts from a pixel's outer corner and has the column first, so both are changed.
+    """
     if image.place is None or image.place.matrix is None:
         return None
     matrix = np.eye(len(image.shape) + 1)
@@ -226,8 +249,8 @@ def _on_the_ground(image: Image) -> np.ndarray | None:
     return matrix
 
 
-def _in_the_scanner(image: Image) -> np.ndarray | None:
-    """The affine, whose columns go with the axes as they are stored, whatever --axes calls them."""
+def _scanner_frame(image: Image) -> np.ndarray | None:
+    """Return a medical image's frame. Its columns follow the stored axes, whatever --axes says."""
     nifti = image.header.get("nifti")
     is_unplaced = nifti is not None and not (nifti["sform_code"] or nifti["qform_code"])
     columns = [image.axes.index(axis) for axis in image.spatial_axes]
@@ -236,18 +259,18 @@ def _in_the_scanner(image: Image) -> np.ndarray | None:
     return image.affine[:, [*columns, 3]]
 
 
-def _by_spacing(file: Image, image: Image) -> _Frames:
-    """A header may place the centre of the first pixel. Otherwise both start at one corner."""
+def _frames_from_spacing(file: Image, image: Image) -> _Frames:
+    """Build frames from spacings and any origins. Without origins, both start at one corner."""
     shared = file.spacing.keys() & image.spacing.keys()
     axes = image.spatial_axes
     has_origins = bool(file.origin and image.origin)
     is_shifted = has_origins and any([*file.origin.values(), *image.origin.values()])
 
-    def frame(one: Image) -> np.ndarray:
-        steps = np.array([one.spacing[axis] if axis in shared else 1 for axis in axes])
+    def frame(source: Image) -> np.ndarray:
+        steps = np.array([source.spacing[axis] if axis in shared else 1 for axis in axes])
         if not is_shifted:
             return _matrix(steps, steps / 2)
-        starts = [one.origin.get(axis, 0) if axis in shared else 0 for axis in axes]
+        starts = [source.origin.get(axis, 0) if axis in shared else 0 for axis in axes]
         return _matrix(steps, np.array(starts))
 
     # Where OME-Zarr gives no translation it means none, so such a crop is at the corner.

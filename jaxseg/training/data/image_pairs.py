@@ -1,4 +1,7 @@
-"""Images with the images that a network should make of them: clean ones, or finer ones."""
+"""Images paired with the images that a network should make of them: clean ones, or finer ones.
+
+This is the data for denoising and super-resolution. The target is the pair's `mask` file.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +22,7 @@ from jaxseg.training.data.masks import read_weights
 from jaxseg.training.data.pairing import Pair, refuse
 from jaxseg.training.scoring.metrics import DataRange
 
-_STEP = 2.0**20
+_PROBE_STEP = 2.0**20
 
 
 class ImagePairs(PairedFiles):
@@ -36,14 +39,21 @@ class ImagePairs(PairedFiles):
 
     def __init__(self, pairs: Sequence[Pair], intake: Intake, outputs: int | None) -> None:
         self._outputs = outputs
-        self._forms: dict[Pair, tuple[int, tuple[int, ...]]] = {}
+        self._channels_and_zoom: dict[Pair, tuple[int, tuple[int, ...]]] = {}
         self.ranges: dict[Pair, DataRange] = {}
         self.gains: dict[Pair, np.ndarray] = {}
         super().__init__(pairs, intake)
-        self.outputs, self.zoom = self._forms[pairs[0]]
-        odd = [pair for pair in pairs if self._forms[pair] != self._forms[pairs[0]]]
+        self.outputs, self.zoom = self._channels_and_zoom[pairs[0]]
+        mismatched = [
+            pair
+            for pair in pairs
+            if self._channels_and_zoom[pair] != self._channels_and_zoom[pairs[0]]
+        ]
         refuse(
-            [f"{pair.mask} differs from {pairs[0].mask} in channels or scale." for pair in odd],
+            [
+                f"{pair.mask} differs from {pairs[0].mask} in channels or scale."
+                for pair in mismatched
+            ],
             "Every target needs the same channels, and the same size relative to its image.",
         )
 
@@ -72,19 +82,21 @@ class ImagePairs(PairedFiles):
         zoom = np.floor_divide(values.shape[:-1], canvas.shape).tolist()
         if canvas.slice_axis is not None and zoom.pop(canvas.slice_axis) != 1:
             raise JaxsegError(f"{pair.mask} has more slices than its image, but the model is 2-D.")
-        self._forms[pair] = values.shape[-1], tuple(zoom)
+        self._channels_and_zoom[pair] = (values.shape[-1], tuple(zoom))
         assert canvas.units is not None
-        # A large step, since the offset costs a small one its digits.
-        low, high = canvas.units.to_network(np.outer([0, _STEP], np.ones(values.shape[-1])))
-        self.gains[pair] = (high - low) / _STEP
+        # The gain is measured over a large step, since the offset would cost a small one its
+        # digits.
+        probe = np.outer([0, _PROBE_STEP], np.ones(values.shape[-1]))
+        low, high = canvas.units.to_network(probe)
+        self.gains[pair] = (high - low) / _PROBE_STEP
 
     def _targets(self, pair: Pair, image: Image, canvas: Canvas) -> Arrays:
         values, weights = self.truth(pair, image)
         zoom = np.floor_divide(values.shape[:-1], image.shape)
+        # The zoom is along the image's axes, so it follows them through the recipe's turns.
         for move in canvas.moves:
             zoom = zoom[list(move.onto.order)] if isinstance(move.onto, Turn) else zoom
         finer = replace(canvas, moves=zoomed_moves(canvas.moves, zoom))
         assert canvas.units is not None
-        return finer.onto_values(canvas.units.to_network(values)), finer.onto_values(weights).clip(
-            0
-        )
+        target = finer.onto_values(canvas.units.to_network(values))
+        return target, finer.onto_values(weights).clip(0)

@@ -1,10 +1,14 @@
-"""From the values or colours in mask files to classes."""
+"""From the values or colours in mask files to classes.
+
+A mask may hold 0 and 255, or class numbers, or colours. `masks.py` reads each pixel as one integer,
+its "code". `Labels` knows the code of each class: from the recipe if it says, and otherwise by
+inference from the codes that the masks hold.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,8 +27,8 @@ _FIX = (
 )
 
 
-def code(label: Any) -> int:
-    """A recipe's label as a number. A grey colour is its grey value."""
+def code(label: int | Sequence[int]) -> int:
+    """Return the code of a value or an RGB colour. A grey colour's is its grey value."""
     if isinstance(label, int):
         return label
     red, green, blue = label[:3]
@@ -45,17 +49,19 @@ def _colour(value: int) -> tuple[int, ...]:
     return tuple((value - COLOUR).to_bytes(3)) if value >= COLOUR else (value,) * 3
 
 
-def _shown(value: int) -> str:
+def _format_code(value: int) -> str:
     return "#" + bytes(_colour(value)).hex() if value >= COLOUR else str(value)
 
 
 @dataclass(frozen=True)
 class Labels:
-    """The value of each class, and one that does not count.
+    """Which code in the masks stands for which class.
 
     Attributes:
-        unlabelled: Further values that do not count. Masks that have any have no background.
-        is_guessed: Nothing but their order says which value is which of the model's classes.
+        values: The code of each class, in order.
+        ignore: A code that does not count in losses and scores.
+        unlabelled: Further codes that do not count. Masks that have any have no background.
+        is_guessed: Nothing but their order says which code is which of the model's classes.
     """
 
     values: tuple[int, ...]
@@ -66,42 +72,53 @@ class Labels:
     @classmethod
     def of(
         cls,
-        found: Mapping[Path, set[int]],
+        codes_by_file: Mapping[Path, set[int]],
         recipe: Recipe,
         count: int | None,
         ignore: int | None,
         already_reduced: bool = False,
     ) -> "Labels":
-        """Check the values `found` in each mask against `count` classes, or else count them."""
-        found = {path: held - {NO_DATA} for path, held in found.items()}
-        files = Counter(value for values in found.values() for value in values - {ignore})
+        """Decide the classes' codes, and raise if any mask holds another.
+
+        Args:
+            codes_by_file: The codes that each mask holds.
+            recipe: Its `labels` or `reduce_labels` decide, if they are set.
+            count: The model's number of classes, or None to take it from the masks.
+            ignore: The code that `--ignore` names.
+            already_reduced: The masks hold the classes themselves, despite `reduce_labels`.
+        """
+        codes_by_file = {path: present - {NO_DATA} for path, present in codes_by_file.items()}
+        file_counts = Counter(
+            value for values in codes_by_file.values() for value in values - {ignore}
+        )
         unlabelled = unlabelled_values(recipe, already_reduced)
         is_guessed = False
         if recipe.labels:
             values = tuple(map(code, recipe.labels))
         elif unlabelled:
-            values = _consecutive(files, count, already_reduced)
+            values = _consecutive(file_counts, count, already_reduced)
         elif count is None:
-            values = _discovered(files, found)
+            values = _discovered(file_counts, codes_by_file)
         else:
-            values = _assumed(files, count)
+            values = _assumed(file_counts, count)
             is_guessed = values != tuple(range(count))
         labels = cls(values, ignore, unlabelled, is_guessed)
-        known = abbreviate(map(_shown, values), 20)
+        known = abbreviate(map(_format_code, values), 20)
         problems = [
-            f"{printable(path)} holds the unknown label {abbreviate(map(_shown, odd), 5)}."
-            for path, held in found.items()
-            if (odd := sorted(held - set(labels._table(held))))
+            f"{printable(path)} holds the unknown label "
+            f"{abbreviate(map(_format_code, unknown), 5)}."
+            for path, present in codes_by_file.items()
+            if (unknown := sorted(present - set(labels._class_table(present))))
         ]
         refuse(problems, f"The model's labels are {known}. {_FIX}")
         return labels
 
     def classes(self, codes: np.ndarray) -> np.ndarray:
         """The class of each pixel."""
-        held = np.unique(codes)
-        table = self._table(set(held.tolist()))
-        classes = np.array([table[value] for value in held.tolist()], np.int16)
-        return classes[np.searchsorted(held, codes)]
+        present = np.unique(codes)
+        table = self._class_table(set(present.tolist()))
+        classes = np.array([table[value] for value in present.tolist()], np.int16)
+        return classes[np.searchsorted(present, codes)]
 
     def recorded(self, recipe: Recipe) -> Recipe:
         """The recipe of a model that writes masks like those it has learnt from."""
@@ -113,26 +130,32 @@ class Labels:
         )
 
     def names(self) -> list[str]:
-        return [_shown(value) for value in self.values]
+        return [_format_code(value) for value in self.values]
 
-    def _table(self, held: set[int]) -> dict[int, int]:
+    def _class_table(self, present: set[int]) -> dict[int, int]:
+        """Return the class of each known code, for a mask in which the codes `present` occur."""
         table = dict.fromkeys((NO_DATA, *self.unlabelled), UNCOUNTED)
         table |= {value: number for number, value in enumerate(self.values)}
         # Two classes are written as 0 and 1, or as 0 and 255, whichever a tool prefers.
         is_binary = self.values in ((0, 1), (0, 255)) and not self.unlabelled
-        if is_binary and not held - {self.ignore} >= {1, 255}:
+        if is_binary and not present - {self.ignore} >= {1, 255}:
             table |= {1: 1, 255: 1}
         return table if self.ignore is None else table | {self.ignore: UNCOUNTED}
 
 
 def unlabelled_values(recipe: Recipe, already_reduced: bool) -> tuple[int, ...]:
-    """Hugging Face's processors reduce labels by making 0 into 255, and taking 1 from the rest."""
+    """Return the codes that do not count, if the recipe reduces labels as Hugging Face does.
+
+    Its processors turn 0 into 255, and take 1 from the rest.
+    """
     if not recipe.reduce_labels or recipe.decision != "argmax":
         return ()
     return (255,) if already_reduced else (0, 255)
 
 
-def _consecutive(files: Counter[int], count: int | None, already_reduced: bool) -> tuple[int, ...]:
+def _consecutive(
+    file_counts: Counter[int], count: int | None, already_reduced: bool
+) -> tuple[int, ...]:
     """The values of a recipe that reduces labels."""
     first = 0 if already_reduced else 1
     if not already_reduced:
@@ -140,37 +163,47 @@ def _consecutive(files: Counter[int], count: int | None, already_reduced: bool) 
             "This model's masks hold each class plus 1, and 0 and 255 do not count "
             "(reduce_labels). If these hold the classes themselves, pass --already-reduced."
         )
-    highest = max((value for value in files if value < 255), default=first)
+    highest = max((value for value in file_counts if value < 255), default=first)
     return tuple(range(first, first + count if count else highest + 1))
 
 
-def _assumed(files: Counter[int], count: int) -> tuple[int, ...]:
-    """Masks hold class numbers, unless they hold just as many values of another kind."""
-    if count == 2 and files[255] > files[1]:
+def _assumed(file_counts: Counter[int], count: int) -> tuple[int, ...]:
+    """Guess the codes of `count` classes.
+
+    They are the class numbers, unless the masks hold 0 and 255, or exactly `count` other values.
+    """
+    if count == 2 and file_counts[255] > file_counts[1]:
         values = (0, 255)
-    elif len(files) == count and not any(0 < value < count for value in files):
-        values = tuple(sorted(files, key=_colour))  # type: ignore[assignment]
+    elif len(file_counts) == count and not any(0 < value < count for value in file_counts):
+        values = tuple(sorted(file_counts, key=_colour))  # type: ignore[assignment]
     else:
         return tuple(range(count))
-    notice(f"Taking the mask values {', '.join(map(_shown, values))} as the classes, in order.")
+    notice(
+        f"Taking the mask values {', '.join(map(_format_code, values))} as the classes, in order."
+    )
     return values
 
 
-def _discovered(files: Counter[int], found: Mapping[Path, set[int]]) -> tuple[int, ...]:
-    values = tuple(sorted(files, key=_colour))
+def _discovered(
+    file_counts: Counter[int], codes_by_file: Mapping[Path, set[int]]
+) -> tuple[int, ...]:
+    """Take every code that the masks hold as a class, for a new model."""
+    values = tuple(sorted(file_counts, key=_colour))
     if len(values) < 2:
         raise JaxsegError("The masks hold only one value, so there is nothing to learn.")
     if len(values) > _MOST_GUESSED:
-        worst = max(found, key=lambda path: len(found[path]))
+        worst = max(codes_by_file, key=lambda path: len(codes_by_file[path]))
         raise JaxsegError(
-            f"The masks hold {len(values)} values, {len(found[worst])} of them in "
+            f"The masks hold {len(values)} values, {len(codes_by_file[worst])} of them in "
             f"{printable(worst)}. If that many classes are meant, give --classes. {_FIX}"
         )
-    if values == (0, 1, 255) and not any({1, 255} <= held for held in found.values()):
+    if values == (0, 1, 255) and not any({1, 255} <= present for present in codes_by_file.values()):
         values = (0, 255)
-    notice(f"The masks hold {len(values)} classes: {', '.join(map(_shown, values))}.")
+    notice(f"The masks hold {len(values)} classes: {', '.join(map(_format_code, values))}.")
     for value in values:
-        if files[value] == 1 and len(found) > 2:
-            where = next(path for path in found if value in found[path])
-            notice(f"Only {printable(where)} holds {_shown(value)}. Check that it is a class.")
+        if file_counts[value] == 1 and len(codes_by_file) > 2:
+            where = next(path for path in codes_by_file if value in codes_by_file[path])
+            notice(
+                f"Only {printable(where)} holds {_format_code(value)}. Check that it is a class."
+            )
     return values

@@ -1,4 +1,4 @@
-"""Images with their masks."""
+"""Images paired with their masks: the data for training or scoring a segmentation model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +16,18 @@ from jaxseg.training.data.segments import check_agreement
 
 
 class Folders(PairedFiles):
-    """`outputs` is the model's, or None if the masks are to say how many classes there are."""
+    """Pairs of an image and its mask of classes.
+
+    Args:
+        pairs: The files.
+        intake: How the model reads and preprocesses an image.
+        outputs: The model's outputs, or None if the masks are to say how many classes there are.
+        ignore: A mask value that does not count.
+        already_reduced: As in `Labels.of`.
+
+    Attributes:
+        labels: Which mask value stands for which class.
+    """
 
     def __init__(
         self,
@@ -28,17 +39,17 @@ class Folders(PairedFiles):
     ) -> None:
         self._outputs = outputs
         count = outputs and intake.recipe.label_count(outputs)
-        self._known = {*map(code, intake.recipe.labels or range(count or 0)), ignore or 0}
+        self._known_codes = {*map(code, intake.recipe.labels or range(count or 0)), ignore or 0}
         if unlabelled := unlabelled_values(intake.recipe, already_reduced):
-            self._known |= {*unlabelled, count or 0}
+            self._known_codes |= {*unlabelled, count or 0}
         self.has_background = not unlabelled
         # For each channel of a pair's mask: its values, and how many pixels have each.
-        self._found: dict[Pair, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._histograms: dict[Pair, list[tuple[np.ndarray, np.ndarray]]] = {}
         self._segments: dict[Path, dict[str, int]] = {}
         super().__init__(pairs, intake)
         check_agreement({pair.mask: self._segments[pair.mask] for pair in pairs})
         values = {
-            pair.mask: {value for held, _ in self._found[pair] for value in held.tolist()}
+            pair.mask: {value for codes, _ in self._histograms[pair] for value in codes.tolist()}
             for pair in pairs
         }
         self.labels = Labels.of(values, intake.recipe, count, ignore, already_reduced)
@@ -49,15 +60,15 @@ class Folders(PairedFiles):
 
     def pixel_counts(self, pairs: Sequence[Pair]) -> np.ndarray:
         """How many pixels of these masks have each class: `(channels, classes)`."""
-        counts = np.zeros((len(self._found[pairs[0]]), len(self.labels.values)))
+        counts = np.zeros((len(self._histograms[pairs[0]]), len(self.labels.values)))
         for pair in pairs:
-            for row, (held, numbers) in zip(counts, self._found[pair], strict=True):
-                classes = self.labels.classes(held)
-                np.add.at(row, classes[classes >= 0], numbers[classes >= 0])
+            for row, (codes, pixels) in zip(counts, self._histograms[pair], strict=True):
+                classes = self.labels.classes(codes)
+                np.add.at(row, classes[classes >= 0], pixels[classes >= 0])
         return counts
 
     def class_names(self) -> list[str]:
-        """Background first. Each output of a multilabel model is a class."""
+        """Name the classes, background first. Each output of a multilabel model is a class."""
         recipe = self.intake.recipe
         names = self.labels.names()
         if not (self.has_background or recipe.labels):
@@ -68,7 +79,7 @@ class Folders(PairedFiles):
 
     def _survey(self, pair: Pair, image: Image, canvas: Canvas) -> None:
         channels = np.moveaxis(self._codes(pair, image), -1, 0)
-        self._found[pair] = [np.unique(channel, return_counts=True) for channel in channels]
+        self._histograms[pair] = [np.unique(channel, return_counts=True) for channel in channels]
         intake = self.intake
         self._segments[pair.mask] = segment_numbers(pair, image, intake.recipe, intake.wanted)
 
@@ -88,4 +99,4 @@ class Folders(PairedFiles):
         channels = (self._outputs or 1) if recipe.decision == "multilabel" else 1
         background = code((recipe.labels or [0])[0]) if self.has_background else NO_DATA
         wanted = self.intake.wanted
-        return read_codes(pair, image, recipe, wanted, channels, self._known, background)
+        return read_codes(pair, image, recipe, wanted, channels, self._known_codes, background)

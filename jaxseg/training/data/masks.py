@@ -1,4 +1,9 @@
-"""Reading a mask file as one number for each pixel, as people really save them."""
+"""Reading a mask file as one integer for each pixel, however it was saved.
+
+That integer is the pixel's "code": its grey value or palette index, or its colour packed into one
+number. Masks come as floats, as RGB, as Slicer segments, on another grid, or blurred by JPEG, and
+each is handled here. `labels.py` then turns codes into classes.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -18,7 +23,7 @@ from jaxseg.training.data.pairing import Pair
 
 # A colour is held as one number above every grey value, so that the two kinds are treated alike.
 COLOUR = 2**32
-NO_DATA = -(2**40)
+NO_DATA = -(2**40)  # The code of a pixel for which the mask or its image holds no data.
 _GREY_SPREAD = 24  # How far JPEG may move the channels of a grey pixel apart.
 
 
@@ -31,10 +36,16 @@ def read_codes(
     known: Collection[int],
     background: int,
 ) -> np.ndarray:
-    """A mask as `(*spatial, channels)` numbers, on its image's grid.
+    """Read a pair's mask as `(*spatial, channels)` codes, on its image's grid.
 
-    Values in `known` are never taken for blur. Beyond its edge, a mask holds its nodata if it has
-    one, and otherwise `background`.
+    Args:
+        pair: The files.
+        image: The pair's image, already open.
+        recipe: It says whether classes are known by their colours, or by the names of segments.
+        wanted: What the image was opened with.
+        channels: 1, or for a multilabel model its number of outputs.
+        known: Codes that are expected, and so are never taken for blur.
+        background: The code beyond the mask's edge, unless the mask has a nodata value.
     """
     mask = _open(pair.open_mask, image, wanted, channels)
     regrid = regridding(mask, image, pair.align)
@@ -47,12 +58,12 @@ def read_codes(
     if segments.numbers(mask, recipe):
         codes = segments.codes(mask, values, recipe, channels)
     else:
-        codes = _codes(mask, _whole(mask, values), channels)
-        held = np.unique(codes)
-        if not set(held.tolist()) <= set(known) and _is_blurred(mask, codes, held):
+        codes = _codes(mask, _as_integers(mask, values), channels)
+        present = np.unique(codes)
+        if not set(present.tolist()) <= set(known) and _is_blurred(mask, codes, present):
             codes = _thresholded(mask, codes)
-    codes = regrid(_without(codes, gaps), background if gaps is None else NO_DATA)
-    return _without(codes, image.read_with_gaps()[1] if image.has_nodata else None)
+    codes = regrid(_with_nodata(codes, gaps), background if gaps is None else NO_DATA)
+    return _with_nodata(codes, image.read_with_gaps()[1] if image.has_nodata else None)
 
 
 def segment_numbers(pair: Pair, image: Image, recipe: Recipe, wanted: Wanted) -> dict[str, int]:
@@ -64,7 +75,7 @@ def segment_numbers(pair: Pair, image: Image, recipe: Recipe, wanted: Wanted) ->
     return dict(zip(names, segments.numbers(mask, recipe), strict=False))
 
 
-def _without(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:
+def _with_nodata(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:
     if gaps is None or not gaps.any():
         return codes
     return np.where(gaps[..., None], np.int64(NO_DATA), codes)
@@ -86,6 +97,7 @@ def read_weights(pair: Pair, image: Image, wanted: Wanted) -> np.ndarray:
 def _open(
     open_file: Callable[[Wanted], Image], image: Image, wanted: Wanted, channels: int
 ) -> Image:
+    """Open a mask or a weight map with the axes, and at the pyramid level, of its image."""
     axes = wanted.axes
     axes = axes if axes is None or channels > 1 else axes.upper().replace("C", "")
     axes = axes if len(image.shape) == 3 or channels > 1 else None
@@ -98,8 +110,8 @@ def _open(
     return mask
 
 
-def _whole(mask: Image, values: np.ndarray) -> np.ndarray:
-    """Labels that were stored with a scale factor come back up to half of that away."""
+def _as_integers(mask: Image, values: np.ndarray) -> np.ndarray:
+    """Round floats to integers. Labels stored with a scale factor may be off by half of it."""
     if values.dtype.kind != "f":
         return values
     quantum = mask.header.get("quantum", 1)
@@ -113,6 +125,7 @@ def _whole(mask: Image, values: np.ndarray) -> np.ndarray:
 
 
 def _codes(mask: Image, values: np.ndarray, channels: int) -> np.ndarray:
+    """Reduce grey with alpha, or RGB, to one code for each pixel."""
     if values.shape[-1] == channels:
         return values
     if channels == 1 and mask.alpha and values.shape[-1] == 2:
@@ -131,21 +144,21 @@ def _neighbours(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ndimage.minimum_filter(codes, size), ndimage.maximum_filter(codes, size)
 
 
-def _is_blurred(mask: Image, codes: np.ndarray, held: np.ndarray) -> bool:
+def _is_blurred(mask: Image, codes: np.ndarray, present: np.ndarray) -> bool:
     """Whether some values are only the soft edges of others.
 
     Such values never fill an area, and lie between a lower and a higher neighbour. A thin class
     does the first, but seldom the second.
     """
-    if len(held) < (3 if mask.is_lossy else 4):
+    if len(present) < (3 if mask.is_lossy else 4):
         return False
-    if not mask.is_lossy and held[-1] < (255 if mask.kind == "medical" else 64):
+    if not mask.is_lossy and present[-1] < (255 if mask.kind == "medical" else 64):
         return False
     low, high = _neighbours(codes)
-    filling = np.unique(codes[low == high])
+    solid = np.unique(codes[low == high])
     if mask.is_lossy:
-        return len(filling) < len(held) or np.diff(held).min() < 8
-    stray = ~np.isin(codes, [*filling, held[0], held[-1]])
+        return len(solid) < len(present) or np.diff(present).min() < 8
+    stray = ~np.isin(codes, [*solid, present[0], present[-1]])
     count = len(np.unique(codes[stray]))
     if count < 2 or (low == high).mean() < 0.1:  # The second is noise, and has no edges.
         return False
@@ -154,7 +167,7 @@ def _is_blurred(mask: Image, codes: np.ndarray, held: np.ndarray) -> bool:
 
 
 def _thresholded(mask: Image, codes: np.ndarray) -> np.ndarray:
-    """Black and white can be told apart again. Three classes cannot: a blur passes the third."""
+    """Restore a blurred black and white mask. One with a third class cannot be, so that raises."""
     low, high = _neighbours(codes)
     has_third = ((low >= 32) & (high < 224) & (high - low <= 8)).any()
     if has_third or not (codes.min() >= 0 and 128 <= codes.max() <= 255):

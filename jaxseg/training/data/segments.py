@@ -1,4 +1,9 @@
-"""From the segments of a 3D Slicer mask to labels, or to a mask for each."""
+"""From the segments of a 3D Slicer mask to labels, or to a mask for each.
+
+A `.seg.nrrd` lists named segments. Those that overlap are kept in separate "layers", which are read
+as channels. A model with one class for each voxel gets them painted in order, and a multilabel
+model gets one for each output.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -75,8 +80,8 @@ def _painted(
         sizes.append(np.count_nonzero(voxels))
     visible = np.bincount(order.ravel(), minlength=len(segments) + 1)[1:]
     advice = f"To learn each whole, pass --decision multilabel --classes {len(segments)}."
-    for segment, size, left in zip(segments, sizes, visible, strict=True):
-        if size and not left:
+    for segment, size, visible_size in zip(segments, sizes, visible, strict=True):
+        if size and not visible_size:
             raise JaxsegError(
                 f"In {name}, later segments wholly cover {printable(segment.name)}. Move it down "
                 f"the list in Slicer, since a voxel has only one class. {advice}"

@@ -1,4 +1,9 @@
-"""The scores of one validation, added up batch by batch."""
+"""The scores of one validation, added up batch by batch.
+
+A batch may run in several parts, to fit in memory. Each part gives its loss, and either the counts
+of `metrics.counts` or, for a model that gives images, its squared errors. These are pooled into one
+row of the run's history.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,18 +32,24 @@ class Scoring:
 
 
 class MetricAccumulator:
-    """`parts` has what `Trainer.validate` gave for each part, with its examples and its pixels."""
+    """Collects the results of one validation.
+
+    Attributes:
+        parts: For each part of each batch: what `Trainer.validate` gave, its number of examples,
+            and its number of pixels.
+    """
 
     def __init__(self, scoring: Scoring) -> None:
         self.parts: list[tuple[Result, float, float]] = []
         self._scoring = scoring
         self._gains = iter(scoring.gains)
-        self._ends: list[float] = []  # The least and the greatest value of each target image.
+        self._extremes: list[float] = []  # The least and the greatest value of each target image.
         self._errors: list[float] = []  # Each part's mean squared error, in the targets' units.
 
     def add(
         self, results: Sequence[Result], labels: np.ndarray, weights: np.ndarray | None = None
     ) -> None:
+        """Add one batch: its parts' results, its labels or target images, and any weight map."""
         pixels = float(labels.size if weights is None else weights.sum(dtype=np.float64))
         self.parts += [
             (part, len(labels) / len(results), pixels / len(results)) for part in results
@@ -46,21 +57,25 @@ class MetricAccumulator:
         if "mse" not in results[0]:
             return
         gains = next(self._gains, np.ones(1))
-        self._errors += [np.mean(p["mse"] / np.where(gains, gains, 1) ** 2) for p in results]
+        divisors = np.where(gains, gains, 1) ** 2
+        self._errors += [np.mean(part["mse"] / divisors) for part in results]
         if pixels:
-            counted = (
-                labels if weights is None else labels.reshape(weights.size, -1)[weights.ravel() > 0]
-            )
-            self._ends += [float(counted.min()), float(counted.max())]
+            counted = labels
+            if weights is not None:
+                counted = labels.reshape(weights.size, -1)[weights.ravel() > 0]
+            self._extremes += [float(counted.min()), float(counted.max())]
 
     def row(self, label_type: np.dtype) -> dict[str, Any]:
-        """A score that is not defined is None. "only_class" is there if no other is predicted."""
+        """Return the scores, for the run's history. One that is not defined is None.
+
+        If the model predicts a single class everywhere, "only_class" says which.
+        """
         results, examples, _ = zip(*self.parts, strict=True)
         row = {"validation_loss": np.average([part["loss"] for part in results], weights=examples)}
         only = None
         if self._errors:
-            own_range = metrics.DataRange.of(label_type, np.array(self._ends))
-            peak = self._scoring.data_range or own_range.size
+            type_range = metrics.DataRange.of(label_type, np.array(self._extremes))
+            peak = self._scoring.data_range or type_range.size
             row |= {"psnr": metrics.psnr(self._pooled(self._errors), peak), "data_range": peak}
         else:
             counts = np.array([part["counts"] for part in results], np.float64).sum(axis=0)
@@ -78,7 +93,7 @@ class MetricAccumulator:
             return
         # Rows that name no range are in the network's units, over the range of the targets' values.
         errors = [part["mse"].mean() for part, _, _ in self.parts]
-        unnamed = metrics.psnr(self._pooled(errors), np.ptp(self._ends))
+        unnamed = metrics.psnr(self._pooled(errors), np.ptp(self._extremes))
         for old in earlier:
             if old.get("psnr") is None:
                 continue
@@ -89,5 +104,6 @@ class MetricAccumulator:
             old["data_range"] = row["data_range"]
 
     def _pooled(self, errors: Sequence[float]) -> float:
+        """Average the parts' errors, weighted by their pixels."""
         pixels = [count for _, _, count in self.parts]
         return np.dot(errors, pixels) / (sum(pixels) or 1)

@@ -1,6 +1,11 @@
-"""Scoring what `predict` would write against the true masks or images."""
+"""Scoring what `predict` would write against the true masks or images, for `jaxseg evaluate`.
 
-from collections.abc import Iterable, Sequence
+Unlike validation during training, this runs the whole recipe, and compares on each image's own
+grid. It also measures the distances between surfaces: HD95, which is the 95th percentile of the
+Hausdorff distance, and surface Dice.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,14 +27,22 @@ from jaxseg.training.data.masks import COLOUR
 from jaxseg.training.scoring import metrics
 
 Scores = dict[str, Any]
-_OF_A_CASE = ("dice", "hd95", "surface_dice")
+# The scores of one image, and the names of their means over all the images.
+_PER_IMAGE = ("dice", "hd95", "surface_dice")
 _MEANS = ("mean_dice", "hd95", "surface_dice")
 
 
-def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> Scores:
-    """Scores for each class and each image. Those of all classes leave out any background.
+def evaluate_masks(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> Scores:
+    """Score a model's masks, for each class and each image.
 
-    "dice", "iou" and "foreground_accuracy" pool all pixels. The others are means over the images.
+    Args:
+        predictor: It runs the model.
+        folders: The images and their true masks.
+        tolerance: The distance within which surface Dice takes two surfaces to agree.
+
+    Returns:
+        The report that `--json` prints. "dice", "iou" and "foreground_accuracy" pool all pixels,
+        and the others are means over the images. Scores of all classes leave out any background.
     """
     recipe = folders.intake.recipe
     names = folders.class_names()
@@ -45,17 +58,18 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
     units: list[str] = []
     for pair in folders.examples:
         image, canvas = folders.open(pair)
-        chosen = in_memory(infer(predictor, recipe, canvas).classes)
+        decided = in_memory(infer(predictor, recipe, canvas).classes)
         spacing, unit = _spacing(image, units[0] if units else None)
         units.append(unit)
         counts = []
         classes = {}
-        masks = _masks(chosen, folders.truth(pair, image), len(names), recipe.decision)
-        for name, (ours, theirs) in zip(names, masks, strict=True):
-            counts.append([np.count_nonzero(part) for part in (ours & theirs, ours, theirs)])
+        masks = _class_masks(decided, folders.truth(pair, image), len(names), recipe.decision)
+        for name, (predicted, actual) in zip(names, masks, strict=True):
+            overlap = predicted & actual
+            counts.append([np.count_nonzero(part) for part in (overlap, predicted, actual)])
             dice = metrics.class_dice(np.array(counts[-1]))
             classes[name] = metrics.plain(
-                {"dice": dice} | surface_scores(ours, theirs, spacing, tolerance)
+                {"dice": dice} | surface_scores(predicted, actual, spacing, tolerance)
             )
         total += np.transpose(counts)
         images[pair.image.name] = metrics.plain(scored(np.transpose(counts))) | {"classes": classes}
@@ -74,7 +88,7 @@ def evaluate(predictor: Predictor, folders: Folders, tolerance: float = 1.0) -> 
             f"The images are measured in {' and '.join(units)}, so their distances have no mean. "
             "Give one spacing with --input-spacing."
         )
-        classes = {name: each | dict.fromkeys(_MEANS[1:]) for name, each in classes.items()}
+        classes = {name: scores | dict.fromkeys(_MEANS[1:]) for name, scores in classes.items()}
     foreground = names[1:] if folders.has_background else names
     return {
         **metrics.plain(scored(total)),
@@ -95,16 +109,18 @@ def evaluate_images(
     ranges = []
     for pair in pairs.examples:
         image, canvas = pairs.open(pair)
-        ours = in_memory(infer(predictor, pairs.intake.recipe, canvas).mask())
-        theirs, weights = pairs.truth(pair, image)
-        if ours.shape != theirs.shape:
+        predicted = in_memory(infer(predictor, pairs.intake.recipe, canvas).mask())
+        actual, weights = pairs.truth(pair, image)
+        if predicted.shape != actual.shape:
             raise JaxsegError(
-                f"The model makes {format_shape(ours.shape[:-1])} pixels of {image.name}, but "
-                f"{pair.mask} is {format_shape(theirs.shape[:-1])}."
+                f"The model makes {format_shape(predicted.shape[:-1])} pixels of {image.name}, but "
+                f"{pair.mask} is {format_shape(actual.shape[:-1])}."
             )
-        ours, theirs = (array[weights[..., 0] > 0].astype(float) for array in (ours, theirs))
-        if theirs.size:
-            squared = np.mean((ours - theirs) ** 2)
+        counted = weights[..., 0] > 0
+        predicted = predicted[counted].astype(float)
+        actual = actual[counted].astype(float)
+        if actual.size:
+            squared = np.mean((predicted - actual) ** 2)
             peak = (
                 metrics.DataRange(data_range, "--data-range") if data_range else pairs.ranges[pair]
             )
@@ -113,11 +129,11 @@ def evaluate_images(
                 {
                     "psnr": metrics.psnr(float(squared), peak.size),
                     "data_range": peak.size,
-                    "l1": abs(ours - theirs).mean(),
+                    "l1": abs(predicted - actual).mean(),
                     "mse": squared,
                 }
             )
-    means = {key: _mean(each[key] for each in images.values()) for key in ("psnr", "l1", "mse")}
+    means = {key: _mean(scores[key] for scores in images.values()) for key in ("psnr", "l1", "mse")}
     sizes = {peak.size for peak in ranges}
     return means | {
         "data_range": sizes.pop() if len(sizes) == 1 else None,
@@ -126,15 +142,17 @@ def evaluate_images(
     }
 
 
-def _masks(chosen: np.ndarray, truth: np.ndarray, classes: int, decision: str) -> Iterable[Any]:
+def _class_masks(
+    decided: np.ndarray, truth: np.ndarray, classes: int, decision: str
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each class, where it is predicted and where it is true, among the pixels that count."""
     if decision != "multilabel":
         for number in range(classes):
-            yield (chosen[..., 0] == number) & (truth[..., 0] >= 0), truth[..., 0] == number
+            yield (decided[..., 0] == number) & (truth[..., 0] >= 0), truth[..., 0] == number
         return
-    yield (chosen == 0).all(-1) & (truth >= 0).all(-1), (truth == 0).all(-1)
+    yield (decided == 0).all(-1) & (truth >= 0).all(-1), (truth == 0).all(-1)
     for output in range(classes - 1):
-        yield (chosen[..., output] > 0) & (truth[..., output] >= 0), truth[..., output] > 0
+        yield (decided[..., output] > 0) & (truth[..., output] >= 0), truth[..., output] > 0
 
 
 def _spacing(image: Image, unit: str | None) -> tuple[list[float], str]:
@@ -147,10 +165,10 @@ def _spacing(image: Image, unit: str | None) -> tuple[list[float], str]:
 
 
 def _over_cases(cases: list[Scores]) -> Scores:
-    """A case with the class in only one of its masks has no HD95, so such are counted."""
+    """Average one class's scores. Images with it in only one mask have no HD95, and are counted."""
     means = {
         mean: _mean(case[key] for case in cases)
-        for mean, key in zip(_MEANS, _OF_A_CASE, strict=True)
+        for mean, key in zip(_MEANS, _PER_IMAGE, strict=True)
     }
     unmatched = sum(case["hd95"] is None and case["dice"] is not None for case in cases)
     return means | {"unmatched": unmatched}
@@ -162,11 +180,14 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def surface_scores(
-    ours: np.ndarray, theirs: np.ndarray, spacing: Sequence[float], tolerance: float
+    predicted: np.ndarray, actual: np.ndarray, spacing: Sequence[float], tolerance: float
 ) -> dict[str, float]:
-    """Of two boolean masks. If one is empty, HD95 is NaN. If both are, so is surface Dice."""
-    first = _border(ours, spacing)
-    second = _border(theirs, spacing)
+    """Return HD95 and surface Dice for two boolean masks.
+
+    If one is empty, HD95 is NaN. If both are, so is surface Dice.
+    """
+    first = _border(predicted, spacing)
+    second = _border(actual, spacing)
     if not (len(first) and len(second)):
         return {"hd95": np.nan, "surface_dice": 0.0 if len(first) or len(second) else np.nan}
     both_ways = [KDTree(b).query(a)[0] for a, b in ((first, second), (second, first))]
@@ -184,5 +205,5 @@ def _border(mask: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     if not mask.any():
         return np.empty((0, len(axes)))
     (box,) = ndimage.find_objects(mask.view(np.uint8))
-    found = np.argwhere(mask[box] ^ ndimage.binary_erosion(mask[box]))
-    return (found + [cut.start for cut in box]) * np.take(spacing, axes)
+    indices = np.argwhere(mask[box] ^ ndimage.binary_erosion(mask[box]))
+    return (indices + [span.start for span in box]) * np.take(spacing, axes)

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.numerics import widened
@@ -32,7 +33,7 @@ __all__ = [
     "tversky",
 ]
 
-Weights = Sequence[float] | jax.Array | None
+ClassWeights = Sequence[float] | jax.Array | None
 _SMOOTH = 1e-5
 
 
@@ -40,7 +41,7 @@ def cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
     *,
-    weights: Weights = None,
+    weights: ClassWeights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
 ) -> jax.Array:
@@ -58,7 +59,7 @@ def binary_cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
     *,
-    weights: Weights = None,
+    weights: ClassWeights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
 ) -> jax.Array:
@@ -75,7 +76,7 @@ def focal(
     labels: jax.Array,
     *,
     gamma: float = 2.0,
-    weights: Weights = None,
+    weights: ClassWeights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
 ) -> jax.Array:
@@ -92,12 +93,12 @@ def dice(
     logits: jax.Array,
     labels: jax.Array,
     *,
-    weights: Weights = None,
+    weights: ClassWeights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
     include_background: bool = False,
 ) -> jax.Array:
-    """One less the soft Dice over the whole batch, averaged over the classes.
+    """`1 - Dice`, with the soft Dice taken over the whole batch and averaged over the classes.
 
     Class 0 is left out, unless `include_background` says that it is a class like any other.
     """
@@ -115,7 +116,7 @@ def tversky(
     *,
     alpha: float = 0.3,
     beta: float = 0.7,
-    weights: Weights = None,
+    weights: ClassWeights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
     include_background: bool = False,
@@ -134,7 +135,7 @@ def dice_cross_entropy(
     logits: jax.Array,
     labels: jax.Array,
     *,
-    weights: Weights = None,
+    weights: ClassWeights = None,
     ignore: int | None = None,
     weight_map: jax.Array | None = None,
 ) -> jax.Array:
@@ -154,32 +155,45 @@ def mse(output: jax.Array, target: jax.Array, *, weight_map: jax.Array | None = 
 
 
 def added(
-    logits: jax.Array, labels: jax.Array, *, parts: Sequence[Callable[..., Any]], **options: Any
+    logits: jax.Array,
+    labels: jax.Array,
+    *,
+    parts: Sequence[Callable[..., jax.Array]],
+    **options: Any,
 ) -> jax.Array:
     """The sum of some of these losses."""
     values = [part(logits, labels, **options) for part in parts]
     return apply(*values, fn=lambda first, *rest: sum(rest, first))
 
 
-def is_built_in(loss: Callable[..., Any]) -> bool:
+def is_built_in(loss: Callable[..., jax.Array]) -> bool:
     """Whether it is one of these, or a `partial` of one. Those can run in tiles."""
     return getattr(getattr(loss, "func", loss), "__module__", None) == __name__
 
 
-def compares_images(loss: Callable[..., Any]) -> bool:
+def compares_images(loss: Callable[..., jax.Array]) -> bool:
+    """Whether it is `l1`, `mse` or a sum of them, whose targets are images and not labels."""
     function = getattr(loss, "func", loss)
     parts = loss.keywords["parts"] if function is added else [function]  # type: ignore[attr-defined]
     return all(part is l1 or part is mse for part in parts)
 
 
-def _softmax_terms(weights: Weights, gamma: float, logits: jax.Array, targets: Targets) -> Any:
-    # A product with one-hot labels, because the gradient of `take_along_axis` gathers.
-    share = targets.truth * targets.counted * _weights(weights, logits.shape[-1], logits.dtype)
+def _softmax_terms(
+    weights: ClassWeights, gamma: float, logits: jax.Array, targets: Targets
+) -> list[jax.Array]:
+    """Return each position's terms of the softmax cross-entropy, focal if `gamma` is not 0."""
+    # This multiplies by one-hot labels, because the gradient of `take_along_axis` gathers.
+    pixel_weights = (
+        targets.truth * targets.counted * _weights(weights, logits.shape[-1], logits.dtype)
+    )
     log = jax.nn.log_softmax(logits)
-    return _weighted(-log * _focus(-jnp.expm1(log), gamma), share)
+    return _weighted(-log * _focus(-jnp.expm1(log), gamma), pixel_weights)
 
 
-def _sigmoid_terms(weights: Weights, gamma: float, logits: jax.Array, targets: Targets) -> Any:
+def _sigmoid_terms(
+    weights: ClassWeights, gamma: float, logits: jax.Array, targets: Targets
+) -> list[jax.Array]:
+    """Return each position's terms of the sigmoid cross-entropy, focal if `gamma` is not 0."""
     truth = targets.truth
     weight = _weights(weights, logits.shape[-1], logits.dtype)
     if logits.shape[-1] == 1:
@@ -190,17 +204,21 @@ def _sigmoid_terms(weights: Weights, gamma: float, logits: jax.Array, targets: T
 
 
 def _focus(wrong: jax.Array, gamma: float) -> jax.Array | int:
-    """Below a `gamma` of 1, the slope at 0 would be infinite."""
+    """Return the focal factor.
+
+    It is clamped, since below a `gamma` of 1 its gradient at 0 is inf.
+    """
     return jnp.maximum(wrong, 1e-12) ** gamma if gamma else 1
 
 
 def _overlap_loss(
     score: Callable[..., jax.Array],
-    maps: Sequence[Any],
-    weights: Weights,
+    maps: Sequence[jax.Array],
+    weights: ClassWeights,
     ignore: int | None,
     include_background: bool,
 ) -> jax.Array:
+    """Return the mean over classes of `1 - score(overlap, predicted area, true area)`."""
     outputs = maps[0].shape[-1]
 
     def terms(logits: jax.Array, targets: Targets) -> list[jax.Array]:
@@ -210,42 +228,46 @@ def _overlap_loss(
 
     def finish(*sums: jax.Array) -> jax.Array:
         scores = score(*sums)
-        return _mean(
-            *_weighted(1 - scores, _weights(weights, outputs, scores.dtype)[-len(scores) :])
-        )
+        class_weights = _weights(weights, outputs, scores.dtype)[-len(scores) :]
+        return _mean(*_weighted(1 - scores, class_weights))
 
     return over_targets(terms, finish, maps, ignore)
 
 
-def _difference(size: Callable[..., jax.Array], output: Any, target: Any, weight_map: Any) -> Any:
+def _difference(
+    distance: Callable[..., jax.Array],
+    output: jax.Array,
+    target: jax.Array,
+    weight_map: jax.Array | None,
+) -> jax.Array:
     if target.shape != output.shape and (*target.shape, 1) != output.shape:
         raise JaxsegError(
             f"The network gives {output.shape}, but the target is {target.shape}. They must have "
             "one size, and the same channels."
         )
 
-    def terms(output: jax.Array, target: jax.Array, weight: Any = 1) -> list[jax.Array]:
-        return _weighted(size(widened(output) - target), weight)
+    def terms(output: jax.Array, target: jax.Array, weight: ArrayLike = 1) -> list[jax.Array]:
+        return _weighted(distance(widened(output) - target), weight)
 
     return from_sums(terms, _mean, as_maps(output, target, weight_map))
 
 
-def _weights(weights: Weights, outputs: int, dtype: Any) -> jax.Array:
+def _weights(weights: ClassWeights, outputs: int, dtype: DTypeLike) -> jax.Array:
     count = max(outputs, 2)
-    found = jnp.asarray([1] * count if weights is None else weights, dtype)
-    if found.shape != (count,):
-        raise JaxsegError(f"There are {found.size} class weights for {count} classes.")
-    return found
+    array = jnp.asarray([1] * count if weights is None else weights, dtype)
+    if array.shape != (count,):
+        raise JaxsegError(f"There are {array.size} class weights for {count} classes.")
+    return array
 
 
-def _weighted(values: jax.Array, share: Any) -> list[jax.Array]:
+def _weighted(values: jax.Array, pixel_weights: ArrayLike) -> list[jax.Array]:
     """The terms of a weighted mean."""
-    share = jnp.broadcast_to(jnp.asarray(share, values.dtype), values.shape)
-    return [(values * share).sum(-1, keepdims=True), share.sum(-1, keepdims=True)]
+    pixel_weights = jnp.broadcast_to(jnp.asarray(pixel_weights, values.dtype), values.shape)
+    return [(values * pixel_weights).sum(-1, keepdims=True), pixel_weights.sum(-1, keepdims=True)]
 
 
 def _mean(total: jax.Array, weight: jax.Array) -> jax.Array:
-    """From the sums of `_weighted`'s terms. It is 0 if nothing counts."""
+    """Divide the sums of `_weighted`'s terms. The result is 0 if nothing counts."""
     return total[0] / jnp.where(weight[0] > 0, weight[0], 1)
 
 

@@ -1,8 +1,13 @@
-"""Labels in the form that losses and metrics compute with."""
+"""What losses and metrics share: labels as arrays to compute with, and sums over all positions.
+
+Each loss or metric is two functions. `terms` works at each position on its own, and `finish` turns
+the sums of those terms into the result. For Dice, the terms are the overlap and the two areas, and
+`finish` divides them. In that form it runs on shards and in tiles, which exchange only the sums.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +45,7 @@ class Targets:
     def of(
         cls, logits: jax.Array, labels: jax.Array, weight_map: jax.Array | None, ignore: int | None
     ) -> Self:
-        """From maps that `as_maps` has checked."""
+        """Build the targets from feature maps that `as_maps` has checked."""
         dtype = jnp.promote_types(logits.dtype, jnp.float32)
         labels = constrain(jnp.asarray(labels, dtype))
         counted = ~(labels < 0) if ignore is None else ~(labels < 0) & (labels != ignore)
@@ -62,13 +67,15 @@ class Targets:
         return [predicted * self.truth, predicted, self.truth * self.counted]
 
 
-def is_exclusive(logits: Any, labels: Any) -> bool:
+def is_exclusive(logits: jax.Array, labels: jax.Array) -> bool:
     """Whether the labels choose one of several classes."""
     return logits.shape[-1] > (labels.shape[-1] if labels.ndim == logits.ndim else 1)
 
 
-def as_maps(logits: Any, labels: Any, weight_map: Any = None) -> list[Any]:
-    """Those that are given, each with a channel axis."""
+def as_maps(
+    logits: jax.Array, labels: jax.Array, weight_map: jax.Array | None = None
+) -> list[jax.Array]:
+    """Check the shapes, and list the logits, labels and any weight map, with channel axes."""
     size = tuple(logits.shape[:-1])
     maps = [logits]
     for name, array in (("labels", labels), ("a weight map", weight_map)):
@@ -84,34 +91,43 @@ def as_maps(logits: Any, labels: Any, weight_map: Any = None) -> list[Any]:
 
 
 def from_sums(
-    terms: Callable[..., list[jax.Array]], finish: Callable[..., jax.Array], maps: Sequence[Any]
+    terms: Callable[..., list[jax.Array]],
+    finish: Callable[..., jax.Array],
+    maps: Sequence[jax.Array],
 ) -> jax.Array:
     """`finish(*sums)`, with a sum over all positions for each channel of `terms(*maps)`.
 
     `terms` treats each position on its own. So devices exchange only the sums, and so do tiles.
     """
-    axes = tuple(range(maps[0].ndim - 1))  # In place: flattening them would gather.
+    axes = tuple(range(maps[0].ndim - 1))  # Flattening these axes first would gather.
     if not isinstance(maps[0], Placeholder):
         return finish(*(term.sum(axes) for term in terms(*map(jnp.asarray, maps))))
-    blanks = jax.eval_shape(terms, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in maps))
-    cuts = np.cumsum([blank.shape[-1] for blank in blanks[:-1]])
+    # A graph is being recorded, perhaps for tiles, so this must be built from ops that declare how
+    # they tile. All the terms go through one sum, side by side as channels.
+    term_shapes = jax.eval_shape(terms, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in maps))
+    boundaries = np.cumsum([term.shape[-1] for term in term_shapes[:-1]])
     joined = pointwise(maps, fn=lambda *maps: jnp.concatenate(terms(*maps), axis=-1))
     sums = reduce_space(joined, axes=axes[1:], how="sum")
-    return apply(sums, fn=lambda sums: finish(*jnp.split(sums.sum(axes), cuts)))
+    return apply(sums, fn=lambda sums: finish(*jnp.split(sums.sum(axes), boundaries)))
 
 
 def over_targets(
     terms: Callable[[jax.Array, Targets], list[jax.Array]],
     finish: Callable[..., jax.Array],
-    maps: Sequence[Any],
+    maps: Sequence[jax.Array],
     ignore: int | None,
 ) -> jax.Array:
-    """`from_sums` of `terms(logits, targets)`. An unknown label gives NaN: jit cannot raise."""
+    """Run `from_sums` on `terms(logits, targets)`.
 
-    def with_unknown(logits: jax.Array, labels: jax.Array, weight_map: Any = None) -> Any:
+    An unknown label gives NaN, as jit cannot raise.
+    """
+
+    def with_unknown(
+        logits: jax.Array, labels: jax.Array, weight_map: jax.Array | None = None
+    ) -> list[jax.Array]:
         targets = Targets.of(logits, labels, weight_map, ignore)
-        found = terms(widened(logits), targets)
-        return [targets.unknown.astype(found[0].dtype), *found]
+        position_terms = terms(widened(logits), targets)
+        return [targets.unknown.astype(position_terms[0].dtype), *position_terms]
 
     def checked(unknown: jax.Array, *sums: jax.Array) -> jax.Array:
         return jnp.where(unknown[0] > 0, jnp.nan, finish(*sums))
