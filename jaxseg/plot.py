@@ -74,9 +74,9 @@ def _draw_shards(ax: "Axes", size: tuple[int, ...], mesh: Mesh) -> None:
         np.arange(0, extent, ceil_div(extent, mesh.shape.get(name, 1))) - 0.5
         for name, extent in zip(("height", "width"), size, strict=True)
     )
-    for draw, cuts in ((ax.axhline, tops), (ax.axvline, lefts)):
-        for cut in cuts[1:]:
-            draw(cut, color="white", linestyle="--", linewidth=1.2)
+    for draw, borders in ((ax.axhline, tops), (ax.axvline, lefts)):
+        for border in borders[1:]:
+            draw(border, color="white", linestyle="--", linewidth=1.2)
     box = {"facecolor": "black", "alpha": 0.6, "linewidth": 0}
     for row, column in np.ndindex(len(tops), len(lefts)):
         ax.annotate(

@@ -60,8 +60,8 @@ class Move:
         labels = self.back_labels or self.back
         assert isinstance(values, Regrid) and isinstance(labels, Regrid)
         source_box = tuple(
-            slice(min(one.start, other.start), max(one.stop, other.stop))
-            for one, other in zip(values.reads(box), labels.reads(box), strict=True)
+            slice(min(for_values.start, for_labels.start), max(for_values.stop, for_labels.stop))
+            for for_values, for_labels in zip(values.reads(box), labels.reads(box), strict=True)
         )
         back_labels = labels.part(box, source_box) if self.back_labels else None
         return source_box, replace(self, back=values.part(box, source_box), back_labels=back_labels)

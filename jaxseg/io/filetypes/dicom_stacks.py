@@ -262,12 +262,12 @@ def stacks(frames: Iterable[DicomFrame]) -> list[Stack]:
     return [stack for group in groups for stack in _regular_stacks(group)]
 
 
-def _alike(one: DicomFrame, other: DicomFrame) -> bool:
-    geometry = (*one.cosines, *(one.spacing or (0, 0)))
+def _alike(frame: DicomFrame, other: DicomFrame) -> bool:
+    geometry = (*frame.cosines, *(frame.spacing or (0, 0)))
     other_geometry = (*other.cosines, *(other.spacing or (0, 0)))
     return (
-        (one.series, one.shape) == (other.series, other.shape)
-        and (one.path == other.path or (one.is_placed and other.is_placed))
+        (frame.series, frame.shape) == (other.series, other.shape)
+        and (frame.path == other.path or (frame.is_placed and other.is_placed))
         and all(abs(a - b) < 1e-3 for a, b in zip(geometry, other_geometry, strict=True))
     )
 
