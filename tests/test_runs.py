@@ -21,8 +21,7 @@ from PIL import Image
 
 import jaxseg
 from jaxseg import cli
-from jaxseg._utils import atomic, private_orbax
-from jaxseg._utils import signals as stopping
+from jaxseg._utils import atomic, private_orbax, signals
 from jaxseg.engine import memory as budget
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import streaming
@@ -299,10 +298,10 @@ def test_a_signal_ends_a_command_at_once_and_leaves_nothing_half_written(number)
 
 def test_on_the_command_line_a_signal_waits_only_for_work_that_it_would_lose():
     for has_unsaved_work in (False, True):
-        signals = stopping._Signals(True, True, lambda answer=has_unsaved_work: answer)
-        assert signals.defer(signal.SIGTERM) == has_unsaved_work
-    signals.received_at -= 1
-    assert signals.defer(signal.SIGTERM) and not signals.defer(signal.SIGINT)
+        state = signals._SignalState(True, True, lambda answer=has_unsaved_work: answer)
+        assert state.defer(signal.SIGTERM) == has_unsaved_work
+    state.received_at -= 1
+    assert state.defer(signal.SIGTERM) and not state.defer(signal.SIGINT)
 
 
 @pytest.mark.slow

@@ -2,10 +2,9 @@
 
 It is written for the whole image, and says nothing of devices but `constrain`, which annotates an
 activation with the mesh's axes: `P("batch", "height", "width", None)` for an image. On
-accelerators,
-XLA's partitioner (GSPMD) then gives each device its shard of every convolution, and inserts the
-exchange of halos between neighbours. On CPU devices the layers exchange their own halos by default,
-which lets them use faster kernels. `jaxseg.halos` chooses between the two.
+accelerators, XLA's partitioner (GSPMD) then gives each device its shard of every convolution, and
+inserts the exchange of halos between neighbours. On CPU devices the layers exchange their own halos
+by default, which lets them use faster kernels. `jaxseg.halos` chooses between the two.
 """
 
 import math

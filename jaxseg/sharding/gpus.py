@@ -107,7 +107,7 @@ def card(name: str) -> Card:
     """The card of this name."""
     if name.lower() not in CARDS:
         raise JaxsegError(
-            f"jaxseg has no description of a GPU called {name!r}. Use one of {', '.join(CARDS)}."
+            f"jaxseg has no description of a GPU called {name!r}. Use {', '.join(CARDS)}."
         )
     return CARDS[name.lower()]
 

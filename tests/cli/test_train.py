@@ -181,7 +181,9 @@ def test_a_run_says_what_it_holds_out_and_what_its_scores_hide(tmp_path):
 
 
 def test_folds_hold_out_each_file_once():
-    held = [Holdout.of(None, k, f"{k}/3", None, None)._held(8).tolist() for k in (1, 2, 3)]
+    held = [
+        Holdout.of(None, k, f"{k}/3", None, None)._held_out_indices(8).tolist() for k in (1, 2, 3)
+    ]
     assert sorted(number for fold in held for number in fold) == list(range(8))
 
 

@@ -27,7 +27,7 @@ SLIDE = (picture((1, 320, 384, 3))[0] * 50 + 128).clip(0, 255).astype(np.uint8)
 def small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lazy_array, "CHUNK_SHAPE", {2: (32, 32)})
-    monkeypatch.setattr(regrid, "_MOST_READ", 5000)
+    monkeypatch.setattr(regrid, "_MAX_READ_PIXELS", 5000)
 
 
 def write_map(name="a.tif", nodata=-9999, heights=HEIGHTS, gaps=GAPS):

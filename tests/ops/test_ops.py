@@ -263,7 +263,9 @@ def test_pools_with_manual_halos(name):
 )
 def test_large_blocks_are_not_copied_to_join_their_halos(shape, mesh, options, monkeypatch):
     monkeypatch.setattr("jaxseg.ops.halo.route._LARGE", 0)
-    monkeypatch.setattr(exchange, "_mended", spy := Mock(wraps=exchange._mended))
+    monkeypatch.setattr(
+        exchange, "_with_edges_redone", spy := Mock(wraps=exchange._with_edges_redone)
+    )
     jax.clear_caches()
     check_conv(shape, mesh, **options, route="manual" if len(shape) == 4 else "cpu")
     assert spy.called

@@ -275,7 +275,7 @@ def _alike(frame: DicomFrame, other: DicomFrame) -> bool:
 def _regular_stacks(frames: list[DicomFrame]) -> list[Stack]:
     """Split frames by the first mark that makes every part regular.
 
-    If there is none, frames at a repeated position are dealt out in their order of acquisition.
+    If there is none, frames at a repeated position are dealt out in the order of their numbers.
     """
     frames = _without_copies(frames)
     whole = _ordered(frames)

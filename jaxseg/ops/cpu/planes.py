@@ -1,8 +1,8 @@
 """Any convolution, in terms of the dense 2-D one that XLA's CPU backend does well.
 
 A 3-D convolution is a sum of 2-D ones, one for each plane of its kernel. A grouped one is a few
-dense ones, and a depthwise one is a sum of shifted products. Kernels are `(*size, inputs,
-outputs)`.
+dense ones, and a depthwise one is a sum of shifted products. Every kernel is laid out as
+`(*size, inputs, outputs)`.
 """
 
 import itertools

@@ -63,7 +63,7 @@ def halos(who: str) -> AbstractContextManager[None]:
 def checked_halos(who: str) -> str:
     """Return the choice of who exchanges halos, or raise if it is not one of `HALOS`."""
     if who not in HALOS:
-        raise JaxsegError(f"The halos option must be one of {', '.join(HALOS)}, not {who!r}.")
+        raise JaxsegError(f"Unknown choice of halos {who!r}. Use {', '.join(HALOS)}.")
     return who
 
 
