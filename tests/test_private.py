@@ -95,6 +95,7 @@ def test_jaxs_cache_can_be_given_another_store(tmp_path):
     for _ in range(2):
         jax.clear_caches()
         with private_jax.caching_executables_in(store):
-            assert jax.jit(lambda x: x * 7).lower(1.0).compile()(2.0) == 14
+            compiled = jax.jit(lambda x: x * 7).lower(1.0).compile()
+        assert compiled(2.0) == 14
     assert [path.name[:10] for path in tmp_path.iterdir()] == ["jaxseg-jit"]
     assert jax.config.jax_compilation_cache_dir is None
