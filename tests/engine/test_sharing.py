@@ -10,6 +10,7 @@ from PIL import Image
 import jaxseg
 from jaxseg import Predictor
 from jaxseg.engine import sharing
+from jaxseg.engine.cache import Cache
 from jaxseg.engine.executable import Executable
 from jaxseg.graph.fingerprint import fingerprint
 from tests.helpers import error, gathered, picture, run_cli, small_unet
@@ -170,3 +171,10 @@ def test_functions_are_told_apart_by_what_they_close_over():
     factors = [0, 0.0, -0.0, False, np.zeros(1), np.zeros(1, int), np.zeros((1, 1)), [0], {0}, {0}]
     assert len({fingerprint(scaling(factor)) for factor in factors}) == len(factors)
     assert fingerprint(scaling(2)) != fingerprint(lambda x: x + 2)
+
+
+def test_the_cache_forgets_what_was_used_longest_ago():
+    cache, made = Cache(), []
+    for key in [key for other in range(1, 500) for key in (0, other)]:
+        cache.get(key, partial(made.append, key))
+    assert made == list(range(500)) and 32 < len(list(cache.recent(object))) < 128

@@ -186,3 +186,21 @@ def test_memory_is_read(text, nbytes):
 def test_unreadable_memory_is_refused(text):
     with pytest.raises(JaxsegError, match="as in 4GiB"):
         budget.parse_memory(text)
+
+
+def test_the_plan_holds_every_output_and_takes_the_further_inputs_that_a_model_knows():
+    torch = pytest.importorskip("torch")
+
+    class TwoHeads(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.out, self.aux = torch.nn.Conv2d(3, 2, 1), torch.nn.Conv2d(1, 64, 1)
+
+        def forward(self, x, guide):
+            return {"out": self.out(x), "aux": self.aux(guide)}
+
+    model = jaxseg.from_torch(TwoHeads(), [(3, 16, 24), (1, 16, 24)], output="all")
+    predictor = Predictor(model, jax.devices()[:1])
+    plan = predictor.plan((256, 256, 3))
+    assert plan == predictor.plan((256, 256, 3), (256, 256, 1))
+    assert plan.output_shape == (1, 256, 256, 2) and plan.bytes_per_device >= 256 * 256 * 70 * 4

@@ -2,7 +2,9 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 torch = pytest.importorskip("torch")
 
@@ -13,7 +15,7 @@ from benchmarks.references import Reference, copy_weights
 from jaxseg.engine.plan import Plan
 from jaxseg.training.batch import Batch
 from tests.converters.parallel.helpers import Small
-from tests.helpers import picture
+from tests.helpers import error, picture, small_unet
 from tests.torch_helpers import to_torch
 from tests.training.helpers import gradients, trainer, worst
 
@@ -109,3 +111,51 @@ def test_batch_norm_counts_each_examples_own_pixels():
         worst(gradients(trained), {n: p.grad.numpy() for n, p in module.named_parameters()}) < 1e-8
     )
     np.testing.assert_allclose(trained.tensors()["1.running_var"], module[1].running_var, 1e-8)
+
+
+def with_dropout(rate):
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.Dropout(rate), nn.Conv2d(3, 2, 1)
+    return nn.Sequential(*layers)
+
+
+def test_dropout_lets_no_padding_into_the_norms():
+    module, sizes = with_dropout(0.5), [(11, 14), (16, 9)]
+    examples = [picture((1, *size, 2), seed) for seed, size in enumerate(sizes)]
+    trained = trainer(jaxseg.from_torch(module, (2, 16, 24)), jax.devices()[:2])
+    trained.start()
+    trained.train(padded(examples, (16, 14)))
+    pixels = torch.cat([module[0](to_torch(x)).flatten(2) for x in examples], 2)
+    module[1].train()(pixels[..., None])
+    for name in ("running_mean", "running_var"):
+        assert error(trained.tensors()[f"1.{name}"], getattr(module[1], name)) <= 1e-5
+
+
+class Averaging(torch.nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) / x.shape[2]
+
+
+@pytest.mark.parametrize("cause", ["code that reads its size", "tiles"])
+def test_padding_that_cannot_be_masked_is_refused(cause):
+    if cause == "tiles":
+        trained = trainer(small_unet(2, widths=(8,)), jax.devices()[:1], memory="300KiB")
+    else:
+        trained = trainer(jaxseg.from_torch(Averaging(2, 2, 1), (2, 16, 24)), jax.devices()[:1])
+    examples = [picture((1, *size, 2)) for size in [(90, 110), (80, 100)]]
+    with pytest.raises(jaxseg.JaxsegError, match=r"90x110, 80x100.*--batch-size 1"):
+        trained.step_call(padded(examples, (90, 110)))
+    if cause != "tiles":
+        assert Plan.of(trained.step_call(padded(examples[1:], (90, 110)))).input_shape[1] == 80
+
+
+def test_validation_on_mixed_sizes_leaves_room_for_the_optimiser():
+    def bytes_with(optimizer):
+        trained = trainer(model, jax.devices()[:1], optimizer)
+        batch = padded([picture((1, 11, 14, 2))], (16, 16))
+        return Plan.of(trained.validation_call(batch)).bytes_per_device
+
+    model = small_unet(2, widths=(4,))
+    parameters = sum(array.nbytes for array in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    assert bytes_with(optax.adam(1e-3)) - bytes_with(optax.sgd(1e-3)) >= 2 * parameters

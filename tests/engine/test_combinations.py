@@ -1,0 +1,21 @@
+"""Every feature of the engine holds for every caller, in any combination."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from tests.engine.combinations import Draw, run
+
+SLOW = [pytest.mark.slow, pytest.mark.tiny]
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *range(2),
+        *(pytest.param(seed, marks=SLOW) for seed in range(2, 12)),
+        *(pytest.param(seed, marks=[*SLOW, pytest.mark.exhaustive]) for seed in range(12, 72)),
+    ],
+)
+def test_results_are_pytorchs_and_the_plan_is_what_ran(seed):
+    run(Draw.of(seed))
