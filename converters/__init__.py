@@ -1,4 +1,15 @@
-"""Everything that imports torch. This file does not, so that jaxseg's names work without it."""
+"""Everything that imports torch. This file does not, so that jaxseg's names work without it.
+
+A conversion (`convert.py`) goes through these packages:
+
+- `loading` reads checkpoints, and `families` rebuilds the PyTorch module that they belong to.
+- `capture` turns that module into a stored graph, with the help of `compat`.
+- `checks` compares the result with the module.
+- `isolation` keeps all of this from changing the caller's module or disturbing its threads.
+
+`weights_export` gives the weights back to PyTorch. `parallel` is `SpatialParallel`, which runs a
+live module on the mesh and converts nothing.
+"""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -11,7 +22,13 @@ if TYPE_CHECKING:
 
 
 def require(package: str, purpose: str, install: str) -> None:
-    """Refuse to go on without an optional package."""
+    """Raise a JaxsegError unless an optional package is installed.
+
+    Args:
+        package: Its name, as it is imported.
+        purpose: What needs it. This begins the message.
+        install: What to give to `pip install`.
+    """
     if find_spec(package) is None:
         raise JaxsegError(
             f"{purpose} needs {package}, which is not installed. Run: pip install {install}"

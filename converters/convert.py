@@ -1,4 +1,8 @@
-"""From a source or a module to a Flax model that has been checked against it."""
+"""Converting a file or a live module to a Flax model that has been checked against it.
+
+`convert` serves the command line, and `convert_module` serves `jaxseg.from_torch`. Both go on to
+`_convert`, which runs the module once, picks its output and its recipe, captures it, and compares.
+"""
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +33,16 @@ from jaxseg.sharding.mesh import Layout, devices_of
 
 
 def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple[Any, Check]:
-    """Convert a file or a folder, in memory. Gives the model and its worst check on `layout`."""
+    """Convert a file or a folder, in memory.
+
+    Args:
+        path: A checkpoint, or the folder of a family such as nnU-Net's.
+        options: What the user said about it.
+        layout: The devices to check the result on.
+
+    Returns:
+        The model, and its worst comparison with PyTorch.
+    """
     source = Source(path, options)
     with working(f"Loading {path.name}"):
         family, network = families.load(source)
@@ -56,7 +69,7 @@ def convert_module(
         )
     if isinstance(module, torch.jit.ScriptModule):
         torchscript.check(module, "The TorchScript module")
-    is_several = any(isinstance(each, list | tuple) for each in input_shape)
+    is_several = any(isinstance(item, list | tuple) for item in input_shape)
     shape, *others = input_shape if is_several else [input_shape]
     reference.check_shape(shape)
     if nested.tensors(kwargs):
@@ -94,15 +107,16 @@ def _convert(
     layout: Layout | None,
     signature: Signature = reference.ONE_IMAGE,
 ) -> tuple[Any, Check]:
+    """Convert and check each of a network's modules. Several, such as folds, make an ensemble."""
     # Among several hosts, each converts and checks on its own.
     devices = [d for d in devices_of(layout) if d.process_index == jax.process_index()]
     modules = [reference.unwrap(module) for module in network.modules]
-    given = options.input_shape or network.input_shape
-    shape, found = reference.first_run(modules[0], given, signature)
-    head = _head(found, options.output, rank=len(shape) + 1)
+    known_shape = options.input_shape or network.input_shape
+    shape, example_outputs = reference.first_run(modules[0], known_shape, signature)
+    head = _head(example_outputs, options.output, rank=len(shape) + 1)
     if head.keeps_all and len(modules) > 1:
         raise JaxsegError("Only one fold can keep all its outputs. Convert that fold alone.")
-    recipe = _recipe(network, options, shape, signature, head, head.of(found))
+    recipe = _recipe(network, options, shape, signature, head, head.of(example_outputs))
 
     build = network.build or partial(_capture, signature=signature)
     with working("Capturing the model, and comparing its training with PyTorch's"):
@@ -117,9 +131,7 @@ def _convert(
     stored = network.stored[0] if network.stored else modules[0].state_dict()
     stored = {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
     if not any(v[...].dtype == "float64" for v in named_weights(members[0]).values()):
-        doubles = [name for name, value in stored.items() if value.dtype == torch.float64]
-        if rounded := [name for name in doubles if (stored[name].float() != stored[name]).any()]:
-            notice(f"Rounded from float64 to float32: {abbreviate(rounded)}.")
+        _report_rounding(stored)
 
     model = members[0] if len(members) == 1 else Ensemble(members)
     model.recipe = recipe
@@ -133,11 +145,19 @@ def _convert(
     return model, check
 
 
-def _head(found: Any, output: str | int | None, rank: int) -> Head:
-    """An output that is itself called "all" can be chosen by its index."""
+def _report_rounding(stored: Mapping[str, torch.Tensor]) -> None:
+    """Tell the user of the float64 tensors that float32 cannot hold exactly."""
+    doubles = {name: value for name, value in stored.items() if value.dtype == torch.float64}
+    rounded = [name for name, value in doubles.items() if (value.float() != value).any()]
+    if rounded:
+        notice(f"Rounded from float64 to float32: {abbreviate(rounded)}.")
+
+
+def _head(example_outputs: Any, output: str | int | None, rank: int) -> Head:
+    """The output to keep. One that is itself called "all" can be chosen by its index."""
     keeps_all = output == outputs.ALL
-    name = outputs.choose(found, None if keeps_all else output, rank)
-    tensors = nested.tensors(found)
+    name = outputs.choose(example_outputs, None if keeps_all else output, rank)
+    tensors = nested.tensors(example_outputs)
     if len(tensors) > 1 and output is None:
         notice(
             f"The model returns {outputs.describe(tensors)}. Keeping {name}; choose another, or "
@@ -147,9 +167,8 @@ def _head(found: Any, output: str | int | None, rank: int) -> Head:
 
 
 def _capture(module: Any, input_shape: tuple[int, ...], head: Head, signature: Signature) -> Any:
-    from jaxseg.converters.capture.build_model import (
-        import_module,  # Slow to import, and not always needed.
-    )
+    # This is slow to import, and not always needed.
+    from jaxseg.converters.capture.build_model import import_module
 
     if isinstance(module, torch.jit.ScriptModule):
         module = torchscript.ScriptInterpreter(module)
@@ -164,6 +183,7 @@ def _recipe(
     head: Head,
     values: torch.Tensor,
 ) -> Recipe:
+    """The family's recipe with the user's overrides. `values` is the module's output on a probe."""
     recipe = network.recipe or Recipe()
     if head.keeps_all and head.name:
         recipe = replace(recipe, output=head.name)

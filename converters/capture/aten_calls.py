@@ -1,4 +1,7 @@
-"""A call of one of PyTorch's ATen ops, in the form that a graph's node has."""
+"""A call of one of PyTorch's ATen ops, in the form that a stored graph's node has.
+
+Both capture and `SpatialParallel` use this, so that they name ops and order arguments alike.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,9 +9,9 @@ from typing import Any
 
 from jaxseg.converters import torch_private
 
-# Arguments that say where and how a tensor is stored, which changes no value.
+# These arguments say where and how a tensor is stored, which changes no value.
 STORAGE = ("device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "generator")
-# Where each norm has its running mean, with the variance and then the switch after it.
+# This is the position of each norm's running mean. The variance and the training flag follow it.
 RUNNING = {"batch_norm": 3, "instance_norm": 3}
 
 

@@ -1,6 +1,16 @@
 """Recording what a model tells autograd, which `torch.export` would leave out of the graph.
 
 That is a `Function`'s own backward, hooks on tensors, checkpoints, and writes through `.data`.
+
+A backward pass is recorded by running it during the forward pass, on a stand-in for the gradient.
+For `y = MyFunction.apply(x)`, the graph gets:
+
+    y = <the ops of MyFunction.forward>
+    g = cotangent(y)
+    dx = <the ops of MyFunction.backward, on g>
+    y = with_gradient(y, g, [x], [dx])
+
+The interpreter later runs the nodes that depend on `g` in the backward pass alone.
 """
 
 import operator
@@ -22,10 +32,13 @@ from jaxseg.converters.capture import custom_ops
 from jaxseg.converters.isolation.threads import replaced_here
 from jaxseg.converters.torch_private import tree_leaves, tree_map
 
+# These match the names of functions that draw random numbers, and that may write to a buffer.
 _RANDOM = re.compile(r"dropout|^rand|bernoulli|^normal|^uniform|rrelu|multinomial")
 _UPDATING = re.compile(r"batch_norm|instance_norm|[^_]_$|^__i\w+__$|^__set")
 # A backward pass that calls one of these is not a formula that a graph can hold.
-_LEAVING = re.compile(r"item|tolist|numpy|grad|backward|__(bool|float|int|format|repr|array)__")
+_NOT_RECORDABLE = re.compile(
+    r"item|tolist|numpy|grad|backward|__(bool|float|int|format|repr|array)__"
+)
 
 
 class _NotAFormula(Exception):
@@ -37,8 +50,14 @@ class _Unknown:
 
 
 @dataclass
-class _Repeated:
-    """A call that the backward pass repeats, and so updates its buffers twice."""
+class _Checkpoint:
+    """A checkpointed call, which the backward pass repeats, so that it updates its buffers twice.
+
+    Attributes:
+        repeat: Makes the call again.
+        drawn: The results of its random ops, in order.
+        may_update: Whether it called an op that may write to a buffer.
+    """
 
     repeat: Callable[[], Any]
     drawn: list[Any] = field(default_factory=list)
@@ -61,12 +80,12 @@ class _SavedForBackward(SimpleNamespace):
     saved_variables = saved_tensors
 
     def mark_dirty(self, *_: Any) -> None:
-        """Needs no record: the graph has the write."""
+        """Do nothing, because the graph has the write already."""
 
     mark_non_differentiable = set_materialize_grads = save_for_forward = mark_dirty
 
 
-class Following(TorchFunctionMode):
+class AutogradRecorder(TorchFunctionMode):
     """Runs a module's forward pass under export, and leaves its gradients' code in the graph.
 
     Attributes:
@@ -78,51 +97,59 @@ class Following(TorchFunctionMode):
         self.module = module
         self.unfollowed = [
             f"the backward hook at {source_lines.of_function(hook)}"
-            for part in module.modules()
-            for hook in torch_private.backward_hooks(part)["legacy"]
+            for submodule in module.modules()
+            for hook in torch_private.backward_hooks(submodule)["legacy"]
         ]
         self._hooks = {n: torch_private.gradient_hooks(p) for n, p in module.named_parameters()}
-        # By a tensor's id: the tensor, to keep the id its own, and what now stands for it.
+        # For each tensor's id, this has the tensor itself, so that the id is not reused, and the
+        # tensor that now stands for it, such as the same value with a hook's gradient attached.
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._read: set[int] = set()
         self._data_aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._checkpoints: list[_Repeated] = []
-        self._open_checkpoints: list[_Repeated] = []
+        self._checkpoints: list[_Checkpoint] = []
+        self._open_checkpoints: list[_Checkpoint] = []
         self._repeating: Iterator[Any] | None = None
         self._in_backward = False
         self._grad_enabled = True
 
     def run(self, call: Callable[[], Any]) -> Any:
-        """The outputs of a call of the module."""
-        before = list(_state(self.module))
+        """Call the module with its Functions, hooks and checkpoints intercepted."""
+        before = list(_state_tensors(self.module))
         with ExitStack() as undo:
-            for function in _functions(torch.autograd.Function):
+            for function in _function_classes(torch.autograd.Function):
                 is_checkpoint = issubclass(function, CheckpointFunction)
-                follow = self._reentrant_checkpoint if is_checkpoint else self._function
-                forward = partial(self._as_outside, partial(follow, function, function.forward))
+                follow = self._reentrant_checkpoint if is_checkpoint else self._record_function
+                forward = partial(
+                    self._with_callers_grad_mode, partial(follow, function, function.forward)
+                )
                 undo.enter_context(replaced_here(function, "forward", forward))
             undo.enter_context(torch_private.plain_checkpoints(self._checkpoint))
-            for part in self.module.modules():
-                self._follow_backward_hooks(part, undo)
+            for submodule in self.module.modules():
+                self._follow_backward_hooks(submodule, undo)
             undo.enter_context(self)
             for name, parameter in self.module.named_parameters():
                 for hook in reversed(self._hooks.get(name, ())):
-                    self._hook(parameter, hook)
+                    self._record_hook(parameter, hook)
             outputs = call()
             self._repeat_checkpoints()
             self._keep_assigned(before)
-        found = {name: self.current(y) for name, y in nested.tensors(outputs).items()}
-        return nested.filled(nested.emptied(outputs), found)
+        tensors = {name: self.current(y) for name, y in nested.tensors(outputs).items()}
+        return nested.filled(nested.emptied(outputs), tensors)
 
-    def _follow_backward_hooks(self, part: torch.nn.Module, undo: ExitStack) -> None:
-        """As hooks on the part's input and output, where it has just one of each."""
-        hooks = torch_private.backward_hooks(part)
+    def _follow_backward_hooks(self, submodule: torch.nn.Module, undo: ExitStack) -> None:
+        """Record a submodule's backward hooks, as hooks on its input and its output.
+
+        That works only where it has just one of each.
+        """
+        hooks = torch_private.backward_hooks(submodule)
 
         def hooked(x: Any, side: str, *rest: Any) -> Any:
             for hook in reversed(hooks[side]):
                 what = f"the backward hook at {source_lines.of_function(hook)}"
-                if _is_real(x):
-                    x = self._with_backward(x, [x], partial(_of_module, hook, part, rest), what)
+                if _is_float_tensor(x):
+                    x = self._with_backward(
+                        x, [x], partial(_call_module_hook, hook, submodule, rest), what
+                    )
                 else:
                     self.unfollowed.append(what)
             return x
@@ -133,9 +160,11 @@ class Following(TorchFunctionMode):
             return (x,) if len(args) == 1 else args
 
         if hooks["input"]:
-            undo.enter_context(part.register_forward_pre_hook(before))
+            undo.enter_context(submodule.register_forward_pre_hook(before))
         if hooks["output"]:
-            undo.enter_context(part.register_forward_hook(lambda _, __, y: hooked(y, "output")))
+            undo.enter_context(
+                submodule.register_forward_hook(lambda _, __, y: hooked(y, "output"))
+            )
 
     def _keep_assigned(self, before: Sequence[tuple[dict[str, Any], str, torch.Tensor]]) -> None:
         """Turn `self.mean = 0.9 * self.mean + ...` into a write to the tensor that was there."""
@@ -146,12 +175,12 @@ class Following(TorchFunctionMode):
             if new is old or not isinstance(new, torch.Tensor) or new.dim() != old.dim():
                 continue
             is_alike = all(map(statically_known_true, map(operator.eq, new.shape, old.shape)))
-            # A plain tensor that was never read is only a note, such as a layer's last output.
+            # A plain tensor that was never read holds no state. It may be a layer's last output.
             if is_alike and id(old) in read:
                 old.detach().copy_(new.detach())
 
     def current(self, value: Any) -> Any:
-        """What stands for a tensor now."""
+        """The tensor that now stands for `value`, or else `value` itself."""
         while id(value) in self._replaced:
             value = self._replaced[id(value)][1]
         return value
@@ -162,7 +191,7 @@ class Following(TorchFunctionMode):
         self._read.update(map(id, tree_leaves((args, kwargs))))
         if self._replaced:
             args, kwargs = tree_map(self.current, (args, kwargs))
-        if self._in_backward and _LEAVING.fullmatch(name):
+        if self._in_backward and _NOT_RECORDABLE.fullmatch(name):
             raise _NotAFormula
         if func is torch_private.SET_GRAD_ENABLED:
             self._grad_enabled = args[0]
@@ -173,7 +202,7 @@ class Following(TorchFunctionMode):
             return self._set_data(*args)
         if func is torch.Tensor.register_hook:
             with self:
-                self._hook(*args)
+                self._record_hook(*args)
             return SimpleNamespace(remove=lambda: None)
         is_random = bool(_RANDOM.search(name))
         # A repeated checkpoint draws the same random numbers as the first time.
@@ -191,7 +220,9 @@ class Following(TorchFunctionMode):
                 self._replaced[id(alias)] = alias, alias.clone()
         tensor.detach().copy_(self.current(value).detach())
 
-    def _as_outside(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _with_callers_grad_mode(
+        self, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """Run a Function's `forward` with autograd as its caller had it, and not switched off."""
         torch_private.set_grad_enabled_unseen(self._grad_enabled)
         try:
@@ -199,31 +230,35 @@ class Following(TorchFunctionMode):
         finally:
             torch_private.set_grad_enabled_unseen(False)
 
-    def _function(self, function: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        is_split = torch_private.has_setup_context(function)
-        inputs = args if is_split else args[1:]
-        context = _SavedForBackward(needs_input_grad=tuple(map(_is_real, inputs)))
-        outputs = forward(*inputs, **kwargs) if is_split else forward(context, *inputs, **kwargs)
-        if is_split:
+    def _record_function(self, function: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run a custom `Function`'s `forward`, and record its `backward`."""
+        has_setup_context = torch_private.has_setup_context(function)
+        inputs = args if has_setup_context else args[1:]
+        context = _SavedForBackward(needs_input_grad=tuple(map(_is_float_tensor, inputs)))
+        outputs = (
+            forward(*inputs, **kwargs) if has_setup_context else forward(context, *inputs, **kwargs)
+        )
+        if has_setup_context:
             function.setup_context(context, inputs, outputs)
-        listed = outputs if isinstance(outputs, tuple) else (outputs,)
-        real = [output for output in listed if _is_real(output)]
-        if self._in_backward or not self._grad_enabled or not real:
+        output_tuple = outputs if isinstance(outputs, tuple) else (outputs,)
+        floats = [output for output in output_tuple if _is_float_tensor(output)]
+        if self._in_backward or not self._grad_enabled or not floats:
             return outputs
 
         def backward(cotangent: torch.Tensor) -> Any:
-            if len(real) > 1:
+            if len(floats) > 1:
                 raise _NotAFormula
             return function.backward(
-                context, *(cotangent if y is real[0] else None for y in listed)
+                context, *(cotangent if y is floats[0] else None for y in output_tuple)
             )
 
         what = f"{function.__name__}.backward at {source_lines.of_function(function.backward)}"
-        result = self._with_backward(real[0], inputs, backward, what)
-        listed = tuple(result if output is real[0] else output for output in listed)
-        return listed if isinstance(outputs, tuple) else listed[0]
+        result = self._with_backward(floats[0], inputs, backward, what)
+        output_tuple = tuple(result if output is floats[0] else output for output in output_tuple)
+        return output_tuple if isinstance(outputs, tuple) else output_tuple[0]
 
-    def _hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+    def _record_hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+        """Record a hook on a tensor. Later uses of the tensor then get the hooked value."""
         tensor = self.current(tensor)
         what = f"the hook at {source_lines.of_function(hook)}"
         result = self._with_backward(tensor, [tensor], hook, what)
@@ -233,7 +268,10 @@ class Following(TorchFunctionMode):
     def _with_backward(
         self, y: torch.Tensor, inputs: Sequence[Any], backward: Callable[..., Any], what: str
     ) -> torch.Tensor:
-        """`y` with the gradients that `backward` gives, or as it is if they cannot be recorded."""
+        """`y` with the gradients that `backward` gives, or as it is if they cannot be recorded.
+
+        `what` names the backward pass and its line, for the message in that case.
+        """
         cotangent = custom_ops.cotangent(y)
         self._in_backward = True
         try:
@@ -247,15 +285,16 @@ class Following(TorchFunctionMode):
         if gradients is None and inputs[0] is y:
             return y
         gradients = gradients if isinstance(gradients, tuple | list) else [gradients]
-        pairs = [(x, g) for x, g in zip(inputs, gradients, strict=False) if _is_real(x)]
+        pairs = [(x, g) for x, g in zip(inputs, gradients, strict=False) if _is_float_tensor(x)]
         pairs = [(x, g.sum_to_size(x.shape)) for x, g in pairs if g is not None]
         sources = [x for x, _ in pairs]
-        slopes = [g for _, g in pairs]
-        return custom_ops.with_gradient(y, cotangent, sources, slopes)
+        input_gradients = [g for _, g in pairs]
+        return custom_ops.with_gradient(y, cotangent, sources, input_gradients)
 
     def _reentrant_checkpoint(
         self, kind: Any, forward: Any, context: Any, function: Any, keep_random: bool, *args: Any
     ) -> Any:
+        """Stand in for `CheckpointFunction.forward`, and run the function with autograd on."""
         # PyTorch gives such a block no gradient at all, unless one of its inputs needs one.
         if not any(torch.is_tensor(arg) and arg.requires_grad for arg in args):
             return tree_map(lambda y: y.detach() if torch.is_tensor(y) else y, function(*args))
@@ -264,7 +303,8 @@ class Following(TorchFunctionMode):
 
     @contextmanager
     def _checkpoint(self, repeat: Callable[[], Any]) -> Iterator[None]:
-        checkpoint = _Repeated(repeat)
+        """Watch a checkpointed call, and note it if repeating it could change a buffer."""
+        checkpoint = _Checkpoint(repeat)
         self._open_checkpoints.append(checkpoint)
         try:
             yield
@@ -275,7 +315,10 @@ class Following(TorchFunctionMode):
             self._checkpoints.append(checkpoint)
 
     def _repeat_checkpoints(self) -> None:
-        """As the backward pass does, last first. Only their writes will be kept in the graph."""
+        """Repeat the checkpointed calls, the last first, as the backward pass does.
+
+        Only their writes will stay in the graph.
+        """
         pending = [c for c in self._checkpoints if next(self.module.buffers(), None) is not None]
         for checkpoint in reversed(pending):
             self._repeating = iter(checkpoint.drawn)
@@ -283,30 +326,32 @@ class Following(TorchFunctionMode):
         self._repeating = None
 
 
-def _of_module(hook: Any, part: torch.nn.Module, rest: Any, cotangent: torch.Tensor) -> Any:
-    return hook(part, (cotangent,), *rest)
+def _call_module_hook(
+    hook: Any, submodule: torch.nn.Module, rest: Any, cotangent: torch.Tensor
+) -> Any:
+    return hook(submodule, (cotangent,), *rest)
 
 
-def _state(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+def _state_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
     """Each buffer and plain tensor, with its name and the dict that holds it."""
-    for part in module.modules():
-        for table in (torch_private.buffer_table(part), vars(part)):
+    for submodule in module.modules():
+        for table in (torch_private.buffer_table(submodule), vars(submodule)):
             for name, value in table.items():
                 if isinstance(value, torch.Tensor) and value.is_leaf and not value.requires_grad:
                     yield table, name, value
 
 
-def _is_real(value: Any) -> bool:
+def _is_float_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def _functions(base: Any) -> list[Any]:
+def _function_classes(base: Any) -> list[Any]:
     """The Functions that models define, and the one behind a reentrant checkpoint."""
-    found: dict[Any, None] = {}
+    classes: dict[Any, None] = {}
     for function in base.__subclasses__():
         is_pytorchs = function.__module__.partition(".")[0] == "torch"
         if function is CheckpointFunction or not is_pytorchs:
-            found[function] = None
-        found |= dict.fromkeys(_functions(function))
-    # Subclasses first, so that each is given its parent's `forward` as it was.
-    return sorted(found, key=lambda function: -len(function.__mro__))
+            classes[function] = None
+        classes |= dict.fromkeys(_function_classes(function))
+    # Subclasses come first, so that each is given its parent's `forward` before that is replaced.
+    return sorted(classes, key=lambda function: -len(function.__mro__))

@@ -1,16 +1,22 @@
-"""Finding every way through a module's code that the input's size decides."""
+"""Finding every way through a module's code that the input's size decides.
+
+One capture holds only where its guards do. The search takes a list of trial sizes, drops those that
+the captures so far account for, and captures again at the most ordinary one that is left. It ends
+when none is left, or at the limits below. A size is `(batch, *spatial)`.
+"""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg._utils.formatting import format_shape
 from jaxseg.aten import guards
 from jaxseg.converters.capture import merge_branches, trial_sizes
+from jaxseg.converters.capture.conditions import Condition, Kind, to_path
 from jaxseg.converters.capture.export import Capture, Subject, capture_at
-from jaxseg.converters.capture.guards import Condition, Kind, to_path
 from jaxseg.converters.checks import failures
 
 # The search is bounded by counts and never by time, so that every machine stores the same graphs.
@@ -24,21 +30,30 @@ _MOST_TO_TRAIN = 2**19
 
 
 def explore(subject: Subject, first: Capture) -> list[Capture]:
-    """Capture at one size after another that no capture so far accounts for."""
+    """Capture at one size after another that no capture so far accounts for.
+
+    Args:
+        subject: The module, in one mode.
+        first: Its capture at the size that the user gave.
+
+    Returns:
+        All the captures, beginning with the first. Those that failed are among them.
+    """
     captures: list[Capture] = []
     capture = first
     tried = {first.size}
     while True:
         if captures and capture.translation and _differs(subject, capture):
-            wrong = (
+            reason = (
                 f"the graph that jaxseg captured at {format_shape(capture.size[1:])} "
                 "differs from PyTorch"
             )
-            capture = Capture(capture.size, capture.conditions, capture.recorder, limit=wrong)
-        captures += merge_branches.widened(subject, capture, partial(_accounted, captures))
+            capture = Capture(capture.size, capture.conditions, capture.recorder, limit=reason)
+        captures += merge_branches.merge(subject, capture, partial(_accounted, captures))
         if _is_spent(captures, exports=len(tried)):
             return captures
-        size = next((s for s in _unaccounted(captures, 1 + len(tried)) if s not in tried), None)
+        candidates = _unaccounted(captures, count=1 + len(tried))
+        size = next((candidate for candidate in candidates if candidate not in tried), None)
         if size is None:
             return captures
         capture = capture_at(subject, size)
@@ -46,10 +61,12 @@ def explore(subject: Subject, first: Capture) -> list[Capture]:
 
 
 def _is_spent(captures: Sequence[Capture], exports: int) -> bool:
+    """Whether the search has reached one of its limits."""
     translations = [capture.translation for capture in captures if capture.translation]
     # An export that failed has no graph, and is counted as one as large as the first.
     failed = len(captures) - len(translations)
-    ops = sum(len(each.graph["nodes"]) for each in [*translations, *translations[:1] * failed])
+    counted = [*translations, *translations[:1] * failed]
+    ops = sum(len(translation.graph["nodes"]) for translation in counted)
     return len(_graphs(captures)) >= MOST_GRAPHS or exports >= MOST_EXPORTS or ops >= MOST_OPS
 
 
@@ -63,9 +80,8 @@ def limit(captures: Sequence[Capture]) -> str | None:
         if capture.limit:
             return capture.limit
         if capture.error is not None and not capture.is_rejected:
-            return (
-                f"capture failed at {format_shape(capture.size[1:])}{failures.place(capture.error)}"
-            )
+            size = format_shape(capture.size[1:])
+            return f"capture failed at {size}{failures.describe_error(capture.error)}"
     if fixed_number(captures) is not None:
         return None
     return (
@@ -81,7 +97,10 @@ def fixed_number(captures: Sequence[Capture]) -> Condition | None:
 
 
 def _differs(subject: Subject, capture: Capture) -> bool:
-    """Train mode has a check of its own, which can say why."""
+    """Whether a graph gives another answer than the module, at a small size.
+
+    Only eval mode is compared here. Train mode has a check of its own, which can say why.
+    """
     assert capture.translation is not None
     size = smallest_size(capture)
     can_run = trial_sizes.positions(size) <= trial_sizes.MOST_TO_RUN
@@ -103,10 +122,11 @@ def step_size(capture: Capture) -> tuple[int, ...]:
     return single if is_large and guards.hold(capture.guards, single)[0] else size
 
 
-def _accounted(captures: Sequence[Capture], rows: Any) -> np.ndarray:
-    """Whether each size has a capture, or breaks a condition beyond which none is to be had."""
+def _accounted(captures: Sequence[Capture], rows: ArrayLike) -> np.ndarray:
+    """Whether each size has a capture, or breaks a condition beyond which none can be made."""
     accounted = np.zeros(len(np.atleast_2d(rows)), bool)
     for capture in captures:
+        # The last entry is for the sizes at which every condition holds.
         is_end = np.array([*(c.kind != Kind.BRANCH for c in capture.conditions), True])
         accounted |= is_end[guards.first_failing(capture.guards, rows)]
     return accounted
@@ -135,7 +155,7 @@ def uncaptured(captures: Sequence[Capture]) -> tuple[int, ...] | None:
     return tuple(trial_sizes.ordered(rows, captures[0].size)[0].tolist()) if len(rows) else None
 
 
-def _graphs(captures: Sequence[Capture]) -> list[Any]:
+def _graphs(captures: Sequence[Capture]) -> list[dict[str, Any]]:
     """The distinct graphs, in the order in which they were found."""
     graphs = []
     for capture in captures:

@@ -1,4 +1,8 @@
-"""Any PyTorch module as an `Imported` model: its graphs, its guards and its tensors."""
+"""Building an `Imported` model from any PyTorch module: its graphs, its guards and its tensors.
+
+This is capture's entry point. It captures every code path in eval mode and again in train mode,
+compares training steps with PyTorch's, and tells the user of any sizes that were left out.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,13 +15,12 @@ import torch
 from jaxseg._utils.formatting import abbreviate, format_shape
 from jaxseg.aten.schema import VERSION, StoredGraph, StoredModel, TrainingRecord
 from jaxseg.converters.capture import branches, train_output, trial_sizes
+from jaxseg.converters.capture.conditions import Kind
 from jaxseg.converters.capture.export import Capture, Subject, first_capture
-from jaxseg.converters.capture.guards import Kind
 from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.capture.tensor_table import TensorTable, float_type
-from jaxseg.converters.checks import failures, reference
-from jaxseg.converters.checks import training as train_check
+from jaxseg.converters.checks import failures, reference, training
 from jaxseg.converters.isolation.randomness import converting
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.imported import Imported
@@ -32,7 +35,14 @@ def import_module(
     head: Head = Head(),  # noqa: B008  It is frozen.
     signature: Signature = reference.ONE_IMAGE,
 ) -> Imported:
-    """Capture a module in both modes. `input_shape` is `(channels, *spatial)`."""
+    """Capture a module in both modes.
+
+    Args:
+        module: The module, which is left as it was.
+        input_shape: `(channels, *spatial)` of an input that it accepts.
+        head: Which of its outputs to keep.
+        signature: How it is called.
+    """
     channels, *spatial = input_shape
     tensors = TensorTable.of(module, module.state_dict())
     dtype = float_type(module.parameters())
@@ -40,20 +50,21 @@ def import_module(
 
     first = first_capture(subject, spatial)
     captures = branches.explore(subject, first)
-    narrowing = _narrowing(captures)
-    _tell_of_sizes(narrowing)
-    training, record = _train_mode(subject, captures, narrowing)
+    limitation = _size_limitation(captures)
+    _report_limitation(limitation)
+    train_json, record = _train_mode(subject, captures, limitation)
     if record.refusal:
         notice(f"The model predicts as in PyTorch, but cannot be trained. {record.refusal}")
-    evaluating = branches.to_json(captures)
+    eval_json = branches.to_json(captures)
+    example_outputs = subject.run(subject.example(branches.step_size(first)))
     return build(
         subject.tensors,
         traced=[first.size[0], *input_shape],
         inputs=[other.to_json() for other in signature.others],
-        **head.channels(subject.run(subject.example(branches.step_size(first)))),
+        **head.channels(example_outputs),
         separable=_is_separable(subject, captures),
-        eval=evaluating,
-        train=None if training == evaluating else training,
+        eval=eval_json,
+        train=None if train_json == eval_json else train_json,
         training=asdict(record),
     )
 
@@ -61,14 +72,14 @@ def import_module(
 def build(tensors: TensorTable, **fields: Any) -> Imported:
     """The model with these fields of graph.json."""
     data = {"version": VERSION, "tensors": tensors.to_json(), "aliases": tensors.aliases, **fields}
-    # Through text, so that the model is the same now as after it is saved and loaded.
+    # The data goes through text, so that the model is the same now as once it is saved and loaded.
     model = Imported(StoredModel(json.loads(json.dumps(data))))
     for key, array in tensors.arrays.items():
         model.tensors_by_name[key].set_value(jax.device_put(array))
     return model
 
 
-def _narrowing(captures: Sequence[Capture]) -> str | None:
+def _size_limitation(captures: Sequence[Capture]) -> str | None:
     """Which sizes will be refused though PyTorch may take them, and why."""
     traced = format_shape(captures[0].size[1:])
     limit = branches.limit(captures)
@@ -87,10 +98,10 @@ def _narrowing(captures: Sequence[Capture]) -> str | None:
     return f"Some sizes, such as {format_shape(size[1:])}, were not captured, because {limit}."
 
 
-def _tell_of_sizes(narrowing: str | None, prefix: str = "") -> None:
-    if narrowing:
+def _report_limitation(limitation: str | None, prefix: str = "") -> None:
+    if limitation:
         notice(
-            f"{prefix}{narrowing} Other sizes will be refused. --input-shape (in Python, "
+            f"{prefix}{limitation} Other sizes will be refused. --input-shape (in Python, "
             "input_shape) chooses one that is sure to work."
         )
 
@@ -102,7 +113,8 @@ def _is_separable(subject: Subject, captures: Sequence[Capture]) -> bool:
     spatial = branches.smallest_size(captures[0])[1:]
     x = subject.example((6, *spatial))
     try:
-        whole, part = (subject.head.of(subject.run(y)) for y in (x, x[-2:]))
+        whole = subject.head.of(subject.run(x))
+        part = subject.head.of(subject.run(x[-2:]))
     except Exception as error:  # The model's own code may raise anything.
         failures.stop_if_out_of_memory(error)
         return False
@@ -110,28 +122,30 @@ def _is_separable(subject: Subject, captures: Sequence[Capture]) -> bool:
 
 
 def _train_mode(
-    subject: Subject, evaluating: Sequence[Capture], told: str | None
+    subject: Subject, eval_captures: Sequence[Capture], reported: str | None
 ) -> tuple[Json, TrainingRecord]:
     """The graphs to train with, and how their steps compare with the module's.
 
-    `told` is what the user has heard of eval mode's sizes, which is not said again.
+    `reported` is the limitation of eval mode's sizes, which the user is not told of twice.
     """
     try:
-        x = subject.example(branches.step_size(evaluating[0]))
+        x = subject.example(branches.step_size(eval_captures[0]))
         head, activated = train_output.find(subject, x)
     except Exception as error:  # The model's own code may raise anything.
-        return branches.to_json(evaluating), TrainingRecord(_failing(train_check.failure(error)))
+        return branches.to_json(eval_captures), TrainingRecord(
+            _fails_in_pytorch(training.failure(error))
+        )
     subject = replace(subject, head=head, train=True)
-    captures = evaluating
+    captures = eval_captures
     not_captured = None
     try:
-        captures = branches.explore(subject, first_capture(subject, evaluating[0].size[1:]))
+        captures = branches.explore(subject, first_capture(subject, eval_captures[0].size[1:]))
     except JaxsegError as error:  # The eval-mode graph may still do the same.
         failures.stop_if_out_of_memory(error)
         not_captured = f"Its train mode differs from its eval mode, and was not captured. {error}"
 
     mode = branches.to_json(captures)
-    verdicts: list[train_check.Verdict] = []
+    verdicts: list[training.Verdict] = []
     for data in mode["graphs"]:
         capture = next(c for c in captures if c.translation and c.translation.graph is data)
         verdict = _compare(subject, capture, is_first=not verdicts)
@@ -141,13 +155,14 @@ def _train_mode(
                 not_captured if is_explained else _refusal(verdict, capture)
             )
         verdicts.append(verdict)
-    if (narrowing := _narrowing(captures)) != told:
-        _tell_of_sizes(narrowing, prefix="For training: ")
+    if (limitation := _size_limitation(captures)) != reported:
+        _report_limitation(limitation, prefix="For training: ")
     unreached = tuple(verdict.unreached for verdict in verdicts)
     return mode, TrainingRecord(None, verdicts[0].frozen, unreached, activated)
 
 
-def _compare(subject: Subject, capture: Capture, is_first: bool) -> train_check.Verdict:
+def _compare(subject: Subject, capture: Capture, is_first: bool) -> training.Verdict:
+    """Compare training steps on a capture's graph. Only the first is compared however large."""
     assert capture.translation is not None
     size = branches.step_size(capture)
     if trial_sizes.positions(size) > trial_sizes.MOST_TO_RUN // 2 and not is_first:
@@ -155,24 +170,22 @@ def _compare(subject: Subject, capture: Capture, is_first: bool) -> train_check.
             f"Training at sizes such as {format_shape(size[1:])} is too large to compare with "
             "PyTorch."
         )
-        return train_check.Verdict()
+        return training.Verdict()
     graph = StoredGraph.from_json(capture.translation.graph, subject.tensors.arrays)
-    return train_check.compare(subject, graph, size)
+    return training.compare(subject, graph, size)
 
 
-def _refusal(verdict: train_check.Verdict, capture: Capture) -> str:
+def _refusal(verdict: training.Verdict, capture: Capture) -> str:
+    """The message that says why the model cannot be trained."""
     if verdict.is_our_fault:
-        return f"{verdict.difference}. {failures.ours()}"
+        return f"{verdict.difference}. {failures.ask_for_report()}"
     if verdict.has_failed:
-        return _failing(str(verdict.difference))
-    lacks = (
-        f" It lacks {abbreviate(dict.fromkeys(capture.unfollowed))}." if capture.unfollowed else ""
-    )
-    return (
-        f"Compared with PyTorch, {verdict.difference}.{lacks} Rewrite that with plain tensor ops "
-        "and convert the model again, or train it in PyTorch."
-    )
+        return _fails_in_pytorch(str(verdict.difference))
+    message = f"Compared with PyTorch, {verdict.difference}."
+    if capture.unfollowed:
+        message += f" The converted model lacks {abbreviate(dict.fromkeys(capture.unfollowed))}."
+    return f"{message} {verdict.remedy}, and convert the model again."
 
 
-def _failing(failure: str) -> str:
+def _fails_in_pytorch(failure: str) -> str:
     return f"In PyTorch, on the CPU, {failure}. Fix that, and convert the model again."

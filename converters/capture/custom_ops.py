@@ -1,7 +1,11 @@
-"""Ops of jaxseg's own that mark places in an exported graph. They never run on real tensors."""
+"""PyTorch ops of jaxseg's own, which mark places in an exported graph.
+
+Export records each as one node, and `to_json` turns that into the stored graph's form. They never
+run on real tensors, so their implementations only make a result of the right shape.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +15,8 @@ from jaxseg.converters.torch_private import SYMBOLIC, tree_map
 _LIBRARY = torch.library.Library("jaxseg", "FRAGMENT")
 
 
-def _define(signature: str, shaped_like: Any) -> Any:
+def _define(signature: str, shaped_like: Callable[..., torch.Tensor]) -> Any:
+    """Register an op, with a function that gives a tensor of its result's shape and type."""
     name = _LIBRARY.define(signature)
     _LIBRARY.impl(name, shaped_like, "CompositeImplicitAutograd")
     return getattr(torch.ops.jaxseg, name).default
@@ -27,32 +32,41 @@ def _needs_gradient(xs: Sequence[torch.Tensor]) -> bool:
     )
 
 
-# The gradient that will arrive at `y`.
+# This stands for the gradient of `y` in the backward pass.
 cotangent = _define("cotangent(Tensor y) -> Tensor", lambda y: torch.empty_like(y))
-# `y`, whose gradient goes to `inputs` as `gradients`, which were computed from `cotangent`.
+# This is `y`, whose gradient goes to `inputs` as `gradients`, which are computed from `cotangent`.
 with_gradient = _define(
     "with_gradient(Tensor y, Tensor cotangent, Tensor[] inputs, Tensor[] gradients) -> Tensor",
     lambda y, *_: _needing_gradient(y),
 )
-# An input of the model, as `number` counts them. Export itself is given only the image `x`, so that
-# every size is in terms of that one's.
+# This is the model's input of that `number`. Export itself is given only the image `x`, so that
+# every size is in terms of the image's.
 model_input = _define(
     "model_input(Tensor x, int number, SymInt[] shape, ScalarType dtype) -> Tensor",
     lambda x, number, shape, dtype: x.new_empty(shape, dtype=dtype),
 )
-# An op, given as JSON, in which export would fix the symbolic `numbers` or be lost in them.
-open_call = _define(
-    "open_call(Tensor[] xs, str call, Scalar[] numbers, SymInt[] shape) -> Tensor",
+# This stands for any op, given as JSON. It hides the op from export, which would fix the symbolic
+# `numbers` to plain ones, or take too long to reason about them.
+opaque_call = _define(
+    "opaque_call(Tensor[] xs, str call, Scalar[] numbers, SymInt[] shape) -> Tensor",
     lambda xs, call, numbers, shape: (
         xs[0].new_empty(shape).requires_grad_(_needs_gradient(xs)).clone()
     ),
 )
 
 
-def call_with_open_sizes(
+def record_opaque_call(
     op: str, x: torch.Tensor, args: list[Any], shape: Sequence[Any], **kwargs: Any
 ) -> torch.Tensor:
-    """Record `op(*args, **kwargs)`, whose result has `shape` and the type of `x`."""
+    """Record `op(*args, **kwargs)` without export looking inside, so its sizes stay symbolic.
+
+    Args:
+        op: The op's name in the stored graph.
+        x: A tensor of the result's type.
+        args: The op's arguments, which may hold tensors and symbolic numbers.
+        shape: The result's shape.
+        **kwargs: Its keyword arguments, which must be plain JSON.
+    """
     numbers: list[Any] = []
     xs = [x]
 
@@ -68,11 +82,11 @@ def call_with_open_sizes(
         return value
 
     call = json.dumps({"op": op, "args": tree_map(encode, args), "kwargs": kwargs})
-    return open_call(xs, call, numbers, list(shape))
+    return opaque_call(xs, call, numbers, list(shape))
 
 
-def opened(xs: Any, call: str, numbers: Sequence[Any], shape: Any) -> dict[str, Any]:
-    """The `op`, `args` and `kwargs` of a recorded `open_call`."""
+def decode_opaque_call(xs: Any, call: str, numbers: Sequence[Any], shape: Any) -> dict[str, Any]:
+    """The `op`, `args` and `kwargs` of a recorded `opaque_call`."""
 
     def decode(entry: dict[str, Any]) -> Any:
         if "x" in entry:

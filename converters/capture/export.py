@@ -1,4 +1,8 @@
-"""Capturing one way through a module's code, with `torch.export`, at one size."""
+"""Capturing one way through a module's code, with `torch.export`, at one size.
+
+The batch and the spatial sizes are symbolic during the export. Whatever the code asks about them is
+recorded as a condition, and the graph holds at every size that meets those conditions.
+"""
 
 import traceback
 from collections.abc import Sequence
@@ -11,10 +15,9 @@ from torch.export import Dim, ExportedProgram
 
 from jaxseg.aten.schema import StoredGraph
 from jaxseg.converters import nested, source_lines, torch_private
-from jaxseg.converters.capture import custom_ops, symbolic_sizes, trial_sizes
-from jaxseg.converters.capture import guards as conditions
-from jaxseg.converters.capture.autograd import Following
-from jaxseg.converters.capture.guards import Condition, Recorder
+from jaxseg.converters.capture import conditions, custom_ops, symbolic_sizes, trial_sizes
+from jaxseg.converters.capture.autograd import AutogradRecorder
+from jaxseg.converters.capture.conditions import Condition, Recorder
 from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.capture.tensor_table import PREFIX, TensorTable
@@ -32,10 +35,18 @@ from jaxseg.errors import JaxsegError
 
 @dataclass(frozen=True)
 class Subject:
-    """A module in one mode, with the output to keep.
+    """What is being captured: a module in one mode, and how to call it.
 
     Attributes:
-        opened: The globals in which `int` and its like must be replaced. Capture adds to it.
+        module: The module. Only copies of it are run.
+        tensors: The tensors that the converted model will store.
+        channels: The image's channels.
+        dtype: The float type to capture in.
+        head: The output to keep.
+        train: Whether it is in train mode.
+        signature: How it is called.
+        patched_globals: The globals in which `int` and its like must be replaced, so that sizes
+            stay symbolic. Capture adds to this list.
     """
 
     module: torch.nn.Module
@@ -45,9 +56,10 @@ class Subject:
     head: Head
     train: bool = False
     signature: Signature = reference.ONE_IMAGE
-    opened: list[dict[str, Any]] = field(default_factory=list)
+    patched_globals: list[dict[str, Any]] = field(default_factory=list)
 
     def example(self, size: Sequence[int]) -> torch.Tensor:
+        """An input of this `(batch, *spatial)`."""
         return reference.probes(self.channels, size).to(self.dtype)
 
     def run(self, x: torch.Tensor, gain: float = 1) -> Any:
@@ -84,10 +96,12 @@ class Subject:
 
 @dataclass(frozen=True)
 class Capture:
-    """What one export found. It holds wherever its conditions do.
+    """The result of one export. It holds wherever its conditions do.
 
     Attributes:
         size: The input that it was made with, as `(batch, *spatial)`.
+        conditions: What the code assumed of the size, in order.
+        recorder: Collected the conditions, and can write export's symbols as formulas.
         translation: The graph, or None if there was an `error`.
         is_rejected: Whether the error is the model's own, and not export's.
         unfollowed: The backward passes and hooks that the graph lacks.
@@ -107,16 +121,12 @@ class Capture:
     def guards(self) -> list[str]:
         return conditions.texts(self.conditions)
 
-    @property
-    def has_open_sizes(self) -> bool:
-        return "width" in self.recorder.names.values()
-
 
 class _Call:
     """One call under export of `module`, which is a copy of the subject's.
 
     Attributes:
-        fields: What the graph will say of its outputs, emptied.
+        fields: What the graph will say of its outputs, with a `nested.Slot` for each tensor.
         positions: Where each slot of `fields` is among the results.
     """
 
@@ -124,24 +134,25 @@ class _Call:
         self.subject = subject
         self.module = module
         self.recorder = recorder
-        self.following = Following(module)
+        self.autograd = AutogradRecorder(module)
         self.fields: dict[str, Any] = {}
         self.positions: dict[str, int] = {}
 
     def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         subject = self.subject
         self.recorder.name_sizes(x)
-        with self.recorder.recording(), symbolic_sizes.OpenSizes():
+        with self.recorder.recording(), symbolic_sizes.KeepSymbolic():
             call = partial(subject.signature.call, self.module, self._inputs(x))
-            outputs = self.following.run(call)
+            outputs = self.autograd.run(call)
             fields = subject.head.fields(outputs)
         self.fields = nested.emptied(fields)
-        found = nested.tensors(fields)
-        distinct = {id(y): y for y in found.values()}
-        self.positions = {name: list(distinct).index(id(y)) for name, y in found.items()}
+        tensors = nested.tensors(fields)
+        distinct = {id(y): y for y in tensors.values()}
+        self.positions = {name: list(distinct).index(id(y)) for name, y in tensors.items()}
         return tuple(distinct.values())
 
     def _inputs(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """The image, and a `model_input` node for each further input."""
         signature = self.subject.signature
         size = (x.shape[0], *x.shape[2:])
         inputs = [x]
@@ -153,6 +164,8 @@ class _Call:
 
 
 class _Wrapper(torch.nn.Module):
+    """The module that export is given."""
+
     def __init__(self, call: _Call) -> None:
         super().__init__()
         self.add_module(PREFIX, call.module)
@@ -164,12 +177,16 @@ class _Wrapper(torch.nn.Module):
 
 
 def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> Capture:
-    """Capture the path that an input of `(batch, *spatial)` takes."""
+    """Capture the path that an input of `(batch, *spatial)` takes.
+
+    An error is returned in the capture, and not raised. Without `any_size`, only the batch is
+    symbolic, so the graph holds at this spatial size alone.
+    """
     size = tuple(map(int, size))
     translation = None
     failure: BaseException | None = None
     with converting(), exportable(subject.module, subject.train, subject.dtype) as copy:
-        recorder = Recorder([copy.copy_of(namespace) for namespace in subject.opened])
+        recorder = Recorder([copy.copy_of(namespace) for namespace in subject.patched_globals])
         call = _Call(subject, copy.module, recorder)
         try:
             with quietly(), torch_private.tracing_this_thread_alone():
@@ -178,56 +195,59 @@ def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> 
                     name_of = partial(_stored_name, subject.tensors, copy)
                     translation = translate(program, name_of, call.fields, call.positions)
         except conditions.SizeFixed as fixed:
-            subject.opened.append(copy.original_of(fixed.namespace))
+            subject.patched_globals.append(copy.original_of(fixed.namespace))
             failure = fixed
         except (Exception, conditions.TooIntricate) as error:  # Export may raise anything.
             failures.stop_if_out_of_memory(error)
             failure = error
     if isinstance(failure, conditions.SizeFixed):
+        # The next export patches the globals of the function that fixed the size.
         return capture_at(subject, size, any_size)
     with quietly():
-        judged = conditions.judged(recorder, size, subject.raises)
+        classified = conditions.classify(recorder, size, subject.raises)
     return Capture(
         size,
-        judged,
+        classified,
         recorder,
         translation,
         error=failure,
         is_rejected=failure is not None and _is_rejection(failure, subject, size),
-        unfollowed=call.following.unfollowed,
+        unfollowed=call.autograd.unfollowed,
     )
 
 
 def _export(call: _Call, size: Sequence[int], any_size: bool) -> ExportedProgram:
-    """Export undecomposed, with the batch and the spatial sizes left open where they can be."""
+    """Export without decomposing, with the batch and spatial sizes symbolic where they can be."""
     x = torch.empty(size[0], call.subject.channels, *size[1:], dtype=call.subject.dtype)
-    open_axes = dict.fromkeys([0, *range(2, x.dim() if any_size else 2)], Dim.AUTO)
+    symbolic_axes = dict.fromkeys([0, *range(2, x.dim() if any_size else 2)], Dim.AUTO)
     with (
         torch.enable_grad(),
         seeded(has_data=False),
         torch_private.sizes_may_be_one(),
         torch_private.without_op_cache(),
         torch_private.without_solving_for_sizes(),
-        symbolic_sizes.opened(call.recorder.opened),
+        symbolic_sizes.patching_globals(call.recorder.patched_globals),
     ):
-        return torch.export.export(_Wrapper(call), (x,), dynamic_shapes=(open_axes,), strict=False)
+        return torch.export.export(
+            _Wrapper(call), (x,), dynamic_shapes=(symbolic_axes,), strict=False
+        )
 
 
 def _stored_name(tensors: TensorTable, copy: Copy, target: str, tensor: torch.Tensor) -> str:
-    """The table holds the module's own tensors, and export saw their copies."""
+    """A tensor's name in the table, which holds the module's own. Export saw only their copies."""
     return tensors.name_of(target, copy.original_of(tensor))
 
 
 def _is_rejection(error: BaseException, subject: Subject, size: Sequence[int]) -> bool:
+    """Whether an export failed because the model itself rejects this size."""
     if isinstance(error, conditions.TooIntricate):
         return False
     if trial_sizes.positions(size) <= MOST_TO_RUN:
         return subject.raises(size)
-    # Too large to run, so only the model's own `raise` or `assert` counts.
+    # The size is too large to run, so only the model's own `raise` or `assert` counts.
     last = traceback.extract_tb(error.__traceback__)[-1]
-    return source_lines.is_models(last.filename) and (last.line or "").startswith(
-        ("raise", "assert")
-    )
+    is_deliberate = (last.line or "").startswith(("raise", "assert"))
+    return source_lines.is_models(last.filename) and is_deliberate
 
 
 def first_capture(subject: Subject, spatial: Sequence[int]) -> Capture:
@@ -238,7 +258,7 @@ def first_capture(subject: Subject, spatial: Sequence[int]) -> Capture:
         capture = _with_any_batch(subject, spatial, any_size=True)
         if capture.error is None:
             return capture
-        limit = f"torch.export failed with the size left open{failures.place(capture.error)}"
+        limit = f"torch.export failed with a symbolic size{failures.describe_error(capture.error)}"
     capture = _with_any_batch(subject, spatial, any_size=False)
     if capture.error is not None:
         raise failures.not_captured(capture.error, capture.is_rejected) from capture.error

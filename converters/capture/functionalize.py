@@ -1,15 +1,22 @@
-"""Views and writes in place, as a graph of values that never change."""
+"""Turning views and in-place writes into a graph of values that never change.
+
+In PyTorch, `v = x[:, 0]; v += 1` changes `x` too. A stored graph has no such writes. So each tensor
+of the model's code is a `Cell`, which points to its latest value. The write becomes `v2 = add(v,
+1)` and `x2 = select_scatter(x, v2, 1, 0)`, and the cells of `v` and `x` then point to those. Any
+other view of `x` is taken again from `x2` when it is next read.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 Json = dict[str, Any]
-# Names a node of the graph that is being built. Only its builder looks inside.
+# A reference names a node of the graph that is being built. Only the builder looks inside it.
 Reference = Any
-# Adds a node from an op, its arguments and further fields, and gives a reference to it.
+# This adds a node from an op, its arguments and further fields, and returns a reference to it.
 Emit = Callable[..., Reference]
 
+# These views keep the elements in order, so a reshape undoes them. The swaps undo themselves.
 _RESHAPES = (
     *("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten", "unflatten", "ravel"),
     *("squeeze", "unsqueeze", "alias", "detach", "contiguous", "to", "type_as", "dropout"),
@@ -19,7 +26,10 @@ _SWAPS = ("transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T")
 
 @dataclass(frozen=True)
 class View:
-    """`op(base, *args, **kwargs)`, or one `piece` of the `pieces` that it gives."""
+    """How a view was taken: `op(base, *args, **kwargs)`, at the source line `at`.
+
+    If the op gives several views, as `split` does, this is number `piece` of `pieces`.
+    """
 
     op: str
     args: list[Any]
@@ -35,6 +45,9 @@ class Cell:
 
     Attributes:
         value: A reference to its value, as of the `version` of its memory.
+        base: The tensor that it is a view of, if any.
+        view: How it was taken from that tensor.
+        version: How many writes its memory had had when `value` was computed.
         stored: Its name, if it is a parameter, buffer or constant.
         has_gradient: False if it was made where autograd was off.
     """
@@ -62,6 +75,7 @@ class Memory:
         self._emit = emit
 
     def read(self, cell: Cell) -> Reference:
+        """The tensor's present value. A view is taken again if its memory has changed."""
         if cell.base is not None and cell.view is not None and cell.version != cell.root.version:
             cell.value = self._viewed(cell.view, self.read(cell.base), cell.view.piece)
             cell.version = cell.root.version
@@ -72,20 +86,20 @@ class Memory:
 
         If autograd does not track the write, gradients go where they would have gone without it.
         """
-        kept = value
+        new_value = value
         if not is_tracked and cell.has_gradient:
-            kept = self._emit("straight_through", [self.read(cell), value])
+            new_value = self._emit("straight_through", [self.read(cell), value])
         if cell.base is not None and cell.view is not None:
-            whole = self._put_back(cell.view, self.read(cell.base), value)
-            self.write(cell.base, whole, is_tracked and not cell.view.op.startswith("detach"))
-            cell.value = kept
+            new_base = self._put_back(cell.view, self.read(cell.base), value)
+            self.write(cell.base, new_base, is_tracked and not cell.view.op.startswith("detach"))
+            cell.value = new_value
             cell.version = cell.root.version
             return
         cell.version += 1
         if cell.stored is None:
-            cell.value = kept
+            cell.value = new_value
         else:
-            self._emit("alias.default", [kept], writes=cell.stored)
+            self._emit("alias.default", [new_value], writes=cell.stored)
 
     def _viewed(self, view: View, base: Reference, piece: int | None) -> Reference:
         result = self._emit(view.op, [base, *view.args], kwargs=view.kwargs, at=view.at)

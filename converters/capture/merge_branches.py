@@ -1,162 +1,221 @@
 """One graph for code such as `if x.shape != skip.shape: x = resize(x, skip.shape)`.
 
-A U-Net has such a branch at each level and on each axis, which makes hundreds of paths. But a
-resize to the same size, a padding of nothing and a crop of everything change no value. So if the
-path that mends every size is, but for those ops, the path that mends none, it serves for all.
+Such a branch goes by the remainder of a size, so it is called a "remainder branch" here. A U-Net
+has one at each level and on each axis, which makes hundreds of code paths. But a resize to the same
+size, a padding of nothing and a crop of everything change no value. So the path that takes every
+fix-up can serve for all sizes, if it is, but for those ops, the path that takes none.
+
+`merge` checks that in four steps:
+
+1. It captures at an "even" size, such as 256x256, which needs no fix-up, and at an "odd" one, such
+   as 255x255, which needs them all.
+2. It drops the guards of the remainder branches from the odd capture. That is the merged capture.
+3. At even sizes, the merged graph must be the even graph, once the ops that change nothing there
+   are left out. This is decided from the graphs, without running them.
+4. At sizes in between, where only some fix-ups are needed, the merged graph is run and compared
+   with the module, once for each branch.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from jaxseg.aten import guards
 from jaxseg.converters.capture import trial_sizes
+from jaxseg.converters.capture.conditions import Condition, Kind, texts
 from jaxseg.converters.capture.export import Capture, Subject, capture_at
-from jaxseg.converters.capture.guards import Condition, Kind, texts
 from jaxseg.converters.torch_private import SYMBOLIC
 
-# Ops that give their input back if the result has its shape.
+# An input's `(batch, *spatial)`.
+Size = tuple[int, ...]
+
+# These ops give their input back if the result has its shape.
 _SHAPE_KEEPING = ("slice", "narrow", "adaptive_avg_pool", "alias", "clone", "contiguous")
 _PADS = ("pad", "constant_pad_nd", "reflection_pad", "replication_pad")
-# Sizes that divide at every level, and are far from where code usually branches.
+# These sizes divide at every level, and are far from any threshold that code usually tests.
 _DIVISIBLE = np.array([[3, 5, 7], [11, 9, 13]]) * 2048
+_STRIDES = (512, 256, 128, 64, 32, 16)
 
 
-def widened(
-    subject: Subject, capture: Capture, is_known: Callable[[Any], np.ndarray]
+def merge(
+    subject: Subject, capture: Capture, is_accounted_for: Callable[[ArrayLike], np.ndarray]
 ) -> list[Capture]:
-    """A capture for all sizes that `capture` would mend, or else the captures that were made."""
-    pair = _even_and_odd(capture) if capture.translation else None
-    if pair is None or is_known(pair).any():
+    """Try to replace a capture by one that holds on both sides of its remainder branches.
+
+    Args:
+        subject: The module.
+        capture: A new capture of it.
+        is_accounted_for: Says of each size whether an earlier capture accounts for it.
+
+    Returns:
+        The merged capture alone. Failing that, `capture` and any others that were made on the way,
+        so that their exports are not wasted.
+    """
+    sizes = _even_and_odd_sizes(capture) if capture.translation else None
+    if sizes is None or is_accounted_for(sizes).any():
         return [capture]
-    even, odd = (
-        capture if guards.hold(capture.guards, size)[0] else capture_at(subject, size)
-        for size in pair
-    )
-    made = list({id(each): each for each in (capture, even, odd)}.values())
+    even = _capture_for(subject, sizes[0], capture)
+    odd = _capture_for(subject, sizes[1], capture)
+    unmerged = list({id(c): c for c in (capture, even, odd)}.values())
     if even.translation is None or odd.translation is None:
-        return made
-    lasting = [condition for condition in odd.conditions if not _alternates(condition, odd.size)]
-    wide = replace(odd, size=capture.size, conditions=lasting)
-    if not guards.hold(wide.guards, capture.size)[0] or not _is_same_where_even(even, wide):
-        return made
-    # Between all mended and none, each branch is tried on its own against the module.
-    for size in dict.fromkeys(s for each in made for s in _one_branch_apart(each, wide)):
-        if trial_sizes.positions(size) > trial_sizes.MOST_TO_RUN or subject.differs(
-            odd.translation, size
-        ):
-            return made
-    return [wide]
+        return unmerged
+
+    other_conditions = [c for c in odd.conditions if not _is_remainder_branch(c, odd.size)]
+    merged = replace(odd, size=capture.size, conditions=other_conditions)
+    if not guards.hold(merged.guards, capture.size)[0]:
+        return unmerged
+    if not _agree_at_even_sizes(even, merged):
+        return unmerged
+
+    between = [size for c in unmerged for size in _size_for_each_branch(c, merged)]
+    for size in dict.fromkeys(between):
+        is_too_large = trial_sizes.positions(size) > trial_sizes.MOST_TO_RUN
+        if is_too_large or subject.differs(odd.translation, size):
+            return unmerged
+    return [merged]
 
 
-def _alternates(condition: Condition, size: Sequence[int]) -> bool:
-    """Whether a branch goes by the remainder of a size, and not by how large it is."""
+def _capture_for(subject: Subject, size: Size, existing: Capture) -> Capture:
+    """The existing capture if it holds at `size`, and otherwise a new one."""
+    return existing if guards.hold(existing.guards, size)[0] else capture_at(subject, size)
+
+
+def _is_remainder_branch(condition: Condition, size: Sequence[int]) -> bool:
+    """Whether a branch goes by the remainder of a size, and not by how large the size is.
+
+    Such a branch goes the other way one step from each of the `_DIVISIBLE` sizes.
+    """
     if condition.kind != Kind.BRANCH or condition.number is not None:
         return False
-    for divisible in _DIVISIBLE[:, : len(size) - 1]:
-        near = [(size[0], *(divisible + step)) for step in (0, -1, 1)]
-        if len(set(guards.hold([condition.text], near))) == 1:
+    batch, *spatial = size
+    for divisible in _DIVISIBLE[:, : len(spatial)]:
+        neighbours = [(batch, *(divisible + step)) for step in (0, -1, 1)]
+        if not _tells_apart(condition, neighbours):
             return False
     return True
 
 
-def _even_and_odd(capture: Capture) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """Two sizes that differ on most of the alternating branches, and agree on all else."""
-    alternating = [c for c in capture.conditions if _alternates(c, capture.size)]
-    if not alternating:
+def _tells_apart(condition: Condition, sizes: Sequence[Size]) -> bool:
+    """Whether a condition holds at some of these sizes and fails at others."""
+    return len(set(guards.hold([condition.text], sizes))) == 2
+
+
+def _even_and_odd_sizes(capture: Capture) -> tuple[Size, Size] | None:
+    """Two sizes that differ on as many remainder branches as possible, and on no other guard.
+
+    The even size is the capture's, rounded up or down to a stride. The odd one is next to it.
+    """
+    branches = [c for c in capture.conditions if _is_remainder_branch(c, capture.size)]
+    if not branches:
         return None
-    lasting = texts([c for c in capture.conditions if c not in alternating])
+    other_guards = texts([c for c in capture.conditions if c not in branches])
     batch, *spatial = capture.size
     pairs = []
-    for stride, step, turn in product((512, 256, 128, 64, 32, 16), (-1, 1), (1, -1)):
-        even = [max(n + turn * (-turn * n % stride), stride) for n in spatial]
-        pair = (batch, *even), (batch, *(n + step for n in even))
-        if (
-            guards.hold(lasting, pair).all()
-            and trial_sizes.positions(pair[1]) <= trial_sizes.MOST_TO_CAPTURE
-        ):
-            apart = sum(len(set(guards.hold([c.text], pair))) == 2 for c in alternating)
-            pairs.append((apart, pair))
-    return max(pairs, key=lambda found: found[0])[1] if pairs else None
+    for stride, step, rounds_up in product(_STRIDES, (-1, 1), (True, False)):
+        rounded = [n + -n % stride if rounds_up else n - n % stride for n in spatial]
+        extents = [max(n, stride) for n in rounded]
+        even = (batch, *extents)
+        odd = (batch, *(n + step for n in extents))
+        can_capture = trial_sizes.positions(odd) <= trial_sizes.MOST_TO_CAPTURE
+        if guards.hold(other_guards, (even, odd)).all() and can_capture:
+            pairs.append((even, odd))
+    return max(pairs, key=lambda pair: sum(_tells_apart(c, pair) for c in branches), default=None)
 
 
-def _one_branch_apart(capture: Capture, wide: Capture) -> list[tuple[int, ...]]:
-    """For each alternating branch of a capture, a small size that leaves its path there."""
+def _size_for_each_branch(capture: Capture, merged: Capture) -> list[Size]:
+    """For each remainder branch of a capture, a small size that first leaves its path there."""
     trials = trial_sizes.trials(capture.size, capture.guards)
-    trials = trials[guards.hold(wide.guards, trials)]
-    positions = guards.first_failing(capture.guards, trials)
-    numbers = (n for n, c in enumerate(capture.conditions) if _alternates(c, capture.size))
-    return [tuple(trials[positions == n][0].tolist()) for n in numbers if n in positions]
+    trials = trials[guards.hold(merged.guards, trials)]
+    first_failing = guards.first_failing(capture.guards, trials)
+    sizes = []
+    for position, condition in enumerate(capture.conditions):
+        if _is_remainder_branch(condition, capture.size) and position in first_failing:
+            leaving_here = trials[first_failing == position]
+            sizes.append(tuple(leaving_here[0].tolist()))
+    return sizes
 
 
-def _is_same_where_even(even: Capture, wide: Capture) -> bool:
-    """Whether the two graphs do the same wherever the first takes its alternating branches."""
-    trials = trial_sizes.trials(even.size, [*even.guards, *wide.guards])
-    alternating = texts([c for c in even.conditions if _alternates(c, even.size)])
-    trials = trials[guards.hold([*alternating, *wide.guards], trials)]
-    position = guards.first_failing(even.guards, trials)
+def _agree_at_even_sizes(even: Capture, merged: Capture) -> bool:
+    """Whether the graphs compute the same wherever the remainder branches go as in `even`."""
+    trials = trial_sizes.trials(even.size, [*even.guards, *merged.guards])
+    branches = texts([c for c in even.conditions if _is_remainder_branch(c, even.size)])
+    trials = trials[guards.hold([*branches, *merged.guards], trials)]
+    # The sizes that PyTorch rejects do not matter. The last entry is for those that fail no guard.
     is_error = np.array([*(c.kind == Kind.ERROR for c in even.conditions), False])
-    trials = trials[~is_error[position]]
+    trials = trials[~is_error[guards.first_failing(even.guards, trials)]]
     if not len(trials) or not guards.hold(even.guards, trials).all():
         return False
-    seen: dict[Any, int] = {}
+    numbering: dict[Hashable, int] = {}
     try:
-        return _effects(even, trials, seen) == _effects(wide, trials, seen)
-    except KeyError:  # A size that depends on data.
+        return _results(even, trials, numbering) == _results(merged, trials, numbering)
+    except KeyError:  # A size depends on data, so it has no formula.
         return False
 
 
-def _effects(capture: Capture, trials: np.ndarray, seen: dict[Any, int]) -> list[Any]:
-    """A graph's output and writes, named by how they are computed at these sizes.
+def _results(capture: Capture, trials: np.ndarray, numbering: dict[Hashable, int]) -> list[Any]:
+    """A graph's writes and outputs, as keys that are equal if they are computed in the same way.
 
-    `seen` gives each distinct computation a number. An op that changes nothing has its input's.
+    This is what compilers call value numbering. A number's key is its value at all the trial sizes.
+    A tensor's key is a serial number for its op and the keys of its arguments. An op that changes
+    nothing at the trial sizes has the key of its input, and so drops out.
+
+    Args:
+        capture: The capture whose graph is read.
+        trials: The sizes at which the graph is compared.
+        numbering: The serial numbers, which the two graphs share. This adds to it.
     """
     assert capture.translation is not None
-    names: list[Any] = []
-    effects = []
+    graph = capture.translation.graph
+    node_keys: list[Hashable] = []
+    writes = []
 
-    def number(value: Any) -> Any:
-        values = guards.evaluate(capture.recorder.text(value), trials).astype(np.float64)
-        return float(values[0]) if (values == values[0]).all() else values.tobytes()
+    def number_key(number: Any) -> Hashable:
+        values = guards.evaluate(capture.recorder.text(number), trials).astype(np.float64)
+        is_constant = (values == values[0]).all()
+        return float(values[0]) if is_constant else values.tobytes()
 
-    def name(argument: Any) -> Any:
+    def argument_key(argument: Any) -> Any:
         if isinstance(argument, list):
-            return tuple(map(name, argument))
+            return tuple(map(argument_key, argument))
         if isinstance(argument, dict):
-            return names[argument["node"]] if "node" in argument else tuple(argument.items())
+            return node_keys[argument["node"]] if "node" in argument else tuple(argument.items())
         return argument
 
-    shapes = {name({"input": 0}): tuple(map(number, capture.recorder.input_shape))}
-    nodes = capture.translation.graph["nodes"]
-    examples = capture.translation.examples
-    for node, example in zip(nodes, examples, strict=True):
+    # This has the shape of each tensor, by its key.
+    shapes = {argument_key({"input": 0}): tuple(map(number_key, capture.recorder.input_shape))}
+    for node, example in zip(graph["nodes"], capture.translation.examples, strict=True):
         op = node["op"]
-        args = name(node["args"])
-        shape = tuple(map(number, example.shape)) if torch.is_tensor(example) else ()
+        args = argument_key(node["args"])
+        shape = tuple(map(number_key, example.shape)) if torch.is_tensor(example) else ()
+        keeps_shape = bool(args and shape) and shapes.get(args[0]) == shape
         if isinstance(example, (*SYMBOLIC, int, float)):
-            names.append(number(example))
-        elif args and _changes_nothing(op, args, bool(shape) and shapes.get(args[0]) == shape):
-            names.append(args[0])
+            key = number_key(example)
+        elif args and _changes_nothing(op, args, keeps_shape):
+            key = args[0]
         else:
-            kwargs = tuple((key, name(value)) for key, value in node.get("kwargs", {}).items())
-            names.append(("value", seen.setdefault((op, args, kwargs), len(seen))))
-            shapes[names[-1]] = shape
+            kwargs = tuple((k, argument_key(v)) for k, v in node.get("kwargs", {}).items())
+            serial = numbering.setdefault((op, args, kwargs), len(numbering))
+            key = ("value", serial)
+            shapes[key] = shape
+        node_keys.append(key)
         if "writes" in node:
-            effects.append((node["writes"], names[-1]))
-    graph = capture.translation.graph
+            writes.append((node["writes"], key))
     outputs = [graph["output"], *graph.get("outputs", {}).values()]
-    return [*effects, name(outputs), graph.get("structure")]
+    return [*writes, argument_key(outputs), graph.get("structure")]
 
 
 def _changes_nothing(op: str, args: Sequence[Any], keeps_shape: bool) -> bool:
-    base = re.sub(r"([123]d)?\..*", "", op)
+    """Whether an op gives its first argument back. `args` are the keys of its arguments."""
+    base = re.sub(r"([123]d)?\..*", "", op)  # "reflection_pad2d.default" is "reflection_pad".
     if base in _PADS:
         return all(amount == 0 for amount in args[1])
     if "upsample" in base:
-        return keeps_shape and args[1] is not None  # To a size, and not by a factor.
+        is_to_a_size = args[1] is not None  # A factor of 1.01 may keep the shape, yet resample.
+        return keeps_shape and is_to_a_size
     return keeps_shape and base in _SHAPE_KEEPING

@@ -1,4 +1,8 @@
-"""A program that was exported already, as an `Imported` model. It has one mode and one path."""
+"""Building an `Imported` model from a `.pt2` file, which holds a program exported already.
+
+The model's code is not at hand, so there is one mode and one code path. Its guards are the
+constraints on sizes that were saved with the program.
+"""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,9 +14,9 @@ from jaxseg._utils.formatting import format_shape
 from jaxseg.aten import guards
 from jaxseg.aten.schema import StoredGraph, TrainingRecord
 from jaxseg.converters import nested, torch_private
-from jaxseg.converters.capture import guards as conditions
+from jaxseg.converters.capture import conditions
 from jaxseg.converters.capture.build_model import build
-from jaxseg.converters.capture.guards import Condition, Kind, Recorder
+from jaxseg.converters.capture.conditions import Condition, Kind, Recorder
 from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.capture.tensor_table import TensorTable
 from jaxseg.converters.capture.to_json import Translation, translate
@@ -41,32 +45,32 @@ def import_program(program: ExportedProgram, head: Head) -> Imported:
     with quietly():
         with recorder.recording():
             translation = translate(program, tensors.name_of, nested.emptied(fields), positions)
-        added = conditions.judged(recorder, (batch, *spatial), lambda size: False)
+        added = conditions.classify(recorder, (batch, *spatial), lambda size: False)
     if f"batch == {batch}" in saved and _takes_any_batch(translation, tensors, x):
         saved.remove(f"batch == {batch}")
     if any(isinstance(size, int) for size in x.shape[2:]):
         notice(f"The model's graph is fixed to inputs of {format_shape(spatial)}.")
     # The program itself refuses the sizes that it was not exported for.
-    found = [*(Condition(text, kind=Kind.ERROR) for text in saved), *added]
+    all_conditions = [*(Condition(text, kind=Kind.ERROR) for text in saved), *added]
     return build(
         tensors,
         traced=[batch, channels, *spatial],
         **head.channels(outputs),
         separable=True,
-        eval={"graphs": [translation.graph], "paths": [conditions.to_path(found, 0)]},
+        eval={"graphs": [translation.graph], "paths": [conditions.to_path(all_conditions, 0)]},
         train=None,
         training=asdict(TrainingRecord()),
     )
 
 
-def _saved_guards(program: ExportedProgram, x: Any, recorder: Recorder) -> list[str]:
+def _saved_guards(program: ExportedProgram, x: torch.Tensor, recorder: Recorder) -> list[str]:
     """Every condition on the input's sizes. It also tells the recorder the symbols' names."""
     batch, *spatial = guards.names(x.dim() - 2)
-    found = torch_private.saved_guards(program, [batch, str(x.shape[1]), *spatial])
+    texts = torch_private.saved_guards(program, [batch, str(x.shape[1]), *spatial])
     for name, size in zip((batch, *spatial), (x.shape[0], *x.shape[2:]), strict=True):
         formula = torch_private.expression(size)
         if isinstance(formula, int) or formula.is_number:
-            found.append(f"{name} == {formula}")
+            texts.append(f"{name} == {formula}")
             continue
         # A derived size is `step * symbol + offset`.
         (symbol,) = formula.free_symbols
@@ -74,30 +78,34 @@ def _saved_guards(program: ExportedProgram, x: Any, recorder: Recorder) -> list[
         step = formula.subs(symbol, 1) - offset
         root = name if formula == symbol else f"(({name} - {offset}) // {step})"
         if step != 1:
-            found.append(f"({name} - {offset}) % {step} == 0")
+            texts.append(f"({name} - {offset}) % {step} == 0")
         if recorder.names.setdefault(symbol, root) != root:
-            found.append(f"{root} == {recorder.names[symbol]}")
+            texts.append(f"{root} == {recorder.names[symbol]}")
+        # By default, export gives every size a lower bound of 2, which the graph does not need.
         bounds = program.range_constraints.get(formula)
         if bounds is not None and bounds.lower > 2:
-            found.append(f"{name} >= {bounds.lower}")
+            texts.append(f"{name} >= {bounds.lower}")
         if bounds is not None and bounds.upper < 2**40:
-            found.append(f"{name} <= {bounds.upper}")
-    return list(dict.fromkeys(part for text in found for part in conditions.conjuncts(text)))
+            texts.append(f"{name} <= {bounds.upper}")
+    return list(dict.fromkeys(part for text in texts for part in conditions.conjuncts(text)))
 
 
-def _takes_any_batch(translation: Translation, tensors: TensorTable, example: Any) -> bool:
+def _takes_any_batch(translation: Translation, tensors: TensorTable, example: torch.Tensor) -> bool:
     """Whether a graph treats each example alone, though export fixed its batch, as by default."""
     batch, channels, *spatial = (int(torch_private.example_value(n)) for n in example.shape)
     graph = StoredGraph.from_json(translation.graph, tensors.arrays)
     x = reference.probes(channels, (batch, *spatial))
-    others = ([0], [*range(batch), 0])
+    # The graph runs on a smaller batch and on a larger one, made of the same examples.
+    other_batches = ([0], [*range(batch), 0])
+
+    def outputs_for(rows: list[int]) -> dict[str, torch.Tensor]:
+        return replay(graph, [x[rows]], tensors.in_torch(x.dtype))[0]
+
     try:
         with torch.no_grad():
-            expected, *found = (
-                replay(graph, [x[rows]], tensors.in_torch(x.dtype))[0]
-                for rows in (list(range(batch)), *others)
-            )
-        picked = [{name: y[rows] for name, y in expected.items()} for rows in others]
+            whole = outputs_for(list(range(batch)))
+            actual = [outputs_for(rows) for rows in other_batches]
+        expected = [{name: y[rows] for name, y in whole.items()} for rows in other_batches]
     except Exception:  # Outside its guards, a graph may fail in any op.
         return False
-    return all(map(reference.are_close, found, picked))
+    return all(map(reference.are_close, actual, expected))

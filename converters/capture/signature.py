@@ -12,19 +12,20 @@ from jaxseg.aten.io_structure import OtherInput
 from jaxseg.converters import nested
 from jaxseg.errors import JaxsegError
 
-# How much of a further image is kept along each axis, to make examples from.
+# So much of a further image is kept along each axis, to make examples from.
 _SAMPLE = 61
 
 
 @dataclass(frozen=True)
 class Signature:
-    """Inputs are numbered: the image is 0.
+    """The arguments of a module's `forward`. Its tensors are numbered, and the image is 0.
 
     Attributes:
         template: `(args, kwargs)`, with slots for the tensors.
         names: The slot of each input.
         others: The inputs after the image.
-        samples: Values of the others, which examples repeat. Not any would do for an index.
+        samples: Real values of the others, which examples repeat. Random ones would not do for an
+            input that is an index.
     """
 
     template: Any = ((nested.Slot("0.0", torch.float32),), {})
@@ -34,18 +35,18 @@ class Signature:
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Signature":
-        """That of one call. Its first image or volume decides the sizes."""
+        """The signature of one call. Its first image or volume decides the sizes."""
         arguments = tuple(args), dict(kwargs)
-        found = nested.tensors(arguments)
-        images = [n for n, t in found.items() if t.dim() in (4, 5) and t.is_floating_point()]
+        tensors = nested.tensors(arguments)
+        images = [n for n, t in tensors.items() if t.dim() in (4, 5) and t.is_floating_point()]
         if not images:
-            given = ", ".join(f"{t.dtype} {tuple(t.shape)}" for t in found.values())
+            described = ", ".join(f"{t.dtype} {tuple(t.shape)}" for t in tensors.values())
             raise JaxsegError(
                 "One input must be floats of shape (batch, channels, 2 or 3 spatial axes). The "
-                f"model was given {given or 'no tensor'}."
+                f"model was given {described or 'no tensor'}."
             )
-        names = (images[0], *(name for name in found if name != images[0]))
-        x, *others = [found[name] for name in names]
+        names = (images[0], *(name for name in tensors if name != images[0]))
+        x, *others = [tensors[name] for name in names]
         return Signature(
             template=nested.emptied(arguments),
             names=names,
@@ -55,20 +56,25 @@ class Signature:
 
     def inputs(self, x: torch.Tensor) -> list[torch.Tensor]:
         """`x`, and examples of the other inputs to go with it."""
-        found = [x]
+        inputs = [x]
         for other, sample in zip(self.others, self.samples, strict=True):
             for axis, extent in enumerate(other.shape_for((len(x), *x.shape[2:]))):
                 sample = sample.index_select(axis, torch.arange(extent) % sample.shape[axis])
-            found.append(sample.to(x.dtype if sample.is_floating_point() else None, copy=True))
-        return found
+            inputs.append(sample.to(x.dtype if sample.is_floating_point() else None, copy=True))
+        return inputs
 
     def call(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Any:
+        """Call the module with these tensors in their slots."""
         args, kwargs = nested.filled(self.template, dict(zip(self.names, inputs, strict=True)))
         return module(*args, **kwargs)
 
 
 def _described(other: torch.Tensor, x: torch.Tensor) -> OtherInput:
-    """A first axis as long as the image's is its batch, and last ones as large are its space."""
+    """Describe a further input by how its shape follows that of the image `x`.
+
+    A first axis as long as the image's is taken for the batch, and last axes of the image's size
+    for its spatial axes.
+    """
     shape: list[int | str] = list(other.shape)
     batch, *spatial = guards.names(x.dim() - 2)
     if _is_spatial(other, x):
@@ -84,6 +90,7 @@ def _is_spatial(other: torch.Tensor, x: torch.Tensor) -> bool:
 
 
 def _sample(other: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """A CPU copy of a further input, cropped to its centre if it has spatial axes."""
     sample = other.detach().as_subclass(torch.Tensor)
     if _is_spatial(other, x):
         for axis, extent in enumerate(x.shape[2:], start=2 - x.dim()):

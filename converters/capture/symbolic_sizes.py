@@ -1,4 +1,10 @@
-"""Keeping a size symbolic through the idioms that would fix it, such as `int(h * 0.5)`."""
+"""Keeping a size symbolic through the idioms that would fix it, such as `int(h * 0.5)`.
+
+A size that becomes a plain number ties the graph to one input size. There are two remedies here.
+`patching_globals` replaces `int`, `float`, `math` and `numpy` in the globals of the model's code
+with forms that pass symbolic numbers through. `KeepSymbolic` rewrites the calls into PyTorch that
+need plain numbers.
+"""
 
 import builtins
 import math
@@ -15,7 +21,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
-from jaxseg.converters.capture.custom_ops import call_with_open_sizes
+from jaxseg.converters.capture.custom_ops import record_opaque_call
 from jaxseg.converters.torch_private import SYMBOLIC, tree_leaves, tree_map
 
 
@@ -33,8 +39,8 @@ class _NumberType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], torch.SymBool):
             return cls.plain(bool(args[0]))
-        is_open = len(args) == 1 and isinstance(args[0], SYMBOLIC)
-        return cls.convert(args[0]) if is_open else cls.plain(*args, **kwargs)
+        is_symbolic = len(args) == 1 and isinstance(args[0], SYMBOLIC)
+        return cls.convert(args[0]) if is_symbolic else cls.plain(*args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, (cls.plain, cls.symbolic))
@@ -53,6 +59,7 @@ def _number_type(plain: type, symbolic: type, convert: Callable[[Any], Any]) -> 
 
 
 def _also_symbolic(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that calls `symbolic` on symbolic arguments, and `plain` on any others."""
     return lambda *args, **kwargs: (symbolic if _is_symbolic(args) else plain)(*args, **kwargs)
 
 
@@ -81,8 +88,8 @@ class _Library:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._module, name)
-        return _stand_in(found) or found
+        attribute = getattr(self._module, name)
+        return _stand_in(attribute) or attribute
 
 
 def _stand_in(value: Any) -> Any:
@@ -97,14 +104,14 @@ def _stand_in(value: Any) -> Any:
     return next((_also_symbolic(value, form) for form in forms), None)
 
 
-def may_open(frame: FrameType) -> bool:
-    """Whether a function that has fixed a size uses a name that `opened` replaces."""
+def can_keep_symbolic(frame: FrameType) -> bool:
+    """Whether a function that has fixed a size uses a name that `patching_globals` replaces."""
     known = {**vars(builtins), **frame.f_globals}
     return any(_stand_in(known.get(name)) for name in frame.f_code.co_names)
 
 
 @contextmanager
-def opened(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+def patching_globals(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """Replace `int`, `float`, `math.sqrt` and their like in these globals, for a while.
 
     Python makes them return plain numbers, so no symbolic type can pass through them.
@@ -122,7 +129,7 @@ def opened(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
         yield
 
 
-class OpenSizes(TorchFunctionMode):
+class KeepSymbolic(TorchFunctionMode):
     """Rewrites the calls into PyTorch that would fix the input's size, or fail to export."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -150,6 +157,7 @@ def _per_axis(value: Any, dims: int) -> list[Any]:
     return values * dims if len(values) == 1 else values
 
 
+# These are each pool's arguments after its stride, in order.
 _POOL_DEFAULTS: dict[str, dict[str, Any]] = {
     "avg": {"padding": 0, "ceil_mode": False, "count_include_pad": True, "divisor_override": None},
     "max": {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False},
@@ -157,32 +165,40 @@ _POOL_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def _pool(kind: str, dims: int, args: Any, kwargs: Any) -> torch.Tensor | None:
-    """A pool whose window depends on the input's size."""
+    """Rewrite a pool whose kernel depends on the input's size. None leaves the call as it is."""
     defaults = {"input": None, "kernel_size": None, "stride": None, **_POOL_DEFAULTS[kind]}
-    given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-    if given["ceil_mode"] or given.get("divisor_override") or given.get("return_indices"):
+    arguments = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+    if (
+        arguments["ceil_mode"]
+        or arguments.get("divisor_override")
+        or arguments.get("return_indices")
+    ):
         return None
-    x = given["input"]
-    window = _per_axis(given["kernel_size"], dims)
-    stride = window if given["stride"] in (None, (), []) else _per_axis(given["stride"], dims)
-    padding, dilation = (_per_axis(given.get(name, 1), dims) for name in ("padding", "dilation"))
+    x = arguments["input"]
+    kernel = _per_axis(arguments["kernel_size"], dims)
+    stride = (
+        kernel if arguments["stride"] in (None, (), []) else _per_axis(arguments["stride"], dims)
+    )
+    padding = _per_axis(arguments["padding"], dims)
+    dilation = _per_axis(arguments.get("dilation", 1), dims)
     size = x.shape[-dims:]
+    # A kernel that covers the whole input, with no padding or dilation, makes a global pool.
     pairs = [
-        *zip(window, size, strict=True),
+        *zip(kernel, size, strict=True),
         *((p, 0) for p in padding),
         *((d, 1) for d in dilation),
     ]
     if all(statically_known_true(operator.eq(*pair)) for pair in pairs):
         return getattr(F, f"adaptive_{kind}_pool{dims}d")(x, 1)
-    axes = zip(size, window, stride, padding, dilation, strict=True)
+    axes = zip(size, kernel, stride, padding, dilation, strict=True)
     pooled = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
-    last = [False, given["count_include_pad"]] if kind == "avg" else [dilation, False]
-    call = [x, window, stride, padding, *last]
-    return call_with_open_sizes(f"{kind}_pool{dims}d.default", x, call, [*x.shape[:-dims], *pooled])
+    last = [False, arguments["count_include_pad"]] if kind == "avg" else [dilation, False]
+    call = [x, kernel, stride, padding, *last]
+    return record_opaque_call(f"{kind}_pool{dims}d.default", x, call, [*x.shape[:-dims], *pooled])
 
 
 def _spaced(op: str) -> Callable[..., torch.Tensor | None]:
-    """`linspace` and `logspace`."""
+    """The rewrite of `linspace` or `logspace`, whose count of steps may be symbolic."""
 
     def rewrite(start: Any, end: Any, steps: Any, base: float = 10.0, **options: Any) -> Any:
         if any(map(torch.is_tensor, (start, end))) or options.get("out") is not None:
@@ -190,7 +206,7 @@ def _spaced(op: str) -> Callable[..., torch.Tensor | None]:
         like = torch.empty(0, dtype=options.get("dtype"))
         args = [start, end, steps, base] if op == "logspace" else [start, end, steps]
         dtype = str(like.dtype).removeprefix("torch.")
-        return call_with_open_sizes(f"{op}.default", like, args, [steps], dtype=dtype)
+        return record_opaque_call(f"{op}.default", like, args, [steps], dtype=dtype)
 
     return rewrite
 
@@ -205,7 +221,7 @@ _RESIZE_OPS = {
 def _interpolate(
     x: torch.Tensor, size: Any = None, scale_factor: Any = None, **options: Any
 ) -> Any:
-    """A resize by a factor that depends on the input's size, such as `512 / max(h, w)`."""
+    """Rewrite a resize by a factor that depends on the input's size, as `512 / max(h, w)` does."""
     if not _is_symbolic(scale_factor):
         return None
     mode = options["mode"]
@@ -218,11 +234,14 @@ def _interpolate(
     op = _RESIZE_OPS[mode].format(x.dim() - 2)
     op = f"_{op}_aa" if options["antialias"] else op
     corners = [] if "nearest" in mode else [bool(options["align_corners"])]
-    return call_with_open_sizes(f"{op}.vec", x, [x, None, *corners, factors], [*x.shape[:2], *size])
+    return record_opaque_call(f"{op}.vec", x, [x, None, *corners, factors], [*x.shape[:2], *size])
 
 
 def _tensor(data: Any, **options: Any) -> Any:
-    """As in `F.pad(x, [gap // 2, ...])`, where `gap` is `torch.tensor([a size])`."""
+    """Leave `torch.tensor([size])` as the size itself.
+
+    Models write `gap = torch.tensor([size])`, and then use it as a number: `F.pad(x, [gap // 2])`.
+    """
     is_one_size = isinstance(data, list) and len(data) == 1 and isinstance(data[0], torch.SymInt)
     return data[0] if is_one_size and not options else None
 
@@ -231,6 +250,7 @@ def _new_tensor(like: torch.Tensor, data: Any, dtype: Any = None, **options: Any
     return torch.tensor(data, dtype=dtype or like.dtype)
 
 
+# Each takes the call's arguments, and gives its result, or None to leave the call as it is.
 _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.linspace: _spaced("linspace"),
     torch.logspace: _spaced("logspace"),

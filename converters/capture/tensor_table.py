@@ -1,4 +1,7 @@
-"""The tensors that an imported model stores."""
+"""The tensors that an imported model stores, and the names that its graphs know them by.
+
+All the captures of a module share one table, so a tensor has the same name in every graph.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,16 +14,20 @@ from jaxseg.converters.checks.reference import plain_tensors
 from jaxseg.converters.isolation.copier import identity
 from jaxseg.errors import JaxsegError
 
-# The name of the module inside capture's wrapper, which export puts before every tensor's.
+# This is the module's name inside capture's wrapper, which export puts before every tensor's.
 PREFIX = "network"
 
 
 class TensorTable:
     """Every tensor that a model holds, once, under the first of its names.
 
-    `attributes` are plain tensors. They are stored only once a graph is seen to use them.
+    `attributes` are the tensors that the module holds without registering them. They are stored
+    only once a graph is seen to use them.
 
     Attributes:
+        arrays: Each tensor's values.
+        kinds: Whether each is a "parameter", a "buffer" or a "constant".
+        aliases: The further names of shared tensors, each with the name that is stored.
         nameless: The constants that are in none of the module's attributes.
     """
 
@@ -39,9 +46,11 @@ class TensorTable:
         self._attributes = {identity(tensor): name for name, tensor in attributes}
         for name, tensor in {**state, **parameters}.items():
             if isinstance(tensor, torch.Tensor):
-                held = self._add(name, tensor, "parameter" if name in parameters else "buffer")
-                if held != name:
-                    self.aliases[name] = held
+                stored_name = self._add(
+                    name, tensor, "parameter" if name in parameters else "buffer"
+                )
+                if stored_name != name:
+                    self.aliases[name] = stored_name
 
     @staticmethod
     def of(module: torch.nn.Module, state: Mapping[str, Any]) -> "TensorTable":
@@ -52,10 +61,11 @@ class TensorTable:
         return TensorTable({**state, **dict(module.named_buffers())}, dict(parameters), plain)
 
     def _add(self, name: str, tensor: torch.Tensor, kind: str) -> str:
-        held = self._names.setdefault(identity(tensor) or name, name)
-        if held == name:
+        """Store a tensor, unless it is stored already. Returns the name that it is stored under."""
+        stored_name = self._names.setdefault(identity(tensor) or name, name)
+        if stored_name == name:
             self._store(name, tensor, kind)
-        return held
+        return stored_name
 
     def _store(self, name: str, tensor: torch.Tensor, kind: str) -> None:
         self.arrays[name] = _array(name, tensor)
@@ -63,15 +73,18 @@ class TensorTable:
         self._types[name] = tensor.dtype
 
     def name_of(self, target: str, tensor: torch.Tensor) -> str:
-        """The name under which an exported program's tensor is held."""
+        """The stored name of a tensor that an exported program calls `target`.
+
+        A constant is stored when it is first asked for.
+        """
         name = target.removeprefix(f"{PREFIX}.")
         name = self.aliases.get(name, name)
         if self.kinds.get(name, "constant") != "constant":
             return name
-        if (values := identity(tensor)) in self._names:
-            return self._names[values]
-        if values and values in self._attributes:
-            return self._add(self._attributes[values], tensor, "constant")
+        if (key := identity(tensor)) in self._names:
+            return self._names[key]
+        if key and key in self._attributes:
+            return self._add(self._attributes[key], tensor, "constant")
         # Export numbers constants afresh for each capture, so they are matched by value.
         array = _array("a constant", tensor)
         for known in self.nameless:
@@ -102,6 +115,7 @@ def float_type(tensors: Iterable[torch.Tensor]) -> torch.dtype:
 
 
 def _array(name: str, tensor: torch.Tensor) -> np.ndarray:
+    """A tensor's values, in the type that they are stored in."""
     if tensor.is_complex() or tensor.is_quantized or tensor.is_sparse:
         raise JaxsegError(
             f"The model holds a {tensor.dtype} tensor of layout {tensor.layout}. Convert a model "

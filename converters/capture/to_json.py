@@ -1,4 +1,9 @@
-"""An exported program's graph as the JSON that `jaxseg.aten.schema` reads."""
+"""Translating an exported program's graph to the JSON that `jaxseg.aten.schema` reads.
+
+Each call in the fx graph becomes a node such as `{"op": "add.Tensor", "args": [{"node": 3}, 1]}`.
+On the way, in-place writes are removed (see `functionalize`), an op with no lowering is decomposed
+into simpler ones, and the nodes that no output needs are dropped.
+"""
 
 import copy
 import json
@@ -22,11 +27,13 @@ from jaxseg.converters.capture.functionalize import Cell, Json, Memory, View
 from jaxseg.converters.torch_private import example_value
 from jaxseg.errors import JaxsegError
 
+# Calls with these prefixes only assert something, and are left out.
 _CHECKS = ("_assert", "sym_constrain_range", "_check")
-_TRUTHS = re.compile(r"eq|ne|lt|le|gt|ge|logical_\w+")
+# These ops give booleans, but in place they keep the type of the tensor that they write to.
+_BOOLEAN_OPS = re.compile(r"eq|ne|lt|le|gt|ge|logical_\w+")
 _DEEPEST_DECOMPOSITION = 6
 
-# Stores a tensor of an exported program, given its name there, and gives the name it is held under.
+# This stores an exported program's tensor, given its name there, and returns its stored name.
 NameOf = Callable[[str, torch.Tensor], str]
 
 
@@ -41,26 +48,34 @@ class Translation:
 def translate(
     program: ExportedProgram, name_of: NameOf, fields: Json, positions: Mapping[str, int]
 ) -> Translation:
-    """The nodes that the outputs or a stored tensor depend on.
+    """Translate the nodes that the outputs, or the writes to stored tensors, depend on.
 
-    `fields` are `Head.fields`, emptied. `positions` has each slot's among the program's outputs.
+    Args:
+        program: What `torch.export` gave.
+        name_of: Stores each of its tensors.
+        fields: What `Head.fields` gave, with a `nested.Slot` for each tensor.
+        positions: The position of each slot among the program's outputs.
+
+    Raises:
+        JaxsegError: One of those nodes has an op that jaxseg lacks.
     """
     translator = _Translator(name_of)
     results = translator.run(program)
-    found = {name: translator.read(results[position]) for name, position in positions.items()}
-    return translator.pruned(nested.filled(fields, found))
+    references = {name: translator.read(results[position]) for name, position in positions.items()}
+    return translator.pruned(nested.filled(fields, references))
 
 
 def inputs_of(program: ExportedProgram) -> list[torch.Tensor | None]:
     """The real tensor behind each placeholder. The input has None."""
-    held = {**program.state_dict, **program.constants}
+    tensors = {**program.state_dict, **program.constants}
     return [
-        None if spec.kind == InputKind.USER_INPUT else held[spec.target]
+        None if spec.kind == InputKind.USER_INPUT else tensors[spec.target]
         for spec in program.graph_signature.input_specs
     ]
 
 
 def _references(value: Any) -> Iterator[Json]:
+    """Every reference to a node, at any depth of some JSON."""
     if isinstance(value, dict) and type(value.get("node")) is int:
         yield value
     elif isinstance(value, dict | list):
@@ -77,8 +92,9 @@ class _Translator:
         self.examples: dict[int, Any] = {}
         self.memory = Memory(self._emit)
         self.grad_enabled = True
-        # The lines of the ops that are being decomposed, outermost first, with their names.
+        # These are the lines and names of the ops that are being decomposed, the outermost first.
         self.decomposing: list[tuple[str, str]] = []
+        # For a node that came from a decomposition, messages name the op that the model called.
         self.shown_as: dict[int, str] = {}
 
     def run(self, program: ExportedProgram) -> list[Any]:
@@ -102,7 +118,8 @@ class _Translator:
         return results
 
     def _emit(self, op: str, args: list[Any], example: Any = None, **fields: Any) -> Json:
-        # A copy, because pruning renumbers each reference in place.
+        """Add a node, and return a reference to it."""
+        # The node is copied, because pruning renumbers each reference in place.
         node = {"op": op, "args": args, **{key: value for key, value in fields.items() if value}}
         self.nodes.append(copy.deepcopy(node))
         self.examples[len(self.nodes) - 1] = example
@@ -122,26 +139,28 @@ class _Translator:
             return str(value).removeprefix("torch.")
         return dict(value) if isinstance(value, dict) else value
 
-    def _made(self, reference: Json, example: Any) -> Any:
+    def _wrap_result(self, reference: Json, example: Any) -> Any:
         """What stands for a node's result: a cell, a list of them, or a number's reference."""
         if isinstance(example, list | tuple):
             return [
-                self._made(self._emit("python_getitem", [reference, piece], each), each)
-                for piece, each in enumerate(example)
+                self._wrap_result(self._emit("python_getitem", [reference, piece], item), item)
+                for piece, item in enumerate(example)
             ]
         is_tensor = isinstance(example, torch.Tensor)
         return Cell(reference, has_gradient=self.grad_enabled) if is_tensor else reference
 
     def _walk(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """Translate an fx graph, given the values of its inputs, and return its outputs."""
         values: dict[fx.Node, Any] = {}
-        given = iter(inputs)
+        remaining_inputs = iter(inputs)
         for node in module.graph.nodes:
             if node.op == "placeholder":
-                values[node] = next(given)
+                values[node] = next(remaining_inputs)
             elif node.op == "get_attr":
-                values[node] = found = operator.attrgetter(node.target)(module)
-                if isinstance(found, torch.Tensor):
-                    values[node] = Cell({"tensor": self.name_of("", found)})
+                attribute = operator.attrgetter(node.target)(module)
+                values[node] = attribute
+                if isinstance(attribute, torch.Tensor):
+                    values[node] = Cell({"tensor": self.name_of("", attribute)})
             elif node.op == "output":
                 return fx.map_arg(node.args[0], values.__getitem__)
             else:
@@ -149,6 +168,7 @@ class _Translator:
         raise AssertionError("An fx graph ends with its output.")
 
     def _call(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        """Translate one call of any kind."""
         target: Any = node.target
         args: Any = fx.map_arg(node.args, values.__getitem__)
         name = getattr(target, "__name__", str(target))
@@ -167,39 +187,44 @@ class _Translator:
             return self._aten(node, values, at)
         if target is custom_ops.model_input:
             return Cell({"input": args[1]})
-        if target is custom_ops.open_call:
-            call = custom_ops.opened(*self.read(args))
+        if target is custom_ops.opaque_call:
+            call = custom_ops.decode_opaque_call(*self.read(args))
             reference = self._emit(call["op"], call["args"], example, kwargs=call["kwargs"], at=at)
-            return self._made(reference, example)
+            return self._wrap_result(reference, example)
         if target is custom_ops.with_gradient and self._lacks_ops_since(args[1]):
-            return args[0]  # The model still predicts, and the check of training has the last word.
+            # The backward pass is left out. The model still predicts, and the check of training
+            # decides whether it may be trained.
+            return args[0]
         if hasattr(target, "namespace"):
             marked = {custom_ops.cotangent: COTANGENT, custom_ops.with_gradient: WITH_GRADIENT}
             op = marked.get(target, f"{target.namespace}::{name}")
         else:
             op = f"python_{name}"
         args = [arg for arg in args if not isinstance(arg, fx.GraphModule)]
-        return self._made(self._emit(op, self.read(args), example, at=at), example)
+        return self._wrap_result(self._emit(op, self.read(args), example, at=at), example)
 
     def _lacks_ops_since(self, cell: Cell) -> bool:
+        """Whether any node from the cell's onwards has an op that jaxseg lacks."""
         return not all(_is_known(node["op"]) for node in self.nodes[cell.value["node"] :])
 
-    def _with_autograd(self, enabled: bool, block: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    def _with_autograd(self, enabled: bool, subgraph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """Translate a subgraph that runs under `torch.no_grad` or `torch.enable_grad`."""
         before = self.grad_enabled
         self.grad_enabled = enabled
-        results = self._walk(block, inputs)
+        results = self._walk(subgraph, inputs)
         self.grad_enabled = before
 
-        def cut(value: Any) -> Any:
+        def detached(value: Any) -> Any:
             # What was written in place is the tensor that came in, and keeps its gradient.
             if enabled or not isinstance(value, Cell) or any(value is cell for cell in inputs):
                 return value
             view = View("detach.default", [], {}, "")
             return Cell(self._emit(view.op, [self.read(value)]), value, view)
 
-        return torch_private.tree_map(cut, results)
+        return torch_private.tree_map(detached, results)
 
     def _aten(self, node: fx.Node, values: dict[fx.Node, Any], at: str) -> Any:
+        """Translate a call of an ATen op, which may take a view or write in place."""
         target: Any = node.target
         op = aten_calls.graph_name(target)
         base = op.partition(".")[0]
@@ -217,31 +242,33 @@ class _Translator:
         if base in aten_calls.RUNNING:
             return self._norm(op, positional, args, example, at)
         reference = self._emit(op, args, example, kwargs=kwargs, at=at)
+        # The indices get an op that no lowering has, so that a model which reads them is refused.
         if "adaptive_max" in base:
             return [
-                self._made(reference, example)[0],
+                self._wrap_result(reference, example)[0],
                 Cell(self._emit(f"{base}'s indices", [], at=at)),
             ]
         if _is_view(node, base, args):
             return self._view(reference, positional[0], View(op, args[1:], kwargs, at), example)
         if written is None:
-            return self._made(reference, example)
-        if _TRUTHS.fullmatch(base):
+            return self._wrap_result(reference, example)
+        if _BOOLEAN_OPS.fullmatch(base):
             reference = self._emit("to.dtype", [reference, self.read(example.dtype)], at=at)
         self.memory.write(written, reference, self.grad_enabled)
         return written
 
     def _view(self, reference: Json, base: Cell, view: View, example: Any) -> Any:
-        made = self._made(reference, example)
-        if isinstance(made, Cell):
-            return Cell(made.value, base, view, has_gradient=made.has_gradient)
+        """The cell of a view of `base`, or a list of them if the op gives several."""
+        cells = self._wrap_result(reference, example)
+        if isinstance(cells, Cell):
+            return Cell(cells.value, base, view, has_gradient=cells.has_gradient)
         pieces = (
-            View(view.op, view.args, view.kwargs, view.at, i, len(made)) for i in range(len(made))
+            View(view.op, view.args, view.kwargs, view.at, i, len(cells)) for i in range(len(cells))
         )
-        return [Cell(cell.value, base, piece) for cell, piece in zip(made, pieces, strict=True)]
+        return [Cell(cell.value, base, piece) for cell, piece in zip(cells, pieces, strict=True)]
 
     def _decomposed(self, node: fx.Node, values: dict[fx.Node, Any], what: tuple[str, str]) -> Any:
-        """PyTorch can write many rare ops in terms of common ones."""
+        """Translate an op in terms of simpler ones, or give None if PyTorch cannot decompose it."""
         if len(self.decomposing) >= _DEEPEST_DECOMPOSITION:
             return None
         if (simpler := torch_private.decomposed(node)) is None:
@@ -252,16 +279,17 @@ class _Translator:
         return result
 
     def _norm(self, op: str, cells: list[Any], args: list[Any], example: Any, at: str) -> Cell:
-        """In the graph, a norm gives its running statistics beside its output."""
+        """Translate a norm. Its node returns the running statistics, which are then written."""
         result = self._emit(op, args, at=at)
-        *running, is_training = cells[aten_calls.RUNNING[op.partition(".")[0]] :][:3]
+        first = aten_calls.RUNNING[op.partition(".")[0]]
+        *running, is_training = cells[first : first + 3]
         for piece, cell in enumerate(running, start=1):
             if is_training and cell is not None:
                 self.memory.write(cell, self._emit("python_getitem", [result, piece]), True)
-        return self._made(self._emit("python_getitem", [result, 0], example), example)
+        return self._wrap_result(self._emit("python_getitem", [result, 0], example), example)
 
     def _functional_norm(self, op: str, cells: list[Any], at: str) -> Any:
-        """Batch norm as it is once writes are gone: `(output, _, _, mean, variance)`."""
+        """Translate a batch norm that writes nothing. It gives `(output, _, _, mean, variance)`."""
         args = self.read(cells)
         if op.endswith("no_training"):
             args.insert(5, False)
@@ -278,12 +306,12 @@ class _Translator:
             if number in live or "writes" in self.nodes[number]:
                 live |= {number, *(ref["node"] for ref in _references(self.nodes[number]))}
         numbers = {old: new for new, old in enumerate(sorted(live))}
-        missing = {
-            f"{self.shown_as.get(old, node['op'].partition('.')[0])} at "
-            f"{node.get('at', 'an unknown line')}": None
-            for old in numbers
-            if not _is_known((node := self.nodes[old])["op"])
-        }
+        missing: dict[str, None] = {}
+        for old in numbers:
+            node = self.nodes[old]
+            if not _is_known(node["op"]):
+                name = self.shown_as.get(old, node["op"].partition(".")[0])
+                missing[f"{name} at {node.get('at', 'an unknown line')}"] = None
         if missing:
             raise JaxsegError(
                 "The model uses ops that jaxseg cannot convert:"
@@ -315,14 +343,12 @@ def _is_view(node: fx.Node, base: str, args: list[Any]) -> bool:
     if base == "dropout":
         return not (args[1] and args[2])
     if base in ("to", "type_as"):
-        return source.dtype == result.dtype and True not in (
-            *node.args[3:],
-            node.kwargs.get("copy"),
-        )
+        asks_for_copy = True in (*node.args[3:], node.kwargs.get("copy"))
+        return source.dtype == result.dtype and not asks_for_copy
     if base in ("reshape", "reshape_as", "flatten", "contiguous"):
         return _can_view(source, result) and base != "contiguous"
     returns = torch_private.schema(target).returns
-    return any(each.alias_info and not each.alias_info.is_write for each in returns)
+    return any(returned.alias_info and not returned.alias_info.is_write for returned in returns)
 
 
 def _can_view(source: torch.Tensor, result: torch.Tensor) -> bool:

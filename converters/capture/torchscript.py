@@ -43,12 +43,15 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _cast(value: Any, *args: Any) -> Any:
+    """`Tensor.to`, on a number. Its first integer argument is the type's position in the enum."""
     code = next(arg for arg in args if type(arg) is int)
     floating = _ENUMS["ScalarType"][code].is_floating_point
     return torch.sym_float(value) if floating else torch.sym_int(value)
 
 
 def _extreme(pair: Callable) -> Callable:
+    """`min` or `max` of numbers or of a list, from the symbolic function for a pair."""
+
     def reduce(*values: Any) -> Any:
         first, *rest = values[0] if len(values) == 1 else values
         return pair(first, reduce(rest)) if rest else first
@@ -60,11 +63,13 @@ def _same(value: Any, *_: Any) -> Any:
     return value
 
 
-def _convolution(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
-    stride, padding, dilation, transposed, extra, groups = args[:6]
+def _convolution(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *args: Any
+) -> torch.Tensor:
+    stride, padding, dilation, transposed, output_padding, groups = args[:6]
     if transposed:
         function = getattr(F, f"conv_transpose{weight.dim() - 2}d")
-        return function(x, weight, bias, stride, padding, extra, groups, dilation)
+        return function(x, weight, bias, stride, padding, output_padding, groups, dilation)
     return getattr(F, f"conv{weight.dim() - 2}d")(
         x, weight, bias, stride, padding, dilation, groups
     )
@@ -74,8 +79,8 @@ def _raise(message: str, *_: Any) -> None:
     raise RuntimeError(message)
 
 
-# Ops whose arguments are all numbers, text, lists or dicts. A traced file does its arithmetic on
-# sizes with 0-D tensors, which are plain numbers here.
+# These ops take only numbers, text, lists or dicts. A traced file does its arithmetic on sizes with
+# 0-D tensors, which are plain numbers here.
 _ON_VALUES: dict[str, Callable] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg")},
     **{name: getattr(operator, name) for name in ("mul", "pow", "abs", "floordiv")},
@@ -108,7 +113,7 @@ _ON_VALUES: dict[str, Callable] = {
     "__derive_index": lambda index, start, step: start + index * step,
 }
 
-# Ops on a list or a dict, which may hold tensors.
+# These ops take a list or a dict, which may hold tensors.
 _ON_CONTAINERS: dict[str, Callable] = {
     **{
         name: lambda items, *args, name=name: getattr(items, name)(*args)
@@ -129,7 +134,7 @@ _ON_CONTAINERS: dict[str, Callable] = {
     "Delete": operator.delitem,
 }
 
-# Ops that mean the same whatever they are given.
+# These ops mean the same whatever they are given.
 _ALWAYS: dict[str, Callable] = {
     **dict.fromkeys(("NumToTensor", "unchecked_cast", "unchecked_unwrap_optional", "data"), _same),
     **dict.fromkeys(("Uninitialized", "Print", "warn", "Enter", "Exit"), lambda *_: None),
@@ -166,6 +171,7 @@ class ScriptInterpreter(torch.nn.Module):
     _script: Any
 
     def __init__(self, script: torch.jit.ScriptModule, seen: dict[Any, Any] | None = None) -> None:
+        """Mirror a script's tensors and children. `seen` lets tied parameters stay tied."""
         super().__init__()
         seen = {} if seen is None else seen
         self.__dict__["_script"] = script  # Not a child, or its tensors would be listed twice.
@@ -190,9 +196,9 @@ class ScriptInterpreter(torch.nn.Module):
     def _attribute(self, name: str) -> Any:
         if name == "training":
             return self.training
-        for held in (parameter_table(self), buffer_table(self), child_table(self)):
-            if name in held:
-                return held[name]
+        for table in (parameter_table(self), buffer_table(self), child_table(self)):
+            if name in table:
+                return table[name]
         return torch_private.script_attribute(self._script, name)
 
 
@@ -205,7 +211,7 @@ def _inlined(method: Any) -> Any:
     return graph
 
 
-def check(module: Any, name: str) -> None:
+def check(module: torch.jit.ScriptModule, name: str) -> None:
     """Refuse a module that cannot be followed, and say what a traced one has lost."""
     if "forward" not in torch_private.script_methods(module):
         raise JaxsegError(f"{name} has no forward method. Save the network itself.")
@@ -214,35 +220,37 @@ def check(module: Any, name: str) -> None:
             f"{name} has forward hooks on its outermost module, which are not supported. "
             "Wrap it in torch.nn.Sequential and save it again."
         )
-    found = list(nodes(module.inlined_graph))
-    has_modes = any(n.kind() == "prim::GetAttr" and n.s("name") == "training" for n in found)
-    if not has_modes and any(re.search("batch_norm|dropout", n.kind()) for n in found):
+    all_nodes = list(nodes(module.inlined_graph))
+    has_modes = any(n.kind() == "prim::GetAttr" and n.s("name") == "training" for n in all_nodes)
+    if not has_modes and any(re.search("batch_norm|dropout", n.kind()) for n in all_nodes):
         notice(
             "A traced model has no train mode: in training, its batch norm and dropout will "
             "behave as they did when it was traced."
         )
 
 
-def nodes(block: Any) -> Iterator[Any]:
+def nodes(graph: Any) -> Iterator[Any]:
     """Every node of a graph, with those in its branches and loops."""
-    for node in block.nodes():
+    for node in graph.nodes():
         yield node
-        for inner in node.blocks():
-            yield from nodes(inner)
+        for subgraph in node.blocks():
+            yield from nodes(subgraph)
 
 
-def _run(block: Any, args: list[Any], values: dict[int, Any]) -> list[Any]:
-    values.update(zip((value.unique() for value in block.inputs()), args, strict=True))
-    for node in block.nodes():
+def _run(graph: Any, args: list[Any], values: dict[int, Any]) -> list[Any]:
+    """Run a graph, or the body of a branch or loop. `values` has every result so far, by its id."""
+    values.update(zip((value.unique() for value in graph.inputs()), args, strict=True))
+    for node in graph.nodes():
         result = _evaluate(node, [values[value.unique()] for value in node.inputs()], values)
         outputs = [value.unique() for value in node.outputs()]
-        several = len(outputs) > 1 or node.kind().endswith(("::If", "::Loop", "Unpack"))
+        is_unpacked = len(outputs) > 1 or node.kind().endswith(("::If", "::Loop", "Unpack"))
         if outputs:
-            values.update(zip(outputs, result if several else [result], strict=True))
-    return [values[value.unique()] for value in block.outputs()]
+            values.update(zip(outputs, result if is_unpacked else [result], strict=True))
+    return [values[value.unique()] for value in graph.outputs()]
 
 
 def _evaluate(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
+    """Run one node: control flow first, then the tables above, and last PyTorch's own op."""
     name = node.kind().partition("::")[2]
     match name:
         case "Constant":
@@ -285,6 +293,7 @@ def _evaluate(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
 
 
 def _constant(value: Any) -> Any:
+    """A constant of the graph, on the CPU, and as a plain number if it stands for a size."""
     if isinstance(value, torch.device):
         return torch.device("cpu")
     is_number = isinstance(value, torch.Tensor) and value.dim() == 0
@@ -292,6 +301,7 @@ def _constant(value: Any) -> Any:
 
 
 def _is_a(value: Any, kind: Any) -> bool:
+    """`isinstance`, for a TorchScript type."""
     if kind.kind() == "ListType":
         return isinstance(value, list) and all(_is_a(v, kind.getElementType()) for v in value)
     classes: dict[str, Any] = {
@@ -308,8 +318,9 @@ def _is_a(value: Any, kind: Any) -> bool:
 
 
 def _dispatch(node: Any, args: list[Any]) -> Any:
-    space, _, name = node.kind().partition("::")
-    if space == "prim" or node.schema() == "(no schema)":
+    """Call a node's op in PyTorch, with its enums decoded and numbers made tensors where needed."""
+    namespace, _, name = node.kind().partition("::")
+    if namespace == "prim" or node.schema() == "(no schema)":
         raise JaxsegError(
             f"The TorchScript op {node.kind()} is not supported. Convert the weights with the "
             "model's Python class instead: --model FILE.py:CLASS."
@@ -330,10 +341,11 @@ def _dispatch(node: Any, args: list[Any]) -> Any:
             positional.append(value)
     if name in ("tensor", "as_tensor") and not isinstance(args[0], torch.Tensor):
         return torch.tensor(args[0], dtype=named.get("dtype"))
-    op = getattr(getattr(getattr(torch.ops, space), name), schema.overload_name or "default")
+    overloads = getattr(getattr(torch.ops, namespace), name)
+    op = getattr(overloads, schema.overload_name or "default")
     return op(*positional, **named)
 
 
 def _as_tensor(number: Any) -> torch.Tensor:
-    whole = isinstance(number, int | torch.SymInt)
-    return torch.scalar_tensor(number, dtype=torch.int64 if whole else torch.float32)
+    is_integer = isinstance(number, int | torch.SymInt)
+    return torch.scalar_tensor(number, dtype=torch.int64 if is_integer else torch.float32)

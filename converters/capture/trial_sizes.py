@@ -1,4 +1,8 @@
-"""Input sizes to try conditions on. A size is a row `(batch, *spatial)`."""
+"""Input sizes to try conditions on. A size is a row `(batch, *spatial)`.
+
+Capture never solves guards. It evaluates them on many thousands of trial sizes, to learn where they
+hold and to pick the next size to capture or to check at.
+"""
 
 import math
 import re
@@ -10,24 +14,35 @@ import numpy as np
 COMMON = 4200
 # Capture needs address space for its input, though it never touches it.
 MOST_TO_CAPTURE = 2**28
-# The most positions at which the module itself is run, to compare with it.
+# The module itself is run, for a comparison, at no more than this many positions.
 MOST_TO_RUN = 2**21
 _BATCHES = (2, 1, 3, 4, 8)
-# Small, yet with more than one position at the deepest level of a usual network.
+# These are small, yet have more than one position at the deepest level of a usual network.
 _COMFORTABLE = {2: (64, 96), 3: (32, 48, 64)}
 _RANDOM_TRIALS = 3000
 
 
 def trials(known: Sequence[int], guards: Sequence[str]) -> np.ndarray:
-    """Sizes near and far, with those that guards name, the most ordinary first."""
+    """The sizes to try, the most ordinary first.
+
+    They are squares, sweeps along each axis, random sizes, and some of those at other batches.
+
+    Args:
+        known: A size at which the model works.
+        guards: Conditions. Sizes around each number that they mention are added.
+    """
     batch, *spatial = known
-    named = {int(n) for guard in guards for n in re.findall(r"(?<![\d.])\d{1,9}\b", guard)}
+    mentioned = {int(n) for guard in guards for n in re.findall(r"(?<![\d.])\d{1,9}\b", guard)}
     # A guard on a deeper level names a size that is a power of two smaller than the input's.
-    marked = {(n << level) + step for n in named for level in range(6) for step in (-1, 0, 1)}
+    near_mentioned = {
+        (n << level) + step for n in mentioned for level in range(6) for step in (-1, 0, 1)
+    }
     large = {
         (n << power) + step for n in (5, 6, 7, 8) for power in range(10, 15) for step in (0, 1)
     }
-    extents = np.array(sorted(n for n in {*range(1, COMMON), *marked, *large} if 0 < n <= 2**18))
+    extents = np.array(
+        sorted(n for n in {*range(1, COMMON), *near_mentioned, *large} if 0 < n <= 2**18)
+    )
 
     rows = [np.repeat(extents[:, None], len(spatial), axis=1)]
     for base in (spatial, _COMFORTABLE[len(spatial)]):
@@ -41,21 +56,23 @@ def trials(known: Sequence[int], guards: Sequence[str]) -> np.ndarray:
     rows.append(anywhere + -anywhere % strides)
     spatials = np.concatenate(rows)
 
-    found = [np.insert(spatials, 0, batch, axis=1)]
-    few = np.array([spatial, *spatials[::7]])
-    batches = {*_BATCHES, *(n + step for n in named for step in (0, 1) if 0 < n < 64)}
-    for other in batches if any("batch" in guard for guard in guards) else _BATCHES[:2]:
-        found.append(np.insert(few, 0, other, axis=1))
-    return ordered(np.concatenate(found), known)
+    sizes = [np.insert(spatials, 0, batch, axis=1)]
+    sampled = np.array([spatial, *spatials[::7]])
+    batches = {*_BATCHES, *(n + step for n in mentioned for step in (0, 1) if 0 < n < 64)}
+    has_batch_guard = any("batch" in guard for guard in guards)
+    for other in batches if has_batch_guard else _BATCHES[:2]:
+        sizes.append(np.insert(sampled, 0, other, axis=1))
+    return ordered(np.concatenate(sizes), known)
 
 
 def ordered(rows: np.ndarray, known: Sequence[int]) -> np.ndarray:
-    """Sizes that are small, not tiny, divisible and unlike on each axis come first."""
+    """Sort sizes so that the "ordinary" come first: small, not tiny, divisible and not square."""
     batch = rows[:, 0]
     spatial = rows[:, 1:]
     # A model that was given a smaller size may be slow at a larger one, as global attention is.
     octaves = np.log2(spatial / np.minimum(_COMFORTABLE[spatial.shape[1]], known[1:]))
     distance = np.where(octaves < 0, -2 * octaves, octaves).sum(axis=1)
+    # `n & -n` is the largest power of two that divides n.
     oddness = (5 - np.log2(np.minimum(spatial & -spatial, 32))).sum(axis=1)
     repeats = (np.diff(np.sort(spatial), axis=1) == 0).sum(axis=1)
     cost = distance + 0.7 * oddness + repeats + np.where(batch == 2, 0, 8 + batch)
@@ -71,4 +88,5 @@ def spread_out(rows: np.ndarray) -> list[tuple[int, ...]]:
 
 
 def positions(size: Sequence[int]) -> int:
+    """The number of pixels or voxels in a whole batch of this size."""
     return math.prod(map(int, size))

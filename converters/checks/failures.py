@@ -1,4 +1,7 @@
-"""Saying whose failure it is, when a model cannot be captured or compared."""
+"""Saying whose failure it is, when a model cannot be captured or compared.
+
+It may be the model's, jaxseg's, or the machine's, and the user needs other advice for each.
+"""
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -7,7 +10,7 @@ from jaxseg._utils.formatting import gist
 from jaxseg.converters import source_lines
 from jaxseg.errors import JaxsegError
 
-# The newest release of PyTorch that the tests have passed on. The `convert` extra stops there.
+# This is the newest PyTorch that the tests have passed on. The `convert` extra stops there.
 NEWEST_TESTED = (2, 15)
 
 
@@ -22,7 +25,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def stop_if_out_of_memory(error: BaseException) -> None:
-    """Call this before an error is taken as a fact about the model, which would then be stored."""
+    """Raise `OutOfMemory` if that is what an error was.
+
+    Call this before an error is taken as a fact about the model, which would then be stored.
+    """
     if is_out_of_memory(error):
         raise OutOfMemory(
             "This machine ran out of memory while the model was converted. Free some, or give a "
@@ -30,7 +36,7 @@ def stop_if_out_of_memory(error: BaseException) -> None:
         ) from error
 
 
-def ours() -> str:
+def ask_for_report() -> str:
     """What to tell the user after a failure that is jaxseg's."""
     if tuple(map(int, torch.__version__.split(".")[:2])) <= NEWEST_TESTED:
         return "This is a limit of jaxseg, and no fault of the model: please report it."
@@ -41,8 +47,8 @@ def ours() -> str:
     )
 
 
-def place(error: BaseException) -> str:
-    """An error in brackets, after the model's line if it arose under one."""
+def describe_error(error: BaseException) -> str:
+    """The end of a sentence about an error: the model's line, if any, and the error in brackets."""
     line = source_lines.of_error(error, only_models=True)
     return f", at {line} ({gist(error)})" if line else f" ({gist(error)})"
 
@@ -50,11 +56,13 @@ def place(error: BaseException) -> str:
 def not_captured(error: BaseException, is_rejected: bool) -> JaxsegError:
     """The refusal of a model that export fails on even at one size."""
     if is_rejected:
-        return JaxsegError(f"The model fails in PyTorch itself{place(error)}.")
+        return JaxsegError(f"The model fails in PyTorch itself{describe_error(error)}.")
     if isinstance(error, GuardOnDataDependentSymNode) or "numpy" in str(error).lower():
         return JaxsegError(
-            f"torch.export cannot capture this model{place(error)}. It cannot follow code that "
-            "branches on a tensor's values, or calls NumPy. Write that with tensor ops such as "
-            "torch.where."
+            f"torch.export cannot capture this model{describe_error(error)}. It cannot follow "
+            "code that branches on a tensor's values, or calls NumPy. Write that with tensor ops "
+            "such as torch.where."
         )
-    return JaxsegError(f"PyTorch runs this model, but capture failed{place(error)}. {ours()}")
+    return JaxsegError(
+        f"PyTorch runs this model, but capture failed{describe_error(error)}. {ask_for_report()}"
+    )

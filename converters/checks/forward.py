@@ -1,4 +1,8 @@
-"""Checking a converted model against the original, in PyTorch."""
+"""Checking a converted model's output against that of the original, in PyTorch.
+
+The converted model runs as a user would run it, compiled and on the devices. It runs at another
+size than it was captured at, where it allows one, so that a size which was baked in shows.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +23,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.imported import Imported
 from jaxseg.predictor import Predictor
 
-# Outputs, by name.
+# These are a model's outputs by name, and a function that gives PyTorch's for an input.
 Arrays = dict[str, np.ndarray]
 Original = Callable[[torch.Tensor], Arrays]
 
@@ -53,7 +57,22 @@ def verify(
     devices: list,
     signature: Signature = reference.ONE_IMAGE,
 ) -> Check:
-    """Compare `model` with the `module` it was made from at `input_shape`. Raise if they differ."""
+    """Compare a converted model with the module that it was made from.
+
+    Args:
+        model: The converted model, in eval mode.
+        module: The PyTorch module.
+        input_shape: The `(channels, *spatial)` that it was captured at.
+        head: The module's output that the model keeps.
+        devices: The devices to run the model on.
+        signature: How the module is called.
+
+    Returns:
+        The comparison at the first size. Other code paths may be checked too.
+
+    Raises:
+        JaxsegError: They differ, or the module is not deterministic.
+    """
 
     def outputs_of(copy: Copy, x: torch.Tensor) -> Arrays:
         outputs = head.kept(reference.call(copy, x, signature))
@@ -65,7 +84,7 @@ def verify(
         return outputs_of(reference.prepared(module, False, x.dtype), x)
 
     def check_at(x: torch.Tensor, expected: Arrays) -> Check:
-        inputs = [_as_array(each, x.dim()) for each in signature.inputs(x)]
+        inputs = [_as_array(tensor, x.dim()) for tensor in signature.inputs(x)]
         actual = Predictor(model, devices).outputs(*inputs).named
         return compare(actual, expected, original, x, len(devices))
 
@@ -94,7 +113,10 @@ def verify(
 
 
 def _other_branches(model: Any, checked: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """A size for each graph with an op that none compiled so far has. Capture ran them all."""
+    """A size for each graph that has an op which was not compiled yet.
+
+    Capture has run every graph in PyTorch, so only the lowerings are left to check.
+    """
     if not isinstance(model, Imported):
         return
     mode = model.program.eval
@@ -157,7 +179,8 @@ def _sizes(model: Any, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
             return tuple(model.fit_size(tuple(size)))
         return traced
 
-    smaller = fit([int(0.6 * n) + 2 * axis | 1 for axis, n in enumerate(traced)])
+    # Each axis shrinks by another amount, and `| 1` makes it odd.
+    smaller = fit([(int(0.6 * n) + 2 * axis) | 1 for axis, n in enumerate(traced)])
     other = fit([n + 1 if n == was else n for n, was in zip(smaller, traced, strict=True)])
     yield smaller if other == traced else other
     # PyTorch may refuse sizes that the graph takes.
@@ -172,12 +195,13 @@ def _as_array(tensor: torch.Tensor, rank: int) -> np.ndarray:
 
 
 def _error(actual: Arrays, expected: Arrays) -> float:
-    """That of the worst output."""
+    """The error of the worst output, as a fraction of that output's largest value."""
     pairs = [(actual[name], y.astype(np.float64)) for name, y in expected.items() if y.size]
     return float(np.max([np.abs(a - y).max() / (np.abs(y).max() or 1) for a, y in pairs]))
 
 
 def _differs(how: str) -> JaxsegError:
     return JaxsegError(
-        f"The converted model differs from PyTorch ({how}), so it is not used. {failures.ours()}"
+        f"The converted model differs from PyTorch ({how}), so it is not used. "
+        f"{failures.ask_for_report()}"
     )

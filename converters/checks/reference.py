@@ -1,4 +1,8 @@
-"""Running the original PyTorch module, on the CPU, without changing it."""
+"""Running the original PyTorch module, on the CPU, without changing it.
+
+Its outputs are the reference that every check compares with. This file also makes the inputs for
+those runs, which are called probes, and finds an input shape if the user gave none.
+"""
 
 import math
 import warnings
@@ -16,7 +20,8 @@ from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.converters.isolation.randomness import seeded
 from jaxseg.errors import JaxsegError
 
-# Not square and not small where the model allows, so that capture mistakes no size for another.
+# These sizes are tried in order. The first is neither square nor small, so that capture mistakes no
+# size for another.
 _SIZES: dict[int, list[tuple[int, ...]]] = {
     2: [(192, 256), (256, 256), (224, 224), (384, 384), (512, 512), (572, 572)],
     3: [(64, 96, 128), (96, 96, 96), (128, 128, 128), (64, 64, 64)],
@@ -35,7 +40,7 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def probe(shape: Sequence[int], low: float = -1.5, high: float = 2.0) -> torch.Tensor:
-    """One input of shape `(channels, *spatial)`, with detail at every scale.
+    """A batch of one input of shape `(channels, *spatial)`, with detail at every scale.
 
     Plain noise averages out before it reaches the deep levels, and would hide a fault there.
     """
@@ -45,7 +50,8 @@ def probe(shape: Sequence[int], low: float = -1.5, high: float = 2.0) -> torch.T
     for cell in (1, 3, 7, 17, 41):
         coarse = generator.random([channels, *(n // cell + 1 for n in spatial)], np.float32)
         x += coarse[np.ix_(np.arange(channels), *(np.arange(n) // cell for n in spatial))]
-    return torch.from_numpy(low + (high - low) * (x - x.min()) / max(np.ptp(x), 1e-6))[None]
+    x = low + (high - low) * (x - x.min()) / max(np.ptp(x), 1e-6)
+    return torch.from_numpy(x)[None]
 
 
 def probes(channels: int, size: Sequence[int], *span: float) -> torch.Tensor:
@@ -58,7 +64,8 @@ def is_close(actual: torch.Tensor, expected: torch.Tensor, least: float = 0) -> 
     """Whether two tensors agree within 1e-4 of the largest value, or of `least` if that is more."""
     if actual.shape != expected.shape:
         return False
-    actual, expected = (t.detach().as_subclass(torch.Tensor) for t in (actual, expected))
+    actual = actual.detach().as_subclass(torch.Tensor)
+    expected = expected.detach().as_subclass(torch.Tensor)
     if not expected.numel() or not expected.is_floating_point():
         return bool((actual == expected).all())
     largest = float(expected.abs().max())
@@ -69,10 +76,11 @@ def is_close(actual: torch.Tensor, expected: torch.Tensor, least: float = 0) -> 
 
 
 def are_close(actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> bool:
+    """Whether two sets of outputs have the same names, and each pair `is_close`."""
     return list(actual) == list(expected) and all(map(is_close, actual.values(), expected.values()))
 
 
-def held_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def all_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A module's tensors as they are now, under all their names."""
     return {
         **dict(plain_tensors(module)),
@@ -92,9 +100,11 @@ def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
                 yield from search(f"{name}.{key}", item)
 
     seen = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    for prefix, part in module.named_modules():
+    for prefix, submodule in module.named_modules():
         # A tensor's own attribute names it better than a list that also holds it.
-        for key, value in sorted(vars(part).items(), key=lambda item: not torch.is_tensor(item[1])):
+        for key, value in sorted(
+            vars(submodule).items(), key=lambda item: not torch.is_tensor(item[1])
+        ):
             for name, tensor in search(f"{prefix}.{key}".lstrip("."), value):
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
@@ -113,7 +123,7 @@ def default_modes() -> Iterator[None]:
 def prepared(module: torch.nn.Module, train: bool, dtype: torch.dtype) -> Copy:
     """A copy of a module to run, in a mode, and with its floats as `dtype`."""
     copy = Copy(module)
-    for tensor in held_tensors(copy.module).values():
+    for tensor in all_tensors(copy.module).values():
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
     # An exported program has one mode, and refuses to change it.
@@ -183,9 +193,9 @@ def first_run(
 
 
 def check_shape(shape: Sequence[Any]) -> None:
-    if len(shape) not in (3, 4) or not all(
-        isinstance(n, int | np.integer) and n > 0 for n in shape
-    ):
+    """Refuse an input shape that is not `(channels, *spatial)` in 2-D or 3-D."""
+    is_positive = (isinstance(n, int | np.integer) and n > 0 for n in shape)
+    if len(shape) not in (3, 4) or not all(is_positive):
         raise JaxsegError(
             f"The input shape {shape} is not channels and then 2 or 3 sizes, with no batch axis. "
             "Write it as in --input-shape 3x512x512 (in Python, input_shape=(3, 512, 512))."
@@ -193,6 +203,7 @@ def check_shape(shape: Sequence[Any]) -> None:
 
 
 def _likely_shapes(module: torch.nn.Module) -> list[tuple[int, ...]]:
+    """Input shapes to try, with the channels and the rank guessed from the module's kernels."""
     weights = (t for name, t in module.named_parameters() if "weight" in name)
     kernels = [tensor.shape for tensor in weights if tensor.dim() in (4, 5)]
     # The first convolution to be registered is usually, but not always, the first to run.

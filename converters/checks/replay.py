@@ -24,7 +24,16 @@ Tensors = dict[str, torch.Tensor]
 def replay(
     graph: StoredGraph, inputs: Sequence[torch.Tensor], tensors: Tensors
 ) -> tuple[Tensors, Tensors]:
-    """The graph's outputs, and all the tensors as it leaves them."""
+    """Run a stored graph with PyTorch's own ops, under autograd.
+
+    Args:
+        graph: The graph.
+        inputs: The image and any further inputs, in PyTorch's layout.
+        tensors: The parameters, buffers and constants, which are not changed.
+
+    Returns:
+        The graph's outputs, and all the tensors as the graph leaves them.
+    """
     values: Values = {**tensors, None: inputs[0]}
     values.update({input_name(number): x for number, x in enumerate(inputs)})
     _run(graph, graph.forward, values)
@@ -51,6 +60,8 @@ def _resolved(argument: Any, values: Values) -> Any:
 
 
 class _WithBackward(torch.autograd.Function):
+    """Passes `y` through, and gives `inputs` the gradients that `backward` computes."""
+
     @staticmethod
     def forward(context: Any, y: torch.Tensor, backward: Any, *inputs: torch.Tensor) -> Any:
         context.rule = backward
@@ -65,16 +76,17 @@ def _with_gradient(graph: StoredGraph, node: Node, values: Values) -> torch.Tens
     result, cotangent, inputs, gradients = node.args
     saved = dict(values)
 
-    def backward(arriving: torch.Tensor) -> Any:
-        local: Values = ChainMap({cotangent.to: arriving}, saved)
-        _run(graph, graph.backward[cotangent.to], local)
-        return _resolved(gradients, local)
+    def backward(output_gradient: torch.Tensor) -> Any:
+        backward_values: Values = ChainMap({cotangent.to: output_gradient}, saved)
+        _run(graph, graph.backward[cotangent.to], backward_values)
+        return _resolved(gradients, backward_values)
 
     y = _resolved(result, values).detach()
     return _WithBackward.apply(y, backward, *_resolved(inputs, values))
 
 
 def _call(op: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call the PyTorch op that a node names. It changes none of its arguments."""
     base, _, overload = op.partition(".")
     if op.startswith("python_"):
         return find(op).function(*args)
@@ -84,24 +96,27 @@ def _call(op: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         old, new = args
         return _WithBackward.apply(new.detach(), lambda cotangent: [cotangent], old)
     if base in RUNNING:
+        # In a stored graph, a norm returns its new running statistics.
         first = RUNNING[base]
         running = [None if t is None else t.detach().clone() for t in args[first : first + 2]]
         args = [*args[:first], *running, *args[first + 2 :]]
         return getattr(torch.ops.aten, base)(*args), *running
     overloads: Any = getattr(torch.ops.aten, base, None)
-    if base == "copy" or not hasattr(overloads, overload):  # It is of use only in place.
+    # Some ops exist only in place, so they are run on a copy.
+    if base == "copy" or not hasattr(overloads, overload):
         overloads = getattr(torch.ops.aten, f"{base}_")
         args = [args[0].clone(), *args[1:]]
     function = getattr(overloads, overload)
 
-    given = iter(args)
+    # The graph left out the arguments that concern storage, so they get their defaults.
+    stored_args = iter(args)
     positional = []
     arguments = torch_private.schema(function).arguments
     for argument in arguments:
         if argument.kwarg_only:
             continue
         default = torch.device("cpu") if argument.name == "device" else argument.default_value
-        value = default if argument.name in STORAGE else next(given, default)
+        value = default if argument.name in STORAGE else next(stored_args, default)
         positional.append(_decoded(argument.name, value))
     named = {name: _decoded(name, value) for name, value in kwargs.items() if value is not None}
     # The graph writes nothing in place, so an `out` form gives way to the plain one.

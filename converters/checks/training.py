@@ -1,4 +1,9 @@
-"""Comparing training steps of a captured graph with the module's own, both in PyTorch."""
+"""Comparing training steps of a captured graph with the module's own, both in PyTorch.
+
+Both take the same steps, with the same random numbers. After each, their buffers, outputs and
+gradients must agree. If they do not, the model is stored as one that cannot be trained, with a
+message that names the line at fault.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,11 +25,12 @@ from jaxseg.converters.checks.replay import Tensors, replay
 from jaxseg.converters.isolation import randomness
 from jaxseg.converters.isolation.randomness import seeded
 
-# The size of the output's gradient in each step. Clipping shows at one, and noise at the other.
+# These are the sizes of the output's gradient in each step. Gradient clipping shows at one, and
+# gradient noise at the other.
 _SCALES = (1e-3, 1e3)
 # Scaling the output's gradient by this changes how the others round, and nothing else that shows.
 _NUDGE = 1 + 2**-20
-# A step number that is late in any schedule, and a multiple of every usual period.
+# This step number is late in any schedule, and a multiple of every usual period.
 _LATE = 720_720_000
 
 
@@ -42,8 +48,12 @@ class Verdict:
     """How a graph differs from its module, if it does, and what else the steps showed.
 
     Attributes:
+        difference: What differs, and at which line. None if they agree.
+        frozen: The parameters that have `requires_grad=False`.
+        unreached: The parameters that got no gradient in any step.
         has_failed: Whether a step raised an error, so that there was nothing to compare.
         is_our_fault: Whether the error came from the graph or the comparison, and not the module.
+        remedy: What the user can do about the difference.
     """
 
     difference: str | None = None
@@ -51,6 +61,7 @@ class Verdict:
     unreached: tuple[str, ...] = ()
     has_failed: bool = False
     is_our_fault: bool = False
+    remedy: str = "Rewrite that with plain tensor ops"
 
 
 def compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
@@ -64,7 +75,7 @@ def compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdic
 
 
 def _compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdict:
-    """Where float32's rounding may be the cause, float64 decides."""
+    """Compare in float32. If they differ, rounding may be the cause, so float64 decides."""
     x = subject.example(size)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
@@ -85,7 +96,7 @@ def _compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdi
 
 
 class _DrawingIn(TorchFunctionMode):
-    """A graph draws in the type that it was captured in. A module in float64 must too."""
+    """Makes a module in float64 draw its random numbers in `dtype`, as its graph does."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -99,13 +110,15 @@ class _DrawingIn(TorchFunctionMode):
 
 
 class _Comparison:
+    """One comparison, on the input `x`, of a graph with a fresh copy of the module."""
+
     def __init__(self, subject: Subject, graph: StoredGraph, x: torch.Tensor) -> None:
         self.subject = subject
         self.graph = graph
         self.x = x
         self.copy = reference.prepared(subject.module, subject.train, x.dtype)
         self.module = self.copy.module
-        self.own_generators = self.copy.instances(randomness.PYTHON_GENERATORS)
+        self.module_generators = self.copy.instances(randomness.PYTHON_GENERATORS)
         self.written = {node.writes for node in graph.nodes}
         kinds = subject.tensors.kinds
         self.parameters = [name for name in kinds if kinds[name] == "parameter"]
@@ -122,41 +135,53 @@ class _Comparison:
                 except Exception as error:  # The model's own code may raise anything.
                     return Verdict(failure(error), has_failed=True)
                 if self._generators() != generators:
-                    return Verdict(self._python_randomness())
+                    return self._python_randomness()
             actual = self._graph_step(tensors, scale, step)
             nudged = partial(self._graph_step, tensors, scale * _NUDGE, step)
-            held = self._held()
-            frozen = tuple(name for name in self.parameters if not held[name].requires_grad)
+            module_tensors = self._module_tensors()
+            frozen = tuple(
+                name for name in self.parameters if not module_tensors[name].requires_grad
+            )
             if difference := self._difference(actual, expected, frozen, nudged):
-                return Verdict(difference + (self._state(before) if step else ""), frozen)
+                remark = self._python_state_remark(before) if step else ""
+                return Verdict(difference + remark, frozen)
             tensors = actual.tensors
-            absent = {name: actual if name in frozen else expected for name in unreached}
-            unreached = {name for name, own in absent.items() if own.gradients[name] is None}
+            # The module gives a frozen parameter no gradient, so the graph decides for those.
+            deciding = {name: actual if name in frozen else expected for name in unreached}
+            unreached = {
+                name for name, result in deciding.items() if result.gradients[name] is None
+            }
         return Verdict(None, frozen, tuple(name for name in self.parameters if name in unreached))
 
     def _steps(self, before: Mapping[Any, Any]) -> Iterator[float]:
-        """Each step's scale. If the module counts steps in Python, more come much later."""
+        """The scale of each step.
+
+        If the module counts its steps in Python, its counters are then moved far ahead for two more
+        steps, in case it changes its behaviour late in training.
+        """
         yield from _SCALES
         counters = [key for key in self._changed(before) if _is_number(before.get(key))]
         for prefix, name in counters:
-            part = self.module.get_submodule(prefix)
-            stride = (getattr(part, name) - before[prefix, name]) / len(_SCALES)
-            setattr(
-                part, name, type(before[prefix, name])(before[prefix, name] + stride * (_LATE - 1))
-            )
+            submodule = self.module.get_submodule(prefix)
+            start = before[prefix, name]
+            stride = (getattr(submodule, name) - start) / len(_SCALES)
+            setattr(submodule, name, type(start)(start + stride * (_LATE - 1)))
         yield from _SCALES if counters else ()
 
-    def _held(self) -> Tensors:
-        return reference.held_tensors(self.module)
+    def _module_tensors(self) -> Tensors:
+        return reference.all_tensors(self.module)
 
     def _fingerprint_of(self, name: str) -> Any:
-        """It is taken at every line of the model, so it searches only for a tensor in a list."""
+        """The fingerprint of one of the module's tensors.
+
+        This runs at every line of the model, so it searches only if the tensor is in a list.
+        """
         with suppress(AttributeError):
             return _fingerprint(attrgetter(name)(self.module))
-        return _fingerprint(self._held().get(name))
+        return _fingerprint(self._module_tensors().get(name))
 
     def _module_step(self, scale: float) -> StepResult:
-        for name, tensor in self._held().items():
+        for name, tensor in self._module_tensors().items():
             if not tensor.is_leaf:  # A buffer that was updated with autograd on.
                 prefix, _, key = name.rpartition(".")
                 setattr(self.module.get_submodule(prefix), key, tensor.detach())
@@ -165,27 +190,32 @@ class _Comparison:
         inputs = self._inputs()
         outputs = self.subject.head.kept(self.subject.signature.call(self.module, inputs))
         _backward(outputs, scale)
-        held = self._held()
-        gradients = {name: held[name].grad for name in self.parameters}
+        module_tensors = self._module_tensors()
+        gradients = {name: module_tensors[name].grad for name in self.parameters}
         kinds = self.subject.tensors.kinds
-        kept = {name: held[name].detach().clone() for name in held if name in kinds}
-        return StepResult(_detached(outputs), gradients, kept)
+        tensors = {
+            name: module_tensors[name].detach().clone() for name in module_tensors if name in kinds
+        }
+        return StepResult(_detached(outputs), gradients, tensors)
 
     def _graph_step(self, tensors: Tensors, scale: float, seed: int) -> StepResult:
-        leaves = {name: tensors[name].detach().requires_grad_() for name in self._real(tensors)}
+        leaves = {
+            name: tensors[name].detach().requires_grad_()
+            for name in self._float_parameters(tensors)
+        }
         with seeded(seed):
-            outputs, left = replay(self.graph, self._inputs(), tensors | leaves)
+            outputs, updated = replay(self.graph, self._inputs(), tensors | leaves)
             _backward(outputs, scale)
         gradients = {
             name: leaves[name].grad if name in leaves else None for name in self.parameters
         }
-        return StepResult(_detached(outputs), gradients, _detached(left))
+        return StepResult(_detached(outputs), gradients, _detached(updated))
 
     def _inputs(self) -> list[torch.Tensor]:
         """Fresh copies, which the model may write to."""
         return self.subject.signature.inputs(self.x.clone())
 
-    def _real(self, tensors: Tensors) -> list[str]:
+    def _float_parameters(self, tensors: Tensors) -> list[str]:
         return [name for name in self.parameters if tensors[name].is_floating_point()]
 
     def _difference(
@@ -195,6 +225,10 @@ class _Comparison:
         frozen: Sequence[str],
         nudged: Callable[[], StepResult],
     ) -> str | None:
+        """The first way in which two steps differ, if any.
+
+        `nudged` takes the graph's step again with other rounding, to show how large that is.
+        """
         for name, tensor in expected.tensors.items():
             # One that has changed its shape is a cache. If it matters, the next step differs.
             is_cache = actual.tensors[name].shape != tensor.shape
@@ -209,24 +243,26 @@ class _Comparison:
         least = 1e-3 * max((float(g.abs().max()) for g in present if g.numel()), default=0)
 
         def agrees(name: str) -> bool:
-            found = [g for g in (actual.gradients[name], expected.gradients[name]) if g is not None]
-            if len(found) == 1:
-                found.append(torch.zeros_like(found[0]))
-            return not found or reference.is_close(found[0], found[1], least)
+            pair = [g for g in (actual.gradients[name], expected.gradients[name]) if g is not None]
+            if len(pair) == 1:
+                pair.append(torch.zeros_like(pair[0]))
+            return not pair or reference.is_close(pair[0], pair[1], least)
 
         wrong = [n for n in self.parameters if n not in frozen and not agrees(n)]
         if wrong and self.x.dtype != torch.float64:
             # This often spares the steps in float64, in which 3-D convolutions take minutes.
             steps = (actual, nudged(), expected)
             wrong = [n for n in wrong if not _is_rounding(*(s.gradients[n] for s in steps))]
-        return (
-            "the gradient of {} differs, at or after {}".format(*self._last_use(wrong))
-            if wrong
-            else None
-        )
+        if not wrong:
+            return None
+        name, line = self._last_use(wrong)
+        return f"the gradient of {name} differs, at or after {line}"
 
     def _last_use(self, names: Sequence[Any]) -> tuple[Any, str]:
-        """The one of these values that is read last, and where. A fault is first met there."""
+        """The one of these values that is read last, and where.
+
+        The backward pass meets that one first, so it is the nearest to the fault.
+        """
         line = source_lines.of_function(type(self.module).forward)
         for number, node in reversed(list(enumerate(self.graph.nodes))):
             for name in names:
@@ -235,11 +271,14 @@ class _Comparison:
         return names[-1], line
 
     def _attributes(self) -> dict[tuple[str, str], Any]:
-        """The plain numbers and tensors that the module's parts hold."""
+        """Fingerprints of the module's numbers and tensors that the graph never writes."""
         return {
             (prefix, name): _fingerprint(value)
-            for prefix, part in self.module.named_modules()
-            for name, value in {**vars(part), **dict(part.named_buffers(recurse=False))}.items()
+            for prefix, submodule in self.module.named_modules()
+            for name, value in {
+                **vars(submodule),
+                **dict(submodule.named_buffers(recurse=False)),
+            }.items()
             if isinstance(value, int | float | torch.Tensor)
             and f"{prefix}.{name}".lstrip(".") not in self.written
         }
@@ -247,38 +286,43 @@ class _Comparison:
     def _changed(self, before: Mapping[Any, Any]) -> list[tuple[str, str]]:
         return [key for key, now in self._attributes().items() if now != before.get(key)]
 
-    def _state(self, before: Mapping[Any, Any]) -> str:
+    def _python_state_remark(self, before: Mapping[Any, Any]) -> str:
         """A remark on what the module remembers from one step to the next, outside its buffers."""
         changed = sorted(self._changed(before), key=lambda key: not _is_number(before.get(key)))
-        for prefix, name in changed[:1]:
-            part = self.module.get_submodule(prefix)
-            line = self._line_that_changes(lambda: _fingerprint(getattr(part, name)))  # noqa: B023
-            return (
-                f". The model changes {f'{prefix}.{name}'.lstrip('.')} at {line or 'each step'}, "
-                "which a graph can follow only in a buffer that has its shape from the start"
-            )
-        return ""
-
-    def _generators(self) -> list[bytes]:
-        return randomness.python_state(self.own_generators)
-
-    def _python_randomness(self) -> str:
-        line = self._line_that_changes(self._generators)
+        if not changed:
+            return ""
+        prefix, name = changed[0]
+        submodule = self.module.get_submodule(prefix)
+        line = self._line_that_changes(lambda: _fingerprint(getattr(submodule, name)))
+        path = f"{prefix}.{name}".lstrip(".")
         return (
-            f"the output depends on Python's or NumPy's random numbers, at {line}. Use torch.rand"
+            f". The model changes {path} at {line or 'each step'}, "
+            "which a graph can follow only in a buffer that has its shape from the start"
         )
 
+    def _generators(self) -> list[bytes]:
+        return randomness.python_state(self.module_generators)
+
+    def _python_randomness(self) -> Verdict:
+        line = self._line_that_changes(self._generators)
+        difference = f"the output depends on Python's or NumPy's random numbers, at {line}"
+        return Verdict(difference, remedy="Use torch.rand there")
+
     def _line_that_changes(self, snapshot: Callable[[], Any]) -> str:
-        with seeded(), source_lines.changing(snapshot) as found, suppress(Exception):
+        """Take another step, and give the model's first line at which `snapshot()` changes."""
+        with seeded(), source_lines.changing(snapshot) as lines, suppress(Exception):
             self._module_step(1.0)
-        return next(iter(found), "")
+        return next(iter(lines), "")
 
 
 def _backward(outputs: Tensors, scale: float) -> None:
+    """Backpropagate a fixed random gradient of this scale from the outputs."""
     generator = torch.Generator().manual_seed(0)
-    varied = [y for y in outputs.values() if y.requires_grad]
-    slopes = [torch.randn(y.shape, generator=generator).to(y.dtype) * scale for y in varied]
-    torch.autograd.backward(varied, slopes)
+    differentiable = [y for y in outputs.values() if y.requires_grad]
+    gradients = [
+        torch.randn(y.shape, generator=generator).to(y.dtype) * scale for y in differentiable
+    ]
+    torch.autograd.backward(differentiable, gradients)
 
 
 def _is_rounding(
@@ -299,6 +343,7 @@ def _detached(tensors: Tensors) -> Tensors:
 
 
 def _fingerprint(value: Any) -> Any:
+    """A cheap summary of a value, which changes when the value does."""
     if isinstance(value, torch.Tensor):
         return value.shape, float(value.detach().double().nan_to_num().abs().sum())
     return value

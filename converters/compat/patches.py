@@ -1,6 +1,8 @@
 """Changes to a copy of a model that let one capture serve every size.
 
-A patch that changes a library, and not the copy, puts its undoing on the stack that it is given.
+Each patch takes a layer of another library, and rewrites what export could not follow, or what
+would fix the size, as code that computes the same. A patch that changes a library, and not the
+copy, puts its undoing on the stack that it is given.
 """
 
 import sys
@@ -13,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from jaxseg.converters.capture.custom_ops import call_with_open_sizes
+from jaxseg.converters.capture.custom_ops import record_opaque_call
 from jaxseg.converters.checks import reference
 from jaxseg.converters.compat import registry
 from jaxseg.converters.isolation.module_copy import Copy
@@ -21,7 +23,7 @@ from jaxseg.converters.isolation.threads import replaced_here
 
 
 def _fastai_block(block: Any, undo: ExitStack) -> None:
-    """It resizes only where sizes differ. Resizing to the same size changes nothing."""
+    """Always resize. The block does so only where sizes differ, but else it changes nothing."""
 
     def always_resize(_: nn.Module, inputs: Any, up: torch.Tensor) -> torch.Tensor:
         return F.interpolate(up, block.hook.stored.shape[-2:], mode="nearest")
@@ -30,16 +32,17 @@ def _fastai_block(block: Any, undo: ExitStack) -> None:
 
 
 def _fastai_resize(layer: Any, undo: ExitStack) -> None:
+    """Always resize to the input's size, for the same reason."""
     layer.forward = lambda x: F.interpolate(x, x.orig.shape[-2:], mode=layer.mode)
 
 
 def _fastai_cast(layer: Any, undo: ExitStack) -> None:
-    """Export cannot follow the change to fastai's tensor subclass."""
+    """Skip the cast to fastai's tensor subclass, which export cannot follow."""
     layer.forward = lambda x: x
 
 
 def _monai_upcat(block: Any, undo: ExitStack) -> None:
-    """It pads by one where sizes differ, which is the same as padding by the difference."""
+    """Pad by the difference in size, which is the same as the block's one where sizes differ."""
     skips: list[torch.Tensor] = []
 
     def pad_to_skip(_: nn.Module, inputs: Any, up: torch.Tensor) -> torch.Tensor:
@@ -57,18 +60,18 @@ def _monai_upcat(block: Any, undo: ExitStack) -> None:
 
 
 def _monai_swin(model: Any, undo: ExitStack) -> None:
-    """It checks its input's size in NumPy, which would fix that size."""
-    own_check = model._check_input_size
+    """Check the input's size in plain Python. The model does it in NumPy, which fixes the size."""
+    original_check = model._check_input_size
 
     def check(size: Any) -> None:
         if any(extent % model.patch_size**5 for extent in size):
-            own_check([1] * len(size))  # So that the error comes from the model's own line.
+            original_check([1] * len(size))  # So that the error comes from the model's own line.
 
     model._check_input_size = check
 
 
 def _timm_positions(model: Any, undo: ExitStack) -> None:
-    """It resizes its position embeddings unless they fit, where resizing changes nothing."""
+    """Always resize the position embeddings. timm skips that only where it changes nothing."""
     if not model.dynamic_img_size or len(set(model.patch_embed.grid_size)) > 1:
         return
 
@@ -84,37 +87,38 @@ def _timm_positions(model: Any, undo: ExitStack) -> None:
 
 
 def _smp_model(model: Any, undo: ExitStack) -> None:
-    """smp skips its own size check during export, so the graph would lack those guards."""
+    """Run smp's size check, which it skips during export, so that the graph has those guards."""
     model.register_forward_pre_hook(lambda _, args: model.check_input_shape(args[0]))
 
 
 def _same_padding(layer: Any, undo: ExitStack) -> None:
-    """TensorFlow's padding, which transformers works out with a branch for each axis and layer."""
+    """Compute TensorFlow's padding without the branch that transformers takes on each axis."""
 
     def padded(x: torch.Tensor, conv: Any) -> torch.Tensor:
         shape = list(x.shape)
         amounts = []
         for axis in (-1, -2):
             stride = conv.stride[axis]
-            gap = conv.dilation[axis]
+            dilation = conv.dilation[axis]
             last = (shape[axis] - 1) // stride * stride
             total = last + conv.kernel_size[axis] - shape[axis]
-            amounts += [total // 2 * gap, (total - total // 2) * gap]
-            shape[axis] += total * gap
-        return call_with_open_sizes("constant_pad_nd.default", x, [x, amounts, 0], shape)
+            amounts += [total // 2 * dilation, (total - total // 2) * dilation]
+            shape[axis] += total * dilation
+        return record_opaque_call("constant_pad_nd.default", x, [x, amounts, 0], shape)
 
     library = sys.modules[type(layer).__module__]
     undo.enter_context(replaced_here(library, "apply_tf_padding", padded))
 
 
 def _torchvision_normalize(layer: Any, undo: ExitStack) -> None:
-    """It looks at the values of `std` for zeros, which export cannot follow."""
-    mean, std = (torch.as_tensor(v).reshape(-1, 1, 1) for v in (layer.mean, layer.std))
+    """Skip the search for zeros in `std`, which export cannot follow."""
+    mean = torch.as_tensor(layer.mean).reshape(-1, 1, 1)
+    std = torch.as_tensor(layer.std).reshape(-1, 1, 1)
     layer.forward = lambda x: (x - mean) / std
 
 
 def _cumulative_batch_norm(layer: Any, undo: ExitStack) -> None:
-    """With `momentum=None` it reads its count of batches in Python, which export cannot follow."""
+    """Keep the count of batches a tensor. With `momentum=None`, PyTorch reads it in Python."""
     if layer.momentum is not None or not (layer.training and layer.track_running_stats):
         return
 
@@ -122,14 +126,15 @@ def _cumulative_batch_norm(layer: Any, undo: ExitStack) -> None:
         mean = torch.zeros_like(layer.running_mean)
         variance = torch.ones_like(layer.running_var)
         y = F.batch_norm(x, mean, variance, layer.weight, layer.bias, True, 1.0, layer.eps)
-        share = 1 / layer.num_batches_tracked.add_(1).to(mean.dtype)
-        layer.running_mean.lerp_(mean, share)
-        layer.running_var.lerp_(variance, share)
+        weight = 1 / layer.num_batches_tracked.add_(1).to(mean.dtype)
+        layer.running_mean.lerp_(mean, weight)
+        layer.running_var.lerp_(variance, weight)
         return y
 
     layer.forward = forward
 
 
+# The keys are those of `registry.kind`: the package and the class that own `forward`.
 _PATCHES: dict[tuple[str, str], Callable[[Any, ExitStack], None]] = {
     ("fastai", "UnetBlock"): _fastai_block,
     ("fastai", "ResizeToOrig"): _fastai_resize,
@@ -150,9 +155,9 @@ def exportable(module: nn.Module, train: bool, dtype: torch.dtype) -> Iterator[C
     copy = reference.prepared(module, train, dtype)
     with ExitStack() as undo:
         undo.enter_context(copy.references.without_fake_tensors())
-        for part in copy.module.modules():
-            if patch := _PATCHES.get(registry.kind(part)):
-                patch(part, undo)
+        for submodule in copy.module.modules():
+            if patch := _PATCHES.get(registry.kind(submodule)):
+                patch(submodule, undo)
         for block, stand_in in registry.find(module).items():
             stand_in.install(copy.copy_of(block))
         if masking := sys.modules.get("transformers.masking_utils"):

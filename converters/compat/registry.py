@@ -1,4 +1,8 @@
-"""Which blocks of a model have a stand-in that has been seen to give the block's own answer."""
+"""Deciding which blocks of a model may be replaced by a stand-in.
+
+A stand-in is jaxseg's own `forward` for another library's block (see `swin`). The library may have
+changed since it was written, so it is used only once it has given the block's own answer.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,19 +16,19 @@ from jaxseg.converters.checks import failures, reference
 from jaxseg.converters.compat.swin import STAND_INS, StandIn
 from jaxseg.converters.isolation.randomness import seeded
 
-# For each block that was compared: whether its stand-in agreed.
+# For each block that was compared, this says whether its stand-in agreed.
 _verdicts: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
-def kind(part: nn.Module) -> tuple[str, str]:
-    """The package and the class that own `forward`. A subclass that replaces it differs."""
-    owner = next(each for each in type(part).__mro__ if "forward" in vars(each))
+def kind(module: nn.Module) -> tuple[str, str]:
+    """The package and the class that own `forward`. A subclass that overrides it is its own."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     return owner.__module__.partition(".")[0], owner.__name__
 
 
 def find(module: nn.Module) -> dict[nn.Module, StandIn]:
-    """The stand-ins that may be used."""
-    return {part: stand_in for part in module.modules() if (stand_in := for_block(part))}
+    """The blocks of a module that have a stand-in that may be used, each with that stand-in."""
+    return {block: stand_in for block in module.modules() if (stand_in := for_block(block))}
 
 
 def for_block(block: nn.Module) -> StandIn | None:
@@ -37,27 +41,31 @@ def for_block(block: nn.Module) -> StandIn | None:
 
 def has_other_windows(module: nn.Module) -> bool:
     """Whether a Swin's window attention is left as it is, which export needs a fixed size for."""
-    replaced = {part for block in find(module) for part in block.modules()}
-    names = {type(part).__name__ for part in module.modules() if part not in replaced}
-    is_swin = any("Swin" in type(part).__name__ for part in module.modules())
+    replaced = {submodule for block in find(module) for submodule in block.modules()}
+    names = {
+        type(submodule).__name__ for submodule in module.modules() if submodule not in replaced
+    }
+    is_swin = any("Swin" in type(submodule).__name__ for submodule in module.modules())
     return is_swin and any(
         "Attention" in name and ("Window" in name or "Swin" in name) for name in names
     )
 
 
-def _maps(channels: int, window: Sequence[int]) -> list[torch.Tensor]:
-    """Along each axis, sizes below a window, of one window, and of one and a part."""
-    sizes = [
-        [
-            max(side + (-1, 0, side // 2 + 1)[(axis + turn) % 3], 1)
-            for axis, side in enumerate(window)
-        ]
-        for turn in range(3)
-    ]
-    return [torch.randn(1, *size, channels) for size in sizes]
+def _trial_feature_maps(channels: int, window: Sequence[int]) -> list[torch.Tensor]:
+    """Random feature maps with sizes below, at and above one attention window, on each axis."""
+    feature_maps = []
+    for turn in range(3):
+        size = []
+        for axis, side in enumerate(window):
+            choices = (max(side - 1, 1), side, side + side // 2 + 1)
+            size.append(choices[(axis + turn) % 3])
+        feature_maps.append(torch.randn(1, *size, channels))
+    return feature_maps
 
 
 def _agrees(block: nn.Module, stand_in: StandIn) -> bool:
+    """Whether a block gives the same output with its stand-in as without, in every trial."""
+
     def result(arguments: tuple[Any, ...], is_replaced: bool) -> torch.Tensor:
         # Each call has a new copy, because some blocks change their own window.
         copy = reference.prepared(block, False, torch.float32)
@@ -67,7 +75,7 @@ def _agrees(block: nn.Module, stand_in: StandIn) -> bool:
 
     try:
         with torch.no_grad(), seeded():
-            trials = stand_in.trials(block, _maps)
+            trials = stand_in.trials(block, _trial_feature_maps)
             return all(reference.is_close(result(t, True), result(t, False)) for t in trials)
     except Exception as error:  # Another version of the library may fail in any way.
         failures.stop_if_out_of_memory(error)

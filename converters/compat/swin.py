@@ -1,7 +1,11 @@
 """Stand-ins for the Swin blocks of MONAI, timm, torchvision and transformers.
 
-Each does what its block does, with the block's own layers, and leaves the windows to `Windows`.
-A library may change, so `stand_ins` gives one only after comparing it with the block.
+Each does what its block does, with the block's own layers, but leaves the cutting into attention
+windows to `swin_ops.AttentionWindows`. A library may change, so `registry` gives a stand-in only
+after comparing it with the block.
+
+The functions that are named for a library install a stand-in on a copy of a block. Those named
+`*_trials` give the arguments to compare it on. The table at the end pairs them.
 """
 
 import math
@@ -13,12 +17,12 @@ import torch
 import torch.nn.functional as F
 
 from jaxseg.aten import swin_partition
-from jaxseg.converters.capture.custom_ops import call_with_open_sizes
-from jaxseg.converters.compat.swin_ops import Windows
+from jaxseg.converters.capture.custom_ops import record_opaque_call
+from jaxseg.converters.compat.swin_ops import AttentionWindows
 
 Tensor = torch.Tensor
-# Makes random channels-last maps with this many channels, at sizes that try a window.
-Maps = Callable[[int, Sequence[int]], list[Tensor]]
+# This makes random channels-last feature maps, given their channels and an attention window.
+MakeInputs = Callable[[int, Sequence[int]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,16 @@ class StandIn:
     """`install` changes a block's copy. `trials` gives the arguments of calls to compare it on."""
 
     install: Callable[[Any], None]
-    trials: Callable[[Any, Maps], list[tuple[Any, ...]]]
+    trials: Callable[[Any, MakeInputs], list[tuple[Any, ...]]]
 
 
 def _heads(qkv: Tensor, heads: int) -> Sequence[Tensor]:
+    """Split `(windows, tokens, 3 * channels)` into queries, keys and values, each by head."""
     return qkv.unflatten(-1, (3, heads, -1)).unbind(2)
 
 
 def _bias(table: Tensor, index: Tensor) -> Tensor:
-    """`(heads, tokens, tokens)`, from a table with a row for each relative position."""
+    """The bias `(heads, tokens, tokens)`, from a table with a row for each relative position."""
     tokens = math.isqrt(index.numel())
     return table[index.flatten()].view(tokens, tokens, -1).permute(2, 0, 1)
 
@@ -47,39 +52,40 @@ def _cosine(qkv: Sequence[Tensor], logit_scale: Tensor) -> Sequence[Tensor]:
 
 
 def _continuous_bias(attention: Any, mlp: Any, heads: int) -> Tensor:
-    """Swin v2 computes its table."""
+    """The bias of Swin v2, whose table is computed by a small network."""
     table = mlp(attention.relative_coords_table).view(-1, heads)
     return 16 * torch.sigmoid(_bias(table, attention.relative_position_index))
 
 
-def _rate(dropout: Any) -> float:
+def _dropout_rate(dropout: Any) -> float:
     return dropout.p if dropout.training else 0
 
 
-def _classic(attention: Any, x: Tensor, windows: Windows) -> Tensor:
+def _classic(attention: Any, x: Tensor, windows: AttentionWindows) -> Tensor:
     """The attention of the Swin paper's code, whose names MONAI and timm keep."""
     qkv = _heads(attention.qkv(windows.cut(x)), attention.num_heads)
     bias = _bias(attention.relative_position_bias_table, attention.relative_position_index)
-    y = windows.attend(qkv, bias, attention.scale, _rate(attention.attn_drop))
+    y = windows.attend(qkv, bias, attention.scale, _dropout_rate(attention.attn_drop))
     return windows.joined(attention.proj_drop(attention.proj(y)))
 
 
-def _classic_v2(attention: Any, x: Tensor, windows: Windows) -> Tensor:
+def _classic_v2(attention: Any, x: Tensor, windows: AttentionWindows) -> Tensor:
+    """The attention of the Swin v2 paper's code, as timm has it."""
     qkv = attention.qkv(windows.cut(x))
     if attention.q_bias is not None:
         qkv = qkv + torch.cat([attention.q_bias, attention.k_bias, attention.v_bias])
     cosine = _cosine(_heads(qkv, attention.num_heads), attention.logit_scale)
     bias = _continuous_bias(attention, attention.cpb_mlp, attention.num_heads)
-    y = windows.attend(cosine, bias, 1, _rate(attention.attn_drop))
+    y = windows.attend(cosine, bias, 1, _dropout_rate(attention.attn_drop))
     return windows.joined(attention.proj_drop(attention.proj(y)))
 
 
 def _monai_layer(layer: Any) -> None:
-    """The layer makes the mask for all its blocks, so it is replaced with them."""
+    """Replace a whole layer with its blocks, because the layer makes the mask for all of them."""
 
     def attention_of(block: Any) -> Callable[..., Tensor]:
         layout = block.window_size, block.shift_size, swin_partition.SHRUNK
-        return lambda x, mask: _classic(block.attn, block.norm1(x), Windows(x, *layout))
+        return lambda x, mask: _classic(block.attn, block.norm1(x), AttentionWindows(x, *layout))
 
     def forward(x: Tensor) -> Tensor:
         x = x.movedim(1, -1)
@@ -99,17 +105,19 @@ def _timm_block(attend: Callable[..., Tensor]) -> StandIn:
 
         def attention(x: Tensor) -> Tensor:
             if is_fixed and tuple(x.shape[1:3]) != tuple(block.input_resolution):
-                return original(x)  # With the mask of another size, which seldom fits.
-            windows = Windows(x, block.window_size, block.shift_size, swin_partition.SHIFT_FIRST)
+                return original(x)  # It has the mask of another size, which seldom fits.
+            windows = AttentionWindows(
+                x, block.window_size, block.shift_size, swin_partition.SHIFT_FIRST
+            )
             return attend(block.attn, x, windows)
 
         block._attn = attention
 
-    def trials(block: Any, maps: Maps) -> list[tuple[Any, ...]]:
-        found = maps(block.dim, block.window_size)
+    def trials(block: Any, make_inputs: MakeInputs) -> list[tuple[Any, ...]]:
+        inputs = make_inputs(block.dim, block.window_size)
         if block.attn_mask is not None:
-            found = [torch.randn(1, *block.input_resolution, block.dim, dtype=found[0].dtype)]
-        return [(x,) for x in found]
+            inputs = [torch.randn(1, *block.input_resolution, block.dim, dtype=inputs[0].dtype)]
+        return [(x,) for x in inputs]
 
     return StandIn(install, trials)
 
@@ -120,13 +128,15 @@ def _torchvision_attention(attention: Any) -> None:
     rule = swin_partition.SHRUNK if is_3d else swin_partition.AXIS_UNSHIFTED
 
     def forward(x: Tensor) -> Tensor:
-        windows = Windows(x, attention.window_size, attention.shift_size, rule)
-        if (offset := attention.qkv.bias) is not None and is_v2:  # Keys get none.
+        windows = AttentionWindows(x, attention.window_size, attention.shift_size, rule)
+        offset = attention.qkv.bias
+        if offset is not None and is_v2:  # In v2 the keys have no bias.
             q, k, v = offset.chunk(3)
             offset = torch.cat([q, k * 0, v])
         qkv = _heads(F.linear(windows.cut(x), attention.qkv.weight, offset), attention.num_heads)
         scale = 1 if is_v2 else qkv[0].shape[-1] ** -0.5
-        bias = attention.get_relative_position_bias(*([attention.window_size] if is_3d else []))[0]
+        bias_args = [attention.window_size] if is_3d else []
+        bias = attention.get_relative_position_bias(*bias_args)[0]
         rate = attention.attention_dropout if attention.training else 0
         y = windows.attend(_cosine(qkv, attention.logit_scale) if is_v2 else qkv, bias, scale, rate)
         y = F.linear(y, attention.proj.weight, attention.proj.bias)
@@ -141,10 +151,10 @@ def _transformers_layer(layer: Any) -> None:
 
     def forward(tokens: Tensor, size: Any, always_partition: bool = False, **_: Any) -> Any:
         if not always_partition and (size[0] < side or size[1] < side):
-            raise ValueError("The map is smaller than a window.")
+            raise ValueError("The feature map is smaller than an attention window.")
         x = layer.layernorm_before(tokens).view(tokens.shape[0], *size, tokens.shape[-1])
         rule = swin_partition.ALWAYS if always_partition else swin_partition.ALL_UNSHIFTED
-        windows = Windows(x, [side] * 2, [layer.shift_size] * 2, rule)
+        windows = AttentionWindows(x, [side] * 2, [layer.shift_size] * 2, rule)
         x = windows.cut(x)
         projections = (attention.q_proj, attention.k_proj, attention.v_proj)
         qkv = [project(x).unflatten(-1, (-1, attention.head_dim)) for project in projections]
@@ -164,13 +174,13 @@ def _transformers_layer_v2(layer: Any) -> None:
 
     def forward(tokens: Tensor, size: Any, *_: Any, **__: Any) -> Any:
         x = tokens.view(tokens.shape[0], *size, tokens.shape[-1])
-        windows = Windows(x, *layout, swin_partition.ALWAYS)
+        windows = AttentionWindows(x, *layout, swin_partition.ALWAYS)
         x = windows.cut(x)
         projections = (attention.query, attention.key, attention.value)
         qkv = [project(x).unflatten(-1, (heads, -1)) for project in projections]
         bias = _continuous_bias(attention, attention.continuous_position_bias_mlp, heads)
         cosine = _cosine(qkv, attention.logit_scale)
-        rate = _rate(attention.dropout)
+        rate = _dropout_rate(attention.dropout)
         y = windows.attend(cosine, bias, 1, rate, penalty=200.0)  # It adds its mask twice.
         y = windows.joined(layer.attention.output(y, x)).view(tokens.shape)
         tokens = tokens + layer.drop_path(layer.layernorm_before(y))
@@ -181,21 +191,22 @@ def _transformers_layer_v2(layer: Any) -> None:
 
 
 def _as_tokens(maps: Sequence[Tensor], *more: Any) -> list[tuple[Any, ...]]:
+    """Feature maps as the arguments of a transformers layer: flat tokens, and their grid's size."""
     return [(x.flatten(1, 2), x.shape[1:3], *more) for x in maps]
 
 
-def _layer_trials(layer: Any, maps: Maps) -> list[tuple[Any, ...]]:
-    return _as_tokens(maps(len(layer.layernorm_before.weight), [layer.window_size] * 2))
+def _layer_trials(layer: Any, make_inputs: MakeInputs) -> list[tuple[Any, ...]]:
+    return _as_tokens(make_inputs(len(layer.layernorm_before.weight), [layer.window_size] * 2))
 
 
-def _partitioning_trials(layer: Any, maps: Maps) -> list[tuple[Any, ...]]:
-    trials = _layer_trials(layer, maps)
+def _partitioning_trials(layer: Any, make_inputs: MakeInputs) -> list[tuple[Any, ...]]:
+    trials = _layer_trials(layer, make_inputs)
     roomy = [trial for trial in trials if min(trial[1]) >= layer.window_size]
     return [*roomy, *((*trial, True) for trial in trials)]
 
 
 def _padded(x: Tensor, multiples: Sequence[int], last: int) -> Tensor:
-    """With zeros, until the axes that end at `last` divide. Export then sees that they do."""
+    """Pad the axes that end at `last` with zeros, to multiples that export can see they are."""
     shape = list(x.shape)
     amounts = [0, 0] * (-1 - last)
     for axis, multiple in enumerate(reversed(multiples)):
@@ -204,27 +215,28 @@ def _padded(x: Tensor, multiples: Sequence[int], last: int) -> Tensor:
         amounts += [0, shape[last - axis] - extent]
     if not torch.compiler.is_exporting():
         return F.pad(x, amounts)
-    return call_with_open_sizes("constant_pad_nd.default", x, [x, amounts, 0], shape)
+    return record_opaque_call("constant_pad_nd.default", x, [x, amounts, 0], shape)
 
 
 def _merging(merging: Any) -> None:
-    """Its own padding then adds nothing, and needs no branch."""
+    """Pad a patch merging's input first, so that its own branch for padding is never taken."""
     forward = merging.forward
     merging.forward = lambda x: forward(_padded(x, [2] * (x.dim() - 2), -2))
 
 
-def _merging_trials(merging: Any, maps: Maps) -> list[tuple[Any, ...]]:
+def _merging_trials(merging: Any, make_inputs: MakeInputs) -> list[tuple[Any, ...]]:
     dims = int(math.log2(merging.reduction.in_features // merging.dim))
-    return [(x,) for x in maps(merging.dim, [2] * dims)]
+    return [(x,) for x in make_inputs(merging.dim, [2] * dims)]
 
 
 def _transformers_merging(merging: Any) -> None:
+    """Merge patches by cutting 2x2 attention windows, which pads without a branch."""
     is_v2 = len(merging.norm.weight) == merging.reduction.out_features
 
     def forward(tokens: Tensor, size: Any) -> Tensor:
         batch, _, channels = tokens.shape
         x = tokens.view(batch, *size, channels)
-        x = Windows(x, [2, 2], [0, 0], swin_partition.ALWAYS).cut(x)
+        x = AttentionWindows(x, [2, 2], [0, 0], swin_partition.ALWAYS).cut(x)
         count = math.prod((n + 1) // 2 for n in size)
         x = x.view(batch, count, 2, 2, channels).transpose(2, 3).flatten(2)
         return merging.norm(merging.reduction(x)) if is_v2 else merging.reduction(merging.norm(x))
@@ -241,22 +253,26 @@ def _channels_first(maps: Sequence[Tensor]) -> list[tuple[Any, ...]]:
 
 
 _TORCHVISION = StandIn(
-    _torchvision_attention, lambda a, maps: [(x,) for x in maps(a.qkv.in_features, a.window_size)]
+    _torchvision_attention,
+    lambda a, make_inputs: [(x,) for x in make_inputs(a.qkv.in_features, a.window_size)],
 )
 _MERGING = StandIn(_merging, _merging_trials)
 _TRANSFORMERS_MERGING = StandIn(
-    _transformers_merging, lambda m, maps: _as_tokens(maps(m.reduction.in_features // 4, [2, 2]))
+    _transformers_merging,
+    lambda m, make_inputs: _as_tokens(make_inputs(m.reduction.in_features // 4, [2, 2])),
 )
 _TRANSFORMERS_PATCHES = StandIn(
     _transformers_patches,
-    lambda p, maps: _channels_first(maps(p.projection.in_channels, p.patch_size)),
+    lambda p, make_inputs: _channels_first(make_inputs(p.projection.in_channels, p.patch_size)),
 )
 
-# By the package and the class that owns `forward`.
+# The keys are those of `registry.kind`: the package and the class that own `forward`.
 STAND_INS = {
     ("monai", "BasicLayer"): StandIn(
         _monai_layer,
-        lambda layer, maps: _channels_first(maps(layer.blocks[0].dim, layer.window_size)),
+        lambda layer, make_inputs: _channels_first(
+            make_inputs(layer.blocks[0].dim, layer.window_size)
+        ),
     ),
     ("monai", "PatchMerging"): _MERGING,
     ("monai", "PatchMergingV2"): _MERGING,

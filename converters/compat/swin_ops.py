@@ -1,7 +1,8 @@
-"""A Swin block's windows as three ops: recorded whole under export, and run in PyTorch otherwise.
+"""A Swin block's attention windows as three ops: cut, attend, and join.
 
-Written out, their size arithmetic nests so deep_supervision_loss that export with open sizes never
-ends.
+Under export each is recorded as one node, which `aten.lowerings.swin` lowers. Written out, their
+size arithmetic nests so deeply that an export with symbolic sizes never ends. Outside export they
+run in PyTorch, by the functions at the end of this file.
 """
 
 import math
@@ -17,8 +18,11 @@ from jaxseg.aten.swin_partition import SHRUNK, Partition
 from jaxseg.converters.capture import custom_ops
 
 
-class Windows:
-    """The windows over `x`, which is `(batch, *spatial, channels)`. `partition` has the rules."""
+class AttentionWindows:
+    """The attention windows over `x`, which is `(batch, *spatial, channels)`.
+
+    `rule` is one of those in `aten.swin_partition`.
+    """
 
     def __init__(
         self, x: torch.Tensor, window: Sequence[int], shift: Sequence[int], rule: str
@@ -27,7 +31,7 @@ class Windows:
         self._layout = list(window), list(shift), rule
 
     def cut(self, x: torch.Tensor) -> torch.Tensor:
-        """Padded and shifted, as `(windows, tokens, channels)`."""
+        """Pad and shift `x`, and cut it into `(windows, tokens, channels)`."""
         window, _, rule = self._layout
         pairs = list(zip(self._size, window, strict=True))
         count = self._batch * math.prod((n + side - 1) // side for n, side in pairs)
@@ -42,10 +46,10 @@ class Windows:
         rate: float,
         penalty: float = 100.0,
     ) -> torch.Tensor:
-        """Queries, keys and values are `(windows, tokens, heads, depth)`.
+        """Attend within each attention window. `qkv` are `(windows, tokens, heads, depth)`.
 
-        `bias` is `(heads, tokens, tokens)`, of which a shrunk window takes the first rows and
-        columns. `rate` is the dropout's, and `penalty` what the shift's mask takes off a score.
+        `bias` is `(heads, tokens, tokens)`, of which a shrunk attention window takes the first rows
+        and columns. `rate` is the dropout's, and `penalty` what the shift's mask takes off a score.
         """
         options = float(scale), penalty, float(rate), self._size, *self._layout
         return call_op("window_attention", qkv[2].shape, *qkv, bias, *options).flatten(2)
@@ -57,10 +61,10 @@ class Windows:
 
 
 def call_op(name: str, shape: Sequence[Any], *args: Any) -> torch.Tensor:
-    """One of the three ops, whose result has `shape`. `SpatialParallel` records this call."""
+    """Call one of the three ops, whose result has `shape`. `SpatialParallel` records this call."""
     op = f"jaxseg::{name}"
     if torch.compiler.is_exporting():
-        return custom_ops.call_with_open_sizes(op, args[0], list(args), shape)
+        return custom_ops.record_opaque_call(op, args[0], list(args), shape)
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     if has_torch_function(tensors):
         return handle_torch_function(call_op, tensors, name, shape, *args)
@@ -68,24 +72,25 @@ def call_op(name: str, shape: Sequence[Any], *args: Any) -> torch.Tensor:
 
 
 def _to_windows(x: torch.Tensor, *layout: Any) -> torch.Tensor:
-    cut = Partition.of(x.shape[1:-1], *layout)
+    partition = Partition.of(x.shape[1:-1], *layout)
     dims = x.dim() - 2
     x = F.pad(x, [0, 0, *[0, 1] * dims])  # So that row -1 is zeros.
     for axis in range(dims):
-        x = x.index_select(axis + 1, torch.from_numpy(cut.rows(axis) % x.shape[axis + 1]))
-    x = x.reshape(len(x), *np.ravel([cut.counts, cut.window], order="F"), x.shape[-1])
+        x = x.index_select(axis + 1, torch.from_numpy(partition.rows(axis) % x.shape[axis + 1]))
+    # Each spatial axis splits in two, (count, side), and then the counts go before the sides.
+    x = x.reshape(len(x), *np.ravel([partition.counts, partition.window], order="F"), x.shape[-1])
     x = x.permute(0, *range(1, 2 * dims, 2), *range(2, 2 * dims + 1, 2), -1)
-    return x.reshape(-1, cut.tokens, x.shape[-1])
+    return x.reshape(-1, partition.tokens, x.shape[-1])
 
 
 def _from_windows(x: torch.Tensor, size: Sequence[int], *layout: Any) -> torch.Tensor:
-    cut = Partition.of(size, *layout)
+    partition = Partition.of(size, *layout)
     dims = len(size)
-    x = x.reshape(-1, *cut.counts, *cut.window, x.shape[-1])
+    x = x.reshape(-1, *partition.counts, *partition.window, x.shape[-1])
     x = x.permute(0, *(i for axis in range(1, dims + 1) for i in (axis, axis + dims)), -1)
-    x = x.reshape(len(x), *np.multiply(cut.counts, cut.window), x.shape[-1])
+    x = x.reshape(len(x), *np.multiply(partition.counts, partition.window), x.shape[-1])
     for axis in range(dims):
-        x = x.index_select(axis + 1, torch.from_numpy(cut.slots(axis)))
+        x = x.index_select(axis + 1, torch.from_numpy(partition.slots(axis)))
     return x
 
 
@@ -99,12 +104,18 @@ def _window_attention(
     rate: float,
     *layout: Any,
 ) -> torch.Tensor:
-    cut = Partition.of(*layout)
-    scores = torch.einsum("wqhd,wkhd->whqk", q * scale, k) + bias[:, : cut.tokens, : cut.tokens]
-    if any(cut.shift):
-        places = np.indices(cut.counts).reshape(len(cut.counts), -1)
-        code = torch.from_numpy(sum(cut.sides(a)[at] * 2**a for a, at in enumerate(places)))
-        mask = -penalty * (code[:, None, :, None] != code[:, None, None, :])
+    partition = Partition.of(*layout)
+    scores = (
+        torch.einsum("wqhd,wkhd->whqk", q * scale, k)
+        + bias[:, : partition.tokens, : partition.tokens]
+    )
+    if any(partition.shift):
+        # Tokens attend to each other only within a region: the same side of the seam on every axis.
+        window_indices = np.indices(partition.counts).reshape(len(partition.counts), -1)
+        region = torch.from_numpy(
+            sum(partition.sides(a)[at] * 2**a for a, at in enumerate(window_indices))
+        )
+        mask = -penalty * (region[:, None, :, None] != region[:, None, None, :])
         scores = (scores.unflatten(0, (-1, len(mask))) + mask).flatten(0, 1)
     weights = F.dropout(scores.softmax(-1).contiguous(), rate)
     return torch.einsum("whqk,wkhd->wqhd", weights, v)

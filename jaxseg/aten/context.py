@@ -1,13 +1,17 @@
-"""What a lowering may need to know beyond its arguments."""
+"""What a lowering may need to know beyond its arguments: float types, random keys, its line.
+
+A lowering has the signature of the PyTorch op that it implements, so there is no argument to pass
+these in. The interpreter sets `current` for the length of a run instead.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 @dataclass
@@ -18,28 +22,30 @@ class Context:
         default_dtype: The float type of convolutions and matrix products, whatever PyTorch's was.
         key: Gives a fresh random key.
         where: The op that is being lowered, and its source line.
-        is_coordinates: Whether that op depends on neither the image nor a parameter.
+        is_coordinates: Whether that op depends on neither the image nor a parameter, as the
+            arithmetic that builds a grid of positions does. Such an op keeps its precision.
         op_dtype: The float type that the graph gives that op, if it gives one.
     """
 
-    default_dtype: Any
+    default_dtype: DTypeLike
     key: Callable[[], jax.Array]
     where: str = ""
     is_coordinates: bool = False
-    op_dtype: Any = None
+    op_dtype: DTypeLike | None = None
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DTypeLike:
         """The float type that this op multiplies in."""
         return self.default_dtype if self.op_dtype is None else self.op_dtype
 
     @property
-    def wide(self) -> Any:
-        """The float type of coordinates, sizes and sums, which never narrows."""
+    def wide(self) -> DTypeLike:
+        """The float type of coordinates, sizes and sums, which has at least 32 bits."""
         return jnp.promote_types(self.dtype, jnp.float32)
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
+        """Make this the `current` context inside a `with` statement."""
         token = current.set(self)
         try:
             yield

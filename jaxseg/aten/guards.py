@@ -1,4 +1,9 @@
-"""Conditions on an input's sizes, as arithmetic that is read but never executed."""
+"""Guards: conditions on an input's size, such as `height % 16 == 0`.
+
+A stored graph is valid only at the sizes where its guards hold. They are stored as text, and a
+model folder may come from anyone, so the text is parsed as arithmetic and never executed. A size is
+a row `(batch, *spatial)`, and the functions here take one row or an array of many.
+"""
 
 import ast
 import operator
@@ -7,6 +12,7 @@ from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding.mesh import spatial_axes
@@ -40,7 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "round", "floor", "ceil", "trunc")},
     **{name: getattr(np, name) for name in ("sqrt", "log2")},
 }
-_LONGEST = 20_000
+_MAX_TEXT_LENGTH = 20_000
 
 
 def names(dims: int) -> tuple[str, ...]:
@@ -52,7 +58,7 @@ def names(dims: int) -> tuple[str, ...]:
 def parse(text: str) -> Formula:
     """A formula such as `height % 16 == 0`, as a function of arrays of sizes."""
     try:
-        if len(text) > _LONGEST:
+        if len(text) > _MAX_TEXT_LENGTH:
             raise ValueError("too long")
         return _build(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, KeyError, RecursionError, MemoryError, OverflowError):
@@ -60,6 +66,8 @@ def parse(text: str) -> Formula:
 
 
 def _build(node: ast.expr) -> Formula:
+    """Compile a syntax tree to a formula. Anything but arithmetic raises an error."""
+
     def call(function: Callable[..., Any], operands: Sequence[ast.expr]) -> Formula:
         parts = [_build(operand) for operand in operands]
         return lambda sizes: function(*[part(sizes) for part in parts])
@@ -84,7 +92,7 @@ def _build(node: ast.expr) -> Formula:
     raise ValueError(type(node).__name__)
 
 
-def evaluate(text: str, sizes: Any) -> np.ndarray:
+def evaluate(text: str, sizes: ArrayLike) -> np.ndarray:
     """A formula's value for each row of `sizes`. A row is `(batch, *spatial)`."""
     rows = np.atleast_2d(np.asarray(sizes, np.int64))
     columns = dict(zip(names(rows.shape[1] - 1), rows.T, strict=True))
@@ -95,19 +103,19 @@ def evaluate(text: str, sizes: Any) -> np.ndarray:
         raise JaxsegError(f"The size condition {text[:80]!r} is not plain arithmetic.") from None
 
 
-def first_failing(guards: Sequence[str], sizes: Any) -> np.ndarray:
+def first_failing(guards: Sequence[str], sizes: ArrayLike) -> np.ndarray:
     """For each row of `sizes`, the position of the first guard that fails, or `len(guards)`."""
     rows = np.atleast_2d(np.asarray(sizes, np.int64))
     position = np.full(len(rows), len(guards))
-    holding = np.arange(len(rows))
+    passing = np.arange(len(rows))
     for number, guard in enumerate(guards):
-        holds = evaluate(guard, rows[holding]).astype(bool)
-        position[holding[~holds]] = number
-        holding = holding[holds]
+        holds = evaluate(guard, rows[passing]).astype(bool)
+        position[passing[~holds]] = number
+        passing = passing[holds]
     return position
 
 
-def hold(guards: Sequence[str], sizes: Any) -> np.ndarray:
+def hold(guards: Sequence[str], sizes: ArrayLike) -> np.ndarray:
     """For each row of `sizes`, whether every guard holds."""
     return np.asarray(first_failing(guards, sizes) == len(guards))
 

@@ -1,4 +1,8 @@
-"""Running a stored graph at one shape, by lowering each PyTorch op to `ops`."""
+"""Running a stored graph at one shape, by lowering each PyTorch op to `ops`.
+
+The interpreter goes through the nodes in order, looks up each op in `lowerings`, and calls it on
+the values so far. Running a node traces JAX code, so this happens once for each compiled program.
+"""
 
 import itertools
 from collections import ChainMap
@@ -15,8 +19,8 @@ from jaxseg.aten.context import Context
 from jaxseg.aten.custom_gradient import with_gradient
 from jaxseg.aten.io_structure import input_name
 from jaxseg.aten.lowerings import find
-from jaxseg.aten.lowerings.matmul import Product, forced
-from jaxseg.aten.lowerings.tokens import by_parts
+from jaxseg.aten.lowerings.matmul import Product, materialised
+from jaxseg.aten.lowerings.tokens import lower_by_parts
 from jaxseg.aten.schema import WITH_GRADIENT, Node, Ref, StoredGraph, references
 from jaxseg.aten.spatial_view import Spatial, in_order
 from jaxseg.aten.tensor import Map, Tensor, cast, is_tensor, plain, reshape
@@ -24,16 +28,16 @@ from jaxseg.aten.tokens import Tokens
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.pointwise import apply
 
-# By the input (None), a node's number or a tensor's name.
+# A run's values, keyed as `Ref.to` is: None for the image, a node's number, or a tensor's name.
 Values = MutableMapping[Any, Any]
 # Ops that read only the shape and type of their argument.
-_OF_SHAPES = ("sym_size", "sym_numel", "new_zeros", "new_ones", "new_empty", "new_full")
+_SHAPE_ONLY_OPS = ("sym_size", "sym_numel", "new_zeros", "new_ones", "new_empty", "new_full")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Output:
-    """A tensor that has `shape` in PyTorch.
+    """One of a graph's outputs, which has `shape` in PyTorch.
 
     If it `is_map`, `data` is `(batch, *spatial, channels)`, where the channels stand for all the
     axes between the batch and space, if any. Otherwise `data` has PyTorch's layout.
@@ -45,6 +49,7 @@ class Output:
 
     @staticmethod
     def of(y: Tensor, dims: int) -> "Output":
+        """Lay out a graph's value as an output. `dims` counts the image's spatial axes."""
         shape = tuple(y.shape)
         if y.ndim == dims + 2:
             return Output(in_order(y, dims).data, shape, is_map=True)
@@ -56,7 +61,7 @@ class Output:
 
     @property
     def array(self) -> Any:
-        """Channels-last if it has as many axes as the image, and otherwise as in PyTorch."""
+        """The array, channels-last if it has as many axes as the image, and else as in PyTorch."""
         if not self.is_map or self.data.ndim == len(self.shape):
             return self.data
         return apply(self.data, fn=lambda a: jnp.moveaxis(a, -1, 1).reshape(self.shape))
@@ -79,9 +84,17 @@ class Interpreter:
     def __call__(
         self, inputs: Sequence[Any], tensors: Mapping[str, Any], wanted: Sequence[Ref]
     ) -> tuple[list[Output], dict[str, Any]]:
-        """The values that are wanted, and the new value of each tensor written.
+        """Run the forward pass.
 
-        The image comes first. It is channels-last, and so is any input with as many axes.
+        Args:
+            inputs: The image, then the model's further inputs. The image is channels-last, and so
+                is any input with as many axes.
+            tensors: The parameters, buffers and constants, by name.
+            wanted: The values to return.
+
+        Returns:
+            The wanted values, and the new value of each tensor that the graph writes to, such as a
+            running mean.
         """
         x = inputs[0]
         values: Values = {**tensors, None: Map.of(x)}
@@ -93,7 +106,7 @@ class Interpreter:
                 self._run(self.graph.forward, values)
                 self.context.where = "the model's output"
                 self.context.op_dtype = None
-                outputs = [Output.of(_resolved(ref, values), x.ndim - 2) for ref in wanted]
+                outputs = [Output.of(_resolve(ref, values), x.ndim - 2) for ref in wanted]
         except JaxsegError:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -106,10 +119,11 @@ class Interpreter:
         return outputs, {node.writes: values[node.writes] for node in nodes if node.writes}
 
     def _run(self, numbers: Iterable[int], values: Values) -> None:
+        """Lower these nodes in order, and add their results to `values`."""
         for number in numbers:
             node = self.graph.nodes[number]
             name = node.op.partition(".")[0]
-            if name not in _OF_SHAPES and not self.varying.isdisjoint(node.reads):
+            if name not in _SHAPE_ONLY_OPS and not self.varying.isdisjoint(node.reads):
                 self.varying |= {number, node.writes or number}
             self.context.where = f"{name} at {node.at or 'an unknown line'}"
             self.context.is_coordinates = number not in self.varying
@@ -117,13 +131,13 @@ class Interpreter:
             if node.op == WITH_GRADIENT:
                 values[number] = self._with_gradient(node, values)
                 continue
-            with self._drawing(node, values):
-                values[number] = _typed(_lowered(node, values), node.dtype)
+            with self._seeded(node, values):
+                values[number] = _with_dtype(_lower(node, values), node.dtype)
             if node.writes:
-                values[node.writes] = plain(forced(values[number]))
+                values[node.writes] = plain(materialised(values[number]))
 
-    def _drawing(self, node: Node, values: Values) -> AbstractContextManager[None]:
-        """A context in which a node with a seed of its own draws from that."""
+    def _seeded(self, node: Node, values: Values) -> AbstractContextManager[None]:
+        """A context in which a node that has a seed draws its random numbers from that seed."""
         if node.seed is None:
             return nullcontext()
         key = jax.random.wrap_key_data(values[node.seed.to].astype(jnp.uint32))
@@ -131,51 +145,55 @@ class Interpreter:
         return replace(self.context, key=lambda: jax.random.fold_in(key, next(draws))).as_current()
 
     def _with_gradient(self, node: Node, values: Values) -> Any:
+        """Lower a `WITH_GRADIENT` node, which attaches a stored backward pass to a value."""
         result, cotangent, inputs, gradients = node.args
         if not self.differentiable:
-            return _resolved(result, values)
+            return _resolve(result, values)
         numbers = self.graph.backward[cotangent.to]
         read = [to for number in numbers for to in self.graph.nodes[number].reads]
         needed = {*read, *references(gradients)} - {cotangent.to, *numbers}
-        saved = {to: forced(values[to]) for to in sorted(needed, key=str)}
-        if self.graph.is_random([n for n in numbers if self.graph.nodes[n].seed is None]):
+        saved = {to: materialised(values[to]) for to in sorted(needed, key=str)}
+        unseeded = [number for number in numbers if self.graph.nodes[number].seed is None]
+        if self.graph.is_random(unseeded):
             saved["random key"] = self.context.key()
 
-        def backward(arriving: Any, saved: Mapping[Any, Any]) -> list[Any]:
-            """Runs later, when JAX builds the backward pass."""
+        def backward(output_gradient: Any, saved: Mapping[Any, Any]) -> list[Any]:
+            """Run the stored backward pass. JAX calls this later, as it differentiates."""
             keys = (jax.random.fold_in(saved["random key"], n) for n in range(len(numbers)))
             context = replace(self.context, key=keys.__next__)
-            later = replace(self, context=context, varying={*self.varying, cotangent.to})
-            local: Values = ChainMap({cotangent.to: arriving}, dict(saved))
+            interpreter = replace(self, context=context, varying={*self.varying, cotangent.to})
+            backward_values: Values = ChainMap({cotangent.to: output_gradient}, dict(saved))
             with context.as_current():
-                later._run(numbers, local)
-                return list(_resolved(gradients, local))
+                interpreter._run(numbers, backward_values)
+                return list(_resolve(gradients, backward_values))
 
-        return with_gradient(_resolved(result, values), _resolved(inputs, values), saved, backward)
+        return with_gradient(_resolve(result, values), _resolve(inputs, values), saved, backward)
 
 
-def _lowered(node: Node, values: Values) -> Any:
+def _lower(node: Node, values: Values) -> Any:
+    """Call a node's lowering, on each part of any `Tokens` if that is possible."""
     lowering = find(node.op)
-    kwargs = {key: _resolved(value, values) for key, value in node.kwargs.items()}
+    kwargs = {key: _resolve(value, values) for key, value in node.kwargs.items()}
     lower = partial(lowering.function, **kwargs)
-    result = by_parts(node.op, lower, _resolved(node.args, values, lazy=True))
-    return lower(*_resolved(node.args, values, lowering.is_lazy)) if result is None else result
+    result = lower_by_parts(node.op, lower, _resolve(node.args, values, lazy=True))
+    return lower(*_resolve(node.args, values, lowering.is_lazy)) if result is None else result
 
 
-def _typed(value: Any, dtype: str | None) -> Any:
+def _with_dtype(value: Any, dtype: str | None) -> Any:
     """A node's result in the type that the graph gives it. Either integer type stands for int64."""
     if dtype is None or (dtype == "int64" and getattr(value, "dtype", None) == jnp.int32):
         return value
     if isinstance(value, Product):
         return replace(value, result_dtype=jnp.dtype(dtype))
     if isinstance(value, Tokens):
-        return value.each(partial(cast, dtype=jnp.dtype(dtype)), value.axis)
+        return value.map_parts(partial(cast, dtype=jnp.dtype(dtype)), value.axis)
     return cast(value, jnp.dtype(dtype)) if is_tensor(value) else value
 
 
-def _resolved(argument: Any, values: Values, lazy: bool = False) -> Any:
+def _resolve(argument: Any, values: Values, lazy: bool = False) -> Any:
+    """An argument with values in place of references. Unless `lazy`, deferred ones are computed."""
     if isinstance(argument, list):
-        return [_resolved(item, values, lazy) for item in argument]
+        return [_resolve(item, values, lazy) for item in argument]
     if isinstance(argument, Ref):
-        return values[argument.to] if lazy else forced(values[argument.to])
+        return values[argument.to] if lazy else materialised(values[argument.to])
     return argument

@@ -16,21 +16,33 @@ def input_name(number: int) -> str:
 
 
 def split_inputs(inputs: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Those that every device gets whole, by name, and the maps that are as large as the first."""
+    """Sort a model's inputs by how they are placed on the devices.
+
+    Args:
+        inputs: Channels-last arrays, of which the first is the image.
+
+    Returns:
+        The inputs that every device gets whole, by `input_name`. Then the feature maps, which have
+        the image's batch and spatial size, and are sharded as it is.
+    """
     size = inputs[0].shape[:-1]
     whole = {input_name(number): x for number, x in enumerate(inputs) if x.shape[:-1] != size}
     return whole, [x for x in inputs if x.shape[:-1] == size]
 
 
 def joined_inputs(whole: Mapping[str, Any], maps: Sequence[Any], count: int) -> list[Any]:
-    """The reverse of `split_inputs`."""
+    """Put the `count` inputs back in their order. This is the reverse of `split_inputs`."""
     rest = iter(maps)
     return [whole[name] if name in whole else next(rest) for name in map(input_name, range(count))]
 
 
 @dataclass(frozen=True)
 class OtherInput:
-    """An input after the image, in PyTorch's layout. A name in its shape is the image's extent."""
+    """An input after the image, in PyTorch's layout.
+
+    Its shape may hold names, as in `("batch", 1, "height", "width")`. Each stands for that extent
+    of the image.
+    """
 
     shape: tuple[int | str, ...]
     dtype: np.dtype
@@ -46,13 +58,18 @@ class OtherInput:
         return {"shape": list(self.shape), "dtype": self.dtype.name}
 
     def shape_for(self, size: Sequence[Any]) -> tuple[Any, ...]:
-        """Beside an image of `(batch, *spatial)`."""
+        """This input's shape, beside an image whose `size` is `(batch, *spatial)`."""
         extents = dict(zip(guards.names(len(size) - 1), size, strict=True))
         return tuple(extents[n] if isinstance(n, str) else n for n in self.shape)
 
 
 def assembled(structure: Any, outputs: Mapping[str, Any]) -> Any:
-    """The outputs in their containers. In `structure`, a name stands for each."""
+    """Nest the outputs in the containers that the PyTorch module returned.
+
+    Args:
+        structure: The containers as JSON, with a name for each tensor: `{"tuple": ["0", "1"]}`.
+        outputs: The value to put in place of each name.
+    """
     match structure:
         case str(name):
             return outputs[name]

@@ -1,7 +1,8 @@
 """The types that arithmetic is done in: PyTorch's, and under 16 bits those of its autocast.
 
-JAX would narrow int64 and float64 to 32 bits. Integers are held as int32 until arithmetic makes
-them int64. Coordinates keep float64 where the model asks for it, until they meet the image.
+JAX would narrow int64 and float64 to 32 bits. Here integers are held as int32 until arithmetic
+makes them int64. Coordinates, which are values that depend on neither the image nor a parameter,
+keep float64 where the model asks for it, until they meet the image.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxseg.aten.context import current
 
@@ -28,16 +30,18 @@ class Promotion:
         needs_64_bits: Whether JAX's 64-bit types must be on.
     """
 
-    working: Any
-    rounded: Any
+    working: DTypeLike
+    rounded: DTypeLike
     has_floats: bool
-    asked: Any
+    asked: DTypeLike | None
     needs_64_bits: bool
 
     def enabled(self) -> AbstractContextManager[Any]:
+        """The context that the op must run in."""
         return jax.enable_x64(True) if self.needs_64_bits else nullcontext()
 
-    def operand(self, array: Any) -> jax.Array:
+    def operand(self, array: ArrayLike) -> jax.Array:
+        """An operand in the type that the op computes in."""
         array = jnp.asarray(array)
         if array.dtype == bool:
             return array
@@ -45,15 +49,18 @@ class Promotion:
             return array.astype(self.working)
         return array.astype(jnp.int64) if array.dtype == jnp.int32 else array
 
-    def result(self, value: Any) -> jax.Array:
+    def result(self, value: ArrayLike) -> jax.Array:
+        """What the op computed, in the type that it gives."""
         array = jnp.asarray(value)
         if self.asked is not None:
             return array.astype(self.asked)
         return array.astype(self.rounded if _is_float(array.dtype) else array.dtype)
 
 
-def of(dtypes: Sequence[Any], numbers: Sequence[Any], asked: Any = None) -> Promotion:
-    """The promotion of tensors of these types and of Python's numbers."""
+def of(
+    dtypes: Sequence[DTypeLike], numbers: Sequence[object], asked: DTypeLike | None = None
+) -> Promotion:
+    """The promotion for an op on tensors of these `dtypes` and on these Python `numbers`."""
     context = current.get()
     floats = [np.dtype(dtype) for dtype in dtypes if _is_float(dtype)]
     widest = max(floats, key=lambda dtype: dtype.itemsize, default=context.wide)
@@ -65,5 +72,5 @@ def of(dtypes: Sequence[Any], numbers: Sequence[Any], asked: Any = None) -> Prom
     return Promotion(working, rounded, has_floats, asked, needs_64_bits)
 
 
-def _is_float(dtype: Any) -> bool:
+def _is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))

@@ -1,4 +1,9 @@
-"""The stored, size-generic graphs of an imported model. docs/format.md describes their JSON."""
+"""The stored, size-generic graphs of an imported model. docs/format.md describes their JSON.
+
+A `StoredModel` has a `Mode` for eval and one for training. A mode has a `StoredGraph` for each code
+path, and a graph is a list of `Node`s, each of which is one PyTorch op. The JSON may come from
+anyone, so it is checked as it is read.
+"""
 
 import json
 import math
@@ -17,16 +22,16 @@ from jaxseg.errors import JaxsegError
 
 VERSION = 2
 KINDS = ("parameter", "buffer", "constant")
-# A gradient of the model's own making: the first op stands for the gradient that arrives at a
-# value, and the second gives that value the gradients that were computed from it.
+# Two ops hold a backward pass that the model's own code defines. The first stands for the gradient
+# of a value. The second attaches to that value the input gradients that were computed from it.
 COTANGENT = "cotangent"
 WITH_GRADIENT = "with_gradient"
-_MOST_NUMBERS = 2**34
+_MAX_ELEMENTS = 2**34
 
 
 @dataclass(frozen=True)
 class Ref:
-    """The image (None), an earlier node (its number), or a tensor or further input (its name)."""
+    """Refers to the image (None), a node (its number), or a tensor or further input (its name)."""
 
     to: int | str | None
 
@@ -52,6 +57,7 @@ class Node:
 
     @property
     def reads(self) -> list[int | str | None]:
+        """What its arguments refer to."""
         return list(references([self.args, list(self.kwargs.values()), self.seed]))
 
 
@@ -71,7 +77,7 @@ class StoredGraph:
     Attributes:
         output: The segmentation.
         outputs: All that is kept, by name, with `structure` to say how it is nested.
-        auxiliary: Deep supervision's further maps, the finest first.
+        auxiliary: The further outputs that deep supervision trains on, the finest first.
     """
 
     nodes: tuple[Node, ...]
@@ -82,6 +88,7 @@ class StoredGraph:
 
     @staticmethod
     def from_json(data: Mapping[str, Any], tensors: Mapping[str, Any]) -> "StoredGraph":
+        """Read and check a graph. `tensors` has the names that it may refer to."""
         nodes: list[Node] = []
 
         def argument(value: Any) -> Any:
@@ -122,17 +129,17 @@ class StoredGraph:
 
     @cached_property
     def backward(self) -> dict[int, list[int]]:
-        """For each cotangent, the nodes that are computed from it, in the backward pass alone."""
-        source: dict[Any, int] = {}
-        found: dict[int, list[int]] = {}
+        """For each `COTANGENT` node, the nodes that depend on it, which make up a backward pass."""
+        cotangent_of: dict[Any, int] = {}
+        backward_nodes: dict[int, list[int]] = {}
         for number, node in enumerate(self.nodes):
             if node.op == COTANGENT:
-                source[number] = number
-                found[number] = []
-            elif node.op != WITH_GRADIENT and (read := source.keys() & node.reads):
-                source[number] = source[read.pop()]
-                found[source[number]].append(number)
-        return found
+                cotangent_of[number] = number
+                backward_nodes[number] = []
+            elif node.op != WITH_GRADIENT and (read := cotangent_of.keys() & node.reads):
+                cotangent_of[number] = cotangent_of[read.pop()]
+                backward_nodes[cotangent_of[number]].append(number)
+        return backward_nodes
 
     @cached_property
     def forward(self) -> list[int]:
@@ -182,8 +189,8 @@ class TrainingRecord:
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A tensor that the weights file holds."""
+class TensorSpec:
+    """The shape, type and kind of a tensor that the weights file holds."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -227,7 +234,7 @@ class StoredModel:
         return hash(self.text)
 
     def __repr__(self) -> str:
-        return f"Program({len(self.eval.graphs[0].nodes)} ops, traced at {self.traced})"
+        return f"StoredModel({len(self.eval.graphs[0].nodes)} ops, traced at {self.traced})"
 
     def _mode(self, data: Mapping[str, Any]) -> Mode:
         graphs = tuple(StoredGraph.from_json(graph, self.tensors) for graph in data["graphs"])
@@ -271,12 +278,13 @@ def _record(entry: Mapping[str, Any]) -> TrainingRecord:
 
 
 def _counts(values: Any, least: int) -> tuple[int, ...]:
-    if not all(type(n) is int and n >= least for n in values) or math.prod(values) > _MOST_NUMBERS:
+    """The values as a shape, checked to be integers of at least `least` and not absurdly large."""
+    if not all(type(n) is int and n >= least for n in values) or math.prod(values) > _MAX_ELEMENTS:
         raise JaxsegError(f"The graph has the impossible size {str(values)[:80]}.")
     return tuple(values)
 
 
-def _stored(entry: Mapping[str, Any]) -> Stored:
+def _stored(entry: Mapping[str, Any]) -> TensorSpec:
     if entry["kind"] not in KINDS or entry["dtype"] not in ("float32", "float64", "int32", "bool"):
         raise JaxsegError(f"The graph holds an unknown kind of tensor: {str(entry)[:80]}.")
-    return Stored(_counts(entry["shape"], least=0), np.dtype(entry["dtype"]), entry["kind"])
+    return TensorSpec(_counts(entry["shape"], least=0), np.dtype(entry["dtype"]), entry["kind"])

@@ -1,8 +1,14 @@
-"""Seeing a tensor as the image that a conv, a pool or a resize expects."""
+"""Viewing a tensor as the channels-last image that a convolution, a pool or a resize expects.
+
+PyTorch's layers take their last axes as space. If those are the spatial axes of a `Map`'s array, in
+any order, the array is used as it is and stays sharded. Otherwise it is gathered and laid out anew.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Any
+
+import jax
 
 from jaxseg.aten.tensor import Factor, Group, Map, Tensor, conform, is_local, local, plain, tidy
 from jaxseg.ops.pointwise import apply
@@ -14,11 +20,14 @@ from jaxseg.ops.stencil import per_axis
 class Spatial:
     """PyTorch's `(*batch, channels, *spatial)` as a channels-last array.
 
-    `axes` has the array's axis for each of PyTorch's spatial axes. They may be in another order,
-    or be fewer than the array's, as when a 2-D conv runs on the slices of a volume.
+    Attributes:
+        data: The array.
+        axes: The array's axis for each of PyTorch's spatial axes. They may be in another order, or
+            be fewer than the array's, as when a 2-D convolution runs on the slices of a volume.
+        batch: The groups of PyTorch's axes before the channels.
     """
 
-    data: Any
+    data: jax.Array
     axes: tuple[int, ...]
     batch: tuple[Group, ...]
 
@@ -37,7 +46,7 @@ class Spatial:
 
     @staticmethod
     def in_place(x: Tensor, dims: int) -> "Spatial | None":
-        """The view, if the tensor is a map that has one."""
+        """The view that moves no data, or None if the tensor has no such view."""
         if not isinstance(x, Map) or x.ndim <= dims:
             return None
         *batch, channels = x.groups[: x.ndim - dims]
@@ -47,7 +56,7 @@ class Spatial:
             return None
         if any(len(group) > 1 or (group and not group[0].axis) for group in spatial):
             return None
-        # An axis of extent 1 has no factor, and takes a free place: its own, where it can.
+        # An axis of extent 1 has no factor. It takes one of the array's axes of extent 1.
         free = [axis for axis in range(1, x.lead) if x.data.shape[axis] == 1]
         if len(free) < spatial.count(()):
             return None
@@ -60,35 +69,40 @@ class Spatial:
         """The spatial size, in PyTorch's order."""
         return tuple(self.data.shape[axis] for axis in self.axes)
 
-    def spread(self, values: Any, neutral: Any) -> list[Any]:
+    def in_array_order(self, values: Any, neutral: Any) -> list[Any]:
         """PyTorch's value for each spatial axis, in the array's order. `neutral` fills the gaps."""
-        given = dict(zip(self.axes, per_axis(values, len(self.axes)), strict=True))
-        return [given.get(axis, neutral) for axis in range(1, self.data.ndim - 1)]
+        by_axis = dict(zip(self.axes, per_axis(values, len(self.axes)), strict=True))
+        return [by_axis.get(axis, neutral) for axis in range(1, self.data.ndim - 1)]
 
     def resized(self, size: Any) -> list[int]:
         """The array's spatial size once PyTorch's axes have `size`."""
-        pairs = zip(self.spread(size, None), self.data.shape[1:-1], strict=True)
+        pairs = zip(self.in_array_order(size, None), self.data.shape[1:-1], strict=True)
         return [have if want is None else want for want, have in pairs]
 
-    def kernel(self, weight: Any) -> Any:
+    def kernel(self, weight: jax.Array) -> jax.Array:
         """A conv's weight, with its spatial axes in the array's order."""
         if self.axes == tuple(range(1, self.data.ndim - 1)):
             return weight
         order = (0, 1, *(2 + self.axes.index(axis) for axis in sorted(self.axes)))
-        shape = (*weight.shape[:2], *self.spread(weight.shape[2:], 1))
+        shape = (*weight.shape[:2], *self.in_array_order(weight.shape[2:], 1))
         return apply(weight, fn=lambda w: w.transpose(order).reshape(shape))
 
-    def holding(self, data: Any) -> Map:
-        """The tensor whose array is an op's result on this image's."""
+    def with_data(self, data: jax.Array) -> Map:
+        """Wrap the result of an op on this image's array as a tensor in PyTorch's layout."""
         spatial = [tidy([Factor(axis, data.shape[axis])]) for axis in self.axes]
         return Map(data, (*self.batch, local(data.shape[-1]), *spatial))
 
 
 def shuffled(x: Tensor) -> Tensor:
-    """Carry out a pixel shuffle that was written as reshapes: axes made of (space, channels)."""
+    """Carry out a pixel shuffle that a model wrote as reshapes. Any other tensor is unchanged.
+
+    Such reshapes leave a spatial axis made of two factors: an axis of the array, and some channels.
+    Moving those channels into space makes it one factor again, as later layers need.
+    """
     if not isinstance(x, Map) or x.ndim != x.data.ndim:
         return x
     spatial = x.groups[2:]
+    # For each such axis of the array, this has how many channels move into it.
     pairs = {
         g[0].axis: g[1].size for g in spatial if len(g) == 2 and g[0].axis and g[1].axis is None
     }
@@ -106,13 +120,12 @@ def shuffled(x: Tensor) -> Tensor:
 def in_order(x: Tensor, dims: int) -> Spatial:
     """The image whose array is exactly `(batch, *spatial, channels)` in PyTorch's order."""
     image = Spatial.of(x, dims)
-    return (
-        image if image.axes == tuple(range(1, image.data.ndim - 1)) else Spatial.of(plain(x), dims)
-    )
+    is_in_order = image.axes == tuple(range(1, image.data.ndim - 1))
+    return image if is_in_order else Spatial.of(plain(x), dims)
 
 
 def spatial_axis(x: Tensor, axis: int) -> int | None:
-    """The array's axis, if PyTorch's `axis` is just one spatial axis of a map."""
+    """The array's axis, if PyTorch's `axis` is exactly one spatial axis of a feature map."""
     if not isinstance(x, Map):
         return None
     group = x.groups[axis]
@@ -122,7 +135,7 @@ def spatial_axis(x: Tensor, axis: int) -> int | None:
     return group[0].axis if len(group) == 1 and group[0].axis else None
 
 
-def with_rows(x: Map, axis: int, place: int, data: Any) -> Map:
-    """`x` with a new array, in which the spatial axis at `place` has changed its extent."""
-    group = tidy([Factor(place, data.shape[place])])
+def with_rows(x: Map, axis: int, array_axis: int, data: jax.Array) -> Map:
+    """`x` with a new array, whose `array_axis`, which is PyTorch's `axis`, has a new extent."""
+    group = tidy([Factor(array_axis, data.shape[array_axis])])
     return Map(data, (*x.groups[:axis], group, *x.groups[axis + 1 :]))

@@ -1,4 +1,9 @@
-"""How a Swin block cuts a map into windows, by the rule of each library."""
+"""How a Swin block cuts a feature map into attention windows, by the rule of each library.
+
+This is arithmetic on one size alone. The JAX lowerings and the PyTorch forms of the Swin ops both
+use it. With 5 rows, attention windows of 4 and a shift of 2, the padded and shifted rows are `[2,
+3, 4, -1 | -1, -1, 0, 1]`, where -1 is padding.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,18 +13,22 @@ import numpy as np
 
 from jaxseg._utils.arithmetic import ceil_div
 
-# A map is padded to whole windows and then shifted. Each rule says what is different.
-ALWAYS = "always"  # Nothing.
-SHIFT_FIRST = "shift first"  # It is shifted and then padded.
-AXIS_UNSHIFTED = "axis unshifted"  # An axis that one window covers is not shifted.
-ALL_UNSHIFTED = "all unshifted"  # If one window covers an axis, no axis is shifted.
-SHRUNK = "shrunk"  # An axis that one window covers is not shifted, and its window shrinks to it.
+# A feature map is padded to whole attention windows and then shifted. Each rule says what differs.
+# An axis is "covered" if it is no longer than one attention window.
+ALWAYS = "always"  # Nothing differs.
+SHIFT_FIRST = "shift first"  # The feature map is shifted first, and then padded.
+AXIS_UNSHIFTED = "axis unshifted"  # A covered axis is not shifted.
+ALL_UNSHIFTED = "all unshifted"  # If any axis is covered, no axis is shifted.
+SHRUNK = "shrunk"  # A covered axis is not shifted, and the attention window shrinks to it.
 _RULES = (ALWAYS, SHIFT_FIRST, AXIS_UNSHIFTED, ALL_UNSHIFTED, SHRUNK)
 
 
 @dataclass(frozen=True)
 class Partition:
-    """The windows over a map of one size. A slot is a row of the padded and shifted map."""
+    """The attention windows over a feature map of one size.
+
+    A slot is a row of the feature map once it is padded and shifted.
+    """
 
     size: tuple[int, ...]
     window: tuple[int, ...]
@@ -31,7 +40,7 @@ class Partition:
         size: Sequence[int], window: Sequence[int], shift: Sequence[int], rule: str
     ) -> "Partition":
         if rule not in _RULES:
-            raise ValueError(f"there is no rule {rule!r} for windows")
+            raise ValueError(f"{rule!r} is not a rule for attention windows")
         covered = np.less_equal(size, window)
         if rule in (AXIS_UNSHIFTED, SHRUNK):
             shift = np.where(covered, 0, shift).tolist()
@@ -43,16 +52,16 @@ class Partition:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        """Of windows along each axis."""
+        """The number of attention windows along each axis."""
         return tuple(ceil_div(n, side) for n, side in zip(self.size, self.window, strict=True))
 
     @property
     def tokens(self) -> int:
-        """In one window."""
+        """The number of tokens in one attention window."""
         return math.prod(self.window)
 
     def rows(self, axis: int) -> np.ndarray:
-        """The map's row in each slot, or -1 for padding."""
+        """The feature map's row in each slot, or -1 for padding."""
         rows = np.arange(self.size[axis])
         padding = (0, -self.size[axis] % self.window[axis])
         if self.shifts_first:
@@ -60,11 +69,11 @@ class Partition:
         return np.roll(np.pad(rows, padding, constant_values=-1), -self.shift[axis])
 
     def slots(self, axis: int) -> np.ndarray:
-        """The slot of each of the map's rows."""
+        """The slot of each of the feature map's rows."""
         return np.argsort(self.rows(axis))[-self.size[axis] :]
 
     def sides(self, axis: int) -> np.ndarray:
-        """`(windows along the axis, tokens)`: which side of the shift's seam each token is on.
+        """Which side of the shift's seam each token is on, as `(attention windows, tokens)`.
 
         The mask keeps tokens apart if their sides differ along any axis.
         """

@@ -1,8 +1,27 @@
-"""A PyTorch tensor, held as a channels-last array that stays split over the mesh.
+"""A PyTorch tensor, held as a channels-last array that stays sharded over the mesh.
 
-A `Map` never moves its spatial axes. Permutes and reshapes change only the record of which of the
-array's axes make up each of PyTorch's. Anything else, such as a weight or a gathered map, is a
-plain array in PyTorch's own order.
+Models permute and reshape their activations freely, and doing that to a sharded array would gather
+it. So a `Map` never moves the batch and spatial axes of its array. It keeps a record, `groups`, of
+which parts of the array make up each of PyTorch's axes, and permutes and reshapes change only that.
+A part is a `Factor`: one of the array's leading axes, or some of its channels.
+
+Take an array of shape (2, 8, 6, 32), and write its factors as
+
+    B = Factor(0, 2)    H = Factor(1, 8)    W = Factor(2, 6)    C(n) = Factor(None, n)
+
+The same array is then each of these tensors in turn:
+
+    PyTorch's code             its shape        groups
+    x                          (2, 32, 8, 6)    (B,), (C(32),), (H,), (W,)
+    .flatten(2)                (2, 32, 48)      (B,), (C(32),), (H, W)
+    .transpose(1, 2)           (2, 48, 32)      (B,), (H, W), (C(32),)
+    .reshape(2, 48, 4, 8)      (2, 48, 4, 8)    (B,), (H, W), (C(4),), (C(8),)
+
+An axis of size 1 has the empty group. A group of channels alone is "local": each device has all of
+that axis, so an op along it needs no communication.
+
+Anything else, such as a weight or a gathered feature map, is a "plain" array in PyTorch's own
+order. A `Tensor` is either kind, and the functions here take both.
 """
 
 import math
@@ -10,8 +29,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxseg.aten import promotion
 from jaxseg.aten.context import current
@@ -19,23 +40,28 @@ from jaxseg.ops.pointwise import apply, gather, pointwise
 from jaxseg.ops.shuffle import space_to_depth
 from jaxseg.ops.stencil import Stencil
 
-# The longest run of positions that a reshape may move into the channels.
+# This is the longest run of positions that a reshape may move into the channels.
 _LONGEST_PATCH = 32
 
 
 class Factor(NamedTuple):
-    """Part of a PyTorch axis: the array's batch or a spatial axis, or (None) some channels."""
+    """One part of a PyTorch axis.
+
+    Attributes:
+        axis: The array's batch axis (0), one of its spatial axes, or None for some of its channels.
+        size: The part's extent.
+    """
 
     axis: int | None
     size: int
 
 
+# The factors of one PyTorch axis, the slowest first. The axis's size is the product of theirs.
 Group = tuple[Factor, ...]
-Tensor = Any  # A Map, or a plain array or placeholder.
 
 
 def tidy(factors: Iterable[Factor]) -> Group:
-    """Drop factors of size 1, which could sit anywhere, and join neighbouring channels."""
+    """The factors as a group: without those of size 1, and with neighbouring channels joined."""
     group: list[Factor] = []
     for factor in factors:
         if group and factor.axis is None and group[-1].axis is None:
@@ -46,28 +72,36 @@ def tidy(factors: Iterable[Factor]) -> Group:
 
 
 def local(size: int) -> Group:
-    """A PyTorch axis that lies wholly in the channels."""
+    """The group of a PyTorch axis that lies wholly in the channels."""
     return tidy([Factor(None, size)])
 
 
 def is_local(group: Group) -> bool:
+    """Whether a PyTorch axis lies wholly in the channels, so that it is not sharded."""
     return all(factor.axis is None for factor in group)
 
 
 def channels_in(group: Group) -> int:
+    """The product of a group's channel factors."""
     return math.prod(factor.size for factor in group if factor.axis is None)
 
 
 @dataclass(frozen=True)
 class Map:
-    """`groups` has the factors of each PyTorch axis. The channels hold theirs in that order."""
+    """A feature map, seen as a PyTorch tensor.
+
+    Attributes:
+        data: The array, of shape `(batch, *spatial, channels)`.
+        groups: The factors of each PyTorch axis. The array's last axis holds all the channel
+            factors, flattened in the order in which they appear here.
+    """
 
     data: Any
     groups: tuple[Group, ...]
 
     @staticmethod
     def of(data: Any) -> "Map":
-        """`(batch, *spatial, channels)` as PyTorch's `(batch, channels, *spatial)`."""
+        """View `(batch, *spatial, channels)` as PyTorch's `(batch, channels, *spatial)`."""
         batch, *spatial = (tidy([Factor(i, n)]) for i, n in enumerate(data.shape[:-1]))
         return Map(data, (batch, local(data.shape[-1]), *spatial))
 
@@ -80,7 +114,7 @@ class Map:
         return len(self.groups)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.data.dtype
 
     @property
@@ -90,42 +124,53 @@ class Map:
 
     @property
     def unfolded(self) -> tuple[int, ...]:
-        """The channels' shape, with one axis for each of PyTorch's."""
+        """The shape that the channels unfold to, with one axis for each of PyTorch's.
+
+        In the last row of the module's example it is (1, 1, 4, 8).
+        """
         return tuple(channels_in(group) for group in self.groups)
 
     def factors(self) -> tuple[list[Factor], list[int]]:
-        """All factors in order, and where each is once the channels are split into theirs."""
+        """All factors in order, and the axis of each once every channel factor has its own."""
         factors = [factor for group in self.groups for factor in group]
         channel_axes = iter(range(self.lead, self.lead + len(factors)))
         return factors, [next(channel_axes) if f.axis is None else f.axis for f in factors]
 
 
-def is_tensor(value: Any) -> bool:
+# A `Map`, or a plain array. While a graph is recorded, a `Placeholder` stands for the array.
+Tensor = Map | jax.Array | np.ndarray
+
+
+def is_tensor(value: object) -> bool:
+    """Whether a value is a tensor of any kind, and not a Python number."""
     return hasattr(value, "shape")
 
 
-def plain(x: Tensor) -> Any:
-    """An array in PyTorch's order. For a map this is a gather, which the user is told of."""
+def plain(x: Tensor | None) -> Any:
+    """The tensor as an array in PyTorch's order. It gathers a `Map`, and the user is told."""
     if not isinstance(x, Map):
         return x
-    factors, places = x.factors()
-    split = (*x.data.shape[:-1], *(f.size for f in factors if f.axis is None))
-    order = [*places, *(axis for axis in range(len(split)) if axis not in places)]
+    factors, array_axes = x.factors()
+    unfolded_shape = (*x.data.shape[:-1], *(f.size for f in factors if f.axis is None))
+    order = [*array_axes, *(axis for axis in range(len(unfolded_shape)) if axis not in array_axes)]
     data = x.data
     shape = x.shape
     if math.prod(data.shape[1:-1]) > 1:
         data = gather(data, why=current.get().where)
-    return apply(data, fn=lambda a: a.reshape(split).transpose(order).reshape(shape))
+    return apply(data, fn=lambda a: a.reshape(unfolded_shape).transpose(order).reshape(shape))
 
 
 def conform(x: Tensor, groups: Sequence[Group], lead: int) -> Map:
-    """A tensor as a map with these groups, and `lead` axes before its channels."""
+    """The tensor as a `Map` with these groups, and `lead` axes before its channels.
+
+    A `Map` that is laid out in another way is gathered first.
+    """
     if isinstance(x, Map) and x.groups == tuple(groups) and x.lead == lead:
         return x
     factors = [factor for group in groups for factor in group]
     extents = {factor.axis: factor.size for factor in factors}
-    places = [lead if factor.axis is None else factor.axis for factor in factors]
-    order = sorted(range(len(factors)), key=places.__getitem__)
+    array_axes = [lead if factor.axis is None else factor.axis for factor in factors]
+    order = sorted(range(len(factors)), key=array_axes.__getitem__)
     shape = (*(extents.get(axis, 1) for axis in range(lead)), channels_in(tuple(factors)))
     sizes = [factor.size for factor in factors]
     data = apply(plain(x), fn=lambda a: a.reshape(sizes).transpose(order).reshape(shape))
@@ -133,7 +178,10 @@ def conform(x: Tensor, groups: Sequence[Group], lead: int) -> Map:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Regroup the factors. It gathers to cut the batch, or a spatial axis into long runs."""
+    """Reshape by regrouping the factors, where that is possible.
+
+    A reshape that cuts the batch, or cuts a spatial axis into long runs, gathers instead.
+    """
     known = math.prod(n for n in shape if n != -1)
     shape = [math.prod(x.shape) // known if n == -1 else n for n in shape]
     if math.prod(shape) != math.prod(x.shape):
@@ -146,13 +194,16 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _in_patches(x: Map, shape: Sequence[int]) -> Tensor | None:
-    """Where `shape` cuts spatial axes into short runs, `x` with those runs in its channels.
+    """If `shape` cuts spatial axes into short runs, `x` with those runs moved into its channels.
 
-    It has one axis for each factor.
+    A model that cuts an image into patches reshapes H to (H / 4, 4). No regrouping can split a
+    spatial factor, but `space_to_depth` makes the 4 a channel factor, and then one can. The result
+    has one axis for each factor. It is None if `shape` makes no such cut.
     """
-    # Each axis of `shape` is a step of so many elements.
+    # In the flattened tensor, `shape` has a boundary at each multiple of these numbers of elements.
     steps = [math.prod(shape[axis:]) for axis in range(len(shape))]
     factors, _ = x.factors()
+    # This has the length of the runs, for each axis of the array that is cut.
     runs = {}
     for number, factor in enumerate(factors):
         step = math.prod(later.size for later in factors[number + 1 :])
@@ -161,10 +212,11 @@ def _in_patches(x: Map, shape: Sequence[int]) -> Tensor | None:
             runs[factor.axis] = max(cuts)
     if not runs:
         return None
-    window = [runs.get(axis, 1) for axis in range(1, x.lead)]
-    data = space_to_depth(x.data, stencil=Stencil.of(len(window), window, window))
+    patch = [runs.get(axis, 1) for axis in range(1, x.lead)]
+    data = space_to_depth(x.data, stencil=Stencil.of(len(patch), patch, patch))
     coarse = [Factor(f.axis, f.size // runs[f.axis]) if f.axis in runs else f for f in factors]
     patches = Map(data, (*((f,) for f in coarse), *(local(runs[axis]) for axis in sorted(runs))))
+    # Each run goes right after the coarse axis that it was cut from.
     order = []
     for number, factor in enumerate(factors):
         order.append(number)
@@ -174,6 +226,10 @@ def _in_patches(x: Map, shape: Sequence[int]) -> Tensor | None:
 
 
 def _regroup(groups: Sequence[Group], shape: Sequence[int]) -> tuple[Group, ...] | None:
+    """Deal the factors out, in order, to the axes of `shape`. None if they do not fit.
+
+    A channel factor can be split between two axes, but the batch or a spatial axis cannot.
+    """
     pending = list(tidy(factor for group in groups for factor in group))
     result = []
     for wanted in shape:
@@ -215,18 +271,19 @@ def move(x: Tensor, source: int, target: int) -> Tensor:
     return permute(x, order)
 
 
-def _unfold(data: Any, sizes: Sequence[int]) -> Any:
+def _unfold(data: jax.Array, sizes: Sequence[int]) -> jax.Array:
     return data.reshape(*data.shape[:-1], *sizes)
 
 
-def _fold(data: Any, lead: int) -> Any:
+def _fold(data: jax.Array, lead: int) -> jax.Array:
     return data.reshape(*data.shape[:lead], -1)
 
 
 def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | None:
-    """The tensors as maps of one rank whose groups agree, or None if none of them is a map.
+    """The tensors as `Map`s of one rank whose groups agree, so that their arrays line up.
 
-    The axis `free` may differ in size. A map that is laid out unlike the largest is gathered.
+    A `Map` that is laid out unlike the largest is gathered. The axis `free` may differ in size. The
+    result is None if no tensor is a `Map`, or if `free` is not local.
     """
     rank = max(x.ndim for x in tensors)
     tensors = [reshape(x, (1,) * (rank - x.ndim) + tuple(x.shape)) for x in tensors]
@@ -235,6 +292,7 @@ def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | Non
         return None
     maps.sort(key=lambda x: -math.prod(x.data.shape[1:-1]))
     lead = maps[0].lead
+    # The largest decides the layout. Where it has size 1, the others may fill it in.
     pattern = list(maps[0].groups)
     for x in maps[1:]:
         for axis, group in enumerate(x.groups):
@@ -259,46 +317,53 @@ def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | Non
 
 
 def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[Group]) -> Map:
-    """Call `fn` at each position of aligned maps, with one trailing axis for each of PyTorch's."""
+    """Call `fn` at each position of aligned maps, with the channels unfolded.
+
+    `fn` gets arrays of shape `(batch, *spatial, *unfolded)`, and `groups` describes its result.
+    """
     sizes = [x.unfolded for x in maps]
     lead = maps[0].lead
 
-    def unfolded(*arrays: Any) -> Any:
+    def unfolded(*arrays: jax.Array) -> jax.Array:
         return _fold(fn(*map(_unfold, arrays, sizes)), lead)
 
     return Map(pointwise([x.data for x in maps], fn=unfolded), tuple(groups))
 
 
-def elementwise(fn: Callable[..., Any], *operands: Any, dtype: Any = None) -> Tensor:
+def elementwise(fn: Callable[..., Any], *operands: Any, dtype: DTypeLike | None = None) -> Tensor:
     """`fn` on broadcast tensors and plain numbers, in the types that `promotion` gives.
 
     `dtype` is the result's type, where it does not follow from the operands'.
     """
-    places = [i for i, operand in enumerate(operands) if is_tensor(operand)]
-    numbers = [None if i in places else operand for i, operand in enumerate(operands)]
-    types = promotion.of([operands[i].dtype for i in places], numbers, dtype)
+    tensor_positions = [i for i, operand in enumerate(operands) if is_tensor(operand)]
+    numbers = [None if i in tensor_positions else operand for i, operand in enumerate(operands)]
+    types = promotion.of([operands[i].dtype for i in tensor_positions], numbers, dtype)
 
-    def call(*arrays: Any) -> Any:
+    def call(*arrays: jax.Array) -> jax.Array:
         args = list(numbers)
         with types.enabled():
-            for place, array in zip(places, arrays, strict=True):
-                args[place] = types.operand(array)
+            for position, array in zip(tensor_positions, arrays, strict=True):
+                args[position] = types.operand(array)
             return types.result(fn(*args))
 
-    tensors = [operands[i] for i in places]
+    tensors = [operands[i] for i in tensor_positions]
     maps = align(tensors) if tensors else None
     if maps is None:
         return apply(*tensors, fn=call)
+    # This raises an error if the shapes do not broadcast.
     np.broadcast_shapes(*(x.shape for x in maps))
     groups = [next(filter(None, axis), ()) for axis in zip(*(x.groups for x in maps), strict=True)]
-    whole = tuple(channels_in(group) for group in groups)
-    if all(x.unfolded == whole or x.data.shape[-1] == 1 for x in maps):
+    unfolded = tuple(channels_in(group) for group in groups)
+    if all(x.unfolded == unfolded or x.data.shape[-1] == 1 for x in maps):
         return Map(pointwise([x.data for x in maps], fn=call), tuple(groups))
     return locally(call, maps, groups)
 
 
 def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: int) -> Tensor:
-    """`fn(*arrays, axis=...)`, which leaves one axis with `size`. It gathers unless local."""
+    """Call `fn(*arrays, axis=...)`, which works along one PyTorch axis and leaves it with `size`.
+
+    The tensors are gathered unless that axis is local.
+    """
     maps = align(tensors, free=axis)
     if maps is None:
         return apply(*map(plain, tensors), fn=lambda *arrays: fn(*arrays, axis=axis))
@@ -308,11 +373,11 @@ def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: in
         return jnp.zeros(Map(None, groups).shape, first.dtype)
     if all(x.unfolded[axis] == x.data.shape[-1] for x in maps):
         return Map(pointwise([x.data for x in maps], fn=lambda *a: fn(*a, axis=-1)), groups)
-    place = first.lead + axis
-    return locally(lambda *arrays: fn(*arrays, axis=place), maps, groups)
+    array_axis = first.lead + axis
+    return locally(lambda *arrays: fn(*arrays, axis=array_axis), maps, groups)
 
 
-def cast(x: Tensor, dtype: Any) -> Tensor:
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """`x` in another type."""
     return x if x.dtype == dtype else elementwise(lambda a: a, x, dtype=dtype)
 

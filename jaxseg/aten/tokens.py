@@ -1,4 +1,9 @@
-"""A flattened map with a few more tokens beside it, such as a ViT's class token."""
+"""A flattened feature map with a few more tokens beside it, such as a ViT's class token.
+
+A ViT concatenates its class token to the H * W positions of a feature map. An axis of 1 + H * W
+tokens cannot be sharded by rows and columns, so the parts are kept apart for as long as possible.
+`lowerings.tokens` runs ops on each part.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -14,7 +19,7 @@ from jaxseg.ops.pointwise import apply
 
 @dataclass(frozen=True)
 class Tokens:
-    """`parts` joined along `axis`, but kept apart so that the one which is a map stays split."""
+    """A deferred concatenation of `parts` along `axis`. One part is a feature map."""
 
     parts: tuple[Tensor, ...]
     axis: int
@@ -40,18 +45,18 @@ class Tokens:
         axis = self.axis
         return apply(*map(plain, self.parts), fn=lambda *arrays: jnp.concatenate(arrays, axis))
 
-    def each(self, change: Callable[[Tensor], Tensor], axis: int) -> "Tokens":
-        """With every part changed, and joined along `axis`."""
+    def map_parts(self, change: Callable[[Tensor], Tensor], axis: int) -> "Tokens":
+        """The tokens with `change` applied to every part, which are then joined along `axis`."""
         return Tokens(tuple(map(change, self.parts)), axis % self.ndim)
 
 
-def is_spatial(x: Any) -> bool:
-    """Whether it is a map of more than one position."""
+def is_spatial(x: object) -> bool:
+    """Whether `x` is a feature map of more than one position."""
     return isinstance(x, Map) and any(factor.axis for group in x.groups for factor in group)
 
 
-def can_ride(parts: Sequence[Any], axis: int) -> bool:
-    """Whether one part is a map, flattened along the axis, and the rest are not split in space."""
+def can_stay_apart(parts: Sequence[Any], axis: int) -> bool:
+    """Whether one part is a feature map that is flattened along `axis`, and no other is spatial."""
     maps = [x for x in parts if is_spatial(x)]
     if len(maps) != 1 or len(parts) == 1:
         return False

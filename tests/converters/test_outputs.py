@@ -35,8 +35,8 @@ def test_choice(returned, asked, expected):
     [
         ({"out": FINE}, "aux", r"no output 'aux'. It returns out \(1, 2, 8, 8\)"),
         ([FINE], 3, "no output '3'"),
-        ((FINE, LABEL), 1, "not a map"),
-        (LABEL, None, "not a map"),
+        ((FINE, LABEL), 1, "does not have the shape"),
+        (LABEL, None, "does not have the shape"),
         ({"class_queries_logits": FINE[0], "masks_queries_logits": FINE}, None, "query model"),
         (None, None, "no tensor"),
     ],

@@ -1,5 +1,8 @@
 """The op table: each PyTorch op that a stored graph may name, lowered to `ops`.
 
+A lowering is a function with the arguments of a PyTorch op, which computes it on the tensors of
+`aten.tensor`. Importing the modules below fills the table.
+
 To add one, write a function here under `@lowers`, and a row in tests/aten/test_lowerings.py.
 """
 

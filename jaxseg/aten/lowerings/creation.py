@@ -1,4 +1,4 @@
-"""New tensors, constant or random, and dropout."""
+"""Lowerings of the ops that make new tensors, constant or random, and of dropout."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxseg.aten.context import current
 from jaxseg.aten.lowerings.table import lowers
@@ -17,7 +18,7 @@ from jaxseg.ops import random
 from jaxseg.ops.stencil import checked_rows
 
 
-def resolve_dtype(name: str | None, default: Any = None) -> Any:
+def resolve_dtype(name: str | None, default: DTypeLike | None = None) -> Any:
     """A PyTorch type's name as a JAX type. A new tensor never has 16-bit floats."""
     context = current.get()
     if name is None and default is not None:
@@ -37,33 +38,35 @@ def converted(x: Tensor, name: str | None) -> Tensor:
     return cast(x, np.dtype(name) if may_be_large else resolve_dtype(name))
 
 
-def _type_of(value: Any) -> Any:
+def _type_of(value: float | Tensor) -> np.dtype:
     return resolve_dtype({bool: "bool", int: "int64"}.get(type(value), "float32"))
 
 
-def _holding(value: Any, dtype: Any) -> Any:
-    """`dtype`, or int64 where int32 stands for it and cannot hold the value."""
+def _wide_enough_for(value: Any, dtype: Any) -> Any:
+    """`dtype`, or int64 if it is an int32 that stands for int64 and cannot hold the value."""
     is_large = isinstance(value, int | float) and abs(value) >= 2**31
     return np.dtype(np.int64) if dtype == np.int32 and is_large else dtype
 
 
-def _filled(shape: Sequence[int], value: Any, dtype: Any) -> Any:
-    return elementwise(lambda v: jnp.full(shape, v), value, dtype=_holding(value, dtype))
+def _filled(shape: Sequence[int], value: float | Tensor, dtype: Any) -> Tensor:
+    return elementwise(lambda v: jnp.full(shape, v), value, dtype=_wide_enough_for(value, dtype))
 
 
 @lowers("full")
-def full(shape: Sequence[int], value: Any, dtype: str | None = None) -> Any:
+def full(shape: Sequence[int], value: float | Tensor, dtype: str | None = None) -> Tensor:
     return _filled(shape, value, resolve_dtype(dtype, _type_of(value)))
 
 
 @lowers("new_full")
-def new_full(x: Tensor, shape: Sequence[int], value: Any, dtype: str | None = None) -> Any:
+def new_full(
+    x: Tensor, shape: Sequence[int], value: float | Tensor, dtype: str | None = None
+) -> Tensor:
     return _filled(shape, value, resolve_dtype(dtype, x.dtype))
 
 
 @lowers("full_like", "fill")
-def full_like(x: Tensor, value: Any, dtype: str | None = None) -> Tensor:
-    kind = _holding(value, resolve_dtype(dtype, x.dtype))
+def full_like(x: Tensor, value: float | Tensor, dtype: str | None = None) -> Tensor:
+    kind = _wide_enough_for(value, resolve_dtype(dtype, x.dtype))
     return elementwise(lambda a, v: jnp.broadcast_to(v, a.shape), x, value, dtype=kind)
 
 
@@ -76,18 +79,22 @@ lowers("scalar_tensor")(lambda value, dtype=None: _filled((), value, resolve_dty
 
 
 @lowers("arange")
-def arange(*bounds: Any, dtype: str | None = None) -> np.ndarray:
-    """In NumPy, so that an index made by it is known while tracing."""
+def arange(*bounds: float, dtype: str | None = None) -> np.ndarray:
+    """Computed in NumPy, so that an index that is made from it is known while tracing."""
     kind = resolve_dtype(dtype, _type_of(sum(bounds)))
-    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if len(bounds) == 1:
+        bounds = (0, *bounds)
+    start, stop, step = (*bounds, 1)[:3]
     checked_rows((stop - start) / step)
     count = max(math.ceil((stop - start) / step), 0)
-    return (start + step * np.arange(count)).astype(_holding(max(abs(start), abs(stop)), kind))
+    return (start + step * np.arange(count)).astype(
+        _wide_enough_for(max(abs(start), abs(stop)), kind)
+    )
 
 
 @lowers("linspace")
 def linspace(start: float, stop: float, count: int, dtype: str | None = None) -> np.ndarray:
-    """As PyTorch does it: from the nearer end, in steps that are rounded to the type."""
+    """As in PyTorch, each value is counted from the nearer end, in steps rounded to the type."""
     kind = resolve_dtype(dtype)
     real = np.float32 if kind == np.float32 else np.float64
     first = real(start)
@@ -99,16 +106,18 @@ def linspace(start: float, stop: float, count: int, dtype: str | None = None) ->
 
 
 @lowers("logspace")
-def logspace(start: float, stop: float, count: int, base: float, dtype: str | None = None) -> Any:
+def logspace(
+    start: float, stop: float, count: int, base: float, dtype: str | None = None
+) -> np.ndarray:
     return np.logspace(start, stop, checked_rows(count), base=base).astype(resolve_dtype(dtype))
 
 
 @lowers("eye")
-def eye(*shape: int, dtype: str | None = None) -> Any:
+def eye(*shape: int, dtype: str | None = None) -> jax.Array:
     return jnp.eye(shape[0], shape[-1], dtype=resolve_dtype(dtype))
 
 
-def _triangle(fn: Callable[..., Any], x: Tensor, offset: int) -> Any:
+def _triangle(fn: Callable[..., jax.Array], x: Tensor, offset: int) -> jax.Array:
     return ops.apply(plain(x), fn=partial(fn, k=offset))
 
 
@@ -116,11 +125,13 @@ lowers("tril")(partial(_triangle, jnp.tril))
 lowers("triu")(partial(_triangle, jnp.triu))
 
 
-def _drawn(draw: Callable[..., Any], shape: Sequence[int], dtype: str | None = None) -> Any:
+def _draw_random(
+    draw: Callable[..., jax.Array], shape: Sequence[int], dtype: str | None = None
+) -> jax.Array:
     return draw(current.get().key(), tuple(shape), resolve_dtype(dtype))
 
 
-def _drawn_like(draw: Callable[..., Any], x: Tensor, dtype: str | None = None) -> Tensor:
+def _random_like(draw: Callable[..., jax.Array], x: Tensor, dtype: str | None = None) -> Tensor:
     kind = resolve_dtype(dtype, x.dtype)
     key = current.get().key()
     if isinstance(x, Map):
@@ -130,12 +141,12 @@ def _drawn_like(draw: Callable[..., Any], x: Tensor, dtype: str | None = None) -
 
 
 for _name, _draw in (("rand", jax.random.uniform), ("randn", jax.random.normal)):
-    lowers(_name, random=True)(partial(_drawn, _draw))
-    lowers(f"{_name}_like", random=True)(partial(_drawn_like, _draw))
+    lowers(_name, random=True)(partial(_draw_random, _draw))
+    lowers(f"{_name}_like", random=True)(partial(_random_like, _draw))
 
 
 @lowers("randint", random=True)
-def randint(*args: Any, dtype: str | None = None) -> Any:
+def randint(*args: Any, dtype: str | None = None) -> jax.Array:
     *bounds, shape = args
     low, high = [0, *bounds][-2:]
     drawn = jax.random.randint(current.get().key(), tuple(shape), low, high)
@@ -143,42 +154,42 @@ def randint(*args: Any, dtype: str | None = None) -> Any:
 
 
 @lowers("bernoulli", random=True)
-def bernoulli(x: Tensor, chance: Any = None) -> Tensor:
-    drawn = _drawn_like(jax.random.uniform, x, "float32")
+def bernoulli(x: Tensor, chance: float | Tensor | None = None) -> Tensor:
+    drawn = _random_like(jax.random.uniform, x, "float32")
     return elementwise(jnp.less, drawn, x if chance is None else chance, dtype=x.dtype)
 
 
-def _stretched(drawn: Any, scale: Any, shift: Any) -> Any:
+def _scale_and_shift(drawn: jax.Array, scale: float, shift: float) -> jax.Array:
     return shift + scale * drawn
 
 
 @lowers("uniform", random=True)
 def uniform(x: Tensor, low: float, high: float) -> Tensor:
-    return elementwise(_stretched, _drawn_like(jax.random.uniform, x), high - low, low)
+    return elementwise(_scale_and_shift, _random_like(jax.random.uniform, x), high - low, low)
 
 
 @lowers("normal.default", "normal_functional", random=True)
-def normal(x: Tensor, mean: float, spread: float) -> Tensor:
-    return elementwise(_stretched, _drawn_like(jax.random.normal, x), spread, mean)
+def normal(x: Tensor, mean: float, std: float) -> Tensor:
+    return elementwise(_scale_and_shift, _random_like(jax.random.normal, x), std, mean)
 
 
-def _kept(x: Tensor, rate: Any, whole_channels: bool) -> Tensor:
-    """Whether each number survives dropout."""
+def _dropout_mask(x: Tensor, rate: Any, whole_channels: bool) -> Tensor:
+    """A random mask of the elements, or the whole channels, that survive dropout."""
     if whole_channels:
         shape = (*x.shape[:2], *(1,) * (x.ndim - 2))
         return jax.random.bernoulli(current.get().key(), 1 - rate, shape)
-    return elementwise(jnp.greater_equal, _drawn_like(jax.random.uniform, x, "float32"), rate)
+    return elementwise(jnp.greater_equal, _random_like(jax.random.uniform, x, "float32"), rate)
 
 
 def dropout(x: Tensor, rate: Any, train: bool, whole_channels: bool = False) -> Tensor:
-    """JAX's random bits do not depend on the mesh, so neither does the result."""
+    """Dropout. JAX's random bits do not depend on the mesh, so neither does the result."""
     if not train or not (is_tensor(rate) or rate):
         return x
     if is_tensor(rate):
         gain: Any = jnp.where(rate < 1, 1 / (1 - rate), 0)
     else:
         gain = 1 / (1 - rate) if rate < 1 else 0
-    keep = _kept(x, rate, whole_channels)
+    keep = _dropout_mask(x, rate, whole_channels)
     return elementwise(
         lambda a, keep, gain: jnp.where(keep, a * gain, 0), x, keep, gain, dtype=x.dtype
     )
@@ -189,7 +200,7 @@ def _alpha_dropout(whole_channels: bool, x: Tensor, rate: float, train: bool) ->
         return x
     floor = -1.7580993408473766  # Where SELU saturates.
     gain = ((1 - rate) * (1 + rate * floor**2)) ** -0.5 if rate < 1 else 0
-    keep = _kept(x, rate, whole_channels)
+    keep = _dropout_mask(x, rate, whole_channels)
     return elementwise(lambda a, keep: gain * (jnp.where(keep, a, floor) - floor * rate), x, keep)
 
 

@@ -1,4 +1,9 @@
-"""Slicing, joining, padding, repeating and indexing. Along a spatial axis, these are row maps."""
+"""Lowerings of slicing, joining, padding, repeating and indexing.
+
+Most of these reduce to `take`, which builds an axis from a row table: the source row of each row of
+the result. Padding 3 rows by one on each side is the table `[-1, 0, 1, 2, -1]`, and flipping them
+is `[2, 1, 0]`. Along a spatial axis, a device then fetches only the rows that it lacks.
+"""
 
 import itertools
 import math
@@ -9,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.aten.lowerings.shapes import type_as, unsqueeze
@@ -31,25 +37,27 @@ from jaxseg.ops.row_tables import keeps_row_tables, padded_rows, pick
 from jaxseg.ops.stencil import checked_rows
 
 
-def take(x: Tensor, dim: int, rows: Any, fill: float = 0) -> Tensor:
-    """The given rows along an axis, with `fill` for -1. They are known while tracing."""
+def take(x: Tensor, dim: int, rows: ArrayLike, fill: float = 0) -> Tensor:
+    """Pick rows along an axis, with `fill` where a row is -1. `rows` is known while tracing."""
     axis = dim % x.ndim
     rows = np.asarray(rows, np.int64)
-    place = spatial_axis(x, axis)
-    is_kept = place is not None and keeps_row_tables(x.data)
-    if np.array_equal(rows, np.arange(x.shape[axis])) and not is_kept:
+    array_axis = spatial_axis(x, axis)
+    # A program that serves many sizes needs the op even where it changes nothing at this size.
+    needs_table = isinstance(x, Map) and array_axis is not None and keeps_row_tables(x.data)
+    if np.array_equal(rows, np.arange(x.shape[axis])) and not needs_table:
         return x
     if not len(rows) or not math.prod(x.shape):
         return jnp.full((*x.shape[:axis], len(rows), *x.shape[axis + 1 :]), fill, x.dtype)
-    if place is not None:
-        return with_rows(x, axis, place, pick(x.data, place, rows, fill))
-    fn = partial(_rows, rows=rows, fill=fill)
+    if isinstance(x, Map) and array_axis is not None:
+        return with_rows(x, axis, array_axis, pick(x.data, array_axis, rows, fill))
+    fn = partial(_take_from_array, rows=rows, fill=fill)
     if isinstance(x, Map) and x.groups[axis] == (Factor(0, x.data.shape[0]),):
         return with_rows(x, axis, 0, pointwise([x.data], fn=partial(fn, axis=0)))
     return along(fn, [x], axis, len(rows))
 
 
-def _rows(a: Any, axis: int, rows: np.ndarray, fill: float) -> Any:
+def _take_from_array(a: jax.Array, axis: int, rows: np.ndarray, fill: float) -> jax.Array:
+    """`take` on a plain array: a slice if the rows are evenly spaced, and otherwise a gather."""
     step = int(rows[1] - rows[0]) if len(rows) > 1 else 1
     if step > 0 and rows[0] >= 0 and (np.diff(rows) == step).all():
         return jax.lax.slice_in_dim(a, int(rows[0]), int(rows[-1]) + 1, step, axis)
@@ -138,8 +146,12 @@ def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 @lowers("repeat_interleave.self_int")
-def repeat_interleave(x: Tensor, count: int, dim: int | None, output_size: Any = None) -> Tensor:
-    x, dim = (reshape(x, [-1]), 0) if dim is None else (x, dim)
+def repeat_interleave(
+    x: Tensor, count: int, dim: int | None, output_size: int | None = None
+) -> Tensor:
+    if dim is None:
+        x = reshape(x, [-1])
+        dim = 0
     return take(x, dim, np.arange(checked_rows(x.shape[dim] * count)) // count)
 
 
@@ -156,18 +168,21 @@ for _dims in "123":
     lowers(f"replication_pad{_dims}d")(partial(pad, mode="replicate"))
 
 
-def _placed(x: Tensor, dim: int, rows: Sequence[int], length: int) -> tuple[Tensor, np.ndarray]:
+def _spread_to_rows(
+    x: Tensor, dim: int, rows: Sequence[int], length: int
+) -> tuple[Tensor, np.ndarray]:
     """`x` spread to `rows` of a longer axis, and a mask of those rows."""
     source = np.full(length, -1)
     source[list(rows)] = np.arange(len(rows))
-    return take(x, dim, source), (source >= 0).reshape(-1, *(1,) * (x.ndim - dim % x.ndim - 1))
+    mask = (source >= 0).reshape(-1, *(1,) * (x.ndim - dim % x.ndim - 1))
+    return take(x, dim, source), mask
 
 
 @lowers("slice_scatter")
 def slice_scatter(
     x: Tensor, part: Tensor, dim: int, start: int | None, stop: int | None, step: int = 1
 ) -> Tensor:
-    spread, mask = _placed(part, dim, range(x.shape[dim])[start:stop:step], x.shape[dim])
+    spread, mask = _spread_to_rows(part, dim, range(x.shape[dim])[start:stop:step], x.shape[dim])
     return elementwise(jnp.where, mask, spread, x)
 
 
@@ -192,10 +207,16 @@ def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
         return tensors[0]
     maps = align(tensors, free=axis)
     if maps is None and any(isinstance(x, Map) and len(x.groups[axis]) == 1 for x in tensors):
-        # XLA joins along a split axis through a buffer as large as the whole result.
+        # XLA concatenates along a sharded axis through a buffer as large as the whole result. So
+        # each part is padded to the full length instead, and a mask selects among them.
         edges = itertools.pairwise([0, *itertools.accumulate(x.shape[axis] for x in tensors)])
-        parts = [_placed(x, axis, range(*e), total) for x, e in zip(tensors, edges, strict=True)]
-        return reduce(lambda y, p: elementwise(jnp.where, p[1], p[0], y), parts[1:], parts[0][0])
+        (result, _), *later = [
+            _spread_to_rows(x, axis, range(*edge), total)
+            for x, edge in zip(tensors, edges, strict=True)
+        ]
+        for part, mask in later:
+            result = elementwise(jnp.where, mask, part, result)
+        return result
     if maps and all(x.unfolded[axis] == x.data.shape[-1] for x in maps):
         groups = maps[0].groups
         joined = (*groups[:axis], tidy([Factor(None, total)]), *groups[axis + 1 :])
@@ -224,17 +245,17 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
         return take(x, axis, index.ravel() % size)
     rows = reshape(plain(index), [-1 if i == axis else 1 for i in range(x.ndim)])
 
-    def taken(a: Any, places: Any, axis: int) -> Any:
-        return jnp.take(a, _as_int32(places).ravel(), axis)
+    def taken(a: jax.Array, positions: jax.Array, axis: int) -> jax.Array:
+        return jnp.take(a, _as_int32(positions).ravel(), axis)
 
     return along(taken, [x, rows], axis, rows.shape[axis])
 
 
 @lowers("index")
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    given = [(axis, rows) for axis, rows in enumerate(indices) if rows is not None]
-    if len(given) == 1 and given[0][1].dtype != bool:
-        ((axis, rows),) = given
+    indexed = [(axis, rows) for axis, rows in enumerate(indices) if rows is not None]
+    if len(indexed) == 1 and indexed[0][1].dtype != bool:
+        ((axis, rows),) = indexed
         shape = (*x.shape[:axis], *rows.shape, *x.shape[axis + 1 :])
         return reshape(index_select(x, axis, rows), shape)
     arrays = [plain(rows) for rows in indices]
@@ -256,8 +277,8 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
         )
 
     def put(a: Any, rows: Any, new: Any) -> Any:
-        place = jnp.asarray(a).at[_subscript(rows)]
-        return place.add(new) if accumulate else place.set(new)
+        target = jnp.asarray(a).at[_subscript(rows)]
+        return target.add(new) if accumulate else target.set(new)
 
     return apply(plain(x), [plain(i) for i in indices], plain(values), fn=put)
 
@@ -272,8 +293,8 @@ def gather(x: Tensor, dim: int, rows: Tensor, sparse_grad: bool = False) -> Tens
     for other in set(range(x.ndim)) - {axis}:
         x = slice_(x, other, 0, rows.shape[other])
 
-    def taken(a: Any, places: Any, axis: int) -> Any:
-        return jnp.take_along_axis(a, _as_int32(places), axis)
+    def taken(a: jax.Array, positions: jax.Array, axis: int) -> jax.Array:
+        return jnp.take_along_axis(a, _as_int32(positions), axis)
 
     return along(taken, [x, rows], axis, rows.shape[axis])
 
@@ -285,13 +306,13 @@ def embedding(table: Tensor, rows: Tensor, *flags: Any) -> Tensor:
 
 @lowers("one_hot")
 def one_hot(x: Tensor, classes: int) -> Tensor:
-    every = np.arange(classes, dtype=np.int32)
-    return elementwise(jnp.equal, unsqueeze(x, -1), every, dtype=jnp.int32)
+    class_numbers = np.arange(classes, dtype=np.int32)
+    return elementwise(jnp.equal, unsqueeze(x, -1), class_numbers, dtype=jnp.int32)
 
 
 @lowers("scatter.src", "scatter.value")
 def scatter(x: Tensor, dim: int, rows: Tensor, values: Any) -> Tensor:
-    """One select for each entry along the axis, because XLA gathers to scatter."""
+    """Scatter with one `where` for each entry along the axis, as XLA's own would gather `x`."""
     places = np.arange(x.shape[dim]).reshape(-1, *(1,) * (x.ndim - dim % x.ndim - 1))
     for entry in range(rows.shape[dim]):
         row, value = (take(t, dim, [entry]) if is_tensor(t) else t for t in (rows, values))
@@ -299,7 +320,7 @@ def scatter(x: Tensor, dim: int, rows: Tensor, values: Any) -> Tensor:
     return x
 
 
-def _replaced(x: Any, place: Any, row: Any, value: Any) -> Any:
+def _replaced(x: jax.Array, place: jax.Array, row: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.where(place == row, jnp.asarray(value, x.dtype), x)
 
 

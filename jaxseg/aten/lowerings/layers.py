@@ -1,4 +1,8 @@
-"""Convolutions, pools, resizes and shuffles."""
+"""Lowerings of convolutions, pools, resizes and shuffles.
+
+Each views its input as a channels-last image with `Spatial`, calls the function of `ops` on that
+array, and wraps the result as a tensor again.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,86 +26,104 @@ from jaxseg.ops.resize import resize
 from jaxseg.ops.shuffle import depth_to_space, space_to_depth
 from jaxseg.ops.stencil import Stencil, per_axis
 
+# An argument that PyTorch takes as one number for all spatial axes, or as one for each.
+PerAxis = int | Sequence[int]
 
-def _window(image: Spatial, size: Any, stride: Any, padding: Any, dilation: Any) -> Stencil:
+
+def _stencil(
+    image: Spatial, size: PerAxis, stride: PerAxis, padding: PerAxis | str, dilation: PerAxis
+) -> Stencil:
+    """The stencil of PyTorch's arguments, with its axes in the order of the image's array."""
     return Stencil.of(
         image.data.ndim - 2,
-        image.spread(size, 1),
-        image.spread(stride or size, 1),
-        padding if isinstance(padding, str) else image.spread(padding, 0),
-        image.spread(dilation, 1),
+        image.in_array_order(size, 1),
+        image.in_array_order(stride or size, 1),
+        padding if isinstance(padding, str) else image.in_array_order(padding, 0),
+        image.in_array_order(dilation, 1),
     )
 
 
 @lowers("conv1d", "conv2d", "conv3d")
 def convolve(
-    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: PerAxis | str,
+    dilation: PerAxis,
+    groups: int,
 ) -> Tensor:
-    weight, bias, dims = plain(weight), plain(bias), weight.ndim - 2
+    dims = weight.ndim - 2
+    weight = plain(weight)
+    bias = plain(bias)
     is_matrix = Stencil.of(dims, weight.shape[2:], stride, padding) == Stencil.of(dims, 1)
     if is_matrix and groups == 1 and isinstance(x, Map) and not Spatial.in_place(x, dims):
-        # Such as a 1-D conv over flattened positions.
+        # A 1x1 kernel is a linear layer, which needs no spatial axes. So a 1-D convolution over
+        # flattened positions stays sharded.
         y = linear(move(x, -dims - 1, -1), reshape(weight, weight.shape[:2]), bias)
         return move(y, -1, -dims - 1)
     image = Spatial.of(for_products(x), dims)
-    stencil = _window(image, weight.shape[2:], stride, padding, dilation)
-    return image.holding(
+    stencil = _stencil(image, weight.shape[2:], stride, padding, dilation)
+    return image.with_data(
         conv([image.data], image.kernel(weight), bias, stencil=stencil, groups=groups)
     )
 
 
 @lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def convolve_transposed(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
-    stride, padding, extra, groups, dilation = options
+def convolve_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, output_padding, groups, dilation = options
     image = Spatial.of(for_products(x), weight.ndim - 2)
-    stencil = _window(image, weight.shape[2:], stride, padding, dilation)
+    stencil = _stencil(image, weight.shape[2:], stride, padding, dilation)
     kernel = image.kernel(plain(weight))
-    data = conv_transpose(image.data, kernel, plain(bias), stencil, image.spread(extra, 0), groups)
-    return image.holding(data)
+    data = conv_transpose(
+        image.data, kernel, plain(bias), stencil, image.in_array_order(output_padding, 0), groups
+    )
+    return image.with_data(data)
 
 
 @lowers("convolution", "_convolution")
-def convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
-    stride, padding, dilation, transposed, extra, groups = options[:6]
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, transposed, output_padding, groups = options[:6]
     if transposed:
-        return convolve_transposed(x, weight, bias, stride, padding, extra, groups, dilation)
+        return convolve_transposed(
+            x, weight, bias, stride, padding, output_padding, groups, dilation
+        )
     return convolve(x, weight, bias, stride, padding, dilation, groups)
 
 
 @dataclass(frozen=True)
 class Indices(Map):
-    """Where a max pool found its values, and its window, by which unpooling stays local."""
+    """The indices that a max pool gives, with its stencil, which lets unpooling stay sharded."""
 
     stencil: Stencil
 
 
-def _pool_window(image: Spatial, *options: Any) -> Stencil:
+def _pool_stencil(image: Spatial, *options: Any) -> Stencil:
     *sizes, ceil_mode = options
-    return (
-        pool.rounded_up(_window(image, *sizes), image.data) if ceil_mode else _window(image, *sizes)
-    )
+    stencil = _stencil(image, *sizes)
+    return pool.rounded_up(stencil, image.data) if ceil_mode else stencil
 
 
 def _max_pool(dims: int, x: Tensor, *options: Any) -> Tensor:
     image = Spatial.of(x, dims)
-    return image.holding(pool.max_over(image.data, _pool_window(image, *options)))
+    return image.with_data(pool.max_over(image.data, _pool_stencil(image, *options)))
 
 
 def _max_pool_with_indices(dims: int, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     image = in_order(x, dims)
-    stencil = _pool_window(image, *options)
-    found = image.holding(pool.max_pool_indices(image.data, stencil))
-    return image.holding(pool.max_over(image.data, stencil)), Indices(
-        found.data, found.groups, stencil
-    )
+    stencil = _pool_stencil(image, *options)
+    indices = image.with_data(pool.max_pool_indices(image.data, stencil))
+    maxima = image.with_data(pool.max_over(image.data, stencil))
+    return maxima, Indices(indices.data, indices.groups, stencil)
 
 
 def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unused: Any) -> Tensor:
     if isinstance(indices, Indices):
         image = in_order(x, dims)
-        return image.holding(pool.max_unpool(image.data, indices.data, indices.stencil, size))
+        return image.with_data(pool.max_unpool(image.data, indices.data, indices.stencil, size))
 
-    def scatter(values: Any, places: Any) -> Any:
+    # The indices have been through other ops and lost their stencil, so this gathers.
+    def scatter(values: jax.Array, places: jax.Array) -> jax.Array:
         rows = math.prod(values.shape[:-dims])
         blank = jnp.zeros((rows, math.prod(size)), values.dtype)
         flat = values.reshape(rows, -1)
@@ -113,48 +135,50 @@ def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unu
     return apply(plain(x), plain(indices), fn=scatter)
 
 
-def _avg_pool(dims: int, x: Tensor, size: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
+def _avg_pool(
+    dims: int, x: Tensor, size: PerAxis, stride: PerAxis, padding: PerAxis, *options: Any
+) -> Tensor:
     ceil_mode, count_padding, divisor = (*options, None)[:3]
     image = Spatial.of(x, dims)
-    stencil = _pool_window(image, size, stride, padding, 1, ceil_mode)
+    stencil = _pool_stencil(image, size, stride, padding, 1, ceil_mode)
     if divisor is None:
-        return image.holding(pool.mean_over(image.data, stencil, bool(count_padding)))
+        return image.with_data(pool.mean_over(image.data, stencil, bool(count_padding)))
     gain = math.prod(stencil.size) / divisor
     return elementwise(
-        lambda a: a * gain, image.holding(pool.sliding_mean(image.data, stencil=stencil))
+        lambda a: a * gain, image.with_data(pool.sliding_mean(image.data, stencil=stencil))
     )
 
 
-def _adaptive_avg_pool(dims: int, x: Tensor, size: Any) -> Tensor:
+def _adaptive_avg_pool(dims: int, x: Tensor, size: PerAxis) -> Tensor:
     image = Spatial.of(x, dims)
-    return image.holding(pool.adaptive_avg_pool(image.data, image.resized(size)))
+    return image.with_data(pool.adaptive_avg_pool(image.data, image.resized(size)))
 
 
 @dataclass(frozen=True)
 class _AdaptiveMaxPool:
-    """The maxima and their indices. Those take a gather, so each is computed only if it is read."""
+    """The pair (maxima, indices). The indices take a gather, so each is computed only if read."""
 
     dims: int
     x: Tensor
-    size: Any
+    size: PerAxis
 
     def __getitem__(self, position: int) -> Tensor:
         if position == 1:
             return apply(plain(self.x), fn=self._indices)
         image = Spatial.of(self.x, self.dims)
-        return image.holding(pool.adaptive_max_pool(image.data, image.resized(self.size)))
+        return image.with_data(pool.adaptive_max_pool(image.data, image.resized(self.size)))
 
-    def _indices(self, x: Any) -> Any:
+    def _indices(self, x: jax.Array) -> jax.Array:
         extents = x.shape[-self.dims :]
         size = per_axis(self.size, self.dims)
         rows = [area(extent, count)[0] for extent, count in zip(extents, size, strict=True)]
-        # For each bin, the places of its members in the flattened input.
-        places = np.arange(math.prod(extents), dtype=np.int32).reshape(extents)
+        # This finds, for each bin, the positions of its members in the flattened input.
+        positions = np.arange(math.prod(extents), dtype=np.int32).reshape(extents)
         for axis, members in enumerate(rows):
-            places = np.moveaxis(places.take(members, axis), axis + 1, -1)
-        places = places.reshape(math.prod(size), -1)
-        best = jnp.asarray(x).reshape(*x.shape[: -self.dims], -1)[..., places].argmax(-1)
-        indices = jnp.asarray(places)[np.arange(len(places)), best]
+            positions = np.moveaxis(positions.take(members, axis), axis + 1, -1)
+        positions = positions.reshape(math.prod(size), -1)
+        best = jnp.asarray(x).reshape(*x.shape[: -self.dims], -1)[..., positions].argmax(-1)
+        indices = jnp.asarray(positions)[np.arange(len(positions)), best]
         return indices.reshape(*x.shape[: -self.dims], *size)
 
 
@@ -169,12 +193,12 @@ def _upsample(dims: int, mode: str, antialias: bool, x: Tensor, size: Any, *opti
     data = resize(
         image.data,
         image.resized(size),
-        scale=image.spread(scales, None),
+        scale=image.in_array_order(scales, None),
         mode=mode,
         align_corners=aligned,
         antialias=antialias,
     )
-    return image.holding(data)
+    return image.with_data(data)
 
 
 for _dims, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
@@ -194,6 +218,7 @@ lowers("_upsample_bicubic2d_aa")(partial(_upsample, 2, "cubic", True))
 
 
 def _ascending(x: Tensor) -> Spatial:
+    """View `x` as a 2-D image whose array has the height before the width."""
     image = Spatial.of(x, 2)
     return image if image.axes[0] < image.axes[1] else Spatial.of(plain(x), 2)
 
@@ -201,19 +226,27 @@ def _ascending(x: Tensor) -> Spatial:
 @lowers("pixel_shuffle")
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     image = _ascending(x)
-    factors = tuple(image.spread(factor, 1))
+    factors = tuple(image.in_array_order(factor, 1))
     groups = x.shape[-3] // factor**2
-    return image.holding(depth_to_space(image.data, factors=factors, groups=groups))
+    return image.with_data(depth_to_space(image.data, factors=factors, groups=groups))
 
 
 @lowers("pixel_unshuffle")
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     image = _ascending(x)
-    return image.holding(space_to_depth(image.data, stencil=_window(image, factor, factor, 0, 1)))
+    return image.with_data(
+        space_to_depth(image.data, stencil=_stencil(image, factor, factor, 0, 1))
+    )
 
 
 @lowers("im2col")
-def im2col(x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+def im2col(
+    x: Tensor,
+    size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
     """`nn.Unfold`: a grouped conv whose kernels each pick one tap."""
     channels = x.shape[-3]
     taps = math.prod(size)
@@ -223,7 +256,14 @@ def im2col(x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Te
 
 
 @lowers("col2im")
-def col2im(x: Tensor, output: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+def col2im(
+    x: Tensor,
+    output: Sequence[int],
+    size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
     """`nn.Fold`: the transpose of that conv."""
     taps = math.prod(size)
     stencil = Stencil.of(2, size, stride, padding, dilation)

@@ -1,4 +1,7 @@
-"""The losses that a model may compute in its own forward pass. Each stays split until its sum."""
+"""Lowerings of the losses that a model may compute in its own forward pass.
+
+Each is written with elementwise ops and sums, so its operands stay sharded.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ from jaxseg.aten.tensor import Tensor, elementwise, for_sums, is_float, is_tenso
 
 # PyTorch's numbers for `reduction`.
 _NONE, _MEAN, _SUM = range(3)
-# PyTorch cuts a logarithm off here, and the divisor of its derivative.
+# PyTorch clamps a logarithm at the first of these, and its derivative's divisor at the second.
 _LEAST_LOG = -100
 _LEAST_DIVISOR = float(np.float32(1e-12))
 
@@ -33,9 +36,14 @@ def _along_classes(vector: Any, x: Tensor) -> Tensor:
 
 @lowers("nll_loss", "nll_loss2d", "nll_loss_nd")
 def negative_log_likelihood(
-    x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, smoothing: Any = 0
+    x: Tensor,
+    labels: Tensor,
+    weight: Tensor | float | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float | Tensor = 0,
 ) -> Tensor:
-    """A label that is no class gives NaN, because a program cannot raise an error."""
+    """The loss of log-probabilities. A label that is no class gives NaN, as XLA cannot raise."""
     x = for_sums(x)
     axis = _class_axis(x)
     count = x.shape[axis]
@@ -56,13 +64,13 @@ def negative_log_likelihood(
     losses = of_label(terms)
     if is_tensor(smoothing) or smoothing:
         losses = elementwise(
-            lambda loss, spread, share: (1 - share) * loss + share * spread,
+            lambda loss, mean_loss, smoothing: (1 - smoothing) * loss + smoothing * mean_loss,
             losses,
             reduce("mean", terms, axis),
             smoothing,
         )
 
-    def checked(loss: Any, label: Any) -> Any:
+    def checked(loss: jax.Array, label: jax.Array) -> jax.Array:
         is_class = (label >= 0) & (label < count)
         return jnp.where(label == ignored, 0, jnp.where(is_class, loss, jnp.nan))
 
@@ -72,14 +80,19 @@ def negative_log_likelihood(
     return elementwise(_weighted_mean, reduce("sum", losses), reduce("sum", of_label(weight)))
 
 
-def _weighted_mean(total: Any, weight: Any) -> Any:
+def _weighted_mean(total: jax.Array, weight: jax.Array) -> jax.Array:
     """Where every label is ignored, PyTorch gives NaN with a gradient of zero."""
     return jnp.where(weight == 0, jnp.nan, total / jnp.where(weight == 0, 1, weight))
 
 
 @lowers("cross_entropy_loss")
 def cross_entropy(
-    x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: Any
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | float | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float | Tensor,
 ) -> Tensor:
     axis = _class_axis(x)
     count = x.shape[axis]
@@ -87,8 +100,10 @@ def cross_entropy(
     if not is_float(target):
         return negative_log_likelihood(x, target, weight, reduction, ignored, smoothing)
 
-    def term(score: Any, chance: Any, weight: Any, share: Any) -> Any:
-        return -score * weight * ((1 - share) * chance + share / count)
+    def term(
+        score: jax.Array, probability: jax.Array, weight: jax.Array, smoothing: jax.Array
+    ) -> jax.Array:
+        return -score * weight * ((1 - smoothing) * probability + smoothing / count)
 
     weight = 1.0 if weight is None else _along_classes(weight, x)
     return _reduced(reduce("sum", elementwise(term, x, target, weight, smoothing), axis), reduction)
@@ -96,23 +111,29 @@ def cross_entropy(
 
 @lowers("binary_cross_entropy_with_logits")
 def binary_cross_entropy_with_logits(
-    x: Tensor, target: Tensor, weight: Any, positive_weight: Any, reduction: int
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | float | None,
+    positive_weight: Tensor | None,
+    reduction: int,
 ) -> Tensor:
-    def loss(x: Any, target: Any, weight: Any, positive: Any) -> Any:
+    def loss(x: jax.Array, target: jax.Array, weight: jax.Array, positive: jax.Array) -> jax.Array:
         gain = 1 + (positive - 1) * target
         return weight * ((1 - target) * x - gain * jax.nn.log_sigmoid(x))
 
-    weights = (1.0 if each is None else each for each in (weight, positive_weight))
+    weights = (1.0 if w is None else w for w in (weight, positive_weight))
     return _reduced(elementwise(loss, for_sums(x), target, *weights), reduction)
 
 
-def _log(x: Any) -> Any:
+def _log(x: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.log(x), _LEAST_LOG)
 
 
 @jax.custom_jvp
-def _binary_cross_entropy(chance: Any, target: Any) -> Any:
-    return (target - 1) * jnp.maximum(jnp.log1p(-chance), _LEAST_LOG) - target * _log(chance)
+def _binary_cross_entropy(probability: jax.Array, target: jax.Array) -> jax.Array:
+    return (target - 1) * jnp.maximum(jnp.log1p(-probability), _LEAST_LOG) - target * _log(
+        probability
+    )
 
 
 _binary_cross_entropy.defjvps(
@@ -122,9 +143,11 @@ _binary_cross_entropy.defjvps(
 
 
 @lowers("binary_cross_entropy")
-def binary_cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
-    def loss(chance: Any, target: Any, weight: Any) -> Any:
-        return weight * _binary_cross_entropy(*jnp.broadcast_arrays(chance, target))
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | float | None, reduction: int
+) -> Tensor:
+    def loss(probability: jax.Array, target: jax.Array, weight: jax.Array) -> jax.Array:
+        return weight * _binary_cross_entropy(*jnp.broadcast_arrays(probability, target))
 
     weight = 1.0 if weight is None else weight
     return _reduced(elementwise(loss, for_sums(x), target, weight), reduction)

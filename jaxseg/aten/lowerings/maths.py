@@ -1,4 +1,10 @@
-"""Arithmetic, comparisons and activations, on tensors and on sizes."""
+"""Lowerings of arithmetic, comparisons and activation functions.
+
+Most are rows of the tables below, which the loops further down register. Where JAX and PyTorch
+differ at an edge, such as the gradient at zero, a helper here follows PyTorch. The ops named
+`python_*` are the model's arithmetic on sizes. `add`, `mul`, `div` and `masked_fill` also fold
+their operand into a deferred `Product`, so that attention is still recognised.
+"""
 
 import math
 import operator
@@ -11,7 +17,7 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from jaxseg.aten.context import current
-from jaxseg.aten.lowerings.matmul import Product, forced
+from jaxseg.aten.lowerings.matmul import Product, materialised
 from jaxseg.aten.lowerings.table import find, lowers
 from jaxseg.aten.tensor import (
     Map,
@@ -26,7 +32,7 @@ from jaxseg.aten.tensor import (
 from jaxseg.ops.pointwise import activate
 
 
-def _leaky(x: Any, slope: Any) -> Any:
+def _leaky(x: jax.Array, slope: jax.Array) -> jax.Array:
     return jnp.where(x > 0, x, x * slope)
 
 
@@ -34,14 +40,15 @@ def _times(x: Any, alpha: Any) -> Any:
     return x if not is_tensor(alpha) and alpha == 1 else x * alpha
 
 
-def _elu(x: Any, alpha: float, scale: float, input_scale: float) -> Any:
+def _elu(x: jax.Array, alpha: float, scale: float, input_scale: float) -> jax.Array:
     return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
 
 
-def _softplus(x: Any, beta: float, threshold: float) -> Any:
+def _softplus(x: jax.Array, beta: float, threshold: float) -> jax.Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
+# `slope_at_bound` is stored in graphs, and is the gradient where `x` equals a bound.
 def _clamp(x: Any, low: Any = None, high: Any = None, slope_at_bound: float = 1) -> Any:
     """PyTorch's releases differ in the gradient that `x` gets at a bound: all, half or none."""
 
@@ -55,12 +62,12 @@ def _clamp(x: Any, low: Any = None, high: Any = None, slope_at_bound: float = 1)
     return x if high is None else bounded(x, high, jnp.minimum, x > high)
 
 
-def _sign(x: Any) -> Any:
-    """That of NaN is zero."""
+def _sign(x: jax.Array) -> jax.Array:
+    """The sign, which in PyTorch is zero for NaN."""
     return jnp.where(x > 0, 1, jnp.where(x < 0, -1, 0)).astype(x.dtype)
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(x if is_float(x) else x * 1.0)
 
 
@@ -74,14 +81,14 @@ def _power(base: Any, exponent: Any) -> Any:
     return jnp.where(is_fraction, 0, base ** jnp.abs(exponent))
 
 
-def _atan2(y: Any, x: Any) -> Any:
-    """At the origin its gradient is zero, where JAX's is NaN."""
+def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
+    """`atan2`, with a gradient of zero at the origin, where JAX's is NaN."""
     is_origin = (y == 0) & (x == 0)
-    steady = jax.lax.stop_gradient(jnp.atan2(y, x))
-    return jnp.where(is_origin, steady, jnp.atan2(y, jnp.where(is_origin, 1, x)))
+    without_gradient = jax.lax.stop_gradient(jnp.atan2(y, x))
+    return jnp.where(is_origin, without_gradient, jnp.atan2(y, jnp.where(is_origin, 1, x)))
 
 
-def _hardtanh(x: Any, low: float, high: float) -> Any:
+def _hardtanh(x: jax.Array, low: float, high: float) -> jax.Array:
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
@@ -93,7 +100,7 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return a // b if rounding_mode == "floor" else a / b
 
 
-def _divide_coordinates(a: Any, b: Any) -> Any:
+def _divide_coordinates(a: jax.Array, b: jax.Array) -> jax.Array:
     """XLA multiplies by a constant's reciprocal, so 49 / 7 would fall short of 7 in float32."""
     dtype = jnp.result_type(a, b)
     with jax.enable_x64(True):
@@ -101,7 +108,7 @@ def _divide_coordinates(a: Any, b: Any) -> Any:
         return (a / b).astype(dtype)
 
 
-# Functions of one tensor that keep a float's type. A conv can apply these itself.
+# These are functions of one tensor that keep a float's type. A convolution can fuse them.
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
     **{name: getattr(jnp, name) for name in ("log1p", "sqrt", "square", "floor", "ceil")},
@@ -135,6 +142,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
         x, nan=nan or 0, posinf=high, neginf=low
     ),
 }
+# These are functions of several tensors or numbers, which are broadcast together.
 _BROADCASTING: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: getattr(jnp, name) for name in ("maximum", "minimum", "hypot", "fmod")},
@@ -184,6 +192,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "pos": operator.pos,
     **{f"_sym_{name}": getattr(math, name) for name in ("sqrt", "log2", "sin", "cos", "tan")},
 }
+# These replace the functions above when an operand came from `.item()`, and so is traced.
 _ON_ITEMS: dict[str, Callable[..., Any]] = {
     "sym_float": lambda number: number * 1.0,
     "sym_max": jnp.maximum,
@@ -191,7 +200,7 @@ _ON_ITEMS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "_sym_sqrt": jnp.sqrt,
 }
-# Their results outgrow 16 bits, and PyTorch's autocast keeps them in float32 too.
+# The results of these outgrow 16 bits, and PyTorch's autocast keeps them in float32 too.
 _GROWING = ("exp", "exp2", "expm1", "square", "pow", "reciprocal", "rsqrt", "sinh", "cosh", "tan")
 
 
@@ -205,6 +214,7 @@ def unary(fn: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tenso
 
 
 def _broadcasting(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    """Call `fn` elementwise, where one keyword argument may be a tensor too."""
     names = [name for name, value in kwargs.items() if is_tensor(value)]
     if not names:
         return elementwise(partial(fn, **kwargs), *args)
@@ -226,6 +236,7 @@ def item(x: Tensor) -> Tensor:
 
 
 def _widened(lowering: Callable[..., Any], *args: Any) -> Tensor:
+    """Call a lowering with its floats in at least 32 bits."""
     return lowering(*(for_sums(x) if is_tensor(x) and is_float(x) else x for x in args))
 
 
@@ -240,34 +251,34 @@ for _name, _fn in _ON_SIZES.items():
 
 
 @lowers("add", lazy=True)
-def add(a: Any, b: Any, alpha: float = 1) -> Tensor:
+def add(a: Any, b: Any, alpha: float = 1) -> Tensor | Product:
     is_scaled = is_tensor(alpha) or alpha != 1
     for scores, bias in ((a, b), (b, a)):
-        if isinstance(scores, Product) and scores.takes(bias) and not is_scaled:
-            return scores.with_term(forced(bias))
-    return _broadcasting(_BROADCASTING["add"], forced(a), forced(b), alpha=alpha)
+        if isinstance(scores, Product) and scores.accepts_term(bias) and not is_scaled:
+            return scores.with_term(materialised(bias))
+    return _broadcasting(_BROADCASTING["add"], materialised(a), materialised(b), alpha=alpha)
 
 
 @lowers("masked_fill", lazy=True)
-def masked_fill(x: Any, mask: Any, value: Any) -> Tensor:
-    if isinstance(x, Product) and x.takes(mask) and not is_tensor(value):
-        return x.with_term(forced(mask), value)
-    return elementwise(_BROADCASTING["masked_fill"], forced(x), forced(mask), value)
+def masked_fill(x: Any, mask: Any, value: Any) -> Tensor | Product:
+    if isinstance(x, Product) and x.accepts_term(mask) and not is_tensor(value):
+        return x.with_term(materialised(mask), value)
+    return elementwise(_BROADCASTING["masked_fill"], materialised(x), materialised(mask), value)
 
 
 @lowers("mul", lazy=True)
-def mul(a: Any, b: Any) -> Tensor:
+def mul(a: Any, b: Any) -> Tensor | Product:
     if isinstance(a, Product) and a.can_scale(b):
         return a.scaled(b)
-    return elementwise(operator.mul, forced(a), forced(b))
+    return elementwise(operator.mul, materialised(a), materialised(b))
 
 
 @lowers("div", "true_divide", lazy=True)
-def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor | Product:
     if isinstance(a, Product) and a.can_scale(b) and not rounding_mode and (is_tensor(b) or b):
         return a.scaled(elementwise(_divide, 1.0, b) if is_tensor(b) else 1 / b)
-    a = forced(a)
-    b = forced(b)
+    a = materialised(a)
+    b = materialised(b)
     context = current.get()
     if rounding_mode:
         return elementwise(partial(_divide, rounding_mode=rounding_mode), a, b)

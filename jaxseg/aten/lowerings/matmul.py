@@ -1,4 +1,10 @@
-"""Matrix products, put off until it is clear whether they are attention."""
+"""Lowerings of matrix products, which are deferred until it is clear whether they are attention.
+
+Many models write attention out, as `(q @ k.mT * scale + bias).softmax(-1) @ v`. Computed op by op,
+that builds a score for every pair of positions. So the first product only gives a `Product`, which
+collects the scale, the bias and the softmax. If a second product follows, all of it runs as one
+attention op. Any other use computes the `Product` as it was written.
+"""
 
 import math
 import string
@@ -8,9 +14,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxseg.aten.context import current
-from jaxseg.aten.lowerings.attention import Term, attended
+from jaxseg.aten.lowerings.attention import Term, lower_attention
 from jaxseg.aten.lowerings.contraction import contract, multiply_matrices
 from jaxseg.aten.lowerings.creation import converted, dropout
 from jaxseg.aten.lowerings.reductions import reduce, softmax, zero_where
@@ -34,7 +41,7 @@ from jaxseg.ops.pointwise import apply
 
 @dataclass(frozen=True)
 class Product:
-    """`scale * left @ right`, its `terms`, then a softmax along `axis` if any, not yet computed.
+    """A deferred `scale * left @ right`, then its `terms`, then a softmax along `axis` if any.
 
     If the next op multiplies it by values, the steps are attention, and the matrix of all
     pairs is never built.
@@ -49,8 +56,8 @@ class Product:
     scale: float = 1
     axis: int | None = None
     terms: tuple[Term, ...] = ()
-    dtype: Any = field(default_factory=lambda: current.get().dtype)
-    result_dtype: Any = None
+    dtype: DTypeLike = field(default_factory=lambda: current.get().dtype)
+    result_dtype: DTypeLike | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,10 +69,11 @@ class Product:
 
     @property
     def is_bare(self) -> bool:
+        """Whether no bias, mask or softmax has been applied yet."""
         return self.axis is None and not self.terms
 
     def can_scale(self, factor: Any) -> bool:
-        """Whether this is one number, which can be applied before the product is computed."""
+        """Whether `factor` is one number, which can be applied before the product is computed."""
         if not is_tensor(factor):
             return self.is_bare
         is_number = factor.ndim == 0 and not isinstance(factor, Map)
@@ -76,12 +84,12 @@ class Product:
             return replace(self, left=elementwise(jnp.multiply, self.left, factor))
         return replace(self, scale=self.scale * factor)
 
-    def takes(self, term: Any) -> bool:
-        """Whether this can be a bias or a mask: it comes before the softmax, and adds no size."""
+    def accepts_term(self, term: Any) -> bool:
+        """Whether `term` can be a bias or a mask: no softmax came yet, and it adds no size."""
         if self.axis is not None or not is_tensor(term) or term.ndim > self.ndim:
             return False
         pairs = zip(term.shape[::-1], self.shape[::-1], strict=False)
-        return all(given in (1, own) for given, own in pairs)
+        return all(extent in (1, score_extent) for extent, score_extent in pairs)
 
     def with_term(self, values: Tensor, fill: float | None = None) -> "Product":
         values = reshape(values, (1,) * (self.ndim - values.ndim) + tuple(values.shape))
@@ -95,8 +103,9 @@ class Product:
 
     @cached_property
     def value(self) -> Tensor:
+        """The product as it was written, with the matrix of all pairs built."""
         with replace(current.get(), op_dtype=self.dtype).as_current():
-            y = multiply_matrices(forced(self.left), forced(self.right))
+            y = multiply_matrices(materialised(self.left), materialised(self.right))
         y = y if self.result_dtype is None else cast(y, self.result_dtype)
         scale = self.scale
         y = y if scale == 1 else elementwise(lambda a: a * scale, y)
@@ -105,39 +114,40 @@ class Product:
         return y if self.axis is None else softmax(y, self.axis)
 
 
-def forced(value: Any) -> Any:
-    """A value, computed or joined if that was put off."""
+def materialised(value: Any) -> Any:
+    """The value as a tensor: a `Product` is computed, and `Tokens` are joined."""
     return value.value if isinstance(value, Product | Tokens) else value
 
 
 def _computed(value: Any) -> Any:
-    """The same, except that tokens stay apart."""
+    """The value with a `Product` computed. `Tokens` stay apart."""
     return value.value if isinstance(value, Product) else value
 
 
 def _swapped(x: Any) -> Any:
-    """With its last two axes exchanged."""
+    """A tensor or `Tokens` with the last two axes exchanged."""
     if not isinstance(x, Tokens):
         return move(x, -1, -2)
-    return x.each(_swapped, {x.ndim - 1: -2, x.ndim - 2: -1}.get(x.axis, x.axis))
+    return x.map_parts(_swapped, {x.ndim - 1: -2, x.ndim - 2: -1}.get(x.axis, x.axis))
 
 
 @lowers("matmul", "bmm", "mm", "mv", "dot", "vdot", lazy=True)
 def matmul(a: Any, b: Any) -> Any:
+    """Finish attention if one operand is a softmax of scores, and otherwise defer the product."""
     if a.ndim < 3 or a.shape[:-2] != b.shape[:-2]:
-        return multiply_matrices(forced(a), forced(b))
+        return multiply_matrices(materialised(a), materialised(b))
     if isinstance(a, Product) and a.axis == -1:
         # Models compute their scores in float32 where 16 bits would overflow.
         context = current.get()
         with replace(context, op_dtype=jnp.promote_types(a.dtype, context.dtype)).as_current():
-            return attended(a.left, _swapped(a.right), _computed(b), a.scale, a.terms)
+            return lower_attention(a.left, _swapped(a.right), _computed(b), a.scale, a.terms)
     if isinstance(b, Product) and b.axis == -2:
         return _swapped(matmul(b.transposed(), _swapped(_computed(a))))
     a = _computed(a)
     b = _computed(b)
     # A sum over positions, as in attention between channels, gives a small matrix.
     over_space = isinstance(a, Map) and not is_local(a.groups[-1])
-    return multiply_matrices(a, forced(b)) if over_space else Product(a, b)
+    return multiply_matrices(a, materialised(b)) if over_space else Product(a, b)
 
 
 @lowers("addmm", "baddbmm")
@@ -151,22 +161,33 @@ def addmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) ->
 
 @lowers("einsum", lazy=True)
 def einsum(equation: str, operands: Sequence[Any], path: Any = None) -> Any:
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    terms = given.split(",")
-    hidden = [
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    # Each "..." is replaced by letters that the equation does not use.
+    ellipsis_ranks = [
         x.ndim - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)
     ]
-    spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(hidden)]
+    ellipsis_letters = "".join(c for c in string.ascii_letters if c not in equation)[
+        : max(ellipsis_ranks)
+    ]
     if not arrow:
-        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
-    result = result.replace("...", spare)
+        result = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    terms = [
+        t.replace("...", ellipsis_letters[len(ellipsis_letters) - n :])
+        for t, n in zip(terms, ellipsis_ranks, strict=True)
+    ]
+    result = result.replace("...", ellipsis_letters)
     product = _as_matmul(terms, operands, result)
-    return contract(terms, list(map(forced, operands)), result) if product is None else product
+    return (
+        contract(terms, list(map(materialised, operands)), result) if product is None else product
+    )
 
 
 def _as_matmul(terms: Sequence[str], operands: Sequence[Any], result: str) -> Any:
-    """A batched matrix product in other letters, through `matmul`, which can spot attention."""
+    """An einsum that is a batched matrix product, through `matmul`, which can spot attention.
+
+    Any other einsum gives None.
+    """
     if len(terms) != 2 or any(len(set(t)) != len(result) or len(t) != len(result) for t in terms):
         return None
     first, second = map(set, terms)
@@ -182,20 +203,22 @@ def _as_matmul(terms: Sequence[str], operands: Sequence[Any], result: str) -> An
     batch = "".join(c for c in (*lazy, result)[0] if c not in (i, j, k))
     wanted = (batch + i + k, batch + k + j)
     a, b = (
-        reorder(x, [t.index(c) for c in w]) for x, t, w in zip(operands, terms, wanted, strict=True)
+        reorder(x, [term.index(letter) for letter in order])
+        for x, term, order in zip(operands, terms, wanted, strict=True)
     )
     return reorder(matmul(a, b), [(batch + i + j).index(c) for c in result])
 
 
 @lowers("permute", lazy=True)
 def reorder(x: Any, order: Sequence[int]) -> Any:
+    """`permute`, which leaves a `Product` deferred and `Tokens` apart where it can."""
     order = [axis % x.ndim for axis in order]
     rank = x.ndim
     if isinstance(x, Product) and order[:-2] == list(range(rank - 2)):
         return x if order[-1] == rank - 1 else x.transposed()
     if isinstance(x, Tokens):
-        return x.each(partial(permute, order=order), order.index(x.axis))
-    return permute(forced(x), order)
+        return x.map_parts(partial(permute, order=order), order.index(x.axis))
+    return permute(materialised(x), order)
 
 
 @lowers("scaled_dot_product_attention", lazy=True)
@@ -208,14 +231,16 @@ def scaled_dot_product_attention(
     is_causal: bool,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> Tensor | Tokens:
     q = _computed(q)
     k = _computed(k)
     v = _computed(v)
-    mask = forced(mask)
+    mask = materialised(mask)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if enable_gqa and (copies := q.shape[-3] // k.shape[-3]) > 1:
-        k, v = (apply(plain(forced(x)), fn=lambda a: jnp.repeat(a, copies, -3)) for x in (k, v))
+        k, v = (
+            apply(plain(materialised(x)), fn=lambda a: jnp.repeat(a, copies, -3)) for x in (k, v)
+        )
     scores = Product(q, _swapped(k), scale)
     sees_nothing = None
     if is_causal:
@@ -227,21 +252,21 @@ def scaled_dot_product_attention(
         term = zero_where(sees_nothing, mask if is_bias else is_hidden)
         scores = scores.with_term(term, None if is_bias else -math.inf)
     if rate:
-        y = multiply_matrices(dropout(softmax(scores.value, -1), rate, True), forced(v))
+        y = multiply_matrices(dropout(softmax(scores.value, -1), rate, True), materialised(v))
     else:
-        y = attended(q, k, v, scale, scores.terms)
+        y = lower_attention(q, k, v, scale, scores.terms)
     if sees_nothing is None:
         return y
     # PyTorch gives zeros to a query whose keys are all masked.
     zeroed = partial(zero_where, sees_nothing)
-    return y.each(zeroed, y.axis) if isinstance(y, Tokens) else zeroed(y)
+    return y.map_parts(zeroed, y.axis) if isinstance(y, Tokens) else zeroed(y)
 
 
 @lowers("softmax", lazy=True)
-def softmax_of_product(x: Any, axis: int, dtype: Any = None) -> Any:
+def softmax_of_product(x: Any, axis: int, dtype: str | None = None) -> Any:
     if isinstance(x, Product) and x.axis is None and axis % x.ndim >= x.ndim - 2:
         return replace(x, axis=axis % x.ndim - x.ndim)
-    return softmax(converted(forced(x), dtype), axis)
+    return softmax(converted(materialised(x), dtype), axis)
 
 
 lowers("_softmax", lazy=True)(lambda x, axis, half_to_float: softmax_of_product(x, axis))

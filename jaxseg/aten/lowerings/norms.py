@@ -1,4 +1,8 @@
-"""Normalisation layers. Those with running statistics give `(output, mean, variance)`."""
+"""Lowerings of normalisation layers.
+
+Those with running statistics give `(output, running mean, running variance)`. PyTorch updates the
+statistics in place, and a stored graph writes them with nodes of their own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,24 +22,30 @@ from jaxseg.ops.reduce import moments
 
 
 def _by_channel(x: Tensor, per_example: bool) -> Map:
-    """`x` as a map whose array has PyTorch's axis 1 as its channels, and the rest before them."""
+    """`x` as a `Map` whose array has PyTorch's axis 1 as its channels, and the rest before them.
+
+    With `per_example`, the array's first axis must also be exactly PyTorch's batch.
+    """
     if isinstance(x, Map) and x.groups[1] == local(x.data.shape[-1]):
         same_examples = all(f.axis == 0 for f in x.groups[0]) and x.shape[0] == x.data.shape[0]
         if same_examples or not per_example:
             return x
     spatial = x.shape[2:] if 3 <= x.ndim <= 5 else (-1,)
     image = Spatial.of(reshape(plain(x), (*x.shape[:2], *spatial)), len(spatial))
-    return image.holding(image.data)
+    return image.with_data(image.data)
 
 
 def _updated(stats: Any, mean: Any, variance: Any, count: Any, momentum: float) -> list[Any]:
+    """The running mean and variance after this batch, or Nones if the layer keeps none."""
     if mean is None:
         return [None, None]
     return list(norm.running_averages(mean, variance, stats, count, momentum))
 
 
 @lowers("batch_norm")
-def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Any, variance: Any, *options: Any
+) -> Any:
     train, momentum, eps = options[:3]
     view = _by_channel(x, per_example=False)
     weight = plain(weight)
@@ -45,8 +55,9 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *opt
         data = norm.normalise(view.data, stats, weight, bias, eps)
         mean, variance = _updated(stats, mean, variance, norm.batch_count(view.data), momentum)
     elif any(isinstance(a, Placeholder) for a in (weight, bias, mean, variance)):
+        # The statistics were computed in the graph, so they cannot be folded as constants.
         stats = apply(mean, variance, fn=lambda m, v: jnp.concatenate([m, v]))
-        stats = reshape(stats, (*(1,) * view.lead, -1))
+        stats = plain(reshape(stats, (*(1,) * view.lead, -1)))
         data = norm.normalise(view.data, stats, weight, bias, eps)
     else:
         data = norm.frozen_norm(view.data, mean, variance, weight, bias, eps)
@@ -55,7 +66,7 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *opt
 
 @lowers("instance_norm")
 def instance_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Any, variance: Any, *options: Any
 ) -> Any:
     from_input, momentum, eps = options[:3]
     if not from_input:
@@ -68,7 +79,9 @@ def instance_norm(
 
 
 @lowers("group_norm")
-def group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *unused: Any
+) -> Tensor:
     view = _by_channel(x, per_example=True)
     data = norm.group_norm(view.data, groups, plain(weight), plain(bias), eps)
     return reshape(Map(data, view.groups), x.shape)
@@ -81,14 +94,19 @@ def _scaled(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: float
 
 @lowers("layer_norm")
 def layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, *unused: Any
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *unused: Any,
 ) -> Any:
     mean, variance = mean_and_variance(x, range(-len(shape), 0))
     return elementwise(_scaled, x, mean, variance, weight, bias, eps, dtype=x.dtype)
 
 
 @lowers("rms_norm")
-def rms_norm(x: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> Tensor:
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     power = reduce("mean", elementwise(jnp.square, for_sums(x)), range(-len(shape), 0), True)
     eps = float(jnp.finfo(power.dtype).eps) if eps is None else eps
     return elementwise(_scaled, x, 0, power, weight, None, eps, dtype=x.dtype)

@@ -1,4 +1,4 @@
-"""Sums, extremes, variances and softmax, along any axes."""
+"""Lowerings of sums, extremes, variances, softmax and sorting, along any axes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ Axes = int | Sequence[int] | None
 
 
 def axes_of(x: Tensor, axes: Axes) -> list[int]:
-    """Axes from zero up. None, or an empty list, means all."""
+    """The axes as sorted, non-negative numbers. None, or an empty list, means all."""
     listed = [axes] if isinstance(axes, int) else axes or range(x.ndim)
     return sorted(axis % x.ndim for axis in listed) if x.ndim else []
 
@@ -41,9 +41,13 @@ def _squeezed(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
 
 
 def reduce(
-    how: str, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+    how: str, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: str | None = None
 ) -> Tensor:
-    """The "sum", "mean", "max" or "min", taken in place over whatever makes up the axes."""
+    """The "sum", "mean", "max" or "min" along `dim`, without gathering a feature map.
+
+    A PyTorch axis may be made of several factors. Those that are spatial are reduced across the
+    devices first. The rest, in the batch or the channels, are then reduced at each position.
+    """
     axes = axes_of(x, dim)
     fn = getattr(jnp, how)
     x = converted(x, dtype)
@@ -56,8 +60,8 @@ def reduce(
     groups = tuple(() if axis in axes else group for axis, group in enumerate(x.groups))
     if len(spatial) < len(factors):
         batch = [0] if any(factor.axis == 0 for factor in factors) else []
-        places = (*batch, *(x.lead + axis for axis in axes))
-        y = locally(lambda a: fn(a, places, keepdims=True), [y], groups)
+        array_axes = (*batch, *(x.lead + axis for axis in axes))
+        y = locally(lambda a: fn(a, array_axes, keepdims=True), [y], groups)
     return _squeezed(Map(y.data, groups), axes, keepdim)
 
 
@@ -76,8 +80,9 @@ def sum_to_size(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _truth(how: str, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    found = reduce(how, elementwise(lambda a: a != 0, x, dtype=jnp.int32), dim, keepdim)
-    return elementwise(lambda a: a != 0, found)
+    """`any` or `all`, as the "max" or "min" of zeros and ones."""
+    extreme = reduce(how, elementwise(lambda a: a != 0, x, dtype=jnp.int32), dim, keepdim)
+    return elementwise(lambda a: a != 0, extreme)
 
 
 lowers("any")(partial(_truth, "max"))
@@ -87,6 +92,7 @@ lowers("all")(partial(_truth, "min"))
 def _one_axis(
     fn: Callable[..., Any], x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Tensor:
+    """Reduce with `fn` along one axis, or over everything. It gathers if the axis is sharded."""
     if dim is None:
         return apply(plain(x), fn=partial(fn, keepdims=keepdim))
     axis = dim % x.ndim
@@ -98,34 +104,39 @@ lowers("argmin")(partial(_one_axis, jnp.argmin))
 
 
 @lowers("prod")
-def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+def prod(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: str | None = None
+) -> Tensor:
     return _one_axis(jnp.prod, for_sums(converted(x, dtype)), dim, keepdim)
 
 
-def _with_places(how: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Of equal extremes, the first gets the whole gradient, where `amax` shares it out."""
+def _extreme_with_indices(how: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The extreme along an axis, and its first index.
+
+    Of equal extremes, the first gets the whole gradient, whereas `amax` shares it out.
+    """
     axis = dim % x.ndim
     extreme = elementwise(jax.lax.stop_gradient, reduce(how, x, axis, True), dtype=x.dtype)
-    places = np.arange(x.shape[axis], dtype=np.int32).reshape(-1, *(1,) * (x.ndim - axis - 1))
+    indices = np.arange(x.shape[axis], dtype=np.int32).reshape(-1, *(1,) * (x.ndim - axis - 1))
     last = x.shape[axis] - 1
 
-    def candidates(a: Any, best: Any, place: Any) -> Any:
-        return jnp.where((a == best) | (a != a), place, last)
+    def candidates(a: jax.Array, best: jax.Array, index: jax.Array) -> jax.Array:
+        return jnp.where((a == best) | (a != a), index, last)
 
-    first = reduce("min", elementwise(candidates, x, extreme, places, dtype=jnp.int32), axis, True)
+    first = reduce("min", elementwise(candidates, x, extreme, indices, dtype=jnp.int32), axis, True)
     chosen = elementwise(
-        lambda a, keep: jnp.where(keep, a, 0), x, elementwise(jnp.equal, places, first)
+        lambda a, keep: jnp.where(keep, a, 0), x, elementwise(jnp.equal, indices, first)
     )
     value = cast(reduce("sum", chosen, axis, keepdim), x.dtype)
     return value, _squeezed(first, [axis], keepdim)
 
 
-lowers("max.dim")(partial(_with_places, "max"))
-lowers("min.dim")(partial(_with_places, "min"))
+lowers("max.dim")(partial(_extreme_with_indices, "max"))
+lowers("min.dim")(partial(_extreme_with_indices, "min"))
 
 
 def mean_and_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    """Two passes in at least float32. The axes stay, with size 1."""
+    """The mean and variance, in two passes and at least float32. The axes stay, with size 1."""
     wide = for_sums(x)
     mean = reduce("mean", wide, axes, True)
     return mean, reduce("mean", elementwise(lambda a, m: jnp.square(a - m), wide, mean), axes, True)
@@ -137,20 +148,21 @@ def var_mean(
 ) -> tuple[Tensor, Tensor]:
     axes = axes_of(x, dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    spare = count - (1 if correction is None else correction)
+    degrees_of_freedom = count - (1 if correction is None else correction)
     mean, variance = mean_and_variance(x, axes)
-    variance = elementwise(lambda v: v * float(count) / float(max(spare, 0)), variance)
+    variance = elementwise(lambda v: v * float(count) / float(max(degrees_of_freedom, 0)), variance)
     return _squeezed(variance, axes, keepdim), _squeezed(mean, axes, keepdim)
 
 
-def _flat_at_zero(fn: Callable[..., Any], x: Any) -> Any:
+def _flat_at_zero(fn: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
     """A root or a power that is zero at zero. As in PyTorch, so is its gradient there."""
     return jnp.where(x == 0, 0, fn(jnp.where(x == 0, 1, x)))
 
 
-def _spread(
+def _var_or_std(
     root: bool, with_mean: bool, overload: str, x: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
+    """`var`, `std`, `var_mean` or `std_mean`, whose overloads order their arguments differently."""
     if overload == "default":
         kwargs = {"correction": int(args[0])}
         args = ()
@@ -164,12 +176,16 @@ def _spread(
 for _name in ("var", "std", "var_mean", "std_mean"):
     for _overload in ("default", "dim", "correction"):
         _traits = ("std" in _name, "mean" in _name, _overload)
-        lowers(f"{_name}.{_overload}")(partial(_spread, *_traits))
+        lowers(f"{_name}.{_overload}")(partial(_var_or_std, *_traits))
 
 
 @lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
 def vector_norm(
-    x: Tensor, order: float | None, dim: Axes = None, keepdim: bool = False, dtype: Any = None
+    x: Tensor,
+    order: float | None,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: str | None = None,
 ) -> Tensor:
     power = 2 if order is None else order
     x = for_sums(converted(x, dtype))
@@ -178,7 +194,7 @@ def vector_norm(
     if power == 0:
         return reduce("sum", elementwise(lambda a: (a != 0).astype(a.dtype), x), dim, keepdim)
 
-    def raised(a: Any) -> Any:
+    def raised(a: jax.Array) -> jax.Array:
         return jnp.abs(a) ** power
 
     terms = elementwise(partial(_flat_at_zero, raised) if 0 < power <= 1 else raised, x)
@@ -197,13 +213,13 @@ def logsumexp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
     return _squeezed(result, axes_of(x, dim), keepdim)
 
 
-def _is_split(x: Tensor, axis: int) -> bool:
+def _is_sharded(x: Tensor, axis: int) -> bool:
     return isinstance(x, Map) and not is_local(x.groups[axis])
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:
     axis = dim % x.ndim
-    if _is_split(x, axis):
+    if _is_sharded(x, axis):
         return elementwise(jnp.exp, log_softmax(x, axis))
     return along(
         lambda a, axis: jax.nn.softmax(widened(a), axis).astype(a.dtype), [x], axis, x.shape[axis]
@@ -211,8 +227,8 @@ def softmax(x: Tensor, dim: int) -> Tensor:
 
 
 @lowers("_safe_softmax")
-def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    """Zeros where all scores are masked."""
+def safe_softmax(x: Tensor, dim: int, dtype: str | None = None) -> Tensor:
+    """A softmax that gives zeros, and not NaN, where all scores are masked."""
     x = converted(x, dtype)
     is_masked = elementwise(jnp.isneginf, reduce("max", x, dim, True))
     return zero_where(is_masked, softmax(zero_where(is_masked, x), dim))
@@ -223,10 +239,10 @@ def zero_where(mask: Tensor, x: Tensor) -> Tensor:
 
 
 @lowers("log_softmax")
-def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def log_softmax(x: Tensor, dim: int, dtype: str | None = None) -> Tensor:
     axis = dim % x.ndim
     x = converted(x, dtype)
-    if _is_split(x, axis):
+    if _is_sharded(x, axis):
         return elementwise(jnp.subtract, x, logsumexp(x, axis, True))
     return along(jax.nn.log_softmax, [for_sums(x)], axis, x.shape[axis])
 
@@ -234,34 +250,37 @@ def log_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 lowers("_log_softmax")(lambda x, dim, half_to_float: log_softmax(x, dim))
 
 
-def _running(fn: Callable[..., Any], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _cumulative(fn: Callable[..., Any], x: Tensor, dim: int, dtype: str | None = None) -> Tensor:
     axis = dim % x.ndim
     return along(fn, [for_sums(converted(x, dtype))], axis, x.shape[axis])
 
 
-lowers("cumsum")(partial(_running, jnp.cumsum))
-lowers("cumprod")(partial(_running, jnp.cumprod))
+lowers("cumsum")(partial(_cumulative, jnp.cumsum))
+lowers("cumprod")(partial(_cumulative, jnp.cumprod))
 
 
 @lowers("topk")
 def topk(
     x: Tensor, count: int, dim: int, largest: bool, ordered: bool = True
 ) -> tuple[Tensor, ...]:
-    """The gradient of JAX's own sort has 64-bit indices, at which XLA's partitioner aborts."""
+    """The top values, picked by their indices.
 
-    def places(a: Any, axis: int) -> Any:
+    The gradient of JAX's own sort has 64-bit indices, at which XLA's partitioner aborts.
+    """
+
+    def indices(a: jax.Array, axis: int) -> jax.Array:
         order = jnp.argsort(a, axis, descending=largest).astype(np.int32)
         return jax.lax.slice_in_dim(order, 0, count, axis=axis)
 
-    def values(a: Any, axis: int) -> Any:
-        return jnp.take_along_axis(a, places(a, axis), axis)
+    def values(a: jax.Array, axis: int) -> jax.Array:
+        return jnp.take_along_axis(a, indices(a, axis), axis)
 
-    return tuple(along(fn, [x], dim % x.ndim, count) for fn in (values, places))
+    return tuple(along(fn, [x], dim % x.ndim, count) for fn in (values, indices))
 
 
 @lowers("sort")
 def sort(
-    x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
+    x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Tensor, ...]:
     return topk(x, x.shape[dim], dim, descending)
 
@@ -271,11 +290,11 @@ def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
     """Of two middle values, PyTorch takes the lower. A NaN, which sorts last, wins."""
     middle = partial(jax.lax.index_in_dim, index=(x.shape[dim] - 1) // 2)
     last = partial(jax.lax.index_in_dim, index=x.shape[dim] - 1)
-    values, places = sort(x, dim)
+    values, indices = sort(x, dim)
     has_nan = elementwise(jnp.isnan, _one_axis(last, values, dim, keepdim))
 
     def chosen(y: Tensor) -> Tensor:
         choices = (_one_axis(pick, y, dim, keepdim) for pick in (last, middle))
         return elementwise(jnp.where, has_nan, *choices, dtype=y.dtype)
 
-    return chosen(values), chosen(places)
+    return chosen(values), chosen(indices)

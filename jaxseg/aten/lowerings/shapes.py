@@ -1,4 +1,7 @@
-"""Views, which move no data, and changes of type."""
+"""Lowerings of views, such as reshapes and transposes, and of changes of type.
+
+A view of a feature map moves no data: `aten.tensor` only changes its record of the axes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxseg.aten.lowerings.creation import converted, dropout
-from jaxseg.aten.lowerings.matmul import Product, forced, reorder
+from jaxseg.aten.lowerings.matmul import Product, materialised, reorder
 from jaxseg.aten.lowerings.reductions import axes_of
 from jaxseg.aten.lowerings.table import lowers
 from jaxseg.aten.spatial_view import shuffled
@@ -26,8 +29,8 @@ lowers("detach")(lambda x: elementwise(jax.lax.stop_gradient, x) if is_float(x) 
 
 @lowers("dropout", lazy=True, random=True)
 def dropout_if_training(x: Any, rate: float, train: bool) -> Any:
-    """Here, so that dropout which is off does not hide attention."""
-    return dropout(forced(x), rate, train) if train and (is_tensor(rate) or rate) else x
+    """Dropout. When it is off, a `Product` stays deferred, so attention is still recognised."""
+    return dropout(materialised(x), rate, train) if train and (is_tensor(rate) or rate) else x
 
 
 @lowers("flatten")
@@ -43,7 +46,7 @@ def unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
 
 
 @lowers("squeeze")
-def squeeze(x: Tensor, dim: Any = None) -> Tensor:
+def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     axes = axes_of(x, dim)
     return reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
 
@@ -67,12 +70,13 @@ def reverse_axes(x: Tensor) -> Tensor:
 
 
 @lowers("movedim", "moveaxis")
-def movedim(x: Tensor, source: Any, target: Any) -> Tensor:
+def movedim(x: Tensor, source: int | list[int], target: int | list[int]) -> Tensor:
     count = len(source) if isinstance(source, list) else 1
-    sources, targets = ([axis % x.ndim for axis in per_axis(v, count)] for v in (source, target))
+    sources = [axis % x.ndim for axis in per_axis(source, count)]
+    targets = [axis % x.ndim for axis in per_axis(target, count)]
     order = [axis for axis in range(x.ndim) if axis not in sources]
-    for place, axis in sorted(zip(targets, sources, strict=True)):
-        order.insert(place, axis)
+    for position, axis in sorted(zip(targets, sources, strict=True)):
+        order.insert(position, axis)
     return reorder(x, order)
 
 
@@ -83,26 +87,32 @@ def straight_through(old: Tensor, new: Tensor) -> Tensor:
 
 
 @jax.custom_jvp
-def _value_of_second(old: Any, new: Any) -> Any:
+def _value_of_second(old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.broadcast_to(new, jnp.broadcast_shapes(old.shape, new.shape))
 
 
 @_value_of_second.defjvp
-def _slope_of_first(values: Any, slopes: Any) -> Any:
-    value = _value_of_second(*values)
-    return value, jnp.broadcast_to(slopes[0], value.shape)
+def _tangent_of_first(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    value = _value_of_second(*primals)
+    return value, jnp.broadcast_to(tangents[0], value.shape)
 
 
 @lowers("to", "_to_copy", lazy=True)
 def to(x: Any, dtype: str | None = None) -> Any:
     if dtype is None or (isinstance(x, Product) and "float" in dtype):
         return x
-    return converted(forced(x), dtype)
+    return converted(materialised(x), dtype)
 
 
 @lowers("type_as", "to.other")
 def type_as(x: Tensor, other: Tensor) -> Tensor:
-    """To follow a map's 16 bits would narrow coordinates, which a model means to keep."""
+    """Cast through `to`, which never gives 16 bits.
+
+    A model casts its coordinates to the type of an activation, and does not mean them to lose
+    precision when activations run in 16 bits.
+    """
     if x.dtype == other.dtype:
         return x
     return to(x, {"int32": "int64"}.get(other.dtype.name, other.dtype.name))

@@ -1,6 +1,9 @@
-"""The three ops that capture puts in the place of a Swin block's windows.
+"""Lowerings of the three ops that capture puts in the place of a Swin block's window attention.
 
-Between them, the array has one position for each window, with its tokens in the channels.
+`to_windows` cuts a feature map into attention windows, `window_attention` attends within each, and
+`from_windows` joins them again. In between, the array has one position for each attention window,
+with its tokens in the channels, so it stays sharded. An op's last arguments, `layout`, are those of
+`Partition.of`.
 """
 
 import math
@@ -43,33 +46,40 @@ def _channels_last(shape: Sequence[int]) -> tuple[Group, ...]:
 
 
 def _windows(batch: int, counts: Sequence[int]) -> Group:
-    """PyTorch's axis that counts the windows of all examples."""
+    """The group of PyTorch's axis that counts the attention windows of all examples."""
     return tidy(Factor(axis, n) for axis, n in enumerate((batch, *counts)))
 
 
-def _by_window(x: Tensor, cut: Partition) -> Map:
-    windows = _windows(x.shape[0] // math.prod(cut.counts), cut.counts)
-    return conform(x, (windows, *map(local, x.shape[1:])), 1 + len(cut.size))
+def _by_window(x: Tensor, partition: Partition) -> Map:
+    """`x`, which is `(windows, ...)`, as a `Map` with one position for each attention window."""
+    windows = _windows(x.shape[0] // math.prod(partition.counts), partition.counts)
+    return conform(x, (windows, *map(local, x.shape[1:])), 1 + len(partition.size))
 
 
 @lowers("jaxseg::to_windows")
 def to_windows(x: Tensor, *layout: Any) -> Tensor:
-    """`(batch, *spatial, channels)` as `(windows, tokens, channels)`."""
+    """Rearrange `(batch, *spatial, channels)` as `(attention windows, tokens, channels)`."""
     batch, *size, channels = x.shape
-    cut = Partition.of(size, *layout)
+    partition = Partition.of(size, *layout)
     data = conform(x, _channels_last(x.shape), x.ndim - 1).data
-    shifts = {a + 1: Shift(tuple(cut.rows(a).tolist()), by) for a, by in enumerate(cut.shift)}
-    data = space_to_depth(
-        shift(data, shifts), stencil=Stencil.of(len(size), cut.window, cut.window)
-    )
-    return move(Map(data, (_windows(batch, cut.counts), local(channels), local(cut.tokens))), 1, 2)
+    shifts = {
+        a + 1: Shift(tuple(partition.rows(a).tolist()), by) for a, by in enumerate(partition.shift)
+    }
+    stencil = Stencil.of(len(size), partition.window, partition.window)
+    data = space_to_depth(shift(data, shifts), stencil=stencil)
+    groups = (_windows(batch, partition.counts), local(channels), local(partition.tokens))
+    return move(Map(data, groups), 1, 2)
 
 
 @lowers("jaxseg::from_windows")
 def from_windows(x: Tensor, size: Sequence[int], *layout: Any) -> Tensor:
-    cut = Partition.of(size, *layout)
-    data = depth_to_space(_by_window(x, cut).data, factors=cut.window, groups=1)
-    shifts = {a + 1: Shift(tuple(cut.slots(a).tolist()), -by) for a, by in enumerate(cut.shift)}
+    """The reverse of `to_windows`, for a feature map of this spatial `size`."""
+    partition = Partition.of(size, *layout)
+    data = depth_to_space(_by_window(x, partition).data, factors=partition.window, groups=1)
+    shifts = {
+        a + 1: Shift(tuple(partition.slots(a).tolist()), -by)
+        for a, by in enumerate(partition.shift)
+    }
     data = shift(data, shifts)
     return Map(data, _channels_last(data.shape))
 
@@ -85,14 +95,20 @@ def attend_in_windows(
     rate: float,
     *layout: Any,
 ) -> Tensor:
-    """Of `(windows, tokens, heads, depth)`. The mask takes `penalty` off a score."""
-    cut = Partition.of(*layout)
-    q, k, v = (_by_window(for_products(x), cut) for x in (q, k, v))
-    bias = slice_(slice_(plain(bias), 1, 0, cut.tokens), 2, 0, cut.tokens)
-    sides: list[Any] = [_sides(cut, axis) for axis, by in enumerate(cut.shift) if by]
+    """Attention within each attention window, on tensors of `(windows, tokens, heads, depth)`.
+
+    `penalty` is taken off the score of two tokens that the shift brought together from opposite
+    edges. `rate` is that of the dropout on the attention weights.
+    """
+    partition = Partition.of(*layout)
+    q, k, v = (_by_window(for_products(x), partition) for x in (q, k, v))
+    # A shrunk attention window uses the first rows and columns of the bias.
+    bias = slice_(plain(bias), 1, 0, partition.tokens)
+    bias = slice_(bias, 2, 0, partition.tokens)
+    sides: list[Any] = [_sides(partition, axis) for axis, by in enumerate(partition.shift) if by]
     if not rate:
         data = window_attention(
-            [q.data, k.data, v.data, *sides], bias, scale=scale, penalty=penalty
+            [q.data, k.data, v.data, *sides], plain(bias), scale=scale, penalty=penalty
         )
         return Map(data, v.groups)
 
@@ -101,10 +117,10 @@ def attend_in_windows(
     scores = elementwise(lambda a, bias: a * scale + bias, scores, bias)
     if sides:
         batch = q.data.shape[0]
-        tokens = cut.tokens
-        code = reduce(lambda known, side: 2 * known + side, sides)
-        code = np.broadcast_to(code, (batch, *cut.counts, tokens))
-        of_keys = Map(code, (q.groups[0], (), (), local(tokens)))
+        tokens = partition.tokens
+        region = reduce(lambda known, side: 2 * known + side, sides)
+        region = np.broadcast_to(region, (batch, *partition.counts, tokens))
+        of_keys = Map(region, (q.groups[0], (), (), local(tokens)))
         of_queries = reshape(of_keys, (-1, 1, tokens, 1))
         scores = elementwise(
             lambda a, i, j: jnp.where(i == j, a, a - penalty), scores, of_queries, of_keys
@@ -112,7 +128,7 @@ def attend_in_windows(
     return contract(["whqk", "wkhd"], [dropout(softmax(scores, -1), rate, True), v], "wqhd")
 
 
-def _sides(cut: Partition, axis: int) -> np.ndarray:
-    """As a map that broadcasts along the other axes."""
-    others = [other for other in range(1 + len(cut.size)) if other != axis + 1]
-    return np.expand_dims(cut.sides(axis), others)
+def _sides(partition: Partition, axis: int) -> np.ndarray:
+    """`Partition.sides`, as a feature map that broadcasts along the other axes."""
+    others = [other for other in range(1 + len(partition.size)) if other != axis + 1]
+    return np.expand_dims(partition.sides(axis), others)

@@ -1,4 +1,4 @@
-"""The registry of lowerings."""
+"""The table of lowerings, by the name of the PyTorch op, such as "add" or "max.dim"."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Lowering:
-    """`function` takes the op's arguments in the order of PyTorch's schema, defaults filled in.
+    """How one PyTorch op is computed.
 
-    A lazy one may be given a `Product` that is not computed yet, or `Tokens`.
+    Attributes:
+        function: Takes the op's arguments in the order of PyTorch's schema, with defaults filled
+            in.
+        is_lazy: Whether it accepts deferred values as they are: a `Product`, or `Tokens`.
+        is_random: Whether it may draw random numbers.
     """
 
     function: Callable[..., Any]
@@ -35,10 +39,12 @@ def lowers(*names: str, lazy: bool = False, random: bool = False) -> Callable[[F
 
 
 def knows(op: str) -> bool:
+    """Whether an op has a lowering."""
     return op in TABLE or op.partition(".")[0] in TABLE
 
 
 def find(op: str) -> Lowering:
+    """An op's lowering. Raises JaxsegError if it has none."""
     if not knows(op):
         raise JaxsegError(f"The graph uses the op {op!r}, which this jaxseg lacks. Upgrade jaxseg.")
     return TABLE.get(op) or TABLE[op.partition(".")[0]]

@@ -1,5 +1,8 @@
 """Lowering an op on each part of some `Tokens`, wherever it does not mix one token with another.
 
+`aten.tokens` explains the parts. A layer norm or a linear layer, for example, runs once on the
+class token and once on the feature map, which so stays sharded.
+
 A rule gives None where it does not apply. The parts are then joined, which is always right.
 """
 
@@ -14,7 +17,7 @@ from jaxseg.aten.lowerings import maths
 from jaxseg.aten.lowerings.indexing import cat, slice_
 from jaxseg.aten.lowerings.matmul import Product
 from jaxseg.aten.tensor import Tensor, is_tensor, reshape
-from jaxseg.aten.tokens import Tokens, can_ride, is_spatial
+from jaxseg.aten.tokens import Tokens, can_stay_apart, is_spatial
 
 Lower = Callable[..., Any]
 _ELEMENTWISE = {*maths.ELEMENTWISE, "dropout", "detach", "to", "_to_copy"}
@@ -24,7 +27,8 @@ def _listed(x: Tokens, axes: Any, *_: Any) -> Iterable[int]:
     return [axes] if isinstance(axes, int) else axes or range(x.ndim)
 
 
-# The axes that an op works along, from its arguments. Only the first may be `Tokens`.
+# Each of these gives the axes that an op works along, from its arguments. Only the op's first
+# argument may be `Tokens`.
 _WORKS_ALONG: dict[str, Callable[..., Iterable[int]]] = {
     **dict.fromkeys(("movedim", "unsqueeze"), lambda *_: ()),
     **dict.fromkeys(("select", "slice", "narrow", "unflatten", "glu", "softmax"), _listed),
@@ -37,8 +41,14 @@ _WORKS_ALONG: dict[str, Callable[..., Iterable[int]]] = {
 }
 
 
-def by_parts(op: str, lower: Lower, args: Sequence[Any]) -> Any:
-    """The op's result if it makes `Tokens` or can keep them, and otherwise None."""
+def lower_by_parts(op: str, lower: Lower, args: Sequence[Any]) -> Any:
+    """The op's result if it makes `Tokens` or can keep them, and otherwise None.
+
+    Args:
+        op: The op's name.
+        lower: Its lowering, with the keyword arguments bound.
+        args: Its positional arguments, of which any may be deferred.
+    """
     name = op.partition(".")[0]
     leaves = jax.tree.leaves(args)
     if any(isinstance(leaf, Product) for leaf in leaves):
@@ -58,15 +68,15 @@ def by_parts(op: str, lower: Lower, args: Sequence[Any]) -> Any:
         return _PICKS[name](*args) if name in _PICKS else None
     results = [lower(part, *args[1:]) for part in x.parts]
     if isinstance(results[0], list):
-        joined = [_rejoined(each) for each in zip(*results, strict=True)]
+        joined = [_rejoined(pieces) for pieces in zip(*results, strict=True)]
         return joined if all(joined) else None
     return _rejoined(results)
 
 
 def _rejoined(parts: Sequence[Tensor]) -> Tokens | None:
-    """The tokens are now along the one axis on which the parts differ."""
+    """The parts as `Tokens` along the one axis on which their shapes differ, if there is one."""
     extents = zip(*(x.shape for x in parts), strict=True)
-    axes = [axis for axis, each in enumerate(extents) if len(set(each)) > 1]
+    axes = [axis for axis, sizes in enumerate(extents) if len(set(sizes)) > 1]
     return Tokens(tuple(parts), axes[0]) if len(axes) == 1 else None
 
 
@@ -89,6 +99,7 @@ def _broadcast(lower: Lower, args: Sequence[Any]) -> Tokens | None:
 
 
 def _cat(tensors: Sequence[Any], dim: int) -> Tokens | None:
+    """Concatenate, keeping a flattened feature map apart from the tokens before and after it."""
     if len({x.ndim for x in tensors}) > 1:
         return None
     axis = dim % tensors[0].ndim
@@ -96,14 +107,15 @@ def _cat(tensors: Sequence[Any], dim: int) -> Tokens | None:
         return _broadcast(lambda *parts: cat(parts, axis), tensors)
     parts = [part for x in tensors for part in (x.parts if isinstance(x, Tokens) else [x])]
     parts = [x for x in parts if x.shape[axis]]
-    if not can_ride(parts, axis):
+    if not can_stay_apart(parts, axis):
         return None
-    place = next(i for i, x in enumerate(parts) if is_spatial(x))
-    runs = parts[:place], [parts[place]], parts[place + 1 :]
+    position = next(i for i, x in enumerate(parts) if is_spatial(x))
+    runs = parts[:position], [parts[position]], parts[position + 1 :]
     return Tokens(tuple(cat(run, axis) for run in runs if run), axis)
 
 
 def _reshape(x: Tokens, shape: Sequence[int]) -> Tokens | None:
+    """Reshape each part, if the axis of the tokens comes through the reshape unchanged."""
     known = math.prod(n for n in shape if n != -1)
     shape = [math.prod(x.shape) // known if n == -1 else n for n in shape]
     for axis, extent in enumerate(shape):
@@ -136,5 +148,5 @@ def _split(x: Tokens, sizes: Sequence[int], dim: int) -> list[Any] | None:
     return None if any(piece is None for piece in pieces) else pieces
 
 
-# Ops that pick some of the tokens.
+# These ops pick some of the tokens, and so can work along their axis too.
 _PICKS: dict[str, Lower] = {"slice": _slice, "select": _select, "split_with_sizes": _split}

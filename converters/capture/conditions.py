@@ -1,4 +1,11 @@
-"""What a capture assumed of the input's size, and which of those assumptions matter."""
+"""What a capture assumed of the input's size, and which of those assumptions matter.
+
+Under export a size is symbolic. Each time that code asks something of one, as in `if height % 2`,
+PyTorch answers from the example's size, and `Recorder` notes the question and its answer as a
+`Condition`. Many conditions come from inside PyTorch's ops and protect nothing. `classify` drops
+those, and says of the rest what lies beyond them: what happens at the sizes where they fail. What
+is left is stored as the code path's guards.
+"""
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
@@ -17,20 +24,20 @@ from jaxseg.converters import source_lines, torch_private
 from jaxseg.converters.capture import symbolic_sizes, trial_sizes
 from jaxseg.converters.torch_private import SYMBOLIC, TracedCall, expression, tree_leaves, tree_map
 
-# PyTorch's own checks in Python. Their other branch only raises an error.
+# These are PyTorch's own checks in Python, whose other branch only raises an error.
 _CHECKS = ("_verify_batch_size", "_verify_spatial_size", "_unpool_output_size")
 # A number that takes more values than this, as the size varies, is not worth a graph for each.
 _FEW_VALUES = 16
-# The most `Recorder.effort` that one capture may take. A Linknet on densenet121 takes 46,000.
+# This is the most `Recorder.effort` for one capture. A Linknet on densenet121 takes 46,000.
 MOST_EFFORT = 1_000_000
 
 
 class Kind(Enum):
-    """What lies beyond a condition."""
+    """What happens at the sizes where a condition fails."""
 
-    BRANCH = auto()  # Other code, which can be captured too.
-    ERROR = auto()  # An error in PyTorch.
-    FIXED = auto()  # The same code with another number, of too many to capture.
+    BRANCH = auto()  # Other code runs, which can be captured too.
+    ERROR = auto()  # PyTorch raises an error.
+    FIXED = auto()  # The same code runs with another plain number, of too many to capture.
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Condition:
     """A guard that held during a capture.
 
     Attributes:
+        text: The guard, such as "height % 2 == 0".
+        line: The line of the model's code that asked.
         number: The formula that the code took as a plain number, if it did.
         call: The op that made the guard as it worked out its result, if the model's code did not.
     """
@@ -93,21 +102,21 @@ class Recorder:
 
     Attributes:
         names: What guards call each of export's symbols.
-        opened: The globals in which `int` and its like are replaced already.
+        patched_globals: The globals in which `int` and its like are replaced already.
         effort: The terms in all the formulas that export has decided so far. Its time grows with
             this count, which is the same on every machine.
     """
 
-    def __init__(self, opened: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(self, patched_globals: Sequence[dict[str, Any]] = ()) -> None:
         self.names: dict[Any, str] = {}
         self.input_shape: Sequence[Any] = ()
-        self.opened = opened
+        self.patched_globals = patched_globals
         self.effort = 0
-        self._found: dict[str, Condition] = {}
+        self._by_text: dict[str, Condition] = {}
 
     @property
     def conditions(self) -> list[Condition]:
-        return list(self._found.values())
+        return list(self._by_text.values())
 
     def name_sizes(self, x: torch.Tensor) -> None:
         """Learn the symbols of the input's sizes. Those that have none are fixed."""
@@ -128,13 +137,18 @@ class Recorder:
             yield
 
     def _note(self, asked: Any, value: Any, is_new: bool, frame: FrameType) -> None:
+        """Record that PyTorch evaluated the expression `asked`, and found `value`.
+
+        `is_new` is false if the answer followed from earlier guards.
+        """
         self.effort += sum(1 for _ in sympy.preorder_traversal(asked))
         if self.effort > MOST_EFFORT:
             raise TooIntricate("the formulas for its sizes grew too long to reason about")
         if not asked.free_symbols <= self.names.keys():
             return
         call = torch_private.call_in_progress(frame)
-        # What the model's code asks is kept even if it follows from an op's guard, which may go.
+        # What the model's code asks is kept even if it follows from an op's guard, because
+        # `classify` may drop that guard.
         if call is not None and not is_new:
             return
         line = source_lines.of_frame(frame)
@@ -143,20 +157,25 @@ class Recorder:
             for text in conjuncts(self.text(asked if value else sympy.Not(asked))):
                 self._add(Condition(text, line, kind, call=call))
             return
+        # The code took a size as a plain number. Patching its globals may prevent that.
         caller = source_lines.models_frame(frame)
-        is_open = caller is None or any(caller.f_globals is each for each in self.opened)
-        if call is None and caller and not is_open and symbolic_sizes.may_open(caller):
+        is_patched = caller is None or any(
+            caller.f_globals is namespace for namespace in self.patched_globals
+        )
+        if call is None and caller and not is_patched and symbolic_sizes.can_keep_symbolic(caller):
             raise SizeFixed(caller.f_globals)
         number = self.text(asked)
         self._add(Condition(conjuncts(f"({number}) == {value!r}")[0], line, number=number))
 
     def _add(self, condition: Condition) -> None:
-        known = self._found.get(condition.text)
+        """Keep each condition once, and prefer the model's own asking to an op's."""
+        known = self._by_text.get(condition.text)
         if known is None or (known.call is not None and condition.call is None):
-            self._found[condition.text] = condition
+            self._by_text[condition.text] = condition
 
 
 def _is_in_check(frame: FrameType | None) -> bool:
+    """Whether a frame is inside one of PyTorch's `_CHECKS`."""
     while frame is not None and not source_lines.is_models(frame.f_code.co_filename):
         if frame.f_code.co_name in _CHECKS:
             return True
@@ -164,36 +183,40 @@ def _is_in_check(frame: FrameType | None) -> bool:
     return False
 
 
-def judged(
+def classify(
     recorder: Recorder, size: Sequence[int], raises: Callable[[Sequence[int]], bool]
 ) -> list[Condition]:
     """The conditions of a capture at `size` that matter, each with what lies beyond it.
 
     `raises` runs the module at a size, and tells whether PyTorch rejects that.
     """
-    found = recorder.conditions
-    trials = trial_sizes.trials(size, texts(found))
-    kept: list[Condition] = []
-    for condition in found:
+    recorded = recorder.conditions
+    trials = trial_sizes.trials(size, texts(recorded))
+    classified: list[Condition] = []
+    for condition in recorded:
         holds = guards.hold([condition.text], trials)
         beyond = trials[~holds]
         kind: Kind | None
         if condition.number is not None:
-            others = [other.text for other in found if other is not condition]
+            others = [other.text for other in recorded if other is not condition]
             kind = _beyond_a_number(condition.number, beyond, others, raises)
         elif condition.call is not None and len(beyond):
             kind = _beyond_an_ops_guard(condition, beyond, recorder)
         else:
             kind = condition.kind
         if kind is not None:
-            kept.append(replace(condition, kind=kind, call=None))
+            classified.append(replace(condition, kind=kind, call=None))
             trials = trials[holds]
-    return kept
+    return classified
 
 
 def _beyond_a_number(
     number: str, beyond: np.ndarray, others: Sequence[str], raises: Callable[[Sequence[int]], bool]
 ) -> Kind:
+    """What happens where a formula that the code took as a plain number has another value.
+
+    `beyond` has trial sizes where it does, and `others` has the capture's other guards.
+    """
     common = beyond[(beyond <= trial_sizes.COMMON).all(axis=1)]
     if len(np.unique(guards.evaluate(number, common))) <= _FEW_VALUES:
         return Kind.BRANCH
@@ -214,15 +237,17 @@ def _beyond_an_ops_guard(
     call = condition.call
     assert call is not None
     result = call.node.meta.get("val") if call.node else None
+    # For each size that the op accepts, this says whether the result has the recorded shape.
     accepted = []
     for size in trial_sizes.spread_out(beyond):
         try:
-            args, kwargs = tree_map(lambda v: _at(v, size, recorder), (call.args, call.kwargs))  # noqa: B023
-            expected = _shapes(tree_map(lambda v: _at(v, size, recorder), result))  # noqa: B023
+            args, kwargs = tree_map(lambda v: _at_size(v, size, recorder), (call.args, call.kwargs))  # noqa: B023
+            expected = _shapes(tree_map(lambda v: _at_size(v, size, recorder), result))  # noqa: B023
         except (KeyError, RuntimeError):  # Its sizes depend on data, or make no sense here.
             continue
         try:
-            accepted.append(_shapes(call.op(*args, **kwargs)) == expected and result is not None)
+            shapes = _shapes(call.op(*args, **kwargs))
+            accepted.append(shapes == expected and result is not None)
         except (RuntimeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
             continue
     if not accepted:
@@ -232,10 +257,10 @@ def _beyond_an_ops_guard(
     return None if all(accepted) and not is_equation else Kind.BRANCH
 
 
-def _at(value: Any, size: Sequence[int], recorder: Recorder) -> Any:
+def _at_size(value: Any, size: Sequence[int], recorder: Recorder) -> Any:
     """An op's symbolic argument as it would be for an input of `size`."""
     if isinstance(value, torch.Tensor):
-        shape = [_at(extent, size, recorder) for extent in value.shape]
+        shape = [_at_size(extent, size, recorder) for extent in value.shape]
         return torch.empty(shape, dtype=value.dtype, device="meta")
     if isinstance(value, SYMBOLIC):
         number = guards.evaluate(recorder.text(value), size)[0].item()
