@@ -1,6 +1,7 @@
 """Tensors inside tuples, lists, dicts and dataclasses, by name.
 
 A name is the keys and indices that lead to a tensor, joined with dots. A lone tensor's is empty.
+In `{"out": a, "aux": [b, c]}`, the names are "out", "aux.0" and "aux.1".
 """
 
 import copy
@@ -13,14 +14,14 @@ import torch
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Where a tensor was."""
+    """Marks where a tensor was, in a container whose tensors have been taken out."""
 
     name: str
     dtype: torch.dtype
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """All that is no container, in order."""
+    """The name and value of everything that is no container, in order."""
     if (items := _items(value)) is None:
         yield ".".join(path), value
     for key, item in items or ():
@@ -28,6 +29,7 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
 
 
 def tensors(value: Any) -> dict[str, torch.Tensor]:
+    """The tensors at any depth, by name."""
     return {name: leaf for name, leaf in leaves(value) if isinstance(leaf, torch.Tensor)}
 
 
@@ -36,13 +38,13 @@ def emptied(value: Any) -> Any:
     return mapped(value, lambda n, x: Slot(n, x.dtype) if torch.is_tensor(x) else x)
 
 
-def filled(template: Any, found: Mapping[str, Any]) -> Any:
-    """The reverse of `emptied`."""
-    return mapped(template, lambda name, x: found[name] if isinstance(x, Slot) else x)
+def filled(template: Any, values: Mapping[str, Any]) -> Any:
+    """The reverse of `emptied`: a copy with the value of its name in each slot."""
+    return mapped(template, lambda name, x: values[name] if isinstance(x, Slot) else x)
 
 
 def to_json(template: Any) -> Any:
-    """As `jaxseg.aten.io_structure` reads it. Only numbers and text stay beside the slots."""
+    """A template as `aten.io_structure` reads it. Only numbers and text stay beside the slots."""
     if isinstance(template, Slot):
         return template.name
     items = _items(template)
@@ -54,6 +56,7 @@ def to_json(template: Any) -> Any:
 
 
 def _items(value: Any) -> list[tuple[Any, Any]] | None:
+    """A container's keys and values. None if it is no container."""
     if isinstance(value, Mapping):
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, Slot | type):

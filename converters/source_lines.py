@@ -29,15 +29,15 @@ def is_models(file: str) -> bool:
 
 
 def named(file: str, line: int | str) -> str:
-    """A line, with no more of its path than its folder."""
+    """A line as messages give it, such as "models/unet.py:42"."""
     return f"{'/'.join(Path(file).parts[-2:])}:{line}"
 
 
 def of_trace(trace: str, only_models: bool = False) -> str:
     """The innermost line of a printed stack that is the model's, or else PyTorch's."""
     frames = [f for f in _FRAME.findall(trace) if Path(__file__).parent not in Path(f[0]).parents]
-    theirs = [frame for frame in frames if is_models(frame[0])]
-    candidates = theirs if theirs or only_models else frames
+    models_frames = [frame for frame in frames if is_models(frame[0])]
+    candidates = models_frames if models_frames or only_models else frames
     return named(*candidates[-1]) if candidates else ""
 
 
@@ -56,8 +56,9 @@ def models_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def of_frame(frame: FrameType | None) -> str:
-    found = models_frame(frame)
-    return named(found.f_code.co_filename, found.f_lineno) if found else ""
+    """The model's innermost line on the stack at `frame`, or "" if it has none there."""
+    innermost = models_frame(frame)
+    return named(innermost.f_code.co_filename, innermost.f_lineno) if innermost else ""
 
 
 def of_function(function: Any) -> str:
@@ -69,7 +70,7 @@ def of_function(function: Any) -> str:
 @contextmanager
 def changing(snapshot: Callable[[], Any]) -> Iterator[list[str]]:
     """Gives a list that fills with the model's lines at which `snapshot()` changes."""
-    found: list[str] = []
+    lines: list[str] = []
     before = snapshot()
     previous_line = ""
 
@@ -78,15 +79,15 @@ def changing(snapshot: Callable[[], Any]) -> Iterator[list[str]]:
         if not is_models(frame.f_code.co_filename):
             return None
         if (now := snapshot()) != before and previous_line:
-            found.append(previous_line)
+            lines.append(previous_line)
         before = now
         # After a return, the rest of the caller's line runs.
         previous_line = of_frame(frame.f_back if event == "return" else frame)
         return trace
 
-    other = sys.gettrace()
+    earlier_trace = sys.gettrace()
     sys.settrace(trace)
     try:
-        yield found
+        yield lines
     finally:
-        sys.settrace(other)
+        sys.settrace(earlier_trace)

@@ -36,12 +36,12 @@ _SAVED_SIZE = re.compile(r"L\[[^\]]*\](?:\[[^\]]*\])*\.size\(\)\[(\d)\]")
 
 
 def sizes_may_be_one() -> AbstractContextManager[Any]:
-    """Without this, export assumes that no open size is 1, and records no guard for it."""
+    """Let a symbolic size be 1. Otherwise export assumes that none is, and records no guard."""
     return symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def without_op_cache() -> AbstractContextManager[Any]:
-    """With open sizes, looking up an op's result costs export more than working it out again."""
+    """Turn off export's cache of ops. With symbolic sizes, a look-up costs more than the op."""
     return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 
 
@@ -59,7 +59,10 @@ def without_solving_for_sizes() -> AbstractContextManager[Any]:
 
 
 def tracing_this_thread_alone() -> AbstractContextManager[Any]:
-    """The tracer replaces `nn.Module.__call__`, and would follow other threads' modules too."""
+    """Keep export's tracer to this thread.
+
+    It replaces `nn.Module.__call__`, and would follow other threads' modules too.
+    """
     patch_method = _Patcher.patch_method
 
     def patch(patcher: Any, owner: type, name: str, method: Any, **options: Any) -> None:
@@ -148,6 +151,7 @@ def saved_guards(program: ExportedProgram, axes: list[str]) -> list[str]:
 
 
 def _bare(text: str) -> str:
+    """A formula without the `math.` or `torch.` before its functions."""
     return re.sub(r"\b(math\.|torch\.(_?sym_)?)", "", text)
 
 
@@ -165,15 +169,18 @@ def call_in_progress(frame: FrameType | None) -> TracedCall | None:
     """The op inside which `frame` runs. None between ops, where the model's own code runs."""
     while frame is not None:
         if frame.f_code.co_name == "proxy_call" and "proxy_out" in frame.f_locals:
-            found = frame.f_locals
+            variables = frame.f_locals
             return TracedCall(
-                found["func"], found["args"], found["kwargs"], found["proxy_out"].node
+                variables["func"],
+                variables["args"],
+                variables["kwargs"],
+                variables["proxy_out"].node,
             )
         frame = frame.f_back
     return None
 
 
-# Is told of an expression, the value that it had, whether that became a new guard, and the frame.
+# A listener is told of an expression, its value, whether that became a new guard, and the frame.
 Listener = Callable[[Any, Any, bool, FrameType], None]
 
 
@@ -183,7 +190,8 @@ def watching_sizes(listener: Listener) -> Iterator[None]:
 
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(node: SymNode, *args: Any) -> Any:
-            asked, guards = node.expr, node.shape_env.guards  # type: ignore[union-attr]
+            asked = node.expr
+            guards = node.shape_env.guards  # type: ignore[union-attr]
             count = len(guards)
             value = method(node, *args)
             if asked.free_symbols:
@@ -201,10 +209,12 @@ def watching_sizes(listener: Listener) -> Iterator[None]:
 
 
 def is_aten(target: Any) -> bool:
+    """Whether an fx node's target is one of PyTorch's built-in ops."""
     return isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
 
 
 def schema(op: Any) -> Any:
+    """An op's signature: its arguments, its results, and which of them share memory."""
     return op._schema
 
 
@@ -222,8 +232,8 @@ def decomposed(node: fx.Node) -> fx.GraphModule | None:
     inputs = node.all_input_nodes
 
     def call(*values: Any) -> Any:
-        given = dict(zip(inputs, values, strict=True))
-        args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        by_node = dict(zip(inputs, values, strict=True))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), by_node.__getitem__)
         # Tracing would take a call of the op's own C++ for a call of the op.
         with torch._C.DisableTorchFunction():
             return rule(*args, **kwargs)

@@ -1,4 +1,8 @@
-"""Giving the weights back to PyTorch, under the names and in the types that they came in."""
+"""Giving the weights back to PyTorch, under the names and in the types that they came in.
+
+Converting stores a `record` of the original state dict in the model, and `state_dict` rebuilds it
+from that. A "member" is the model itself, or one fold of an ensemble.
+"""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,41 +23,54 @@ from jaxseg.store import checksum
 
 
 def record(member: nnx.Module, stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
-    """What `state_dict` needs to know about a checkpoint, as JSON for the model's `source`."""
+    """What `state_dict` needs to know about a checkpoint, as JSON for the model's `source`.
+
+    Args:
+        member: The converted model.
+        stored: The checkpoint's tensors.
+        renamed: The model's name for each of those, where it differs.
+    """
     types = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
-    homes = _homes(member, types, renamed).values()
-    unlisted = {name: _checksum(variable) for name, variable in _unlisted(member, homes).items()}
+    model_names = _model_names(member, types, renamed).values()
+    unlisted = {
+        name: _checksum(variable) for name, variable in _unlisted(member, model_names).items()
+    }
     optional = {"renamed": dict(renamed), "unlisted": unlisted}
     return {"state_dict": types, **{key: value for key, value in optional.items() if value}}
 
 
 def state_dict(model: Any, fold: int | None = None) -> Weights:
-    """The weights of a model, or of one of its folds."""
+    """A model's weights as the original state dict. `fold` picks one member of an ensemble."""
     source = require_model(model, "export").source
     member = _fold(model, fold)
-    held = named_weights(member)
+    variables = named_weights(member)
     if "state_dict" not in source:
-        return {name: _tensor(variable) for name, variable in held.items()}
+        return {name: _tensor(variable) for name, variable in variables.items()}
 
     types = source["state_dict"]
     try:
-        homes = _homes(member, types, source.get("renamed", {}))
-        tensors = {home: _tensor(held[home]) for home in homes.values()}
-        as_stored = {home: tensors[home].to(getattr(torch, types[n])) for n, home in homes.items()}
+        model_names = _model_names(member, types, source.get("renamed", {}))
+        tensors = {
+            model_name: _tensor(variables[model_name]) for model_name in model_names.values()
+        }
+        as_stored = {
+            model_name: tensors[model_name].to(getattr(torch, types[n]))
+            for n, model_name in model_names.items()
+        }
     except (KeyError, AttributeError, TypeError) as error:
         raise JaxsegError(
             f"The model's record of its original weights does not match it ({error}). "
             "Convert it again."
         ) from None
     rounded = [
-        home
-        for home, tensor in tensors.items()
-        if not torch.allclose(as_stored[home].to(tensor.dtype), tensor, 0, 0, equal_nan=True)
+        model_name
+        for model_name, tensor in tensors.items()
+        if not torch.allclose(as_stored[model_name].to(tensor.dtype), tensor, 0, 0, equal_nan=True)
     ]
     if rounded:
         notice("The weights have changed, and half precision would round them: giving float32.")
-        as_stored |= {home: t for home, t in tensors.items() if t.is_floating_point()}
-    weights = {name: as_stored[home] for name, home in homes.items()}
+        as_stored |= {model_name: t for model_name, t in tensors.items() if t.is_floating_point()}
+    weights = {name: as_stored[model_name] for name, model_name in model_names.items()}
     return weights | _changed(_unlisted(member, tensors), source.get("unlisted", {}))
 
 
@@ -67,7 +84,7 @@ def write(weights: Weights, path: Path, *, overwrite: bool = False) -> None:
             torch.save(weights, temporary)
 
 
-def _homes(member: Any, names: Iterable[str], renamed: Mapping[str, str]) -> dict[str, str]:
+def _model_names(member: Any, names: Iterable[str], renamed: Mapping[str, str]) -> dict[str, str]:
     """The name under which the model holds each tensor of the state dict."""
     renamed = {**getattr(member, "aliases", {}), **renamed}
     return {name: renamed.get(name, name) for name in names}
@@ -75,21 +92,22 @@ def _homes(member: Any, names: Iterable[str], renamed: Mapping[str, str]) -> dic
 
 def _unlisted(member: nnx.Module, listed: Iterable[str]) -> dict[str, nnx.Variable]:
     """The trainable tensors that the module held in plain attributes, outside its state dict."""
-    held = named_weights(member)
-    names = sorted(held.keys() - set(listed))
-    return {name: held[name] for name in names if isinstance(held[name], nnx.Param)}
+    variables = named_weights(member)
+    names = sorted(variables.keys() - set(listed))
+    return {name: variables[name] for name in names if isinstance(variables[name], nnx.Param)}
 
 
 def _changed(unlisted: Mapping[str, nnx.Variable], checksums: Mapping[str, int]) -> Weights:
-    """Those that training has changed. Without them, the state dict would be another model's."""
+    """The unlisted tensors that training has changed, without which the weights are incomplete."""
     changed = [
         name
         for name, variable in unlisted.items()
         if name in checksums and _checksum(variable) != checksums[name]
     ]
-    if left := [name for name in unlisted if name not in changed]:
+    if unchanged := [name for name in unlisted if name not in changed]:
         notice(
-            f"Left out, since the module's state dict has no place for them: {abbreviate(left)}."
+            "Left out, since the module's state dict has no place for them: "
+            f"{abbreviate(unchanged)}."
         )
     if changed:
         notice(

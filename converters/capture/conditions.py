@@ -1,10 +1,10 @@
 """What a capture assumed of the input's size, and which of those assumptions matter.
 
 Under export a size is symbolic. Each time that code asks something of one, as in `if height % 2`,
-PyTorch answers from the example's size, and `Recorder` notes the question and its answer as a
-`Condition`. Many conditions come from inside PyTorch's ops and protect nothing. `classify` drops
-those, and says of the rest what lies beyond them: what happens at the sizes where they fail. What
-is left is stored as the code path's guards.
+PyTorch answers from the example's size, and `ConditionRecorder` notes the question and its answer
+as a `Condition`. Many conditions come from inside PyTorch's ops and protect nothing. `classify`
+drops those, and says of the rest what lies beyond them: what happens at the sizes where they fail.
+What is left is stored as the code path's guards.
 """
 
 import ast
@@ -28,7 +28,8 @@ from jaxseg.converters.torch_private import SYMBOLIC, TracedCall, expression, tr
 _CHECKS = ("_verify_batch_size", "_verify_spatial_size", "_unpool_output_size")
 # A number that takes more values than this, as the size varies, is not worth a graph for each.
 _FEW_VALUES = 16
-# This is the most `Recorder.effort` for one capture. A Linknet on densenet121 takes 46,000.
+# This is the most `ConditionRecorder.effort` for one capture. A Linknet on densenet121 takes
+# 46,000.
 MOST_EFFORT = 1_000_000
 
 
@@ -97,7 +98,7 @@ class TooIntricate(BaseException):
     """
 
 
-class Recorder:
+class ConditionRecorder:
     """Collects the conditions of one capture, in order.
 
     Attributes:
@@ -184,7 +185,7 @@ def _is_in_check(frame: FrameType | None) -> bool:
 
 
 def classify(
-    recorder: Recorder, size: Sequence[int], raises: Callable[[Sequence[int]], bool]
+    recorder: ConditionRecorder, size: Sequence[int], raises: Callable[[Sequence[int]], bool]
 ) -> list[Condition]:
     """The conditions of a capture at `size` that matter, each with what lies beyond it.
 
@@ -226,7 +227,7 @@ def _beyond_a_number(
 
 
 def _beyond_an_ops_guard(
-    condition: Condition, beyond: np.ndarray, recorder: Recorder
+    condition: Condition, beyond: np.ndarray, recorder: ConditionRecorder
 ) -> Kind | None:
     """What a guard that was made inside an op protects, or None if nothing.
 
@@ -257,7 +258,7 @@ def _beyond_an_ops_guard(
     return None if all(accepted) and not is_equation else Kind.BRANCH
 
 
-def _at_size(value: Any, size: Sequence[int], recorder: Recorder) -> Any:
+def _at_size(value: Any, size: Sequence[int], recorder: ConditionRecorder) -> Any:
     """An op's symbolic argument as it would be for an input of `size`."""
     if isinstance(value, torch.Tensor):
         shape = [_at_size(extent, size, recorder) for extent in value.shape]

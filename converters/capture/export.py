@@ -17,7 +17,7 @@ from jaxseg.aten.schema import StoredGraph
 from jaxseg.converters import nested, source_lines, torch_private
 from jaxseg.converters.capture import conditions, custom_ops, symbolic_sizes, trial_sizes
 from jaxseg.converters.capture.autograd import AutogradRecorder
-from jaxseg.converters.capture.conditions import Condition, Recorder
+from jaxseg.converters.capture.conditions import Condition, ConditionRecorder
 from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.capture.tensor_table import PREFIX, TensorTable
@@ -110,7 +110,7 @@ class Capture:
 
     size: tuple[int, ...]
     conditions: list[Condition]
-    recorder: Recorder
+    recorder: ConditionRecorder
     translation: Translation | None = None
     error: BaseException | None = None
     is_rejected: bool = False
@@ -130,7 +130,9 @@ class _Call:
         positions: Where each slot of `fields` is among the results.
     """
 
-    def __init__(self, subject: Subject, module: torch.nn.Module, recorder: Recorder) -> None:
+    def __init__(
+        self, subject: Subject, module: torch.nn.Module, recorder: ConditionRecorder
+    ) -> None:
         self.subject = subject
         self.module = module
         self.recorder = recorder
@@ -186,7 +188,9 @@ def capture_at(subject: Subject, size: Sequence[int], any_size: bool = True) -> 
     translation = None
     failure: BaseException | None = None
     with converting(), exportable(subject.module, subject.train, subject.dtype) as copy:
-        recorder = Recorder([copy.copy_of(namespace) for namespace in subject.patched_globals])
+        recorder = ConditionRecorder(
+            [copy.copy_of(namespace) for namespace in subject.patched_globals]
+        )
         call = _Call(subject, copy.module, recorder)
         try:
             with quietly(), torch_private.tracing_this_thread_alone():

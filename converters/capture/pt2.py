@@ -16,7 +16,7 @@ from jaxseg.aten.schema import StoredGraph, TrainingRecord
 from jaxseg.converters import nested, torch_private
 from jaxseg.converters.capture import conditions
 from jaxseg.converters.capture.build_model import build
-from jaxseg.converters.capture.conditions import Condition, Kind, Recorder
+from jaxseg.converters.capture.conditions import Condition, ConditionRecorder, Kind
 from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.capture.tensor_table import TensorTable
 from jaxseg.converters.capture.to_json import Translation, translate
@@ -40,7 +40,7 @@ def import_program(program: ExportedProgram, head: Head) -> Imported:
     positions = {name: order.index(id(y)) for name, y in nested.tensors(fields).items()}
     batch, channels, *spatial = (int(torch_private.example_value(n)) for n in x.shape)
 
-    recorder = Recorder()
+    recorder = ConditionRecorder()
     saved = _saved_guards(program, x, recorder)
     with quietly():
         with recorder.recording():
@@ -63,7 +63,9 @@ def import_program(program: ExportedProgram, head: Head) -> Imported:
     )
 
 
-def _saved_guards(program: ExportedProgram, x: torch.Tensor, recorder: Recorder) -> list[str]:
+def _saved_guards(
+    program: ExportedProgram, x: torch.Tensor, recorder: ConditionRecorder
+) -> list[str]:
     """Every condition on the input's sizes. It also tells the recorder the symbols' names."""
     batch, *spatial = guards.names(x.dim() - 2)
     texts = torch_private.saved_guards(program, [batch, str(x.shape[1]), *spatial])

@@ -1,6 +1,8 @@
 """The kinds of source that convert. Adding one takes a file here and its name in `FAMILIES`.
 
-A family is a module with two functions:
+A "source" is the file or folder that the user gives, and a "family" is one project's way of saving
+a model. A family rebuilds the PyTorch module with its weights, and turns the project's pre- and
+post-processing into a recipe. It is a module with two functions:
 
     def recognises(source: Source) -> bool
     def load(source: Source) -> Rebuilt
@@ -18,7 +20,7 @@ from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.steps import listed
 
-# Each family's name and module. The first to recognise a source takes it.
+# This has each family's name and module. The first to recognise a source takes it.
 FAMILIES = {
     "bundle": "monai_bundle.load",
     "nnunet": "nnunet.load",
@@ -35,7 +37,7 @@ _STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(mean|std)")
 
 
 def load(source: Source) -> tuple[str, Rebuilt]:
-    """Rebuild a source in PyTorch, and name its family."""
+    """Rebuild a source in PyTorch. Returns its family's name too."""
     for name, module in FAMILIES.items():
         family = import_module(f"{__name__}.{module}")
         if family.recognises(source):
@@ -60,7 +62,10 @@ def load(source: Source) -> tuple[str, Rebuilt]:
 
 
 def _check_stored_normalisation(source: Source, recipe: Recipe) -> None:
-    """A training wrapper often keeps a mean and std beside the network, and applies them itself."""
+    """Note a stored mean or std that the recipe does not apply, as an omission.
+
+    A training wrapper often keeps those beside the network, and applies them itself.
+    """
     if source.options.gives_normalisation:
         return
     steps = [step for step in recipe.steps if isinstance(step, Normalize)]
@@ -70,7 +75,10 @@ def _check_stored_normalisation(source: Source, recipe: Recipe) -> None:
             continue
         values = tuple(tensor.flatten().tolist())
         applied = [getattr(step, statistic[1]) or () for step in steps]
-        if not any(len(one) == len(values) and np.allclose(one, values, 1e-3) for one in applied):
+        if not any(
+            len(constants) == len(values) and np.allclose(constants, values, 1e-3)
+            for constants in applied
+        ):
             source.omissions.add(
                 f"What the code around the network does with {name}, which is {listed(values[:8])}."
                 " If it normalises the image, give --mean and --std, in the units of 0..1."

@@ -14,7 +14,7 @@ from jaxseg.errors import JaxsegError
 
 @contextmanager
 def malformed(path: Path, what: str) -> Iterator[None]:
-    """Turn an entry that is missing or of the wrong type into a message."""
+    """Turn the error from a missing or mistyped entry into a message about `what` in `path`."""
     try:
         yield
     except JaxsegError:
@@ -27,7 +27,14 @@ def malformed(path: Path, what: str) -> Iterator[None]:
 
 
 def network_class(name: str, package: str, trust: bool, where: str = "") -> Any:
-    """What a config names. Unless trusted, only a module class that `package` itself defines."""
+    """Import the class that a config names.
+
+    Args:
+        name: Its dotted name.
+        package: Unless the config is trusted, the class must be a module that this package defines.
+        trust: Whether the user passed --trust.
+        where: The config's entry that names it, for messages.
+    """
     asks = f"The config asks for {name!r}" + (f" at {where}" if where else "")
     refusal = JaxsegError(
         f"{asks}, which is not a network class of {package}. Building it "
@@ -37,15 +44,15 @@ def network_class(name: str, package: str, trust: bool, where: str = "") -> Any:
     if not (trust or is_inside):
         raise refusal
     try:
-        found = pydoc.locate(name)
+        target = pydoc.locate(name)
     except pydoc.ErrorDuringImport as error:
         raise JaxsegError(f"Cannot import {name!r}: {error}. Install what it needs.") from error
-    if found is None:
+    if target is None:
         raise JaxsegError(
             f"{asks}, which is not installed. Install the version of its "
             "package that the model was trained with."
         )
-    is_module = isinstance(found, type) and issubclass(found, torch.nn.Module)
-    if not (trust or (is_module and found.__module__.startswith(f"{package}."))):
+    is_module = isinstance(target, type) and issubclass(target, torch.nn.Module)
+    if not (trust or (is_module and target.__module__.startswith(f"{package}."))):
         raise refusal
-    return found
+    return target

@@ -1,9 +1,9 @@
-"""Weights for a class that the user names with `--model`."""
+"""The family of weights for a class that the user names with `--model`."""
 
 from pathlib import Path
 
 from jaxseg.converters.families import milesial, pt2, smp_recipe, torchscript
-from jaxseg.converters.families.huggingface import load as transformers
+from jaxseg.converters.families.huggingface import load as huggingface
 from jaxseg.converters.loading import checkpoint, split_weights, user_code
 from jaxseg.converters.loading.key_matching import uncompiled
 from jaxseg.converters.loading.source import Rebuilt, Source
@@ -37,8 +37,8 @@ def weight_sets(source: Source, file: Path, for_inference: str | None = None) ->
 
 
 def _recipe(source: Source) -> Recipe | None:
-    """The user's class replaces the source's network, and not the steps around it."""
+    """The recipe that the source stores, if any. The user's class replaces only the network."""
     if source.checkpoint and source.checkpoint.entry("mask_values") is not None:
         return milesial.recipe(source)
     folder = split_weights.saved_folder(source.path)
-    return smp_recipe.stored_recipe(folder, source) or transformers.stored_recipe(folder, source)
+    return smp_recipe.stored_recipe(folder, source) or huggingface.stored_recipe(folder, source)

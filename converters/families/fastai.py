@@ -14,8 +14,10 @@ from jaxseg.converters.loading.source import Rebuilt, Source
 from jaxseg.converters.loading.state_dicts import Weights
 from jaxseg.errors import JaxsegError, notice
 
+# Every such U-Net has a tensor of this name. What comes before it in a file is a wrapper's prefix.
 _ANCHOR = "layers.0.0.weight"
 _STAGES = [f"layers.0.{i}" for i in (4, 5, 6, 7)]
+# The weights do not tell these arguments.
 _ASSUMED = {"act_cls": "ReLU", "blur": False, "blur_final": True, "y_range": None}
 _FIX = "Write a function that builds the model, and name it with --model FILE.py:FUNCTION."
 
@@ -42,7 +44,7 @@ def load(source: Source) -> Rebuilt:
     return Rebuilt((module,), (stored,), recipe)
 
 
-def is_learner(value: Any) -> bool:
+def is_learner(value: object) -> bool:
     """Whether this is a fastai `Learner`, without importing fastai."""
     kinds = {(kind.__module__, kind.__name__) for kind in type(value).__mro__}
     return ("fastai.learner", "Learner") in kinds
@@ -54,6 +56,7 @@ def from_learner(learner: Any, source: Source) -> Rebuilt:
 
 
 def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> torch.nn.Module:
+    """Build the `DynamicUnet` whose arguments the weights imply. The user's `arguments` win."""
     from fastai.layers import NormType
     from fastai.vision.models.unet import DynamicUnet
     from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
@@ -61,13 +64,13 @@ def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> 
     activations = {name.lower(): name for name in torch.nn.modules.activation.__all__}
     if (activation := {**activations, "swish": "SiLU"}.get(str(act_cls).lower())) is None:
         raise JaxsegError(f"act_cls {act_cls!r} is not in torch.nn, as ReLU and Mish are")
-    found = resnet.identify(weights, _STAGES)
-    assert found is not None
+    encoder = resnet.identify(weights, _STAGES)
+    assert encoder is not None
     body = ResNet(
-        Bottleneck if found.bottleneck else BasicBlock,
-        list(found.layers),
-        groups=found.groups,
-        width_per_group=found.width_per_group,
+        Bottleneck if encoder.bottleneck else BasicBlock,
+        list(encoder.layers),
+        groups=encoder.groups,
+        width_per_group=encoder.width_per_group,
     )
     body.conv1 = torch.nn.Conv2d(weights[_ANCHOR].shape[1], 64, 7, 2, 3, bias=False)
 

@@ -10,7 +10,7 @@ from jaxseg.recipe import Centre, Normalize, Recipe, Rescale, Resize, Step, Unit
 from jaxseg.recipe.steps import Border, Filter
 
 _BORDERS: dict[str, Border] = {"zeros": "constant", "border": "edge", "reflection": "reflect"}
-# By Pillow's number for each.
+# The keys are Pillow's numbers for its filters.
 _FILTERS: dict[int, Filter] = {0: "pillow-nearest", 2: "pillow-bilinear", 3: "pillow-bicubic"}
 # These act on Pillow's pictures only, and let a batch of tensors pass.
 _ON_PICTURES = ("Resize", "RatioResize", "RandomResizedCrop", "CropPad", "RandomCrop")
@@ -18,55 +18,61 @@ _ON_MASKS_OR_TYPES = ("ToTensor", "AddMaskCodes")
 
 
 def recipe_of(learner: Any, source: Source) -> Recipe:
+    """Follow the transforms of the learner's validation loader, in the order that they run."""
     loader = learner.dls.valid
     _check_loading(loader, source)
     picture = PictureSteps(source)
     is_tensor = False
     for transform in (*loader.after_item.fs, *loader.before_batch.fs, *loader.after_batch.fs):
-        name = _own_name(transform)
+        name = _fastai_name(transform)
         is_tensor |= name == "ToTensor"
         steps: list[Step] | None
         if name in _ON_PICTURES:
             steps = [] if is_tensor else _on_picture(transform, name, source)
         else:
             steps = _on_tensor(transform, name, picture.size)
-        title = f"fastai's {name}" if name else f"The learner's own {_title(transform)}"
+        title = f"fastai's {name}" if name else f"The learner's own {_transform_title(transform)}"
         if steps is None:
             source.omissions.add(f"{title}, as it is set up here." if name else f"{title}.")
         else:
             picture.add(title, *steps)
     recipe = picture.recipe()
-    if _own_name(learner.loss_func) == "BCEWithLogitsLossFlat":
+    if _fastai_name(learner.loss_func) == "BCEWithLogitsLossFlat":
         # This loss decodes each output on its own.
         return replace(recipe, decision="multilabel", threshold=learner.loss_func.thresh)
     return recipe
 
 
-def _own_name(value: Any) -> str | None:
-    """The name of a class of fastai's own. A subclass or a function may do anything."""
+def _fastai_name(value: Any) -> str | None:
+    """The name of an object's class, if it is fastai's. Anyone else's may do anything."""
     kind = type(value)
     return kind.__name__ if kind.__module__.startswith("fastai.") else None
 
 
-def _title(transform: Any) -> str:
-    """A function becomes a plain `Transform`, which keeps the function's name."""
+def _transform_title(transform: Any) -> str:
+    """What messages call a transform. One that was made from a function has the function's name."""
     name = type(transform).__name__
     return str(transform.name) if name == "Transform" else name
 
 
 def _check_loading(loader: Any, source: Source) -> None:
-    """What comes before a picture is opened only finds its file."""
+    """Note any transform that runs as a picture is loaded, which a recipe cannot follow.
+
+    Those before the picture is opened only find its file, and do not matter.
+    """
     inputs = getattr(loader.dataset, "tls", None)
     if inputs is None:
         source.omissions.add("How the learner's own dataset reads and prepares a picture.")
         return
-    titles = [_title(transform) for transform in inputs[0].tfms.fs]
+    titles = [_transform_title(transform) for transform in inputs[0].tfms.fs]
     first = titles.index("PILBase.create") + 1 if "PILBase.create" in titles else 0
     for title in titles[first:]:
         source.omissions.add(f"The learner's own {title}, with which it loads a picture.")
 
 
 def _on_picture(transform: Any, name: str, source: Source) -> list[Step]:
+    """The steps for one of the transforms in `_ON_PICTURES`, as it acts in validation."""
+
     def resize(**target: Any) -> Resize:
         number = int(transform.resamples[0])
         title = f"fastai's {name} with Pillow's filter {number}"
@@ -110,7 +116,7 @@ def _on_tensor(transform: Any, name: str | None, size: tuple[int, ...] | None) -
 
 
 def _affine(transform: Any, size: tuple[int, ...] | None) -> list[Step] | None:
-    """In validation, a flip, a rotation, a zoom or a warp only resamples."""
+    """The steps for a flip, a rotation, a zoom or a warp, which in validation only resamples."""
     # With no size to reach, it changes only a picture that is over twice as tall as it is wide.
     if transform.size is None and size is not None and size[0] <= 2 * size[1]:
         return []
@@ -122,7 +128,10 @@ def _affine(transform: Any, size: tuple[int, ...] | None) -> list[Step] | None:
 
 
 def _crop_and_resize(transform: Any, size: tuple[int, ...] | None) -> list[Step] | None:
-    """In validation, it crops only what has an aspect outside its range."""
+    """The steps for `RandomResizedCropGPU`.
+
+    In validation, it crops only a picture whose aspect ratio is outside its range.
+    """
     if transform.mode != "bilinear" or transform.valid_scale != 1:
         return None
     resize = Resize(size=tuple(transform.size), filter="fastai-bilinear", align_corners=True)

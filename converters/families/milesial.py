@@ -1,4 +1,9 @@
-"""Checkpoints of milesial/Pytorch-UNet, which become the hand-written `UNet`."""
+"""Checkpoints of milesial/Pytorch-UNet, which become the hand-written `UNet`.
+
+Nothing is captured. The widths are read from the weights, and the weights are loaded into
+`MilesialUNet`, a PyTorch module with that project's names. They are then copied to a `UNet`, which
+is checked against that module.
+"""
 
 import re
 from collections import OrderedDict
@@ -21,12 +26,13 @@ from jaxseg.models.unet import UNet
 from jaxseg.recipe import Recipe, Resize, UnitRange
 
 _FIRST = "inc.double_conv.0.weight"
+# This is `UNet`'s name for each position in a block's `nn.Sequential`.
 _LAYERS = {"0": "conv1", "1": "norm1", "3": "conv2", "4": "norm2"}
 _FIX = "If you changed the network, name your class with --model FILE.py:CLASS."
 
 
 class MilesialUNet(nn.Module):
-    """The network.
+    """Pytorch-UNet's network, at any depth and widths, with that project's names for its tensors.
 
     Args:
         in_channels: Channels of the input.
@@ -72,13 +78,13 @@ class MilesialUNet(nn.Module):
         self.outc = _chain(conv=nn.Conv2d(outs[-1], classes, 1))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        maps = [self.inc(x)]
+        skips = [self.inc(x)]
         for i in range(1, self.depth + 1):
-            maps.append(self.get_submodule(f"down{i}")(maps[-1]))
-        x = maps.pop()
+            skips.append(self.get_submodule(f"down{i}")(skips[-1]))
+        x = skips.pop()
         for i in range(1, self.depth + 1):
             x = self.get_submodule(f"up{i}.up")(x)
-            skip = maps.pop()
+            skip = skips.pop()
             # Pooling dropped at most one row and one column, which come back as zeros at the end.
             x = F.pad(x, (0, skip.shape[3] - x.shape[3], 0, skip.shape[2] - x.shape[2]))
             x = self.get_submodule(f"up{i}.conv")(torch.cat([skip, x], dim=1))
@@ -95,24 +101,24 @@ def load(source: Source) -> Rebuilt:
     weights = _modern(source.weights)
     try:
         sizes = _sizes(under(weights, _FIRST))
-        twin = MilesialUNet(**sizes)
+        module = MilesialUNet(**sizes)
     except (KeyError, IndexError) as error:
         raise JaxsegError(
             f"The weights do not fit Pytorch-UNet. Missing: {error}. {_FIX}"
         ) from None
     sets = source.weight_sets().renamed(_modern_name)
-    stored = source.load_into(twin, sets, _FIX, title="Pytorch-UNet", is_inferred=True)
+    stored = source.load_into(module, sets, _FIX, title="Pytorch-UNet", is_inferred=True)
     was_old = not under(source.weights, _FIRST)
     original = {name: _old(name) if was_old else name for name in stored}
     values = _mask_values(source)
     return Rebuilt(
-        (twin,),
+        (module,),
         stored=({original[name]: tensor for name, tensor in stored.items()},),
         recipe=recipe(source, sizes["classes"]),
-        input_shape=(sizes["in_channels"], 7 << twin.depth, 11 << twin.depth),
+        input_shape=(sizes["in_channels"], 7 << module.depth, 11 << module.depth),
         details={"class": "UNet", **({"mask_values": values} if values else {})},
         renamed={original[name]: _flax_name(name) for name in stored},
-        build=lambda twin, *_: _unet(twin, sizes),
+        build=lambda module, *_: _unet(module, sizes),
     )
 
 
@@ -128,13 +134,16 @@ def recipe(source: Source, classes: int | None = None) -> Recipe:
         # The values are those seen in the training masks, whatever the number of classes.
         # Upstream leaves a class with no value at zero.
         zero = [0] * len(labels[0]) if isinstance(labels[0], list) else 0
-        given = len(labels)
+        stored_count = len(labels)
         labels = (labels + [zero] * needed)[:needed]
-        notice(f"The checkpoint has {given} mask values for {needed} classes. Using {labels}.")
+        notice(
+            f"The checkpoint has {stored_count} mask values for {needed} classes. Using {labels}."
+        )
     return Recipe(steps=(Resize(), UnitRange("bytes")), labels=labels)
 
 
 def _mask_values(source: Source) -> Any:
+    """The pixel value or colour of each class in the training masks, if the checkpoint has them."""
     assert source.checkpoint is not None
     value = source.checkpoint.entry("mask_values")
     if value is None:
@@ -156,13 +165,14 @@ def _modern(weights: Weights) -> Weights:
 
 
 def _modern_name(name: str) -> str:
-    """The project's first releases had the same layers under other names."""
+    """A tensor's name in today's releases. The first ones had the same layers under other names."""
     name = re.sub(r"\b(down\d+)\.mpconv\.1\.conv\.", r"\1.maxpool_conv.1.double_conv.", name)
     name = re.sub(r"\b(up\d+\.conv)\.conv\.", r"\1.double_conv.", name)
     return re.sub(r"\binc\.conv\.conv\.", "inc.double_conv.", name)
 
 
 def _old(name: str) -> str:
+    """The reverse of `_modern_name`."""
     name = name.replace("inc.", "inc.conv.").replace("maxpool_conv", "mpconv")
     return name.replace("double_conv", "conv")
 
@@ -188,6 +198,7 @@ def _sizes(weights: Weights) -> dict[str, Any]:
 
 
 def _flax_name(name: str) -> str:
+    """`UNet`'s name for a tensor: "up1.up.weight" is "ups.0.weight"."""
     part, *path, tensor = name.split(".")
     if part == "outc":
         return f"head.{tensor}"
@@ -199,9 +210,10 @@ def _flax_name(name: str) -> str:
     return f"encoder.{level}.{_LAYERS[path[-1]]}.{tensor}"
 
 
-def _unet(twin: MilesialUNet, sizes: dict[str, Any]) -> UNet:
+def _unet(module: MilesialUNet, sizes: dict[str, Any]) -> UNet:
+    """A `UNet` with the module's weights."""
     model = UNet(**sizes, up="transposed" if sizes["up_widths"] else "linear", rngs=None)
-    tensors = {_flax_name(name): tensor for name, tensor in twin.state_dict().items()}
+    tensors = {_flax_name(name): tensor for name, tensor in module.state_dict().items()}
     for name, variable in named_weights(model).items():
         variable.set_value(jax.device_put(tensors[name].numpy().astype(variable.get_value().dtype)))
     return model

@@ -1,4 +1,8 @@
-"""A whole model from `torch.save(model)`, or a fastai `export.pkl`. Only if trusted."""
+"""A whole model from `torch.save(model)`, or a fastai `export.pkl`.
+
+Unpickling runs code, so these load only with --trust. A checkpoint may hold several pickled models,
+or a model beside plain weights, and `--weights` chooses among them.
+"""
 
 from dataclasses import replace
 
@@ -19,7 +23,7 @@ def recognises(source: Source) -> bool:
     options = source.options
     if stored is None or not (stored.skipped or stored.unpickled):
         return False
-    if all(one.is_pickled for one in stored.state_dicts):
+    if all(state.is_pickled for state in stored.state_dicts):
         return True
     # The file has plain weights too, which need a class. Its pickled model can be that.
     return options.model is None and stored.state_dicts[0].module is not None
@@ -44,12 +48,12 @@ def load(source: Source) -> Rebuilt:
     models = _models(stored)
     if key is not None and (chosen := _named(models, key)):
         return Rebuilt((_only(chosen, source).module,))
-    networks = [one for one in models if not names_training_aid(one.key)] or models
-    if all(one.module is not None for one in stored.state_dicts):
+    networks = [state for state in models if not names_training_aid(state.key)] or models
+    if all(state.module is not None for state in stored.state_dicts):
         if key is not None:
             raise weight_sets.no_such_set(source.path, key, models)
         model = _only(networks, source)
-        if others := [repr(one.key) for one in models if one is not model]:
+        if others := [repr(state.key) for state in models if state is not model]:
             notice(
                 f"Using the model under {model.key!r}, not {abbreviate(others)}. --weights chooses."
             )
@@ -61,9 +65,10 @@ def load(source: Source) -> Rebuilt:
 
 
 def _models(stored: Checkpoint) -> list[StateDict]:
-    modules = [one for one in stored.state_dicts if isinstance(one.module, torch.nn.Module)]
+    """The pickled modules that could be the model."""
+    modules = [state for state in stored.state_dicts if isinstance(state.module, torch.nn.Module)]
     # A loss is a module too, but has nothing to learn.
-    if models := [one for one in modules if list(one.module.parameters())]:
+    if models := [state for state in modules if list(state.module.parameters())]:
         return models
     raise JaxsegError(
         f"{stored.path} holds a {type(stored.contents).__name__}, with no model or weights in it. "
@@ -72,18 +77,21 @@ def _models(stored: Checkpoint) -> list[StateDict]:
 
 
 def _named(models: list[StateDict], key: str) -> list[StateDict]:
-    """The models that a key names, or else the parts of them."""
-    parts = [
-        replace(model, key=joined(model.key, name), module=part)
+    """The models that `--weights` names, or else their submodules that it names."""
+    submodules = [
+        replace(model, key=joined(model.key, name), module=submodule)
         for model in models
-        for name, part in model.module.named_modules()
+        for name, submodule in model.module.named_modules()
         if f".{joined(model.key, name)}".endswith(f".{key}")
     ]
-    parts = [replace(part, entries=part.module.state_dict()) for part in parts]
-    return weight_sets.named(models, key) or weight_sets.named(parts, key)
+    submodules = [
+        replace(submodule, entries=submodule.module.state_dict()) for submodule in submodules
+    ]
+    return weight_sets.named(models, key) or weight_sets.named(submodules, key)
 
 
 def _only(models: list[StateDict], source: Source) -> StateDict:
+    """The one model among these. Several are refused, unless their weights are equal."""
     first, *others = models
     if not all(weight_sets.are_equal(first.tensors, other.tensors) for other in others):
         raise weight_sets.several_sets(source.path, models)

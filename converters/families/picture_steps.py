@@ -1,4 +1,8 @@
-"""A chain of transforms for pictures, as a recipe whose mask covers the whole picture."""
+"""Collecting a chain of transforms for pictures into a recipe whose mask covers the whole picture.
+
+fastai and Albumentations often end with a centre crop, and so segment only the middle. In a recipe,
+that becomes a grid of crops side by side. The middle one is the source's own.
+"""
 
 from dataclasses import dataclass, field
 
@@ -12,11 +16,11 @@ from jaxseg.recipe.steps import Filter
 
 @dataclass
 class PictureSteps:
-    """Collects the steps. After a centre crop, each must treat every crop as the middle one.
+    """Collects a recipe's steps. After a centre crop, each must treat all crops alike.
 
     Attributes:
-        size: What the source has made of any picture so far, if that is one size.
-        is_cropped: The picture has become a grid of crops.
+        size: The size that every picture has after the steps so far, if they fix one.
+        is_cropped: Whether the picture has become a grid of crops.
     """
 
     source: Source
@@ -29,7 +33,7 @@ class PictureSteps:
         for step in steps:
             if self._changes_nothing(step):
                 continue
-            if self.is_cropped and (isinstance(step, Centre | Pad) or _measures(step)):
+            if self.is_cropped and (isinstance(step, Centre | Pad) or _takes_statistics(step)):
                 self.source.omissions.add(f"{title}, after a crop.")
                 return
             self.steps.append(step)
@@ -51,12 +55,14 @@ class PictureSteps:
         return Recipe(recipe.steps, window=Window.side_by_side(self.size))
 
     def _changes_nothing(self, step: Step) -> bool:
+        """Whether a step is a crop or a padding to the size that the picture has already."""
         if self.size is None:
             return False
         is_framing = isinstance(step, Centre) or (self.is_cropped and isinstance(step, Pad))
         return is_framing and self._size_after(step) == self.size
 
     def _size_after(self, step: Step) -> tuple[int, ...] | None:
+        """The size that every picture has after this step too, if there is one."""
         if self.size is None:
             is_fixed = (isinstance(step, Centre) and step.fit == "exact") or (
                 isinstance(step, Resize) and step.fit is None and all(step.size or ())
@@ -82,7 +88,7 @@ def resize_filter(source: Source, known: Filter | None, title: str) -> Filter:
     return "pillow-bicubic"
 
 
-def _measures(step: Step) -> bool:
+def _takes_statistics(step: Step) -> bool:
     """Whether a step takes statistics of the picture, which would differ from a crop's."""
     if isinstance(step, Normalize):
         return None in (step.mean, step.std)

@@ -22,6 +22,7 @@ from jaxseg.converters.loading.checkpoint import damaged, needs_trust
 from jaxseg.converters.loading.source import Rebuilt, Source
 from jaxseg.errors import JaxsegError, notice
 
+# These patterns list what an untrusted archive may hold: entries, ops, containers and syntax.
 _RAW = re.compile(
     r"archive_format|archive_version|byteorder|\.data/\w+|data/(weights/weight|constants/tensor)_\d+"
 )
@@ -33,7 +34,7 @@ _TARGET = re.compile(
     r"|_operator\.(getitem|add|sub|mul|floordiv|truediv|mod|pow|neg|pos|eq|ne|lt|le|gt|ge|and_|or_)"
 )
 _CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
-# What expressions of sizes are made of, in SymPy's spelling and in Python's.
+# Expressions of sizes are made of these names, in SymPy's spelling and in Python's.
 _FUNCTIONS = re.compile(
     r"Symbol|Integer|Float|Rational|Add|Mul|Pow|Max|Min|Abs|And|Or|Not|(Une|E)quality|Eq|Ne"
     r"|(Strict)?(Less|Greater)Than|(Python)?Mod|(Floor|Ceil|Clean|IntTrue|FloatTrue)Div|ToFloat"
@@ -71,7 +72,7 @@ def load(source: Source) -> Rebuilt:
     )
 
 
-def read(path: Path, *, trust: bool) -> Any:
+def read(path: Path, *, trust: bool) -> torch.export.ExportedProgram:
     """Load the program. Unless trusted, it may do nothing but compute."""
     data = io.BytesIO(path.read_bytes()) if trust else _screened(path)
     try:
@@ -99,6 +100,7 @@ class _Batched(torch.nn.Module):
 
 
 def _screened(path: Path) -> io.BytesIO:
+    """A copy of the archive that is safe to load. Raises if it holds anything that might run."""
     copy = io.BytesIO()
     try:
         with zipfile.ZipFile(path) as archive, zipfile.ZipFile(copy, "w") as screened:
@@ -127,6 +129,7 @@ class _Unsafe(Exception):
 
 
 def _check_sample(data: bytes) -> None:
+    """Refuse example inputs that are more than tensors."""
     try:
         if data:
             torch.load(io.BytesIO(data), weights_only=True)
@@ -135,7 +138,7 @@ def _check_sample(data: bytes) -> None:
 
 
 def _screen(value: Any, key: str = "") -> Any:
-    """The same JSON, if all its text is plain names and arithmetic."""
+    """The same JSON without its metadata. Raises unless all text is plain names and arithmetic."""
     if isinstance(value, list):
         return [_screen(item, key) for item in value]
     if isinstance(value, dict):
@@ -150,6 +153,7 @@ def _screen(value: Any, key: str = "") -> Any:
 
 
 def _is_plain(text: str, key: str) -> bool:
+    """Whether a string is harmless, given the JSON key that it is under."""
     try:
         match key:
             case "target" | "as_operator":
@@ -176,6 +180,7 @@ def _is_arithmetic(node: ast.AST) -> bool:
 
 
 def _is_container(spec: dict[str, Any]) -> bool:
+    """Whether a pytree's description has only the built-in containers, with plain keys."""
     keys = json.loads(spec["context"] or "null") or []
     return (
         spec["type"] in _CONTAINERS

@@ -39,10 +39,10 @@ def assumed_recipe(source: Source, normalize: Normalize | None = IMAGENET) -> Re
     if normalize is None:
         source.assume_unit_range()
         return Recipe()
-    whose = "ImageNet's" if normalize == IMAGENET else "the encoder's own"
+    owner = "ImageNet's" if normalize == IMAGENET else "the encoder's own"
     if not source.options.recipe_fields & {"mean", "std"}:
         notice(
-            f"The weights do not store their normalisation. Assuming RGB in 0..1, then {whose} "
+            f"The weights do not store their normalisation. Assuming RGB in 0..1, then {owner} "
             "mean and std. Set others with --mean and --std; for none, pass --mean 0 --std 1."
         )
     return Recipe(steps=(UnitRange(), normalize))

@@ -18,9 +18,10 @@ from jaxseg.converters.loading.state_dicts import Weights
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Normalize
 
+# Every smp `Unet` has a tensor of this name. What comes before it in a file is a wrapper's prefix.
 _ANCHOR = "decoder.blocks.0.conv1.0.weight"
 _STAGES = [f"encoder.layer{i}" for i in (1, 2, 3, 4)]
-# What to fetch from the Hugging Face Hub.
+# These are the files to fetch from the Hugging Face Hub.
 FILES = ("config.json", smp_recipe.PIPELINE, *split_weights.SAVED_NAMES)
 
 
@@ -67,11 +68,14 @@ def load(source: Source) -> Rebuilt:
 
 
 def _normalisation(encoder: str, weights: Any) -> Normalize:
-    """What an encoder was pretrained with. smp keeps this for its own on the Hub, not on disk."""
+    """The normalisation that an encoder was pretrained with.
+
+    smp keeps that on the Hub for its own encoders, and not on disk, so the rules are repeated here.
+    """
     import timm
 
-    if encoder.startswith("tu-") and (own := timm.models.get_pretrained_cfg(encoder[3:])):
-        return Normalize(own.mean, own.std)
+    if encoder.startswith("tu-") and (timm_config := timm.models.get_pretrained_cfg(encoder[3:])):
+        return Normalize(timm_config.mean, timm_config.std)
     if encoder.startswith("dpn"):
         return Normalize(timm.data.IMAGENET_DPN_MEAN, timm.data.IMAGENET_DPN_STD)
     if encoder.startswith(("inception", "xception", "timm-tf_")) or weights == "advprop":
@@ -94,15 +98,18 @@ def _weights_file(path: Path) -> Path:
 
 
 def _check(config: dict[str, Any], factory: type, path: Path) -> None:
-    """Other arguments go on to timm, where text can name files to load and places to fetch."""
+    """Refuse an untrusted config that could load files.
+
+    Arguments that smp does not take go on to timm, where text can name files and places to fetch.
+    """
 
     def has_text(value: Any) -> bool:
         return (
             any(map(has_text, value)) if isinstance(value, list) else isinstance(value, str | dict)
         )
 
-    own = inspect.signature(factory.__init__).parameters  # type: ignore[misc]
-    risky = [key for key, value in config.items() if key not in own and has_text(value)]
+    parameters = inspect.signature(factory.__init__).parameters  # type: ignore[misc]
+    risky = [key for key, value in config.items() if key not in parameters and has_text(value)]
     if any(mark in str(config.get("encoder_name")) for mark in ":/\\"):
         risky.append("encoder_name")
     if risky:
@@ -113,10 +120,10 @@ def _infer(weights: Weights, source: Source) -> dict[str, Any]:
     """The config of a `Unet`, from its weights."""
     from segmentation_models_pytorch.encoders.resnet import resnet_encoders
 
-    found = resnet.identify(weights, _STAGES)
-    names = [name for name, entry in resnet_encoders.items() if _resnet(entry["params"]) == found]
+    encoder = resnet.identify(weights, _STAGES)
+    names = [name for name, entry in resnet_encoders.items() if _resnet(entry["params"]) == encoder]
     if not names:
-        raise JaxsegError(f"smp has no encoder like this {found}. Name your class with --model.")
+        raise JaxsegError(f"smp has no encoder like this {encoder}. Name your class with --model.")
     depth = next(i for i in count() if f"decoder.blocks.{i}.conv1.0.weight" not in weights)
     blocks = [f"decoder.blocks.{i}" for i in range(depth)]
     has_attention = any(name.startswith(f"{blocks[0]}.attention1.") for name in weights)
@@ -136,5 +143,6 @@ def _infer(weights: Weights, source: Source) -> dict[str, Any]:
 
 
 def _resnet(params: dict[str, Any]) -> resnet.ResNet:
+    """The ResNet that an entry of smp's table of encoders describes."""
     widths = {key: params[key] for key in ("groups", "width_per_group") if key in params}
     return resnet.ResNet(params["block"].expansion > 1, tuple(params["layers"]), **widths)

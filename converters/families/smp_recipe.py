@@ -17,7 +17,7 @@ from jaxseg.recipe import Centre, Clip, Normalize, Pad, Recipe, Rescale, Resize,
 from jaxseg.recipe.steps import Border, Filter, Intensity
 
 PIPELINE = "albumentations_config_eval.json"
-# By OpenCV's number for each.
+# These numbers, and those of the borders below, are OpenCV's.
 _AREA = 3
 _FILTERS: dict[int, Filter] = {
     0: "opencv-nearest",
@@ -60,26 +60,28 @@ def stored_recipe(folder: Path, source: Source, usual: Normalize | None = None) 
 
 
 def _name(transform: Transform) -> str:
-    """Older files give Albumentations' own classes with their modules."""
+    """A transform's name. Older files give Albumentations' own classes with their modules."""
     name = transform["__class_fullname__"]
     return name.rpartition(".")[2] if name.startswith("albumentations.") else name
 
 
-def _chance(transform: Transform) -> float:
+def _probability(transform: Transform) -> float:
     return 1 if transform.get("always_apply") else transform.get("p", 1)
 
 
 def _flatten(transform: Transform) -> Iterator[Transform]:
-    if _name(transform) in ("Compose", "Sequential") and _chance(transform) == 1:
+    """The transforms inside any `Compose`, in order, without those that change nothing."""
+    if _name(transform) in ("Compose", "Sequential") and _probability(transform) == 1:
         for inner in transform["transforms"]:
             yield from _flatten(inner)
-    elif _chance(transform) > 0 and _name(transform) not in _NO_CHANGE:
+    elif _probability(transform) > 0 and _name(transform) not in _NO_CHANGE:
         yield transform
 
 
 def _steps(transform: Transform, source: Source) -> list[Step]:
+    """The recipe steps for one transform. Raises `_Unsupported` if there are none."""
     name = _name(transform)
-    if _chance(transform) < 1:
+    if _probability(transform) < 1:
         raise _Unsupported(f"p={transform['p']}")
     if name in ("Resize", "LongestMaxSize", "SmallestMaxSize"):
         return [replace(_resize(transform), filter=_filter(transform, source))]
@@ -106,7 +108,7 @@ def _resize(transform: Transform) -> Resize:
     fit: Any = "inside" if _name(transform) == "LongestMaxSize" else "around"
     if transform.get("max_size") is None:
         return Resize(size=tuple(side or 0 for side in transform["max_size_hw"]), fit=fit)
-    side, *others = set(_each(transform["max_size"]))
+    side, *others = set(_as_tuple(transform["max_size"]))
     if others:
         raise _Unsupported(f"a random max_size among {transform['max_size']}")
     return Resize(size=(side, side), fit=fit)
@@ -129,7 +131,7 @@ def _pad(transform: Transform, position_key: str) -> Pad:
     if mode not in _BORDERS:
         raise _Unsupported(f"border_mode={mode}")
     fill = transform.get("fill", transform.get("value")) or 0
-    value, *others = set(_each(fill))
+    value, *others = set(_as_tuple(fill))
     if others and _BORDERS[mode] == "constant":
         raise _Unsupported(f"a fill of {fill}")
     return Pad(centred=position == "center", border=_BORDERS[mode], value=value)
@@ -139,8 +141,8 @@ def _normalize(transform: Transform) -> list[Step]:
     kind = transform.get("normalization", "standard")
     per_channel = kind.endswith("_per_channel")
     if kind == "standard":
-        mean = _each(transform["mean"])
-        std = _each(transform["std"])
+        mean = _as_tuple(transform["mean"])
+        std = _as_tuple(transform["std"])
         return [Rescale(0, transform["max_pixel_value"]), Normalize(mean, std)]
     if kind in ("image", "image_per_channel"):
         return [Normalize(per_channel=per_channel), Clip(-20, 20)]
@@ -149,5 +151,5 @@ def _normalize(transform: Transform) -> list[Step]:
     raise _Unsupported(f"normalization={kind!r}")
 
 
-def _each(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list) else (value,)

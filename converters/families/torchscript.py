@@ -1,4 +1,8 @@
-"""Files from `torch.jit.save`, scripted or traced."""
+"""Files from `torch.jit.save`, scripted or traced.
+
+`capture.torchscript` makes such a module capturable. This file loads it, and unless the file is
+trusted, refuses any code that could do more than compute.
+"""
 
 import re
 import warnings
@@ -57,18 +61,20 @@ def read(path: Path, *, trust: bool) -> Any:
 
 
 def _check_text(path: Path) -> None:
+    """Refuse unsafe code by its text. This comes before loading, which would run some of it."""
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
             is_code = entry.filename.lower().endswith(".py")
-            if is_code and (found := _UNSAFE_TEXT.search(archive.read(entry).decode("latin-1"))):
-                raise needs_trust(path, f"TorchScript code that uses {found[0]}")
+            if is_code and (match := _UNSAFE_TEXT.search(archive.read(entry).decode("latin-1"))):
+                raise needs_trust(path, f"TorchScript code that uses {match[0]}")
 
 
 def _check_ops(path: Path, module: Any) -> None:
+    """Refuse a loaded module that has ops from outside PyTorch, or ops that touch files."""
     kinds = {
         node.kind()
-        for part in module.modules()
-        for method in torch_private.script_methods(part).values()
+        for submodule in module.modules()
+        for method in torch_private.script_methods(submodule).values()
         for node in torchscript.nodes(method.inlined_graph)
     }
     unsafe = [

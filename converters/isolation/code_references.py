@@ -1,4 +1,9 @@
-"""What a model's code reaches without holding it: global names and class attributes."""
+"""What a model's code reaches without holding it: global names and class attributes.
+
+Copying a module copies what its attributes lead to. But `forward` or a hook may also name a global
+list, or the module itself as a global. This file finds those objects, by reading the bytecode, so
+that `module_copy` can decide what to do with them.
+"""
 
 import dis
 import site
@@ -27,15 +32,16 @@ class References:
         direct: What the user's own code reads through a global name, which a copy can redirect.
         indirect: What is read in a way that cannot be redirected: by a library, as an attribute
             of a module or a class, or from a global container.
-        homes: The user's own classes, and the globals of the user's own functions.
+        namespaces: The user's own classes, and the globals of the user's own functions.
     """
 
     direct: list[Any] = field(default_factory=list)
     indirect: list[Any] = field(default_factory=list)
-    homes: list[Any] = field(default_factory=list)
+    namespaces: list[Any] = field(default_factory=list)
 
     @staticmethod
     def of(code: Iterable[Any]) -> "References":
+        """The references of these functions and classes, and of the user's code they call."""
         references = References()
         pending = list(dict.fromkeys(code))
         seen = set(pending)
@@ -48,37 +54,39 @@ class References:
 
     def _add(self, code: Any) -> list[FunctionType]:
         """Note what one function or class refers to, and give the functions to follow from it."""
-        is_own = not is_installed(code)
+        is_users_code = not is_installed(code)
         if isinstance(code, type):
             values = _attributes(code)
             self.indirect += values
-            self.homes += [code] if is_own else []
+            self.namespaces += [code] if is_users_code else []
             return [value for value in values if type(value) is FunctionType]
         global_names, all_names = _names(code.__code__)
         values = [code.__globals__.get(name) for name in global_names]
-        (self.direct if is_own else self.indirect).extend(values)
-        if not is_own:
+        (self.direct if is_users_code else self.indirect).extend(values)
+        if not is_users_code:
             return []
-        self.homes.append(code.__globals__)
-        parts = [part for value in values for part in _parts(value, all_names)]
-        self.indirect += parts
-        return [v for v in (*values, *parts) if type(v) is FunctionType and not is_installed(v)]
+        self.namespaces.append(code.__globals__)
+        members = [member for value in values for member in _members_used(value, all_names)]
+        self.indirect += members
+        return [v for v in (*values, *members) if type(v) is FunctionType and not is_installed(v)]
 
     @contextmanager
     def without_fake_tensors(self) -> Iterator[None]:
         """Undo what a model caches outside itself under export, which its next call would read."""
-        places = {id(value): value for value in (*self.direct, *self.indirect, *self.homes)}
+        containers = {
+            id(value): value for value in (*self.direct, *self.indirect, *self.namespaces)
+        }
         with ExitStack() as undo:
-            for place in places.values():
-                kind = type(place)
+            for container in containers.values():
+                kind = type(container)
                 if issubclass(kind, dict):
-                    undo.callback(_restore_table, place, dict(dict.items(place)))
+                    undo.callback(_restore_dict, container, dict(dict.items(container)))
                 elif issubclass(kind, list):
-                    undo.callback(_restore_list, place)
-                elif issubclass(kind, type) and not is_installed(place):
-                    undo.callback(_restore_class, place, dict(vars(place)))
+                    undo.callback(_restore_list, container)
+                elif issubclass(kind, type) and not is_installed(container):
+                    undo.callback(_restore_class, container, dict(vars(container)))
                 elif kind is CACHED_FUNCTION:
-                    undo.callback(place.cache_clear)
+                    undo.callback(container.cache_clear)
             yield
 
 
@@ -100,7 +108,7 @@ def items_of(value: Any) -> list[Any]:
     return []
 
 
-def _parts(value: Any, names: Iterable[str]) -> list[Any]:
+def _members_used(value: Any, names: Iterable[str]) -> list[Any]:
     """What a function that uses these names may take from a module, a class or a container."""
     if issubclass(type(value), ModuleType | type):
         return [vars(value).get(name) for name in names]
@@ -108,12 +116,13 @@ def _parts(value: Any, names: Iterable[str]) -> list[Any]:
 
 
 def _attributes(kind: type) -> list[Any]:
+    """The attributes that a class itself defines, with its methods as plain functions."""
     # A copy is never constructed, so what its constructor names does not matter.
     members = [member for name, member in list(vars(kind).items()) if name != "__init__"]
     return [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members]
 
 
-def _restore_table(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+def _restore_dict(table: dict[Any, Any], before: dict[Any, Any]) -> None:
     for key in _keys_made_fake(dict(dict.items(table)), before):
         if key in before:
             table[key] = before[key]
@@ -135,7 +144,10 @@ def _restore_list(items: list[Any]) -> None:
 
 
 def _keys_made_fake(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
-    """Only these are undone, so that whatever another thread has stored meanwhile stays."""
+    """The keys whose values have changed, and now are or hold fake tensors.
+
+    Only these are undone, so that whatever another thread has stored meanwhile stays.
+    """
     changed = [key for key, value in now.items() if value is not before.get(key)]
     return [k for k in changed if any(map(torch_private.is_fake, [now[k], *items_of(now[k])]))]
 

@@ -49,10 +49,12 @@ _IMMUTABLE_TYPE = 1 << 8
 
 
 class Copier:
-    """Makes each mutable object empty and fills it later, so cycles and long chains are no trouble.
+    """Deep-copies a module, with its closures and the globals that lead back to it.
+
+    Each mutable object is made empty and filled later, so cycles and long chains are no trouble.
 
     Args:
-        held: The ids of the objects whose global names must lead to their copies.
+        redirected: The ids of the objects whose global names must lead to their copies.
         constants: The ids of objects that are not to be copied.
 
     Attributes:
@@ -61,28 +63,30 @@ class Copier:
         code: The functions and classes that were met.
     """
 
-    def __init__(self, held: Collection[int] = (), constants: Collection[int] = ()) -> None:
+    def __init__(self, redirected: Collection[int] = (), constants: Collection[int] = ()) -> None:
         self.pairs: dict[int, tuple[Any, Any]] = {}
         self.mutable: set[int] = set()
         self.code: list[Any] = []
-        self._held = held
+        self._redirected = redirected
         self._constants = constants
-        self._unfilled: deque[Callable[[], None]] = deque()
-        self._unhashed: list[Callable[[], None]] = []
+        self._pending_fills: deque[Callable[[], None]] = deque()
+        self._pending_inserts: list[Callable[[], None]] = []
         self._classes: dict[type, type] = {}
         self._methods: dict[type, dict[str, FunctionType]] = {}
         self._values: dict[Any, torch.Tensor] = {}
 
     def run(self, module: torch.nn.Module) -> Any:
+        """Copy a module, and fill in all that it holds."""
         result = self.copy(module)
-        while self._unfilled:
-            self._unfilled.popleft()()
+        while self._pending_fills:
+            self._pending_fills.popleft()()
         # A key's hash may depend on its fields, so dicts and sets come last, the innermost first.
-        for insert in reversed(self._unhashed):
+        for insert in reversed(self._pending_inserts):
             insert()
         return result
 
     def copy(self, value: Any) -> Any:
+        """The copy of a value, which may still be empty. Each object is copied once."""
         if type(value) in _PLAIN or id(value) in self._constants:
             return value
         if id(value) not in self.pairs:
@@ -99,13 +103,14 @@ class Copier:
         if issubclass(kind, tuple | frozenset):
             return self._immutable_collection(value)
         if kind in (MethodType, BuiltinMethodType, *_WEAK_REFERENCES, *weakref.ProxyTypes):
-            return self._pointer(value)
+            return self._bound_or_weak(value)
         new = self._stateful(value)
         if new is not value:
             self.mutable.add(id(value))
         return new
 
     def _stateful(self, value: Any) -> Any:
+        """A new object for one that may hold state. One that cannot be copied is shared."""
         kind: Any = type(value)
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
@@ -123,7 +128,7 @@ class Copier:
             return copy.deepcopy(value)
         if kind is CellType:
             cell = CellType()
-            self._unfilled.append(partial(self._fill_cell, cell, value))
+            self._pending_fills.append(partial(self._fill_cell, cell, value))
             return cell
         base = _builtin_base(kind)
         if issubclass(kind, partial):
@@ -132,22 +137,29 @@ class Copier:
             new = base.__new__(self._class(kind))
         else:
             return _iterator(value) if hasattr(kind, "__next__") else value
-        self._unfilled.append(partial(self._fill, new, value, base))
+        self._pending_fills.append(partial(self._fill, new, value, base))
         return new
 
     def _fill(self, new: Any, old: Any, base: Any) -> None:
-        """Only the built-in base's methods are called, and never a subclass's."""
+        """Fill an empty copy, with the built-in base's methods and never a subclass's."""
         if base in _DICTS:
             items = [(self.copy(key), self.copy(item)) for key, item in list(base.items(old))]
-            self._unhashed.append(partial(_insert, base, new, items))
+            self._pending_inserts.append(partial(_insert, base, new, items))
         elif base is set:
-            self._unhashed.append(partial(set.update, new, self._each(set.__iter__(old))))
+            self._pending_inserts.append(
+                partial(set.update, new, self._copy_items(set.__iter__(old)))
+            )
         elif base in (list, bytearray):
-            base.extend(new, self._each(base.__iter__(old)))
+            base.extend(new, self._copy_items(base.__iter__(old)))
         elif base is deque:
-            deque.__init__(new, self._each(deque.__iter__(old)), old.maxlen)
+            deque.__init__(new, self._copy_items(deque.__iter__(old)), old.maxlen)
         elif isinstance(old, partial):
-            state = (self.copy(old.func), self.copy(old.args), self._by_name(old.keywords), None)
+            state = (
+                self.copy(old.func),
+                self.copy(old.args),
+                self._copy_attributes(old.keywords),
+                None,
+            )
             base.__setstate__(new, state)
         elif base is _RANDOM_BASE:
             base.setstate(new, base.getstate(old))
@@ -156,7 +168,7 @@ class Copier:
     def _fill_attributes(self, new: Any, old: Any) -> None:
         kind: Any = type(old)
         if kind.__dictoffset__:
-            attributes = self._by_name(object.__getattribute__(old, "__dict__"))
+            attributes = self._copy_attributes(object.__getattribute__(old, "__dict__"))
             methods = self._redirected_methods(kind).items()
             bound = {name: MethodType(method, new) for name, method in methods}
             object.__getattribute__(new, "__dict__").update(bound | attributes)
@@ -168,26 +180,26 @@ class Copier:
         with suppress(ValueError):  # A variable may be unassigned.
             new.cell_contents = self.copy(old.cell_contents)
 
-    def _each(self, values: Iterator[Any]) -> list[Any]:
+    def _copy_items(self, values: Iterator[Any]) -> list[Any]:
         # The list is made in one step, so another thread cannot change the container meanwhile.
         return [self.copy(value) for value in list(values)]
 
-    def _by_name(self, values: dict[str, Any]) -> dict[str, Any]:
+    def _copy_attributes(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: self.copy(value) for name, value in list(dict.items(values))}
 
     def _immutable_collection(self, old: Any) -> Any:
         base: Any = tuple if isinstance(old, tuple) else frozenset
-        items = self._each(base.__iter__(old))
+        items = self._copy_items(base.__iter__(old))
         if all(new is item for new, item in zip(items, base.__iter__(old), strict=True)):
             return old
         kind: Any = type(old)
         if _builtin_base(kind) is not base:  # One of PyTorch's named results, as `max` gives.
             return kind(items)
         new = base.__new__(kind, items)
-        self._unfilled.append(partial(self._fill_attributes, new, old))
+        self._pending_fills.append(partial(self._fill_attributes, new, old))
         return new
 
-    def _pointer(self, old: Any) -> Any:
+    def _bound_or_weak(self, old: Any) -> Any:
         """A bound method or a weak reference, which now leads to the copy of its object."""
         if type(old) is MethodType:
             return MethodType(self.copy(old.__func__), self.copy(old.__self__))
@@ -203,8 +215,9 @@ class Copier:
             return old
 
     def _function(self, old: FunctionType) -> FunctionType:
+        """A function, copied if it has state or if its globals must be redirected."""
         self.code.append(old)
-        is_redirected = self._names_what_is_held(old)
+        is_redirected = self._needs_redirecting(old)
         if not is_redirected and not _has_state(old):
             return old
         self.mutable.add(id(old))
@@ -214,15 +227,16 @@ class Copier:
         def fill() -> None:
             new.__defaults__ = self.copy(old.__defaults__)
             new.__kwdefaults__ = self.copy(old.__kwdefaults__)
-            vars(new).update(self._by_name(vars(old)))
+            vars(new).update(self._copy_attributes(vars(old)))
 
-        self._unfilled.append(fill)
+        self._pending_fills.append(fill)
         return new
 
-    def _names_what_is_held(self, function: FunctionType) -> bool:
-        if not self._held or is_installed(function):
+    def _needs_redirecting(self, function: FunctionType) -> bool:
+        """Whether a function of the user's reads a global that must lead to a copy."""
+        if not self._redirected or is_installed(function):
             return False
-        return any(id(value) in self._held for value in References.of([function]).direct)
+        return any(id(value) in self._redirected for value in References.of([function]).direct)
 
     def _namespace(self, old: dict[str, Any]) -> dict[str, Any]:
         """A function's globals, in which the names of the model's objects lead to their copies."""
@@ -232,11 +246,11 @@ class Copier:
 
             def redirect() -> None:
                 for name, value in list(new.items()):
-                    is_code = type(value) is FunctionType and self._names_what_is_held(value)
-                    if is_code or id(value) in self._held:
+                    is_code = type(value) is FunctionType and self._needs_redirecting(value)
+                    if is_code or id(value) in self._redirected:
                         new[name] = self.copy(value)
 
-            self._unfilled.append(redirect)
+            self._pending_fills.append(redirect)
         return self.pairs[id(old)][1]
 
     def _class(self, kind: type) -> type:
@@ -261,7 +275,7 @@ class Copier:
             self._methods[kind] = {
                 name: self.copy(member)
                 for name, member in members.items()
-                if type(member) is FunctionType and self._names_what_is_held(member)
+                if type(member) is FunctionType and self._needs_redirecting(member)
             }
         return self._methods[kind]
 
@@ -295,7 +309,7 @@ class Copier:
             new.requires_grad_(old.requires_grad)
         else:
             new = self._connected(new, old)
-        self._unfilled.append(partial(self._fill_tensor, new, old))
+        self._pending_fills.append(partial(self._fill_tensor, new, old))
         return new
 
     def _connected(self, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
@@ -318,7 +332,10 @@ class Copier:
 
 
 def _has_state(function: FunctionType) -> bool:
-    """Any other function is shared, so that `self.activation is F.relu` holds in the copy too."""
+    """Whether a function has a closure, or mutable defaults or attributes.
+
+    Any other is shared, so that `self.activation is F.relu` holds in the copy too.
+    """
     if _is_published(function) and is_installed(function):
         return False
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -366,7 +383,7 @@ def _insert(base: Any, table: Any, items: list[tuple[Any, Any]]) -> None:
 
 
 def _script(old: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
-    """TorchScript keeps its state in C++, and copies it there."""
+    """Copy a TorchScript module, which keeps its state in C++, and copies it there."""
     with torch.no_grad():
         new = copy.deepcopy(old).to("cpu")
     for parameter, original in zip(new.parameters(), old.parameters(), strict=True):
@@ -375,7 +392,7 @@ def _script(old: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
 
 
 def _iterator(old: Any) -> Any:
-    """A counter or a cycle is copied at its position. A file or a generator cannot be."""
+    """Copy a counter or a cycle at its position. A file or a generator is shared instead."""
     try:
         return copy.copy(old)
     except TypeError:

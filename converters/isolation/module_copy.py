@@ -32,9 +32,9 @@ class Copy:
             self.references = References.of(copier.code)
             # What the model's code reaches by other ways is known only now, so it may take a
             # second copy to keep those ways right.
-            held, constants = _held_and_constants(copier, self.references)
-            if constants or not held.isdisjoint(map(id, self.references.direct)):
-                copier = Copier(held, constants)
+            redirected, constants = _redirected_and_constants(copier, self.references)
+            if constants or not redirected.isdisjoint(map(id, self.references.direct)):
+                copier = Copier(redirected, constants)
                 self.module = copier.run(module)
         self._pairs = copier.pairs
         self._originals = {id(new): old for old, new in copier.pairs.values()}
@@ -52,7 +52,7 @@ class Copy:
         return [new for _, new in self._pairs.values() if issubclass(type(new), kinds)]
 
 
-def _held_and_constants(copier: Copier, references: References) -> tuple[set[int], set[int]]:
+def _redirected_and_constants(copier: Copier, references: References) -> tuple[set[int], set[int]]:
     """The ids of what global names must be redirected to, and of what must not be copied.
 
     An object that code reaches in a way that cannot be redirected, as a sentinel or the key of a
@@ -68,5 +68,5 @@ def _held_and_constants(copier: Copier, references: References) -> tuple[set[int
         for value in references.direct
         if any(id(item) in copier.mutable for item in items_of(value) if id(item) not in constants)
     ]
-    held = copier.mutable.union(map(id, [*records, *tables]))
-    return held - constants, held & constants
+    redirected = copier.mutable.union(map(id, [*records, *tables]))
+    return redirected - constants, redirected & constants

@@ -23,7 +23,7 @@ import torch
 
 from jaxseg.converters import torch_private
 
-# The classes of generator whose numbers a captured graph would hold as constants.
+# A captured graph would hold the numbers from these classes of generator as constants.
 PYTHON_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -102,7 +102,7 @@ class _TorchGenerator:
 
 
 def _drawing_functions() -> Iterator[tuple[dict[str, Any], str, str]]:
-    """Each global name for a function such as `random.random`, with the library that it is of.
+    """Each global name for a function such as `random.random`: its namespace, name and library.
 
     `from random import random` makes another name, so all modules are searched.
     """
@@ -121,6 +121,8 @@ def _drawing_functions() -> Iterator[tuple[dict[str, Any], str, str]]:
 
 
 def _redirected(function: Callable[..., Any], library: str) -> Callable[..., Any]:
+    """A function that draws from this thread's generator under `seeded`, and as usual elsewhere."""
+
     @wraps(function)
     def draw(*args: Any, **kwargs: Any) -> Any:
         generators = _current.get()

@@ -47,7 +47,7 @@ class _SilentHere:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Export logs, warns and prints partial graphs. Its errors say all that a user needs."""
+    """Silence this thread. Export logs, warns and prints graphs, and its errors say enough."""
     is_enabled = here_or_elsewhere(lambda *_: False, logging.Logger.isEnabledFor)
     with (
         mock.patch.object(logging.Logger, "isEnabledFor", is_enabled),

@@ -1,4 +1,9 @@
-"""Reading a checkpoint file without running anything in it."""
+"""Reading a checkpoint file without running anything in it.
+
+The file goes through `torch.load(weights_only=True)`. Training scripts often pickle a config or an
+optimiser beside the weights, which that would refuse. So each class that it does not know is
+replaced by an empty container, and the weights still load.
+"""
 
 import pickle
 import pickletools
@@ -21,6 +26,7 @@ from jaxseg.errors import JaxsegError, notice
 
 Format = Literal["torch", "safetensors", "torchscript", "pt2"]
 
+# In the old format, PyTorch's restricted loader knows these names itself.
 _LEGACY_OWN = ("torch.", "numpy.", "collections.OrderedDict", "_codecs.", "__builtin__.")
 
 
@@ -28,9 +34,12 @@ _LEGACY_OWN = ("torch.", "numpy.", "collections.OrderedDict", "_codecs.", "__bui
 class Checkpoint:
     """What a file holds.
 
-    `contents` is all of it. `skipped` names the Python classes and functions that the file asks
-    for and was not given: empty containers stand in for their objects. `unpickled` says that the
-    file was trusted and run instead.
+    Attributes:
+        path: The file.
+        contents: All that was read.
+        skipped: The Python classes and functions that the file asks for and was not given. Empty
+            containers stand in for their objects.
+        unpickled: Whether the file was trusted and run instead.
     """
 
     path: Path
@@ -44,6 +53,7 @@ class Checkpoint:
         return find_state_dicts(self.contents)
 
     def require_weights(self) -> None:
+        """Raise, with the likely cause, if the file has no state dict."""
         if self.state_dicts:
             return
         if self.skipped:
@@ -55,8 +65,11 @@ class Checkpoint:
 
     def entry(self, name: str) -> Any:
         """What is stored under this name among the weights or at the top level, or else None."""
-        places = [*(one.entries for one in self.state_dicts), self.contents]
-        return next((one[name] for one in places if isinstance(one, dict) and name in one), None)
+        dicts = [*(state.entries for state in self.state_dicts), self.contents]
+        return next(
+            (entries[name] for entries in dicts if isinstance(entries, dict) and name in entries),
+            None,
+        )
 
     def report(self) -> None:
         """Say what in the file was not read."""
@@ -98,9 +111,12 @@ def format_of(path: Path) -> Format:
 
 
 def read(path: Path, *, trust: bool = False, model: str | None = None) -> Checkpoint:
-    """Read a `torch.save` or safetensors file, or all the shards that it stands for.
+    """Read a `torch.save` or safetensors file, or all the shard files that it stands for.
 
-    It is unpickled only if trusted and needed.
+    Args:
+        path: The file.
+        trust: Whether it may be unpickled, should that be the only way to read it.
+        model: The user's `--model`, whose file may define the pickled classes.
     """
     parts = split_weights.shards_of(path)
     if not parts:
@@ -204,10 +220,10 @@ class _Sequence(list):
 
 def _numpy_globals() -> list[Any]:
     """What NumPy scalars and arrays are pickled as, by NumPy 1 and 2."""
-    homes = ("numpy.core.multiarray", "numpy._core.multiarray")
+    modules = ("numpy.core.multiarray", "numpy._core.multiarray")
     builders: Any = (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
     return [
-        *[(f, f"{home}.{f.__name__}") for f in builders for home in homes],
+        *[(f, f"{home}.{f.__name__}") for f in builders for home in modules],
         np.ndarray,
         np.dtype,
         *[getattr(np.dtypes, name) for name in np.dtypes.__all__],
@@ -215,6 +231,7 @@ def _numpy_globals() -> list[Any]:
 
 
 def _allowing(extra: list[Any]) -> torch.serialization.safe_globals:
+    """A context in which the restricted loader also accepts NumPy's types, and `extra`."""
     # The context manager forgets its names on exit, even those that were allowed before.
     before = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals(
@@ -223,6 +240,7 @@ def _allowing(extra: list[Any]) -> torch.serialization.safe_globals:
 
 
 def _foreign_globals(path: Path) -> tuple[str, ...]:
+    """The classes and functions in a file that the restricted loader would refuse."""
     try:
         with _allowing([]):
             return tuple(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)))
@@ -231,7 +249,7 @@ def _foreign_globals(path: Path) -> tuple[str, ...]:
 
 
 def _legacy_globals(path: Path) -> tuple[str, ...]:
-    """The same for the format before PyTorch 1.6: five pickles, the first a magic number."""
+    """`_foreign_globals` for the format before PyTorch 1.6, which is five pickles in a row."""
     try:
         with path.open("rb") as file:
             ops = [(op.name, arg) for _ in range(5) for op, arg, _ in pickletools.genops(file)]

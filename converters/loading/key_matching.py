@@ -1,4 +1,8 @@
-"""Matching a checkpoint's names to a model's, so that every tensor is used or reported."""
+"""Matching a checkpoint's names to a model's, so that every tensor is used or reported.
+
+Wrappers put a prefix before every name, such as "module." or "model.net.". The functions at the end
+of this file find and remove such prefixes.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -23,17 +27,17 @@ class Match:
         missing: The module's tensors that the weights lack.
         reshaped: A description of each tensor that has another shape than the module's.
         left_over: The tensors that the module has no place for.
-        spare: Those left over that only training uses.
+        training_only: The names that the module has no place for, and that only training uses.
     """
 
     tensors: Weights
     missing: list[str]
     reshaped: list[str]
     left_over: Weights
-    spare: list[str]
+    training_only: list[str]
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the weights give the module everything that it needs."""
         return not (self.missing or self.reshaped)
 
@@ -53,10 +57,12 @@ def match(module: torch.nn.Module, weights: Weights) -> Match:
         for name, tensor in tensors.items()
         if not torch.nn.parameter.is_lazy(expected[name]) and tensor.shape != expected[name].shape
     ]
-    spare = set(_spare_names(weights, names))
+    training_only = set(_training_only_names(weights, names))
     others = {name: tensor for name, tensor in weights.items() if name not in names}
-    left_over = {name: tensor for name, tensor in others.items() if name not in spare}
-    return Match(tensors, missing, reshaped, left_over, [name for name in others if name in spare])
+    left_over = {name: tensor for name, tensor in others.items() if name not in training_only}
+    return Match(
+        tensors, missing, reshaped, left_over, [name for name in others if name in training_only]
+    )
 
 
 def load_weights(
@@ -64,8 +70,14 @@ def load_weights(
 ) -> Weights:
     """Load weights that have no prefix into `module`, strictly.
 
-    Gives them back as they were stored, under the module's names. If they do not fit, the message
-    calls the module `title` and ends with `fix`.
+    Args:
+        module: The module to load into.
+        weights: The tensors, by name.
+        fix: The remedy that the message ends with, if they do not fit.
+        title: What that message calls the module. Default: its class's name.
+
+    Returns:
+        The tensors as they were stored, in their own types, under the module's names.
     """
     fit = match(module, weights)
     problems: dict[str, Collection[str]] = {
@@ -80,8 +92,8 @@ def load_weights(
         raise JaxsegError(
             f"The weights do not fit {title or type(module).__name__}. {details} {fix}".rstrip()
         )
-    if fit.spare:
-        notice(f"Not used, since only training needs them: {abbreviate(fit.spare)}.")
+    if fit.training_only:
+        notice(f"Not used, since only training needs them: {abbreviate(fit.training_only)}.")
     stored = tensors_of(module) | fit.tensors
     # Loading copies into the module's tensors, and would round to their type.
     state = module.float().state_dict(keep_vars=True)
@@ -118,13 +130,15 @@ def uncompiled(name: str) -> str:
 
 
 def _prefixes(name: str) -> Iterator[str]:
+    """Each start of a name that could be a prefix: up to a dot, or up to "ema_"."""
     yield ""
     for end, letter in enumerate(name, 1):
         if letter == "." or (letter == "_" and f".{name[:end]}".endswith(".ema_")):
             yield name[:end]
 
 
-def _spare_names(weights: Weights, wanted: Collection[str]) -> Iterator[str]:
+def _training_only_names(weights: Weights, wanted: Collection[str]) -> Iterator[str]:
+    """Names that may be left over without harm: auxiliary heads, and mmcv's second set."""
     absent = tuple(head for head in _AUXILIARY if not any(n.startswith(head) for n in wanted))
     for name in weights:
         if name.startswith(absent):

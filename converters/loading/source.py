@@ -1,4 +1,4 @@
-"""What a checkpoint family is given, and what it gives back."""
+"""What a checkpoint family is given (a `Source`), and what it gives back (a `Rebuilt`)."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -20,20 +20,25 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
 from jaxseg.recipe.overrides import Overrides
 
+_SKIP_FLAG = "--skip-unsupported"
+
 
 @dataclass
 class Omissions:
-    """A family adds each such step, and builds its recipe without it. One error names them all.
+    """The steps of a source's own procedure that a recipe cannot follow.
+
+    A family adds each such step, and builds its recipe without it. One error then names them all.
 
     Attributes:
-        allowed: The user has agreed to go on without them.
-        steps: What each step is.
+        allowed: Whether the user has agreed to go on without them.
+        steps: A description of each step.
     """
 
     allowed: bool = False
     steps: list[str] = field(default_factory=list)
 
     def add(self, step: str) -> None:
+        """Note a step, by a sentence that names it."""
         if (step := printable(step)) not in self.steps:
             self.steps.append(step)
 
@@ -43,12 +48,17 @@ class Omissions:
             them = "it" if len(self.steps) == 1 else "them"
             raise JaxsegError(
                 "jaxseg cannot follow all of the source's own procedure, so its masks would "
-                f"differ:{self._lines()}\nTo go on without {them}, run jaxseg convert with {FLAG}"
+                f"differ:{self._lines()}\nTo go on without {them}, run jaxseg convert with "
+                f"{_SKIP_FLAG}"
             )
 
     def report(self) -> None:
+        """Tell the user which steps were left out."""
         if self.steps:
-            notice(f"Masks will differ from the source's, since {FLAG} leaves out:{self._lines()}")
+            notice(
+                f"Masks will differ from the source's, since {_SKIP_FLAG} leaves "
+                f"out:{self._lines()}"
+            )
 
     def _lines(self) -> str:
         return "".join(f"\n  - {step}" for step in self.steps)
@@ -56,17 +66,29 @@ class Omissions:
 
 @dataclass(frozen=True)
 class Options:
-    """What the user says about a source, beyond where it is."""
+    """What the user says about a source, beyond where it is.
 
-    model: str | None = None  # FILE.py:NAME or MODULE:NAME
+    Attributes:
+        model: The network's class, as FILE.py:NAME or MODULE:NAME.
+        model_args: The arguments to build the network with.
+        trust: Whether code in the source may run.
+        input_shape: The `(channels, *spatial)` to capture at.
+        output: The index or key of the output to keep.
+        overrides: The flags that change the recipe.
+        postprocessing: nnU-Net's postprocessing.pkl.
+        weights: The key of one of several sets of weights.
+        skip_unsupported: Whether to go on without the steps that a recipe cannot follow.
+    """
+
+    model: str | None = None
     model_args: Mapping[str, Any] = field(default_factory=dict)
     trust: bool = False
-    input_shape: tuple[int, ...] | None = None  # (channels, *spatial)
-    output: str | int | None = None  # An index or a key.
+    input_shape: tuple[int, ...] | None = None
+    output: str | int | None = None
     overrides: Overrides = field(default_factory=Overrides)
-    postprocessing: Path | None = None  # nnU-Net's postprocessing.pkl
-    weights: str | None = None  # The key of one of several sets.
-    skip_unsupported: bool = False  # Go on without the steps that a recipe cannot follow.
+    postprocessing: Path | None = None
+    weights: str | None = None
+    skip_unsupported: bool = False
 
     @property
     def recipe_fields(self) -> frozenset[str]:
@@ -145,7 +167,7 @@ class Source:
         return load_weights(module, weights, fix, title)
 
     def assume(self, what: str, defaults: Mapping[str, Any]) -> None:
-        """Say which arguments weights cannot tell and the user has not given."""
+        """Tell the user which `defaults` are assumed, since neither the weights nor they say."""
         if assumed := {k: v for k, v in defaults.items() if k not in self.options.model_args}:
             notice(
                 f"The weights do not tell every argument of {what}. Assuming "
@@ -161,12 +183,12 @@ class Source:
             )
 
     def refuse_weights_key(self) -> None:
-        """For a format that has only one set."""
+        """Refuse --weights, for a format that has only one set."""
         if self.options.weights is not None:
             raise JaxsegError(f"{self.path} holds one set of weights. Leave out --weights.")
 
     def refuse_model_args(self) -> None:
-        """For a family that has nothing to give them to."""
+        """Refuse --model-args, for a family that has nothing to give them to."""
         if self.options.model_args:
             raise JaxsegError(
                 f"{self.path} describes its own network, so --model-args would be ignored. "
@@ -180,7 +202,7 @@ class Rebuilt:
 
     Attributes:
         modules: One module a fold, with its weights loaded.
-        stored: For each fold, what `state.load_weights` gave back. Default: the module's own.
+        stored: For each fold, what `load_weights` gave back. Default: the module's own.
         recipe: The source's own pre- and post-processing, where it is known.
         input_shape: `(channels, *spatial)` of an input that works. Default: found by trial.
         details: JSON to keep in the model's `source`.
@@ -196,6 +218,3 @@ class Rebuilt:
     details: Mapping[str, Any] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)
     build: Callable[[Any, tuple[int, ...], Head], Any] | None = None
-
-
-FLAG = "--skip-unsupported"

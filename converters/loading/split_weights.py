@@ -1,4 +1,9 @@
-"""Weights that are split over several files, as Hugging Face's libraries save large models."""
+"""Weights that are split over several files, as Hugging Face's libraries save large models.
+
+Each file is a shard, such as "model-00001-of-00003.safetensors". An index, such as
+"model.safetensors.index.json", says which shard has each tensor. These have nothing to do with the
+shards of an array on the devices.
+"""
 
 import re
 from pathlib import Path
@@ -8,7 +13,7 @@ from jaxseg._utils.formatting import abbreviate, printable
 from jaxseg.errors import JaxsegError
 
 INDEX = ".index.json"
-# What `save_pretrained` calls weights that are in one file.
+# `save_pretrained` uses these names for weights that are in one file.
 SAVED_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)(\.\w+)")
 _SUFFIXES = (".safetensors", ".bin")
@@ -69,11 +74,12 @@ def shards_of(path: Path) -> dict[Path, list[str] | None]:
 
 
 def _listed(index: Path) -> dict[Path, list[str] | None]:
-    places = read_config(index).get("weight_map")
-    if not isinstance(places, dict) or not places:
+    """The shards that an index lists, each with the names of its tensors."""
+    weight_map = read_config(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise JaxsegError(f"{index} has no weight_map, so it lists no weights. Copy it again.")
     shards: dict[Path, list[str]] = {}
-    for name, file in places.items():
+    for name, file in weight_map.items():
         # An index may only name files beside itself.
         if Path(str(file)).name != file or not (index.parent / file).is_file():
             raise JaxsegError(

@@ -1,4 +1,8 @@
-"""Finding the sets of weights among everything else that a checkpoint holds."""
+"""Finding the sets of weights among everything else that a checkpoint holds.
+
+A training script may save `{"epoch": 9, "model": {...}, "ema": {...}, "optimizer": {...}}`. The
+search goes through dicts, lists and objects, and here finds the state dicts "model" and "ema".
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +13,7 @@ import torch
 
 Weights = dict[str, torch.Tensor]
 
-# Where training loops put the weights, best first.
+# Training loops put the weights under these keys, the likeliest first.
 WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
 _MOST_LEVELS = 6
 # What these hold is no network, unless it is named as an average.
@@ -102,6 +106,7 @@ def _rank(name: str) -> int:
 
 
 def _items(value: Any) -> dict[str, Any]:
+    """The entries of a dict, a list or a tuple, with keys as text. Anything else has none."""
     if isinstance(value, dict):
         # A stand-in has its object's attributes, and one of them may be called `items`.
         return {str(name): item for name, item in dict.items(value)}
@@ -113,13 +118,14 @@ def _items(value: Any) -> dict[str, Any]:
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
-    """Those of a pickled object. Its stand-in has them too, so nothing needs to be run."""
+    """The attributes of a pickled object. Its stand-in has them too, so nothing needs to be run."""
     if isinstance(value, torch.Tensor | type):
         return {}
     return getattr(value, "__dict__", {})
 
 
 def _holds_weights(items: Mapping[str, Any], keys: tuple[str, ...]) -> bool:
+    """Whether the entries that `keys` lead to are a network's weights."""
     tensors = {name: item for name, item in items.items() if isinstance(item, torch.Tensor)}
     if names_average(".".join(keys)):  # An average may be a bare list of tensors.
         return any(tensor.dim() > 1 for tensor in tensors.values())
@@ -135,8 +141,8 @@ def _module_state(module: Any, parents: tuple[int, ...] = ()) -> dict[str, Any]:
         return module.state_dict()
     attributes = _attributes(module)
     unsaved = attributes.get("_non_persistent_buffers_set", ())
-    held = _items(attributes.get("_parameters")) | _items(attributes.get("_buffers"))
-    state = {name: value for name, value in held.items() if name not in unsaved}
+    tensors = _items(attributes.get("_parameters")) | _items(attributes.get("_buffers"))
+    state = {name: value for name, value in tensors.items() if name not in unsaved}
     parents = (*parents, id(module))
     for prefix, child in _items(attributes.get("_modules")).items():
         if id(child) in parents:

@@ -18,14 +18,14 @@ from jaxseg.errors import JaxsegError
 
 def build(spec: str, arguments: Mapping[str, Any]) -> torch.nn.Module:
     """Call the class or function that `spec` names. It may also name a finished module."""
-    home = namespace(spec)
+    python_module = namespace(spec)
     name = _split(spec)[1]
     try:
-        target = attrgetter(name)(home)
+        target = attrgetter(name)(python_module)
     except AttributeError:
         classes = [
             key
-            for key, value in vars(home).items()
+            for key, value in vars(python_module).items()
             if isinstance(value, type) and issubclass(value, torch.nn.Module)
         ]
         raise JaxsegError(
@@ -85,6 +85,7 @@ def importable(*folders: Path) -> Iterator[None]:
 
 
 def _split(spec: str) -> tuple[str, str]:
+    """The file or module of a `--model`, and the name in it."""
     where, _, name = spec.rpartition(":")
     if not where or not all(part.isidentifier() for part in name.split(".")):
         raise JaxsegError(f"Cannot read --model {spec!r}. Write FILE.py:NAME or MODULE:NAME.")
@@ -97,6 +98,7 @@ def _folders(spec: str) -> list[Path]:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Import a file by its path, once for each time that it was changed."""
     # A package of its own lets the file's relative imports work. It clashes with no other name,
     # and does not run the folder's `__init__.py`, which may import a whole application.
     name = f"_jaxseg_model_{abs(hash((path, path.stat().st_mtime_ns)))}"

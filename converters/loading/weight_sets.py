@@ -1,4 +1,14 @@
-"""Choosing the set of weights to convert, where a checkpoint holds several."""
+"""Choosing the set of weights to convert, where a checkpoint holds several.
+
+A "set" is the tensors under one prefix of one state dict. A Lightning checkpoint
+whose "state_dict" has the names "model.*" and "ema.*" holds two, with the keys "state_dict.model"
+and
+"state_dict.ema". The sets that fit the module are the candidates. If they differ, and neither the
+user nor the file's format says which is for inference, the choice is refused and never guessed.
+
+An "average" is a running average of the weights, such as an EMA. It often lacks the buffers, or
+even the names, which are then taken from the plain weights.
+"""
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +24,7 @@ from jaxseg.converters.loading.checkpoint import Checkpoint
 from jaxseg.converters.loading.state_dicts import Weights, joined, names_average, names_training_aid
 from jaxseg.errors import JaxsegError, notice
 
-# What `--weights` calls the set that has neither a key nor a prefix.
+# `--weights` uses this for the set that has neither a key nor a prefix.
 TOP_LEVEL = "."
 _MOST_LISTED = 12
 
@@ -32,19 +42,19 @@ class WeightSet:
     """Weights that could be a network's.
 
     Attributes:
-        home: The key of the state dict that holds them.
+        location: The key of the state dict that holds them.
         prefix: What their names start with there, such as `model.` or `ema_`.
         tensors: The weights, without that prefix.
     """
 
-    home: str
+    location: str
     prefix: str
     tensors: Weights
 
     @property
     def key(self) -> str:
         """What `--weights` calls them."""
-        return joined(self.home, self.prefix.rstrip("._"))
+        return joined(self.location, self.prefix.rstrip("._"))
 
 
 @dataclass(frozen=True)
@@ -66,27 +76,30 @@ class WeightSets:
     def of(
         cls, checkpoint: Checkpoint, key: str | None, for_inference: str | None = None
     ) -> "WeightSets":
+        """The weights in a checkpoint, with the user's choice and the format's own."""
         checkpoint.require_weights()
-        state_dicts = {one.key: _suffix_as_prefix(one.tensors) for one in checkpoint.state_dicts}
+        state_dicts = {
+            weight_set.key: _suffix_as_prefix(weight_set.tensors)
+            for weight_set in checkpoint.state_dicts
+        }
         if for_inference not in state_dicts:
             for_inference = _for_inference(checkpoint.contents)
-        return cls(checkpoint.path, state_dicts, key, for_inference).renamed(
-            key_matching.uncompiled
-        )
+        sets = cls(checkpoint.path, state_dicts, key, for_inference)
+        return sets.renamed(key_matching.uncompiled)
 
     def renamed(self, rename: Callable[[str], str]) -> "WeightSets":
         """The same weights, with each tensor under another name."""
         state_dicts = {
-            home: {rename(name): tensor for name, tensor in tensors.items()}
-            for home, tensors in self.state_dicts.items()
+            location: {rename(name): tensor for name, tensor in tensors.items()}
+            for location, tensors in self.state_dicts.items()
         }
         return replace(self, state_dicts=state_dicts)
 
     def to_recognise(self) -> Weights:
         """The tensors that tell what the network is, each under its whole key."""
         tensors = {
-            joined(home, name): tensor
-            for home, weights in self.state_dicts.items()
+            joined(location, name): tensor
+            for location, weights in self.state_dicts.items()
             for name, tensor in weights.items()
         }
         # An average may lack names or buffers, and is of the same network as the plain weights.
@@ -96,27 +109,34 @@ class WeightSets:
         return {name: t for name, t in tensors.items() if chosen in f".{name}"} or tensors
 
     def choose(self, module: torch.nn.Module, is_inferred: bool = False) -> tuple[Weights, Weights]:
-        """The weights for `module`, and the tensors that stand beside them in their state dict.
+        """Choose the weights for a module, and tell the user what is left unused.
 
-        `is_inferred` says that the module was worked out from the weights. Other layers in the
-        file may then be the real network, or a part of it.
+        Args:
+            module: The module that they must fit.
+            is_inferred: Whether the module was worked out from the weights. Other layers in the
+                file may then be the real network, or a part of it, so they are refused.
+
+        Returns:
+            The weights, and the tensors that stand beside them in their state dict.
         """
         candidates = self._candidates(module)
         sets = candidates
         if self.key is not None:
-            sets = named(sets, self.key) or self._whatever_is_named(module, sets)
+            sets = named(sets, self.key) or self._named_misfit(module, sets)
         elif self.for_inference is not None:
-            sets = [one for one in sets if one.home == self.for_inference] or sets
+            sets = [
+                weight_set for weight_set in sets if weight_set.location == self.for_inference
+            ] or sets
         chosen = sets[0]
         if not all(are_equal(chosen.tensors, other.tensors) for other in sets[1:]):
             raise several_sets(self.path, sets)
 
-        unused = self._beyond([chosen, *candidates])
+        unused = self._tensors_outside([chosen, *candidates])
         if is_inferred and self.key is None:
             self._refuse_other_layers(chosen, unused)
-        beside = unused.pop(chosen.home)
-        others = [one.key for one in candidates if one.key != chosen.key]
-        others += [home for home, tensors in unused.items() if tensors]
+        beside = unused.pop(chosen.location)
+        others = [weight_set.key for weight_set in candidates if weight_set.key != chosen.key]
+        others += [location for location, tensors in unused.items() if tensors]
         if others:
             keys = abbreviate(map(_shown, dict.fromkeys(others)))
             notice(f"Using the weights {_shown(chosen.key)}, not {keys}. --weights chooses.")
@@ -129,75 +149,103 @@ class WeightSets:
 
     def _candidates(self, module: torch.nn.Module) -> list[WeightSet]:
         """The sets that fit the module, or else the one that comes nearest."""
-        near = self._near(module)
-        whole = [one for one in near if key_matching.match(module, one.tensors).is_whole]
-        if not whole:
+        near = self._near_matches(module)
+        complete = [
+            weight_set
+            for weight_set in near
+            if key_matching.match(module, weight_set.tensors).is_complete
+        ]
+        if not complete:
             return near[:1]
-        partial = list(self._partial_averages(module, whole))
-        whole = [_without(one, [*whole, *partial]) for one in whole]
+        averages = list(self._partial_averages(module, complete))
+        complete = [
+            _without_inner_sets(weight_set, [*complete, *averages]) for weight_set in complete
+        ]
         # A deeper network of the same kind, such as a teacher, has all of this one's names.
         exact = [
-            one for one in whole if not _layers(key_matching.match(module, one.tensors).left_over)
+            weight_set
+            for weight_set in complete
+            if not _kernel_names(key_matching.match(module, weight_set.tensors).left_over)
         ]
-        whole = exact or whole
-        return whole + [_completed(one, module, whole) for one in partial]
+        complete = exact or complete
+        return complete + [_completed(weight_set, module, complete) for weight_set in averages]
 
-    def _near(self, module: torch.nn.Module) -> list[WeightSet]:
+    def _near_matches(self, module: torch.nn.Module) -> list[WeightSet]:
         """The sets that have many of the module's names, those with most first."""
         names = set(map(key_matching.uncompiled, key_matching.tensors_of(module)))
         counts = {
-            (home, prefix): count
-            for home, tensors in self.state_dicts.items()
+            (location, prefix): count
+            for location, tensors in self.state_dicts.items()
             for prefix, count in (key_matching.count_prefixes(tensors, names) or {"": 0}).items()
         }
         most = max(counts.values())
         return [
-            WeightSet(home, prefix, key_matching.without_prefix(self.state_dicts[home], prefix))
-            for home, prefix in sorted(counts, key=lambda place: -counts[place])
-            if 2 * counts[home, prefix] >= most
+            WeightSet(
+                location, prefix, key_matching.without_prefix(self.state_dicts[location], prefix)
+            )
+            for location, prefix in sorted(counts, key=lambda place: -counts[place])
+            if 2 * counts[location, prefix] >= most
         ]
 
     def _partial_averages(
-        self, module: torch.nn.Module, whole: Sequence[WeightSet]
+        self, module: torch.nn.Module, complete: Sequence[WeightSet]
     ) -> Iterator[WeightSet]:
         """Running averages that lack buffers, frozen parameters or names."""
-        shapes = {tensor.shape for tensor in whole[0].tensors.values()}
-        used = [replace(one, tensors=_used_by(module, one.tensors)) for one in whole]
-        for home, tensors in self._beyond(used).items():
-            prefixes = dict.fromkeys(_prefix_of_average(home, name) for name in tensors)
+        shapes = {tensor.shape for tensor in complete[0].tensors.values()}
+        used = [
+            replace(weight_set, tensors=_used_by(module, weight_set.tensors))
+            for weight_set in complete
+        ]
+        for location, tensors in self._tensors_outside(used).items():
+            prefixes = dict.fromkeys(_prefix_of_average(location, name) for name in tensors)
             for prefix in prefixes:
                 if prefix is None:
                     continue
-                average = WeightSet(home, prefix, key_matching.without_prefix(tensors, prefix))
+                average = WeightSet(location, prefix, key_matching.without_prefix(tensors, prefix))
                 kernels = {t.shape for t in average.tensors.values() if t.dim() > 1}
                 if kernels and kernels <= shapes:
                     yield average
 
-    def _beyond(self, sets: Sequence[WeightSet]) -> dict[str, Weights]:
+    def _tensors_outside(self, sets: Sequence[WeightSet]) -> dict[str, Weights]:
         """The tensors of each state dict that are in none of these sets."""
-        taken = {(one.home, one.prefix + name) for one in sets for name in one.tensors}
-        held = {(one.home, id(tensor)) for one in sets for tensor in one.tensors.values()}
+        used_names = {
+            (weight_set.location, weight_set.prefix + name)
+            for weight_set in sets
+            for name in weight_set.tensors
+        }
+        used_tensors = {
+            (weight_set.location, id(tensor))
+            for weight_set in sets
+            for tensor in weight_set.tensors.values()
+        }
         return {
-            home: {
+            location: {
                 name: tensor
                 for name, tensor in tensors.items()
-                if (home, name) not in taken and (home, id(tensor)) not in held
+                if (location, name) not in used_names and (location, id(tensor)) not in used_tensors
             }
-            for home, tensors in self.state_dicts.items()
+            for location, tensors in self.state_dicts.items()
         }
 
-    def _whatever_is_named(
+    def _named_misfit(
         self, module: torch.nn.Module, fitting: Sequence[WeightSet]
     ) -> list[WeightSet]:
         """The set that the user chose although it does not fit, so that loading can say why."""
         assert self.key is not None
-        state_dicts = [WeightSet(home, "", tensors) for home, tensors in self.state_dicts.items()]
-        if sets := named([*self._near(module), *state_dicts], self.key):
+        state_dicts = [
+            WeightSet(location, "", tensors) for location, tensors in self.state_dicts.items()
+        ]
+        if sets := named([*self._near_matches(module), *state_dicts], self.key):
             return sets[:1]
         raise no_such_set(self.path, self.key, fitting)
 
     def _refuse_other_layers(self, chosen: WeightSet, unused: Mapping[str, Weights]) -> None:
-        names = [joined(home, name) for home in unused for name in _layers(unused[home])]
+        """Refuse a file with further layers, unless they are a loss's or a discriminator's."""
+        names = [
+            joined(location, name)
+            for location in unused
+            for name in _kernel_names(unused[location])
+        ]
         if layers := [name for name in names if not names_training_aid(name)]:
             raise JaxsegError(
                 f"{self.path} holds layers beyond the network that was recognised "
@@ -211,13 +259,13 @@ def named(sets: Sequence[Keyed], key: str) -> list[Keyed]:
     """The sets that `--weights` means: by their whole key, else its start, end or any part."""
     wanted = _normalised(key)
     tests: tuple[Callable[[str], bool], ...] = (
-        lambda whole: whole == wanted,
-        lambda whole: whole.startswith(f"{wanted}."),
-        lambda whole: f"{whole.partition('.')[2]}.".startswith(f"{wanted}."),
-        lambda whole: f".{wanted}." in f".{whole}.",
+        lambda full_key: full_key == wanted,
+        lambda full_key: full_key.startswith(f"{wanted}."),
+        lambda full_key: f"{full_key.partition('.')[2]}.".startswith(f"{wanted}."),
+        lambda full_key: f".{wanted}." in f".{full_key}.",
     )
     for test in tests:
-        if matches := [one for one in sets if test(one.key)]:
+        if matches := [weight_set for weight_set in sets if test(weight_set.key)]:
             return matches
     return []
 
@@ -246,7 +294,7 @@ def no_such_set(path: Path, key: str, sets: Sequence[_Keyed]) -> JaxsegError:
 
 
 def _commands(path: Path, sets: Sequence[_Keyed]) -> str:
-    return "\n".join(_command(path, one.key) for one in sets[:_MOST_LISTED])
+    return "\n".join(_command(path, weight_set.key) for weight_set in sets[:_MOST_LISTED])
 
 
 def _command(path: Path, key: str) -> str:
@@ -267,7 +315,7 @@ def _suffix_as_prefix(tensors: Weights) -> Weights:
     Where only a few have, as in a vector quantiser, they are buffers of the network itself.
     """
     averages = {f"{name}_ema" for name in tensors} & tensors.keys()
-    kernels = [name for name in _layers(tensors) if name not in averages]
+    kernels = [name for name in _kernel_names(tensors) if name not in averages]
     if not kernels or any(f"{name}_ema" not in averages for name in kernels):
         return tensors
     return {
@@ -277,7 +325,11 @@ def _suffix_as_prefix(tensors: Weights) -> Weights:
 
 
 def _for_inference(contents: Any) -> str | None:
-    """Two formats move the average to `state_dict` as they save, and the plain weights aside."""
+    """The state dict that a format predicts with, if the format is one that says.
+
+    mmengine and Lightning move the average to `state_dict` as they save, and the plain weights
+    aside.
+    """
     if not isinstance(contents, Mapping) or "state_dict" not in contents:
         return None
     aside = contents.get("ema_state_dict")
@@ -290,22 +342,25 @@ def _for_inference(contents: Any) -> str | None:
     return "state_dict" if is_mmengine or is_lightning else None
 
 
-def _layers(tensors: Weights) -> list[str]:
+def _kernel_names(tensors: Weights) -> list[str]:
     """The names of the kernels and matrices."""
     return [n for n, tensor in tensors.items() if tensor.dim() > 1 and "weight" in n.split(".")[-1]]
 
 
 def _used_by(module: torch.nn.Module, tensors: Weights) -> Weights:
+    """The tensors without those that the module has no place for."""
     left_over = key_matching.match(module, tensors).left_over
     return {name: tensor for name, tensor in tensors.items() if name not in left_over}
 
 
-def _without(outer: WeightSet, sets: Sequence[WeightSet]) -> WeightSet:
+def _without_inner_sets(outer: WeightSet, sets: Sequence[WeightSet]) -> WeightSet:
     """A set without the others that lie within it, as `ema.*` does beside names with no prefix."""
     inner = [
-        one.prefix.removeprefix(outer.prefix)
-        for one in sets
-        if one.home == outer.home and one.prefix.startswith(outer.prefix) and one.key != outer.key
+        weight_set.prefix.removeprefix(outer.prefix)
+        for weight_set in sets
+        if weight_set.location == outer.location
+        and weight_set.prefix.startswith(outer.prefix)
+        and weight_set.key != outer.key
     ]
     # An average's counters stand one level above its weights.
     prefixes = tuple(_prefix_of_average("", prefix) or prefix for prefix in inner)
@@ -313,31 +368,34 @@ def _without(outer: WeightSet, sets: Sequence[WeightSet]) -> WeightSet:
     return replace(outer, tensors=tensors)
 
 
-def _prefix_of_average(home: str, name: str) -> str | None:
+def _prefix_of_average(location: str, name: str) -> str | None:
     """A tensor's name up to the part that calls it an average. None if nothing calls it so."""
     parts = name.split(".")[:-1]
     for count, part in enumerate(parts, 1):
         if names_average(part):
             return ".".join(parts[:count]) + "."
-    return "" if names_average(home) else None
+    return "" if names_average(location) else None
 
 
 def _completed(
-    average: WeightSet, module: torch.nn.Module, whole: Sequence[WeightSet]
+    average: WeightSet, module: torch.nn.Module, complete: Sequence[WeightSet]
 ) -> WeightSet:
     """An average under the module's names, with what it lacks taken from the plain weights.
 
     If that cannot be done it stays as it is, and loading it says what is wrong.
     """
-    plain = whole[0].tensors
+    plain = complete[0].tensors
     renamed = _by_name(average.tensors, plain) or _by_position(average.tensors, module, plain)
-    if not renamed or not all(are_equal(plain, other.tensors) for other in whole[1:]):
+    if not renamed or not all(are_equal(plain, other.tensors) for other in complete[1:]):
         return average
     return replace(average, tensors=plain | renamed)
 
 
 def _by_name(average: Weights, plain: Weights) -> Weights:
-    """Some averages drop the dots from names, since a buffer's name can have none."""
+    """Match an average to the plain weights by name. Empty if that fails.
+
+    Some averages drop the dots from names, since a buffer's name can have none.
+    """
     prefixes = key_matching.count_prefixes(average, plain)
     prefix = max(prefixes, key=prefixes.__getitem__, default="")
     names = {name.replace(".", dot): name for dot in ("", "_", ".") for name in plain}
@@ -348,7 +406,11 @@ def _by_name(average: Weights, plain: Weights) -> Weights:
 
 
 def _by_position(average: Weights, module: torch.nn.Module, plain: Weights) -> Weights:
-    """A list holds one tensor for each parameter, or for each that is trained, or for all."""
+    """Match an average that is a bare list to the plain weights, by shape. Empty if that fails.
+
+    The list has one tensor for each parameter, or for each that is trained, or for every
+    tensor.
+    """
     tensors = [tensor for name, tensor in average.items() if name.split(".")[-1].isdecimal()]
     parameters = {key_matching.uncompiled(name): value for name, value in module.named_parameters()}
     trained = [name for name, value in parameters.items() if value.requires_grad]

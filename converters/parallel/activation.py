@@ -15,14 +15,14 @@ from torch.utils.hooks import RemovableHandle
 
 from jaxseg.converters.capture.functionalize import Cell
 from jaxseg.converters.parallel import taps, torch_private
-from jaxseg.converters.parallel.record import Record
+from jaxseg.converters.parallel.record import ActivationRecord
 from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.sources import detached
 from jaxseg.converters.parallel.tape import Layout, mapped
 from jaxseg.errors import JaxsegError
 
 _Tensor: Any = torch.Tensor
-# What a tensor tells without its values.
+# These functions ask what a tensor can tell without its values.
 METADATA = {
     *(getattr(_Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout")),
     *(
@@ -45,9 +45,13 @@ this_thread = _ThisThread()
 
 
 class Activation(torch.Tensor):
-    """The methods here are those that are no ops, or that concern autograd."""
+    """A tensor with a shape and no memory, which stands for a step's result.
 
-    record: Record[Segment]
+    Ops on it go to the recorder. The methods here are those that are no ops, or that concern
+    autograd. Its state is all in `record`.
+    """
+
+    record: ActivationRecord[Segment]
 
     @staticmethod
     def of(
@@ -58,8 +62,18 @@ class Activation(torch.Tensor):
         offset: int = 0,
         owner: Layout | None = None,
     ) -> "Activation":
+        """A new activation of a segment.
+
+        Args:
+            segment: The segment that computes it.
+            cell: Points to the step that gives its present value.
+            layout: Its shape, strides and type.
+            device: The device of PyTorch's that it claims to be on.
+            offset: Its storage offset, if it is a view.
+            owner: The layout of the tensor that it is a view of, if any.
+        """
         activation: Any = torch_private.without_data(Activation, layout, device, offset)
-        activation.record = Record(segment, cell, layout, owner or layout)
+        activation.record = ActivationRecord(segment, cell, layout, owner or layout)
         segment.track(activation)
         return activation
 
@@ -90,7 +104,10 @@ class Activation(torch.Tensor):
             return op(*mapped(_value, args), **mapped(_value, kwargs))
 
     def in_pytorch(self, is_late: bool = True) -> torch.Tensor:
-        """Its value with its history. That ends its segment, unless it has ended."""
+        """Its value as an ordinary tensor with its history. That cuts its segment, if it is open.
+
+        It `is_late` unless the call is returning it, which `Segment.tensor_of` needs to know.
+        """
         record = self.record
         segment = record.segment
         if segment is not None and segment.backward_pass is not None:
@@ -104,7 +121,7 @@ class Activation(torch.Tensor):
         return record.tensor
 
     def value(self) -> torch.Tensor:
-        """Its value alone. An open segment runs as far as that takes, and stays open."""
+        """Its value with no history. An open segment runs as far as that takes, and stays open."""
         record = self.record
         segment = record.segment
         if segment is None or not (segment.is_open or segment.backward_pass):
@@ -114,7 +131,7 @@ class Activation(torch.Tensor):
         return segment.read({segment.number_of(record): record.layout}, self.device)[0]
 
     def saved(self) -> "Activation":
-        """A copy for its own segment to hold, which must not keep that alive in turn."""
+        """A copy to save for the backward pass, which does not keep its segment alive."""
         segment = self.record.segment
         assert segment is not None
         with torch_private.without_torch_function():
@@ -122,7 +139,9 @@ class Activation(torch.Tensor):
             other: Any = torch_private.without_data(
                 Activation, self.record.layout, self.device, offset
             )
-        other.record = Record(segment, self.record.cell, self.record.layout, self.record.owner)
+        other.record = ActivationRecord(
+            segment, self.record.cell, self.record.layout, self.record.owner
+        )
         other.record.release()
         segment.saved.append(self.record.cell)
         vars(other).update({**vars(self), "record": other.record})
@@ -140,7 +159,7 @@ class Activation(torch.Tensor):
             segment.junction.attach(self, number, keeps_alive=False)
 
     def __getattr__(self, name: str) -> Any:
-        """An output has the notes of the image's subclass, such as MONAI's `meta`."""
+        """Forward to the real tensor, which has the image's attributes, such as MONAI's `meta`."""
         tensor = vars(self)["record"].tensor if "record" in vars(self) else None
         if tensor is None or name.startswith("_"):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
@@ -156,6 +175,7 @@ class Activation(torch.Tensor):
         return Activation.of(record.segment, record.cell.root, record.owner, self.device)
 
     def become_view_of(self, owner: torch.Tensor) -> None:
+        """Become an ordinary view of `owner`, so that later writes to either show in both."""
         owner = in_pytorch(owner)
         requires_grad = self.requires_grad
         with torch_private.plain_pytorch(), torch.enable_grad():
@@ -176,7 +196,7 @@ class Activation(torch.Tensor):
         segment = self.record.segment
         return segment is not None and (segment.is_open or segment.backward_pass is not None)
 
-    # Autograd.
+    # These answer for autograd, which itself knows nothing of the steps inside a segment.
 
     @property
     def requires_grad(self) -> bool:
@@ -190,7 +210,7 @@ class Activation(torch.Tensor):
         self.requires_grad_(requires_grad)
 
     def requires_grad_(self, mode: bool = True) -> Self:
-        """Autograd starts a graph only at an ordinary tensor, so this becomes one."""
+        """Set the flag. Autograd starts a graph only at an ordinary tensor, so this becomes one."""
         segment = self.record.segment
         if mode != self.requires_grad and (segment is None or segment.backward_pass is None):
             tensor = self.in_pytorch() if self.requires_grad else self.value()
@@ -240,6 +260,7 @@ class Activation(torch.Tensor):
                 self.observe_gradient()
 
     def observe_gradient(self) -> None:
+        """Have each backward pass leave this step's gradient in `record.gradients`."""
         assert self.record.gradients is not None
         taps.register(self.tap().observers, self.record.gradients.append)
 
@@ -251,7 +272,7 @@ class Activation(torch.Tensor):
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
         return taps.register(self.tap().hooks, hook)
 
-    # Changes in place that are no writes to memory.
+    # These change the tensor in place, without writing to its memory.
 
     @property
     def data(self) -> torch.Tensor:
@@ -279,6 +300,7 @@ class Activation(torch.Tensor):
         return self
 
     def _change_view(self, name: str, *args: Any, **kwargs: Any) -> Self:
+        """Carry out a method such as `squeeze_`, by taking the view and becoming it."""
         view = getattr(self, name)(*args, **kwargs)
         if isinstance(view, Activation):
             self.record = copy.copy(view.record)
@@ -301,12 +323,13 @@ class Activation(torch.Tensor):
             _Tensor.data.__set__(self, blank)
 
     def as_subclass(self, cls: Any) -> Any:
-        """A recording ignores subclasses. Its outputs come back in that of the image."""
+        """Ignore the subclass while recording. The outputs come back in that of the image."""
         return self if self._is_recording else self.in_pytorch().as_subclass(cls)
 
-    # Reading.
+    # These read the values.
 
     def _read(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the real tensor, computing it first."""
         with torch_private.plain_pytorch():
             tensor = self.value() if self._is_recording else self.in_pytorch()
             return getattr(tensor, name)(*args, **kwargs)
@@ -351,7 +374,9 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
             "torch.autograd.grad in the backward method's own body, or use torch.utils.checkpoint."
         )
     outputs = mapped(in_pytorch, outputs)
-    seen: dict[int, list[torch.Tensor]] = {}
+    # Autograd cannot see an activation. It is asked for the segment's anchor in its place, which
+    # makes it run the segment's backward pass, and an observer collects the gradient there.
+    observed: dict[int, list[torch.Tensor]] = {}
     asked = list(inputs)
     handles = []
     for position, x in enumerate(inputs):
@@ -360,7 +385,9 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
         x.record.require_whole_gradient()
         segment = x.record.segment
         if segment is not None and segment.junction is not None and x.requires_grad:
-            handles.append(taps.register(x.tap().observers, seen.setdefault(position, []).append))
+            handles.append(
+                taps.register(x.tap().observers, observed.setdefault(position, []).append)
+            )
             asked[position] = segment.junction.anchor
     lenient = {**options, "allow_unused": True, "materialize_grads": False}
     try:
@@ -370,8 +397,8 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
     finally:
         for handle in handles:
             handle.remove()
-    for position, arrived in seen.items():
-        gradients[position] = in_pytorch(arrived[0]) if arrived else None
+    for position, step_gradients in observed.items():
+        gradients[position] = in_pytorch(step_gradients[0]) if step_gradients else None
     if options.get("materialize_grads"):
         pairs = zip(gradients, inputs, strict=True)
         return tuple(torch.zeros_like(x) if gradient is None else gradient for gradient, x in pairs)

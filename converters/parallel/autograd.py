@@ -4,6 +4,9 @@ One node takes all the leaves that need a gradient, and gives a token. Each valu
 segment hangs from that token by a node of its own, whenever it is first used. In a backward pass,
 those nodes only hand their gradients in. Autograd runs the first node after all of them, so one
 program gets every gradient at once, and a hook sees its activation's whole gradient.
+
+    leaves ──▶ _FromLeaves ──▶ token ──▶ _ToValue ──▶ an output
+                                    └──▶ _ToValue ──▶ another
 """
 
 import weakref
@@ -24,11 +27,11 @@ SECOND_BACKWARD = (
 
 class Differentiable(Protocol):
     def backward(self, cotangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        """The gradients of leaves, from those of other steps."""
+        """The gradients of the leaves, from those of other steps. Both are by step."""
 
 
 class Junction:
-    """The node that takes the leaves.
+    """Joins a segment to autograd's graph, with the one node that takes its leaves.
 
     Attributes:
         anchor: Asking autograd for this tensor's gradient makes it run the node.
@@ -54,12 +57,19 @@ class Junction:
 
     @property
     def awaits_backward(self) -> bool:
-        return any(link.held is not None for link in self._links)
+        """Whether some value of the segment still expects a backward pass."""
+        return any(link.kept_alive is not None for link in self._links)
 
 
 @dataclass
 class _Inbox:
-    """`passes` has the segment and the gradients handed in, for each backward pass under way."""
+    """Collects the gradients that the `_ToValue` nodes hand in.
+
+    Attributes:
+        segment: The segment, held weakly.
+        leaves: The steps of its leaves, in the order in which `_FromLeaves` took them.
+        passes: For each backward pass under way, the segment and the gradients so far, by step.
+    """
 
     segment: "weakref.ref[Differentiable]"
     leaves: list[int]
@@ -68,14 +78,20 @@ class _Inbox:
 
 @dataclass(eq=False)
 class _Link:
-    """Leads from one step's value back to its segment."""
+    """Leads from one step's value back to its segment.
+
+    Attributes:
+        kept_alive: The segment, for as long as this link must keep it alive.
+        is_spent: Whether a backward pass has come this way without `retain_graph`.
+    """
 
     inbox: _Inbox
     number: int
-    held: Differentiable | None
+    kept_alive: Differentiable | None
     is_spent: bool = False
 
     def hand_in(self, cotangent: torch.Tensor) -> None:
+        """Add a gradient to what this backward pass has for the step."""
         segment = self.inbox.segment()
         if segment is None or self.is_spent:
             raise RuntimeError(SECOND_BACKWARD)
@@ -86,43 +102,47 @@ class _Link:
 
 
 class _ToValue(torch.autograd.Function):
+    """The node of one value. The tensor comes in a list, so that autograd sees no input in it."""
+
     @staticmethod
-    def forward(context: Any, link: _Link, token: torch.Tensor, boxed: list[torch.Tensor]) -> Any:
-        context.link = link
-        context.device = token.device
-        context.set_materialize_grads(False)
+    def forward(ctx: Any, link: _Link, token: torch.Tensor, boxed: list[torch.Tensor]) -> Any:
+        ctx.link = link
+        ctx.device = token.device
+        ctx.set_materialize_grads(False)
         return boxed[0]
 
     @staticmethod
-    def backward(context: Any, cotangent: torch.Tensor | None) -> Any:
+    def backward(ctx: Any, cotangent: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise JaxsegError(
                 "SpatialParallel has no double backward (create_graph=True). Compute that term "
                 "with the unwrapped model, on a crop that fits."
             )
         if cotangent is not None:
-            context.link.hand_in(cotangent)
+            ctx.link.hand_in(cotangent)
         if not torch_private.is_graph_retained():
-            context.link.held = None
-            context.link.is_spent = True
-        return None, torch.zeros((), device=context.device), None
+            ctx.link.kept_alive = None
+            ctx.link.is_spent = True
+        return None, torch.zeros((), device=ctx.device), None
 
 
 class _FromLeaves(torch.autograd.Function):
+    """The node of the leaves. Its backward pass runs the segment's."""
+
     @staticmethod
-    def forward(context: Any, inbox: _Inbox, anchor: torch.Tensor, *leaves: torch.Tensor) -> Any:
-        context.inbox = inbox
+    def forward(ctx: Any, inbox: _Inbox, anchor: torch.Tensor, *leaves: torch.Tensor) -> Any:
+        ctx.inbox = inbox
         return torch.zeros_like(anchor)
 
     @staticmethod
-    def backward(context: Any, _: torch.Tensor) -> Any:
-        inbox: _Inbox = context.inbox
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        inbox: _Inbox = ctx.inbox
         gradients = {}
         if handed_in := inbox.passes.pop(torch_private.backward_pass_id(), None):
             segment, cotangents = handed_in
             gradients = segment.backward(cotangents)
         if len(gradients) < len(inbox.leaves):
-            for number, (node, _) in zip(inbox.leaves, context.next_functions[1:], strict=True):
+            for number, (node, _) in zip(inbox.leaves, ctx.next_functions[1:], strict=True):
                 if number not in gradients and hasattr(node, "variable"):
                     torch_private.spare_hooks_from_none(node.variable)
         return None, None, *map(gradients.get, inbox.leaves)

@@ -1,7 +1,11 @@
 """A segment's backward pass, with the model's own part in it.
 
-Hooks and the `backward` methods of Functions run now, as in PyTorch, but on activations: what they
-compute joins the tape, and the program is chosen afterwards.
+Hooks and the `backward` methods of Functions run now, as in PyTorch, but on activations. Each is
+given a `GRADIENT` step, which stands for a gradient that is not computed yet. What it computes from
+that joins the tape, as a `Rule`, and the program is chosen afterwards.
+
+Code that reads a gradient's values, as `print(grad.norm())` does, needs them at once. A "probe"
+gets them: a leaf of zeros is added to the step, and the gradient of that leaf is the step's.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,40 +21,41 @@ from jaxseg.converters.parallel.listing import Request, Rule
 from jaxseg.converters.parallel.recorder import Recorder
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.segment import Segment
-from jaxseg.converters.parallel.tape import GRADIENT, LEAF, Layout, Leaf, Step
+from jaxseg.converters.parallel.tape import GRADIENT, LEAF, Layout, Leaf, TapeStep
 from jaxseg.converters.parallel.taps import Tap
 
 
 class BackwardPass:
-    """From the gradients of some of a segment's values, by step, to those of its leaves."""
+    """One backward pass, from the gradients of some of a segment's steps to those of its leaves."""
 
     def __init__(self, segment: Segment, cotangents: Mapping[int, torch.Tensor]) -> None:
         self._segment = segment
         self._tape = segment.tape
         self._cotangents = cotangents
         self._rules: dict[int, Rule] = {}
-        # For each step that stands for a gradient not yet computed, the step that it arrives at.
-        self._arriving: dict[int, int] = {}
+        # For each `GRADIENT` step that is not computed yet, this has the step whose gradient it is.
+        self._pending_gradients: dict[int, int] = {}
         self._reached: set[int] = set()
 
     def gradients(self) -> dict[int, torch.Tensor]:
+        """Run the pass, and return the gradient of each leaf that it reaches, by step."""
         segment = self._segment
         try:
             self.follow_models_code()
             with torch_private.plain_pytorch():
-                kept = [segment.number_of(each.record) for each in segment.alive()]
-                needed = (
-                    self._tape.upstream(kept) if len(self._tape.steps) > self._length else set()
-                )
-                gradients = self._run(needed.intersection(self._arriving))
-                with segment.engine.devices.in_use():
+                # The model's code may have kept something that it computed from a gradient.
+                alive = [segment.number_of(activation.record) for activation in segment.alive()]
+                has_new_steps = len(self._tape.steps) > self._forward_length
+                needed = self._tape.upstream(alive) if has_new_steps else set()
+                gradients = self._run(needed.intersection(self._pending_gradients))
+                with segment.handler.devices.in_use():
                     segment.snapshots.take(needed)
         finally:
             self._finish()
         return {number: gradients[number] for number in gradients if number in self._reached}
 
     @property
-    def _length(self) -> int:
+    def _forward_length(self) -> int:
         assert self._segment.forward_length is not None
         return self._segment.forward_length
 
@@ -64,7 +69,7 @@ class BackwardPass:
         recorder = Recorder(segment)
         self._reached = set(self._cotangents)
         with recorder.recording():
-            for number in reversed(range(self._length)):
+            for number in reversed(range(self._forward_length)):
                 if number in self._reached:
                     sources = self._visit(number, recorder)
                     self._reached.update(filter(segment.has_gradient, sources))
@@ -81,11 +86,11 @@ class BackwardPass:
             return step.inputs
         if tap.is_spent:
             raise RuntimeError(SECOND_BACKWARD)
-        arriving = self._tape.add(GRADIENT, (), False)
-        first = len(self._tape.steps) - 1
-        self._arriving[first] = number
+        reference = self._tape.add(GRADIENT, (), False)
+        gradient_step = len(self._tape.steps) - 1
+        self._pending_gradients[gradient_step] = number
         gradient: torch.Tensor = Activation.of(
-            self._segment, Cell(arriving), tap.layout, tap.device
+            self._segment, Cell(reference), tap.layout, tap.device
         )
         for hook in list(tap.hooks.values()):
             changed = hook(gradient)
@@ -98,10 +103,10 @@ class BackwardPass:
             pairs = [(source, result) for source, result in results if result is not None]
         with torch_private.without_torch_function():
             gradients = [(source, recorder.dispatcher.step_of(result)) for source, result in pairs]
-        if gradients != [(number, first)]:
+        if gradients != [(number, gradient_step)]:
             # A rule may read another step's gradient, which a program does not have at hand.
-            self._find(self._tape.upstream(result for _, result in gradients) - {first})
-            self._rules[number] = Rule(first, gradients)
+            self._find(self._tape.upstream(result for _, result in gradients) - {gradient_step})
+            self._rules[number] = Rule(gradient_step, gradients)
         if not torch_private.is_graph_retained() and tap.has_code:
             self._segment.taps[number] = Tap(tap.layout, tap.device, is_spent=True)
         return step.inputs if tap.backward is None else [source for source, _ in gradients]
@@ -111,36 +116,44 @@ class BackwardPass:
         self._find(self._tape.upstream(numbers))
 
     def _find(self, steps: set[int]) -> None:
-        if wanted := steps.intersection(self._arriving):
+        """Compute the pending gradients among these steps."""
+        if wanted := steps.intersection(self._pending_gradients):
             with torch_private.plain_pytorch():
                 self._run(wanted)
 
     def request(self, probes: Mapping[int, int]) -> Request:
+        """What the backward program must compute, with the rules so far and these probes."""
         outputs = {n: Layout.of(self._cotangents[n]) for n in sorted(self._cotangents)}
         return Request(outputs, has_backward=True, rules=dict(self._rules), probes=probes)
 
     def _run(self, wanted: Iterable[int]) -> dict[int, torch.Tensor]:
-        """The leaves' gradients. Each of the `wanted` gradients becomes a leaf."""
+        """Run a program, and return the leaves' gradients.
+
+        Each of the `wanted` steps, which are pending gradients, becomes a leaf that holds its
+        value.
+        """
         segment = self._segment
-        probes = {arriving: self._probe(self._arriving[arriving]) for arriving in sorted(wanted)}
+        probes = {
+            pending: self._probe(self._pending_gradients[pending]) for pending in sorted(wanted)
+        }
         request = self.request(
-            {self._arriving[arriving]: leaf for arriving, leaf in probes.items()}
+            {self._pending_gradients[pending]: leaf for pending, leaf in probes.items()}
         )
         gradients = self._by_forward_run(request)
         if gradients is None:
             segment.run = None  # Its residuals would take the room of the new ones.
-            gradients = segment.engine.prepare(segment, request).backward(self._cotangents)
-        for arriving, probe in probes.items():
+            gradients = segment.handler.prepare(segment, request).backward(self._cotangents)
+        for pending, probe in probes.items():
             leaf = self._tape.leaves[probe]
             gradient = gradients.pop(probe)
-            self._tape.steps[arriving] = Step(LEAF, (), False)
-            self._tape.leaves[arriving] = replace(leaf, tensor=gradient)
-            segment.keep_result(arriving, gradient)
-            del self._arriving[arriving]
+            self._tape.steps[pending] = TapeStep(LEAF, (), False)
+            self._tape.leaves[pending] = replace(leaf, tensor=gradient)
+            segment.keep_result(pending, gradient)
+            del self._pending_gradients[pending]
         return gradients
 
     def _by_forward_run(self, request: Request) -> dict[int, torch.Tensor] | None:
-        """The gradients from what the forward pass has left, if that serves."""
+        """The gradients from the forward run's residuals, or None if those do not serve."""
         run: Run | None = self._segment.run
         if run is None or request.rules or request.probes:
             return None
@@ -155,7 +168,7 @@ class BackwardPass:
         return gradients if norm.isfinite() else None
 
     def _probe(self, number: int) -> int:
-        """A leaf of zeros, whose gradient is that of the step that it is added to."""
+        """Add a leaf of zeros to get the gradient of the step `number`. Returns its step."""
         tape = self._tape
         tap = self._segment.taps[number]
         zeros = torch.zeros((), dtype=tap.layout.dtype, device=tap.device).expand(tap.layout.shape)

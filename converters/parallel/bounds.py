@@ -1,6 +1,7 @@
-"""Labels and indices that are out of range. PyTorch raises an error, and a program cannot.
+"""Finding labels and indices that are out of range. PyTorch raises an error, and XLA cannot.
 
-So the extremes of each are recorded beside the op that reads them, and looked at after the run.
+So the minimum and maximum of each such tensor are recorded beside the op that reads it. They are
+checked after the run, and the error is raised then.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,11 @@ OPS = {*_LOSSES, *_ALONG_AN_AXIS, "one_hot", "embedding", "index", "index_put"}
 
 @dataclass(frozen=True)
 class Bounds:
-    """What an op takes: the values in `allowed`, and one that it `ignores`."""
+    """The indices that an op accepts, and PyTorch's error for any other.
+
+    Attributes:
+        ignores: A value outside `allowed` that is accepted too, as a loss's `ignore_index` is.
+    """
 
     allowed: range
     error: type[Exception]
@@ -31,6 +36,7 @@ class Bounds:
             raise self.error(self.message.format(value=value, size=self.allowed.stop))
 
     def extremes(self, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The least and the greatest index, leaving out the ignored one."""
         indices = indices.long()
         if self.ignores is not None:
             indices = indices.masked_fill(indices == self.ignores, 0)

@@ -33,9 +33,13 @@ _RECENT = 2
 
 
 class CallHandler:
-    """What one wrapper keeps between calls. None of it describes the module, so none goes stale.
+    """Runs one wrapper's calls, and has what it keeps between them.
+
+    None of that describes the module, so none of it can go stale.
 
     Attributes:
+        devices: The mesh, the budget and the compiled programs.
+        usage: Which activations earlier calls turned out to need.
         last_packs: The weights that the latest call sent.
     """
 
@@ -55,8 +59,11 @@ class CallHandler:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        """Call a module, or one of its methods."""
+        """Record and run `function`, which is `module` or one of its methods, and return its
+        result.
+        """
         if this_thread.recorder is not None:
+            # This is inside another wrapper's call, whose recording takes it in.
             return function(*args, **kwargs)
         self._refuse_a_fork()
         self._free_old_segments()
@@ -119,20 +126,24 @@ class CallHandler:
         return recorder, result, images[0] if images else None
 
     def new_segment(self, home: torch.device) -> Segment:
+        """Start a segment, for a call whose image is on the device `home`."""
         segment = Segment(self, home)
         self._segments.append(weakref.ref(segment))
         return segment
 
     def prepare(self, segment: Segment, request: Request) -> Run:
+        """Find or compile the program for a request."""
         return Run(self.devices, segment.tape, segment.snapshots, request)
 
     @torch.compiler.disable
     def backward(
         self, segment: Segment, cotangents: dict[int, torch.Tensor]
     ) -> dict[int, torch.Tensor]:
+        """Run a segment's backward pass. The gradients, in and out, are by step."""
         return BackwardPass(segment, cotangents).gradients()
 
     def notice_whole(self, what: str, line: str) -> None:
+        """Tell the user, once for each line, of an op that runs whole in PyTorch."""
         if (what, line) not in self._noticed:
             self._noticed.add((what, line))
             notice(
@@ -179,7 +190,7 @@ def _recorded_buffers(module: torch.nn.Module) -> list[tuple[dict[str, Any], str
 
 
 def _in_class_of(image: torch.Tensor | None, y: torch.Tensor) -> torch.Tensor:
-    """As fastai's and MONAI's tensors pass their class and their notes on."""
+    """`y` in the image's subclass, with its attributes, as fastai's and MONAI's ops give it."""
     if image is None or type(image) is torch.Tensor:
         return y
     y = y.as_subclass(type(image))

@@ -1,4 +1,9 @@
-"""Adding each ATen op that a recorded function calls to the tape."""
+"""Adding each ATen op that a recorded function calls to the tape.
+
+The `Recorder` decides which functions to record, and runs them under the `Dispatcher`, which sees
+the ATen ops that they call. `shapes.way_to_record` says what becomes of each. It is added to the
+tape, or is decomposed into simpler ops, or runs in PyTorch on computed values.
+"""
 
 import math
 import weakref
@@ -41,26 +46,29 @@ _FILLS = {
     aten.bernoulli_.float,
     aten.exponential_.default,
 }
-# A tensor of fewer numbers than this is no burden to one card.
+# A tensor of fewer elements than this is no burden to one device.
 _LARGE = 2**14
 _TO_FLOAT32 = Op("to.dtype", [Ref(0), "float32"], dtype="float32")
+# The lowerings of these ops return the new running statistics after their output.
+_GIVE_STATISTICS = ("batch_norm.", "instance_norm.")
 
 
 class Dispatcher(torch_private.DispatchMode):
-    """Records ops on one segment after another."""
+    """Records ops on a segment, and on a new one each time that it is cut."""
 
     def __init__(self, segment: Segment) -> None:
         super().__init__()
-        self._engine = segment.engine
+        self._handler = segment.handler
         self._segment = segment
         self._images: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     @property
     def segment(self) -> Segment:
-        """The one that takes the next op."""
+        """The segment that takes the next op."""
         segment = self._segment
         if segment.forward_length is not None and segment.backward_pass is None:
-            self._segment = segment = self._engine.new_segment(segment.home)
+            segment = self._handler.new_segment(segment.home)
+            self._segment = segment
         return segment
 
     def note_image(self, tensor: torch.Tensor) -> None:
@@ -83,6 +91,7 @@ class Dispatcher(torch_private.DispatchMode):
         return tensor
 
     def cell_of(self, tensor: torch.Tensor) -> Cell:
+        """The cell that follows a tensor. An ordinary tensor becomes a leaf at its first use."""
         tensor = self.taken_in(tensor)
         if type(tensor) is Activation:
             return tensor.record.cell
@@ -100,13 +109,14 @@ class Dispatcher(torch_private.DispatchMode):
         if op is aten.lift_fresh.default:
             return args[0]
         if op in _NEW:
+            # These read no values, so they become plain factories.
             like, *args = args
             kwargs = {"dtype": like.dtype, "device": like.device, **kwargs}
             op = _NEW[op]
         tensors = tensors_in([*args, *kwargs.values()])
         if not tensors and not (op in _NEW.values() and self._is_as_large_as_an_image(args[0])):
             return op(*args, **kwargs)
-        follows_precision = self._engine.devices.narrows and not torch_private.autocast_depth()
+        follows_precision = self._handler.devices.narrows and not torch_private.autocast_depth()
         way = way_to_record(op, args, kwargs, follows_precision)
         if isinstance(way, Recordable) and way.written is not None and self._are_plain(tensors):
             with self.segment.sources.changing(tensors):
@@ -118,13 +128,13 @@ class Dispatcher(torch_private.DispatchMode):
         return self.call(way, args, kwargs)
 
     def record_window_op(self, name: str, shape: Sequence[int], *args: Any) -> Activation:
-        """One of the ops that stand for a Swin block's windows."""
+        """Record one of the three ops that stand for a Swin block's attention windows."""
         tensors = tensors_in(args)
         positions = iter(range(len(tensors)))
         node_args = mapped(lambda x: Ref(next(positions)) if torch.is_tensor(x) else x, list(args))
         is_random = name == "window_attention" and bool(args[6])
         dtype = tensors[2 if name == "window_attention" else 0].dtype
-        is_untyped = self._engine.devices.narrows and dtype == torch.float32
+        is_untyped = self._handler.devices.narrows and dtype == torch.float32
         type_name = None if is_untyped else str(dtype).removeprefix("torch.")
         op = Op(f"jaxseg::{name}", node_args, dtype=type_name, is_random=is_random)
         if not allows_tf32("products"):
@@ -134,6 +144,7 @@ class Dispatcher(torch_private.DispatchMode):
         return Activation.of(self.segment, Cell(value), layout, tensors[0].device)
 
     def _record(self, way: Recordable, tensors: list[torch.Tensor]) -> Any:
+        """Add an op to the tape, with its views and writes, and return what PyTorch would."""
         device = self._device_of(way, tensors)
         moves = way.device is not None and bool(tensors) and device != tensors[0].device
         if way.is_identity and not moves:
@@ -171,10 +182,11 @@ class Dispatcher(torch_private.DispatchMode):
         return results[0] if way.container is None else way.container(results)
 
     def _add_step(self, op: Op, cells: Sequence[Cell], passes_gradient: bool) -> Ref:
+        """Add a step that reads these cells, and a seed too if the op is random."""
         tape = self.segment.tape
         memory = tape.memory
         inputs = [memory.read(cell).to for cell in cells]
-        if op.dtype == "float32" and self._engine.devices.narrows:
+        if op.dtype == "float32" and self._handler.devices.narrows:
             inputs = list(map(self._widened, inputs))
         requires_grad = passes_gradient and self._is_grad_enabled()
         requires_grad = requires_grad and any(tape.steps[n].requires_grad for n in inputs)
@@ -185,7 +197,7 @@ class Dispatcher(torch_private.DispatchMode):
         return tape.add(op, tuple(inputs), requires_grad, current_line())
 
     def _widened(self, number: int) -> int:
-        """A value that has followed a `precision` of 16 bits, for an op that asks for 32."""
+        """A step cast to float32, if it followed a `precision` of 16 bits."""
         tape = self.segment.tape
         step = tape.steps[number]
         if step.op.dtype is not None or step.line is None:
@@ -193,6 +205,7 @@ class Dispatcher(torch_private.DispatchMode):
         return tape.add(_TO_FLOAT32, (number,), step.requires_grad).to  # type: ignore[return-value]
 
     def _pieces(self, way: Recordable, value: Ref) -> list[Ref]:
+        """Add a step for each result of an op that has several."""
         tape = self.segment.tape
         step = tape.steps[value.to]  # type: ignore[index]
         return [
@@ -208,6 +221,7 @@ class Dispatcher(torch_private.DispatchMode):
     def _views(
         self, way: Recordable, values: Sequence[Ref], base: torch.Tensor, cell: Cell
     ) -> list[Activation]:
+        """The activations for the results of a view op on `base`, whose cell is `cell`."""
         base = self.taken_in(base)
         owner = base.record.owner if type(base) is Activation else Layout.of(base)
         op = way.op
@@ -230,8 +244,8 @@ class Dispatcher(torch_private.DispatchMode):
     def _in_pytorch(self, op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         """Run an op that has no lowering, or that reads values, on what was recorded so far."""
         returns = schema(op).returns
-        gives_tensors = any("Tensor" in str(each.type) for each in returns)
-        aliases = [each.alias_info for each in returns if each.alias_info]
+        gives_tensors = any("Tensor" in str(returned.type) for returned in returns)
+        aliases = [returned.alias_info for returned in returns if returned.alias_info]
         is_view = any(not alias.is_write for alias in aliases)
         is_large = any(tensor.numel() >= _LARGE for tensor in tensors)
         if op in _FILLS:
@@ -240,7 +254,7 @@ class Dispatcher(torch_private.DispatchMode):
                 drawn = op(blank, *args[1:], **kwargs)
             return self.call(aten.copy_.default, (args[0], drawn), {})
         if gives_tensors and is_large:
-            self._engine.notice_whole(op.__name__.partition(".")[0], line_name(current_line()))
+            self._handler.notice_whole(op.__name__.partition(".")[0], line_name(current_line()))
 
         has_gradient = gives_tensors and self._is_grad_enabled()
         has_gradient = has_gradient and any(tensor.requires_grad for tensor in tensors)
@@ -265,7 +279,10 @@ class Dispatcher(torch_private.DispatchMode):
         return tensor.value() if type(tensor) is Activation else tensor
 
     def _with_writes_kept(self, result: Any, tensors: Sequence[Any], values: dict[int, Any]) -> Any:
-        """An op in place gives back its own argument. In a backward pass it was given a copy."""
+        """The result of an in-place op that ran in PyTorch, as the tensor that it wrote to.
+
+        In a backward pass the op was given a copy of an activation, so the write is recorded here.
+        """
         for tensor in tensors:
             if values[id(tensor)] is result:
                 if type(tensor) is Activation and not self.is_foreign(tensor):
@@ -274,6 +291,7 @@ class Dispatcher(torch_private.DispatchMode):
         return result
 
     def _note_bounds(self, op: Op, tensors: Sequence[torch.Tensor], value: Ref) -> None:
+        """Record the extremes of the indices that an op reads, to be checked after the run."""
         for indices, allowed in bounds.of(op, tensors):
             for extreme in self.call(allowed.extremes, (indices,), {}):
                 self.segment.checks[self.step_of(extreme)] = value.to, allowed  # type: ignore[assignment]
@@ -287,6 +305,7 @@ class Dispatcher(torch_private.DispatchMode):
         return torch.is_grad_enabled() and self._segment.backward_pass is None
 
     def _device_of(self, way: Recordable, tensors: Sequence[torch.Tensor]) -> torch.device:
+        """The device of PyTorch's that an op's results would be on."""
         if way.device is None:
             # A single number on the CPU goes with tensors on any device.
             placed = (tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu)
@@ -304,7 +323,7 @@ class Dispatcher(torch_private.DispatchMode):
         return image is not None and len(shape) == len(image) and math.prod(shape) >= _LARGE
 
     def _is_split(self, tensor: torch.Tensor) -> bool:
-        """Images are, and whatever has the batch and the size of the first of them."""
+        """Whether to shard a leaf: an image, or a tensor of the first image's batch and size."""
         tape = self.segment.tape
         shape = tensor.shape
         if len(shape) < 3:
@@ -319,6 +338,3 @@ class Dispatcher(torch_private.DispatchMode):
         is_alike = shape[0] == batch and list(shape[-len(size) :]) == size
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         return is_alike and len(shape) - len(size) in (1, 2) and not is_parameter
-
-
-_GIVE_STATISTICS = ("batch_norm.", "instance_norm.")

@@ -1,6 +1,7 @@
 """A model's own `autograd.Function`s and checkpoints, inside a recording.
 
-A Function's `forward` is recorded at once, and its `backward` when the backward pass reaches it. A
+A Function's `forward` is recorded at once, and its `backward` when the backward pass reaches it.
+One that calls a compiled extension, or runs autograd itself, runs whole in PyTorch instead. A
 checkpoint is a plain call, since the program recomputes activations in its own way.
 """
 
@@ -28,12 +29,13 @@ from jaxseg.converters.torch_private import has_setup_context
 
 @cache
 def intercept() -> None:
-    """Lead both here from now on. A thread that is not recording gets PyTorch's own."""
+    """Route Functions and checkpoints here. A thread that is not recording gets PyTorch's own."""
     torch_private.intercept_functions(_attribute)
     torch_private.intercept_checkpoints(_around_checkpoint)
 
 
 def _attribute(function: Any, name: str, value: Any) -> Any:
+    """What `Function.apply` gets in place of `value`, when it looks up the attribute `name`."""
     recorder = this_thread.recorder
     if recorder is None or function in OWN_FUNCTIONS:
         return value
@@ -50,6 +52,7 @@ _DEFAULT_SETUP = torch.autograd.Function.setup_context
 
 
 def _set_up_unless_recorded(set_up: Any, context: Any, inputs: Any, output: Any) -> None:
+    """Skip PyTorch's call of `setup_context` where `_recorded` has made its own."""
     if isinstance(context, _Context) or Activation not in map(type, tensors_in([output])):
         set_up(context, inputs, output)
 
@@ -71,7 +74,7 @@ def _forward(recorder: Recorder, forward: Any, *args: Any, **kwargs: Any) -> Any
         except RuntimeError as error:
             if "data pointer" not in str(error):  # It calls a compiled extension.
                 raise
-    recorder.segment.engine.notice_whole(function.__name__, source_lines.of_function(forward))
+    recorder.segment.handler.notice_whole(function.__name__, source_lines.of_function(forward))
     with recorder.paused(), torch.set_grad_enabled(had_grad):
         outputs = function.apply(*mapped(in_pytorch, inputs), **kwargs)
     return mapped(partial(_as_activation, recorder), outputs)
@@ -96,37 +99,43 @@ def _as_activation(recorder: Recorder, value: Any) -> Any:
 def _recorded(
     recorder: Recorder, function: Any, forward: Any, had_grad: bool, inputs: Any, kwargs: Any
 ) -> Any:
+    """Record a Function's `forward`, and leave its `backward` in a tap on the results."""
     had_grad = had_grad and recorder.segment.backward_pass is None
-    needs = tuple(had_grad and torch.is_tensor(x) and x.requires_grad for x in inputs)
-    context = _Context(function, needs)
+    needs_grad = tuple(had_grad and torch.is_tensor(x) and x.requires_grad for x in inputs)
+    context = _Context(function, needs_grad)
     if has_setup_context(function):
         outputs = forward(*inputs, **kwargs)
         function.setup_context(context, inputs, outputs)
     else:
         outputs = forward(context, *inputs, **kwargs)
 
-    listed = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    places = [i for i, y in enumerate(listed) if any(needs) and context.is_differentiable(y)]
-    results = [_as_activation(recorder, y.detach() if torch.is_tensor(y) else y) for y in listed]
-    if places:
-        varied = [x for x, is_needed in zip(inputs, needs, strict=True) if is_needed]
-        joined = _joined([results[place] for place in places])
-        context.describe(varied, listed, places)
-        result = _with_backward(recorder, joined, varied, context.gradients)
+    output_list = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    positions = [
+        i for i, y in enumerate(output_list) if any(needs_grad) and context.is_differentiable(y)
+    ]
+    results = [
+        _as_activation(recorder, y.detach() if torch.is_tensor(y) else y) for y in output_list
+    ]
+    if positions:
+        needing_grad = [x for x, is_needed in zip(inputs, needs_grad, strict=True) if is_needed]
+        joined = _joined([results[position] for position in positions])
+        context.describe(needing_grad, output_list, positions)
+        result = _with_backward(recorder, joined, needing_grad, context.gradients)
         with torch.enable_grad():
-            for place, y in zip(places, context.separated(result), strict=True):
+            for position, y in zip(positions, context.separated(result), strict=True):
                 y.record.grad_fn = context
-                results[place] = y
-                if any(listed[place] is x for x in context.dirty):
-                    listed[place].copy_(y)
+                results[position] = y
+                if any(output_list[position] is x for x in context.dirty):
+                    output_list[position].copy_(y)
         context.saved_tensors = mapped(partial(_saved, recorder), context.saved_tensors)
         context.dirty = ()
     return tuple(results) if isinstance(outputs, tuple) else results[0]
 
 
 def _saved(recorder: Recorder, value: Any) -> Any:
-    is_own = type(value) is Activation and value.record.segment is recorder.segment
-    return value.saved() if is_own else value
+    """A value as the backward pass will read it. See `Activation.saved`."""
+    is_of_segment = type(value) is Activation and value.record.segment is recorder.segment
+    return value.saved() if is_of_segment else value
 
 
 def _with_backward(recorder: Recorder, y: Any, inputs: Sequence[Any], backward: Any) -> Activation:
@@ -145,7 +154,7 @@ def _are_alike(shapes: Sequence[Any]) -> bool:
 
 
 def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A program takes a Function's gradient at one tensor."""
+    """A Function's outputs as one tensor, because a program takes its gradient at one step."""
     if len(tensors) == 1:
         return tensors[0]
     if _are_alike([y.shape for y in tensors]):
@@ -161,7 +170,7 @@ class _Context:
         self.saved_tensors: tuple[Any, ...] = ()
         self.dirty: tuple[Any, ...] = ()
         self._function = function
-        self._steady: list[int] = []
+        self._non_differentiable: list[int] = []
         self._hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
 
     def save_for_backward(self, *tensors: Any) -> None:
@@ -175,10 +184,10 @@ class _Context:
         self.dirty = tensors
 
     def mark_non_differentiable(self, *tensors: Any) -> None:
-        self._steady = list(map(id, tensors))
+        self._non_differentiable = list(map(id, tensors))
 
     def set_materialize_grads(self, *_: Any) -> None:
-        """A gradient that is missing always comes as zeros, which any `backward` takes."""
+        """Do nothing. A missing gradient always comes as zeros, which any `backward` takes."""
 
     save_for_forward = set_materialize_grads
 
@@ -186,21 +195,25 @@ class _Context:
         return f"{self._function.__name__}Backward"
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        """A module's full backward hooks come this way."""
+        """Add a hook on the gradients. A module's full backward hooks come this way."""
         return taps.register(self._hooks, hook)
 
     def is_differentiable(self, y: Any) -> bool:
-        return torch.is_tensor(y) and y.is_floating_point() and id(y) not in self._steady
+        return (
+            torch.is_tensor(y) and y.is_floating_point() and id(y) not in self._non_differentiable
+        )
 
-    def describe(self, varied: Sequence[Any], outputs: Sequence[Any], places: list[int]) -> None:
-        """Note the inputs that need a gradient, and the places of the outputs that give one."""
-        self._inputs = list(map(Layout.of, varied))
+    def describe(
+        self, needing_grad: Sequence[Any], outputs: Sequence[Any], positions: list[int]
+    ) -> None:
+        """Note the inputs that need a gradient, and the positions of the outputs that give one."""
+        self._inputs = list(map(Layout.of, needing_grad))
         self._outputs = [(Layout.of(y), y.device) if torch.is_tensor(y) else None for y in outputs]
-        self._places = places
+        self._positions = positions
 
     def separated(self, joined: torch.Tensor) -> list[Any]:
         """The reverse of `_joined`."""
-        layouts = [self._outputs[place][0] for place in self._places]  # type: ignore[index]
+        layouts = [self._outputs[position][0] for position in self._positions]  # type: ignore[index]
         if len(layouts) == 1:
             return [joined]
         if _are_alike([layout.shape for layout in layouts]):
@@ -211,16 +224,19 @@ class _Context:
         return [part.reshape(layout.shape).to(layout.dtype, copy=True) for part, layout in pairs]
 
     def gradients(self, joined: torch.Tensor) -> list[torch.Tensor | None]:
-        """Those of the inputs that need one."""
-        parts = dict(zip(self._places, self.separated(joined), strict=True))
-        arriving = tuple(
-            parts[place] if place in parts else _zeros(output)
-            for place, output in enumerate(self._outputs)
+        """Run the Function's `backward`, given the gradient of its joined outputs.
+
+        Returns a gradient for each input that needs one.
+        """
+        parts = dict(zip(self._positions, self.separated(joined), strict=True))
+        grad_outputs = tuple(
+            parts[position] if position in parts else _zeros(output)
+            for position, output in enumerate(self._outputs)
         )
-        gradients = self._function.backward(self, *arriving)
+        gradients = self._function.backward(self, *grad_outputs)
         gradients = gradients if isinstance(gradients, tuple) else (gradients,)
         for hook in list(self._hooks.values()):
-            changed = hook(gradients, arriving)
+            changed = hook(gradients, grad_outputs)
             gradients = gradients if changed is None else changed
         needed = [gradients[i] for i, is_needed in enumerate(self.needs_input_grad) if is_needed]
         return [
@@ -239,6 +255,7 @@ def _zeros(output: tuple[Layout, torch.device] | None) -> torch.Tensor | None:
 def _reentrant_checkpoint(
     recorder: Recorder, had_grad: bool, function: Any, _: bool, *args: Any
 ) -> Any:
+    """Stand in for `CheckpointFunction.forward`, and record the function as a plain call."""
     # PyTorch gives such a block no gradient at all, unless one of its inputs needs one.
     has_gradient = had_grad and any(x.requires_grad for x in tensors_in(args))
     with torch.set_grad_enabled(has_gradient), _checkpointed(recorder, function, args, {}):
@@ -255,12 +272,14 @@ def _around_checkpoint(function: Any, args: Any, kwargs: Any) -> Any:
 
 @contextmanager
 def _checkpointed(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Iterator[None]:
-    """Have the backward pass repeat a call as PyTorch would, for what else it does."""
+    """Have the backward pass repeat a call as PyTorch would, for its updates of running means."""
     segment = recorder.segment
-    first = len(segment.tape.steps)
+    first_step = len(segment.tape.steps)
     random_state = torch.get_rng_state()
-    kind = segment.home.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    device_type = segment.home.type
+    autocast = (
+        torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    )
     yield
     if not torch.is_grad_enabled() or recorder.segment.backward_pass is not None:
         return
@@ -271,8 +290,10 @@ def _checkpointed(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> 
             contexts.enter_context(torch.random.fork_rng(devices=[]))
             torch.set_rng_state(random_state)
             if autocast is not None:
-                contexts.enter_context(torch.autocast(kind, autocast))
+                contexts.enter_context(torch.autocast(device_type, autocast))
             function(*args, **kwargs)
 
-    steps = range(first if recorder.segment is segment else 0, len(recorder.segment.tape.steps))
+    steps = range(
+        first_step if recorder.segment is segment else 0, len(recorder.segment.tape.steps)
+    )
     recorder.segment.repeats.append(taps.Repeat(steps, again))

@@ -1,4 +1,9 @@
-"""The wrapper itself, which looks to PyTorch's tools as `DataParallel` and as the module in one."""
+"""`SpatialParallel`, the wrapper itself. `calls` does the work of each call.
+
+Training frameworks must take it both for a `DataParallel` and for the module inside. So it shares
+the module's tables of parameters and children, and most methods here pass a call on to the module.
+Pickles name this file, so it must keep its path.
+"""
 
 import copy
 from collections import OrderedDict
@@ -17,9 +22,9 @@ from jaxseg.converters.parallel import parts, torch_private
 from jaxseg.converters.parallel.calls import CallHandler
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.plan import plan_call
-from jaxseg.engine.memory import parse_memory
-from jaxseg.engine.plan import Plan
 from jaxseg.errors import JaxsegError
+from jaxseg.handler.memory import parse_memory
+from jaxseg.handler.plan import Plan
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of
 
 environment.share_process_with_pytorch()
@@ -73,8 +78,8 @@ class SpatialParallel(nn.DataParallel):
         if memory is not None:
             parse_memory(memory)
         layout = _layout(device_ids if mesh is None else mesh)
-        engine = CallHandler(Devices(layout, memory, precision))
-        vars(self).update(_engine=engine, output_device=output_device, dim=dim)
+        handler = CallHandler(Devices(layout, memory, precision))
+        vars(self).update(_handler=handler, output_device=output_device, dim=dim)
         self._wrap(module)
 
     def _wrap(self, module: nn.Module) -> None:
@@ -83,31 +88,39 @@ class SpatialParallel(nn.DataParallel):
                 f"SpatialParallel takes a torch.nn.Module in Python, not {type(module).__name__}. "
                 "For a fastai Learner, wrap learn.model. Convert TorchScript with from_torch."
             )
-        # Past `nn.Module`, which would make it a child and put "module." before every name.
+        # This bypasses `nn.Module`, which would make it a child and put "module." before every
+        # name.
         vars(self)["module"] = parts.unwrapped(module)
         torch_private.share_members(self, self.module)
         self._take_signature()
 
     def _take_signature(self) -> None:
-        """Hugging Face's `Trainer` finds the columns and the labels in the class's `forward`."""
+        """Show the module's signature on `forward`.
+
+        Hugging Face's `Trainer` finds the dataset's columns and the labels in the class's
+        `forward`.
+        """
         if self._public_class() is SpatialParallel:
             signed = _with_signature_of(type(reference.unwrap(self.module)).forward)
             object.__setattr__(self, "__class__", signed)
 
     def _public_class(self) -> type:
+        """The wrapper's class, apart from any subclass that `_take_signature` made."""
         return SpatialParallel if "_is_signed" in vars(type(self)) else type(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = reference.unwrap(self.module)
-        return self._on_output_device(self._engine.call(module, module, args, kwargs))
+        return self._on_output_device(self._handler.call(module, module, args, kwargs))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """How a call with these arguments would run. The module is left as it is."""
-        return plan_call(self._engine.devices, reference.unwrap(self.module), args, kwargs)
+        return plan_call(self._handler.devices, reference.unwrap(self.module), args, kwargs)
 
     @property
     def device_ids(self) -> list[int]:  # type: ignore[override]
-        return [device.id for device in devices_of(self._engine.devices.layout or default_layout())]
+        return [
+            device.id for device in devices_of(self._handler.devices.layout or default_layout())
+        ]
 
     @property
     def training(self) -> bool:
@@ -127,7 +140,7 @@ class SpatialParallel(nn.DataParallel):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        """What `to`, `cuda` and `double` call."""
+        """Apply to the module. `to`, `cuda` and `double` call this."""
         self.module._apply(*args, **kwargs)
         return self
 
@@ -135,17 +148,18 @@ class SpatialParallel(nn.DataParallel):
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """It also takes what `nn.DataParallel` saved."""
+        """Load into the module. What `nn.DataParallel` saved, with "module.", is taken too."""
         state_dict = _with_metadata(state_dict)
         self._drop_prefix(state_dict, "")
         return self.module.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """What a module that holds the wrapper calls."""
+        """Load into the module. A module that holds the wrapper calls this."""
         self._drop_prefix(state_dict, prefix)
         self.module._load_from_state_dict(state_dict, prefix, *args)
 
     def _drop_prefix(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Remove `DataParallel`'s "module." from the keys, unless the module has such a child."""
         if "module" in dict(self.module.named_children()):
             return
         for key in [key for key in state_dict if key.startswith(f"{prefix}module.")]:
@@ -174,10 +188,10 @@ class SpatialParallel(nn.DataParallel):
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return parts.through(self._engine, getattr(self.module, name))
+        return parts.through(self._handler, getattr(self.module, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A setting that the module has is the module's."""
+        """Set an attribute, on the module if the module has it."""
         if name == "module":
             self._wrap(value)
         elif name == "forward" or "module" not in vars(self):
@@ -194,8 +208,8 @@ class SpatialParallel(nn.DataParallel):
             delattr(self.module, name)
 
     def __getitem__(self, key: Any) -> Any:
-        """fastai finds its groups of parameters so."""
-        return parts.through(self._engine, self.module[key])  # type: ignore[index]
+        """Index the module, which is how fastai finds its groups of parameters."""
+        return parts.through(self._handler, self.module[key])  # type: ignore[index]
 
     def __repr__(self) -> str:
         return f"SpatialParallel({self.module!r})"
@@ -204,30 +218,31 @@ class SpatialParallel(nn.DataParallel):
         return object.__new__, (self._public_class(),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Devices belong to one process, so a pickle leaves the mesh out."""
+        """The state for a pickle. It leaves the mesh out, since devices belong to one process."""
         state = super().__getstate__()
-        devices = state.pop("_engine").devices
+        devices = state.pop("_handler").devices
         return state | {"_options": {"memory": devices.memory, "precision": devices.precision}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        engine = CallHandler(Devices(None, **state.pop("_options")))
-        super().__setstate__(state | {"_engine": engine})
+        handler = CallHandler(Devices(None, **state.pop("_options")))
+        super().__setstate__(state | {"_handler": handler})
         self._take_signature()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Programs depend on no module, so a copy shares them."""
-        other = memo[id(self)] = object.__new__(type(self))
+        """Copy the module. Programs depend on no module, so the copy shares them."""
+        other = object.__new__(type(self))
+        memo[id(self)] = other
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        vars(other)["_engine"] = CallHandler(self._engine.devices)
+        vars(other)["_handler"] = CallHandler(self._handler.devices)
         return other
 
 
 @cache
-def _with_signature_of(theirs: Callable[..., Any]) -> type:
+def _with_signature_of(module_forward: Callable[..., Any]) -> type:
     """A subclass that differs only in what `inspect.signature` says of its `forward`."""
 
-    @wraps(theirs, updated=())
+    @wraps(module_forward, updated=())
     def forward(self: SpatialParallel, *args: Any, **kwargs: Any) -> Any:
         return SpatialParallel.forward(self, *args, **kwargs)
 
@@ -236,9 +251,10 @@ def _with_signature_of(theirs: Callable[..., Any]) -> type:
 
 
 def _for_functional_call(module: Any) -> Any:
+    """What `torch.func.functional_call` gets in place of a wrapper, which it would refuse."""
     if not isinstance(module, SpatialParallel):
         return module
-    return parts.Part(module._engine, module.module, call=module)
+    return parts.ModuleProxy(module._handler, module.module, call=module)
 
 
 torch_private.intercept_functional_calls(_for_functional_call)
@@ -246,9 +262,11 @@ torch_private.intercept_functional_calls(_for_functional_call)
 
 def _layout(devices: Layout | Sequence[Gpu] | None) -> Layout | None:
     """JAX's devices, where PyTorch's are named."""
-    if not isinstance(devices, Sequence) or not any(isinstance(each, Gpu) for each in devices):
+    if not isinstance(devices, Sequence) or not any(isinstance(device, Gpu) for device in devices):
         return devices
-    numbers = [each if isinstance(each, int) else torch.device(each).index or 0 for each in devices]
+    numbers = [
+        device if isinstance(device, int) else torch.device(device).index or 0 for device in devices
+    ]
     available = jax.local_devices()
     if missing := [number for number in numbers if not 0 <= number < len(available)]:
         raise JaxsegError(f"There is no device {missing[0]}: JAX sees {len(available)} of them.")

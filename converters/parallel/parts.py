@@ -1,4 +1,8 @@
-"""A wrapped module's parts and methods, as they are reached through the wrapper."""
+"""A wrapped module's submodules and methods, as they are reached through the wrapper.
+
+`wrapper.encoder(x)` and `wrapper.predict(x)` must be split over the devices, as `wrapper(x)` is. So
+the wrapper hands out a proxy for a submodule, and a wrapped function for a method.
+"""
 
 import copy
 import inspect
@@ -12,12 +16,12 @@ from torch import nn
 from jaxseg.converters.parallel.calls import CallHandler
 
 
-def through(engine: CallHandler, value: Any) -> Any:
+def through(handler: CallHandler, value: Any) -> Any:
     """An attribute of a module, in a form whose calls are split."""
-    if isinstance(value, Part):
+    if isinstance(value, ModuleProxy):
         return value
     if isinstance(value, nn.Module):
-        return Part(engine, value)
+        return ModuleProxy(handler, value)
     if not inspect.ismethod(value) or not isinstance(module := value.__self__, nn.Module):
         return value
     if value.__name__ != "forward" and hasattr(nn.Module, value.__name__):
@@ -25,36 +29,36 @@ def through(engine: CallHandler, value: Any) -> Any:
 
     @wraps(value)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return engine.call(module, value, args, kwargs)
+        return handler.call(module, value, args, kwargs)
 
     return method
 
 
 def unwrapped(value: Any) -> Any:
-    """The module that a `Part` stands for, and anything else as it is."""
-    return object.__getattribute__(value, "_module") if type(value) is Part else value
+    """The module that a `ModuleProxy` stands for, and anything else as it is."""
+    return object.__getattribute__(value, "_module") if type(value) is ModuleProxy else value
 
 
-class Part:
+class ModuleProxy:
     """Stands for a module in every way, even to `isinstance`, except that its calls are split."""
 
-    __slots__ = ("__weakref__", "_call", "_engine", "_module")
+    __slots__ = ("__weakref__", "_call", "_handler", "_module")
 
-    def __init__(self, engine: CallHandler, module: nn.Module, call: Any = None) -> None:
-        """`call` takes the place of calling the module."""
+    def __init__(self, handler: CallHandler, module: nn.Module, call: Any = None) -> None:
+        """If `call` is given, calling the proxy calls that and not the module."""
         object.__setattr__(self, "_call", call)
-        object.__setattr__(self, "_engine", engine)
+        object.__setattr__(self, "_handler", handler)
         object.__setattr__(self, "_module", module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (call := object.__getattribute__(self, "_call")) is not None:
             return call(*args, **kwargs)
-        return _engine_of(self).call(unwrapped(self), unwrapped(self), args, kwargs)
+        return _handler_of(self).call(unwrapped(self), unwrapped(self), args, kwargs)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__deepcopy__", "__reduce_ex__"):
             return object.__getattribute__(self, name)
-        return through(_engine_of(self), getattr(unwrapped(self), name))
+        return through(_handler_of(self), getattr(unwrapped(self), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(unwrapped(self), name, unwrapped(value))
@@ -63,7 +67,7 @@ class Part:
         delattr(unwrapped(self), name)
 
     def __getitem__(self, key: Any) -> Any:
-        return through(_engine_of(self), unwrapped(self)[key])
+        return through(_handler_of(self), unwrapped(self)[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         unwrapped(self)[key] = unwrapped(value)
@@ -72,7 +76,7 @@ class Part:
         del unwrapped(self)[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return (through(_engine_of(self), item) for item in unwrapped(self))
+        return (through(_handler_of(self), item) for item in unwrapped(self))
 
     def __contains__(self, item: Any) -> bool:
         return unwrapped(item) in unwrapped(self)
@@ -95,13 +99,13 @@ class Part:
     def __dir__(self) -> list[str]:
         return dir(unwrapped(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
-        return Part(_engine_of(self), copy.deepcopy(unwrapped(self), memo))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleProxy":
+        return ModuleProxy(_handler_of(self), copy.deepcopy(unwrapped(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A pickle holds the module alone, and so loads without jaxseg."""
+        """Pickle the module alone, so that it loads without jaxseg."""
         return operator.getitem, ([unwrapped(self)], 0)
 
 
-def _engine_of(part: Part) -> CallHandler:
-    return object.__getattribute__(part, "_engine")
+def _handler_of(proxy: ModuleProxy) -> CallHandler:
+    return object.__getattribute__(proxy, "_handler")

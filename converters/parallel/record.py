@@ -11,14 +11,15 @@ from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.tape import Layout
 from jaxseg.errors import JaxsegError
 
-# A record only points to its segment, which is built on records.
+# The segment's type is a parameter, because `segment` imports this module.
 SegmentT = TypeVar("SegmentT")
 
 
-class Record(Generic[SegmentT]):
+class ActivationRecord(Generic[SegmentT]):
     """The state of one activation, kept apart because a tensor's own attributes are the user's.
 
     Attributes:
+        cell: Points to the step that gives its present value.
         owner: The layout of the tensor whose memory it shares, or its own.
         tensor: Its value with its history, once that has been used outside the recording.
         version: What that tensor's version was then.
@@ -29,7 +30,7 @@ class Record(Generic[SegmentT]):
     """
 
     def __init__(self, segment: SegmentT, cell: Cell, layout: Layout, owner: Layout) -> None:
-        self._held: SegmentT | None = segment
+        self._kept_alive: SegmentT | None = segment
         self._segment: Callable[[], SegmentT | None] = weakref.ref(segment)
         self.cell = cell
         self.layout = layout
@@ -42,12 +43,13 @@ class Record(Generic[SegmentT]):
 
     @property
     def segment(self) -> SegmentT | None:
-        """None once `tensor` is all that is left, as it is after a write to that."""
+        """Its segment. None once `tensor` is all that is left, as it is after a write to that."""
         if self.tensor is not None and torch_private.version(self.tensor) != self.version:
             self.become(self.tensor)
         return self._segment()
 
     def require_whole_gradient(self) -> None:
+        """Refuse to give a gradient that would be incomplete."""
         if self.has_lost_history:
             raise JaxsegError(
                 "SpatialParallel cannot give the gradient of this view, since an op has run whole "
@@ -56,9 +58,10 @@ class Record(Generic[SegmentT]):
 
     def release(self) -> None:
         """No longer keep the segment alive."""
-        self._held = None
+        self._kept_alive = None
 
     def become(self, tensor: torch.Tensor) -> None:
+        """Leave the segment, and from now on stand for an ordinary tensor."""
         self.tensor = tensor
-        self._held = None
+        self._kept_alive = None
         self._segment = lambda: None

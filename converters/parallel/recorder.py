@@ -23,6 +23,8 @@ from jaxseg.converters.torch_private import ignoring_subclasses
 
 
 class _Kind(enum.Enum):
+    """What a PyTorch function does, as far as that decides whether it is recorded."""
+
     ATTRIBUTE = "gets an attribute of a tensor"
     HISTORY = "asks what autograd knows of a tensor"
     OUTSIDE = "takes a tensor out of PyTorch's ops, or runs autograd"
@@ -78,16 +80,17 @@ class Recorder(TorchFunctionMode):
     @contextmanager
     def recording(self) -> Iterator[None]:
         # TorchScript's optimiser would take an activation for a tensor that needs no gradient.
-        with _as_this_threads(self), self, torch.jit.optimized_execution(False):
+        with _set_recorder(self), self, torch.jit.optimized_execution(False):
             yield
 
     def paused(self) -> Any:
         """A context in which everything runs in PyTorch."""
-        return _as_this_threads(None)
+        return _set_recorder(None)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Record a function, or run it in PyTorch. Every call of a PyTorch function comes here."""
         kwargs = kwargs or {}
         if function in METADATA:
             with ignoring_subclasses():
@@ -140,14 +143,16 @@ class Recorder(TorchFunctionMode):
         return kind is _Kind.OP and any(map(self.dispatcher.is_image, tensors))
 
     def _convolve(self, function: Any, args: Any, kwargs: Any, x: torch.Tensor) -> Any:
-        """Whatever a convolution is given is an image, such as one that the model has loaded."""
+        """Record a convolution. Its input counts as an image, even if the model loaded it."""
         if x.dim() == 3 and args:
             return self.__torch_function__(function, (), (x[None], *args[1:]), kwargs)[0]
         self.dispatcher.note_image(x)
         return self.record_call(function, args, kwargs)
 
     def _outside(self, function: Any, args: Any, kwargs: Any, tensors: Sequence[Any]) -> Any:
+        """Run a function that is no op, such as `numpy` or `backward`, in PyTorch."""
         is_assignment = function == _Tensor.data.__set__ and this_thread.recorder is self
+        # `weight.data = <an activation>` is recorded as a copy, so that the segment is not cut.
         if is_assignment and not isinstance(args[0], Activation) and self.concerns(args[1:]):
             target, value = args
             if (target.shape, target.dtype) == (value.shape, value.dtype):
@@ -163,6 +168,7 @@ class Recorder(TorchFunctionMode):
     def _in_pytorch(
         self, function: Any, args: Any, kwargs: Any, tensors: Sequence[Any], may_write: bool = True
     ) -> Any:
+        """Run a function in PyTorch, after any recorded writes to its tensors have been applied."""
         if any(map(self.segment.sources.is_written, tensors)):
             self.segment.apply_writes()
         sources = self.segment.sources
@@ -172,7 +178,11 @@ class Recorder(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _without_cuda(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-        """A CPU build of PyTorch can drive GPUs. The model's "cuda" is then where its image is."""
+        """The same call with the image's device in place of "cuda".
+
+        A CPU build of PyTorch can drive GPUs through JAX, and the model's code may still say
+        "cuda".
+        """
 
         def at_home(value: Any) -> Any:
             is_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
@@ -184,7 +194,8 @@ class Recorder(TorchFunctionMode):
 
 
 @contextmanager
-def _as_this_threads(recorder: Recorder | None) -> Iterator[None]:
+def _set_recorder(recorder: Recorder | None) -> Iterator[None]:
+    """Make this the thread's recorder inside a `with` statement."""
     outer = this_thread.recorder
     this_thread.recorder = recorder
     try:

@@ -18,20 +18,20 @@ from jaxseg.converters.parallel.autograd import Junction
 from jaxseg.converters.parallel.bounds import Bounds
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.listing import Request
-from jaxseg.converters.parallel.record import Record
+from jaxseg.converters.parallel.record import ActivationRecord
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.snapshots import Snapshots
-from jaxseg.converters.parallel.sources import Source, Sources
+from jaxseg.converters.parallel.sources import Sources, SourceTensor
 from jaxseg.converters.parallel.tape import Layout, Tape
 from jaxseg.converters.parallel.taps import Repeat, Tap
 from jaxseg.converters.parallel.usage import Usage
 
-# A value of up to this many numbers, such as a loss, is cheap to keep.
+# A value of up to this many elements, such as a loss, is cheap to keep.
 _SMALL = 4096
 _ONE_INDEX = Layout((), (), torch.int64)
 
 
-class EngineLike(Protocol):
+class CallHandlerLike(Protocol):
     """What a segment and its recorder need of the `CallHandler`."""
 
     devices: Devices
@@ -47,7 +47,7 @@ class EngineLike(Protocol):
 class ActivationLike(Protocol):
     """What a segment needs of an `Activation`."""
 
-    record: Record["Segment"]
+    record: ActivationRecord["Segment"]
     device: torch.device
 
     def in_pytorch(self) -> torch.Tensor: ...
@@ -68,7 +68,13 @@ class Segment:
 
     Attributes:
         home: The device of PyTorch's that the call's image is on.
-        checks: For each step that gives an extreme index, the step that reads it and its bounds.
+        sources: The PyTorch tensors that its steps read and write.
+        snapshots: The copies of its leaves.
+        taps: The model's own backward code, by step.
+        repeats: The checkpoints that the backward pass repeats.
+        junction: Its node in autograd's graph, once it is closed, if any leaf needs a gradient.
+        checks: For each step that gives an extreme index, the step that reads it and its
+            bounds.
         retained: The activations that `retain_grad` was called on while it was open.
         saved: The cells that Functions and checkpoints will read in the backward pass.
         backward_pass: While there is one, the model's own backward code adds to the tape.
@@ -76,12 +82,12 @@ class Segment:
         run: The latest run that a backward pass could start from.
     """
 
-    def __init__(self, engine: EngineLike, home: torch.device) -> None:
-        self.engine = engine
+    def __init__(self, handler: CallHandlerLike, home: torch.device) -> None:
+        self.handler = handler
         self.home = home
         self.tape = Tape()
         self.sources = Sources(self.tape)
-        self.snapshots = Snapshots(self.tape, engine.devices.platform, engine.last_packs)
+        self.snapshots = Snapshots(self.tape, handler.devices.platform, handler.last_packs)
         self.taps: dict[int, Tap] = {}
         self.repeats: list[Repeat] = []
         self.checks: dict[int, tuple[int, Bounds]] = {}
@@ -93,24 +99,27 @@ class Segment:
         self.has_had_backward = False
         self.saved: list[Cell] = []
         self._activations: list[weakref.ref[ActivationLike]] = []
-        # By step: an array on the devices, or a tensor that no one else has.
+        # The computed values by step. Each is an array on the devices, or a tensor that no one else
+        # has.
         self._results: dict[int, Any] = {}
-        self._structure = 0
+        self._tape_hash = 0
 
     @property
     def is_open(self) -> bool:
         return self.forward_length is None
 
     def track(self, activation: ActivationLike) -> None:
+        """Note a new activation, without keeping it alive."""
         self._activations.append(weakref.ref(activation))
 
     def alive(self) -> list[ActivationLike]:
         """The activations that Python still holds."""
-        activations = [each for reference in self._activations if (each := reference()) is not None]
+        referents = (reference() for reference in self._activations)
+        activations = [activation for activation in referents if activation is not None]
         self._activations = list(map(weakref.ref, activations))
-        return [each for each in activations if each.record.segment is self]
+        return [activation for activation in activations if activation.record.segment is self]
 
-    def number_of(self, record: Record) -> int:
+    def number_of(self, record: ActivationRecord) -> int:
         """The step that gives an activation's present value."""
         return self.tape.memory.read(record.cell).to
 
@@ -144,39 +153,54 @@ class Segment:
 
     def seal(
         self, wanted: Sequence[ActivationLike], writes: bool = True
-    ) -> tuple[Request, list[tuple[int, Source]]]:
-        """End the recording. Gives what to run, and the step that gives each write its value."""
+    ) -> tuple[Request, list[tuple[int, SourceTensor]]]:
+        """End the recording without running anything.
+
+        Returns the request to run, and each pending write with the step that gives its value.
+        """
         with torch_private.plain_pytorch():
             written = self._writes() if writes else []
             alive = self.alive()
-            layouts = {self.number_of(each.record): each.record.layout for each in alive}
-            outputs = {n: layouts[n] for n in (self.number_of(each.record) for each in wanted)}
+            layouts = {
+                self.number_of(activation.record): activation.record.layout for activation in alive
+            }
+            wanted_steps = [self.number_of(activation.record) for activation in wanted]
+            outputs = {number: layouts[number] for number in wanted_steps}
             outputs |= {number: Layout.of(source.tensor) for number, source in written}
             self._join_autograd([*layouts, *outputs])
             returned = set(map(id, wanted))
-            kept = [each for each in alive if id(each) not in returned]
-            for activation in kept:
+            not_returned = [activation for activation in alive if id(activation) not in returned]
+            for activation in not_returned:
                 activation.outlive()
             for activation in self.retained:
                 activation.observe_gradient()
             self.retained = []
-        if kept:
-            self._structure = hash(tuple((step.op.key, step.inputs) for step in self.tape.steps))
-            expected = self.engine.usage.expected(self._structure)
+        if not_returned:
+            # The model has kept some activations. Those that earlier calls went on to use are
+            # computed now.
+            self._tape_hash = hash(tuple((step.op.key, step.inputs) for step in self.tape.steps))
+            expected = self.handler.usage.expected(self._tape_hash)
             outputs |= {number: layouts[number] for number in expected if number in layouts}
         return self._request(outputs), written
 
     def cut(self) -> None:
         """Close in the middle of a call, whose later ops may use any activation that is alive."""
         alive = self.alive()
-        views = [each for each in alive if self._shares_memory(each.record, alive)]
+        # A view must go on sharing memory, so its owner is computed, and it is taken from that.
+        views = [
+            activation for activation in alive if self._shares_memory(activation.record, alive)
+        ]
         owners: dict[Any, Any] = {}
         for view in views:
             root = view.record.cell.root
             if root not in owners:
                 source = self.sources.tensor_of(root)
                 owners[root] = view.owner() if source is None else source
-        wanted = [each for each in self.alive() if not any(each is view for view in views)]
+        wanted = [
+            activation
+            for activation in self.alive()
+            if not any(activation is view for view in views)
+        ]
         self.close(wanted)
         with torch_private.plain_pytorch():
             for activation in wanted:
@@ -186,7 +210,7 @@ class Segment:
             view.record.has_lost_history = self.number_of(view.record) in read
             view.become_view_of(owners[view.record.cell.root])
 
-    def _shares_memory(self, record: Record, alive: Sequence[ActivationLike]) -> bool:
+    def _shares_memory(self, record: ActivationRecord, alive: Sequence[ActivationLike]) -> bool:
         """Whether this is a view through which a later write could come, or could be seen."""
         root = record.cell.root
         if (
@@ -195,15 +219,20 @@ class Segment:
             or self.number_of(record) in self.taps
         ):
             return False
-        relatives = sum(each.record.cell.root is root for each in alive)
+        relatives = sum(activation.record.cell.root is root for activation in alive)
         return relatives > 1 or self.sources.tensor_of(root) is not None
 
-    def tensor_of(self, record: Record, device: torch.device, is_late: bool) -> torch.Tensor:
-        """A closed activation's value with its history. It `is_late` if no call returned it."""
+    def tensor_of(
+        self, record: ActivationRecord, device: torch.device, is_late: bool
+    ) -> torch.Tensor:
+        """A closed segment's value, as a tensor with its history.
+
+        It `is_late` if no call returned it, so that the next such call should compute it at once.
+        """
         number = self.number_of(record)
         with torch_private.plain_pytorch():
             if is_late:
-                self.engine.usage.note(self._structure, number)
+                self.handler.usage.note(self._tape_hash, number)
             if number not in self._results:
                 self._compute_late(number, record.layout)
             tensor = self._fetched(number, record.layout, device, keeps_strides=is_late)
@@ -215,33 +244,37 @@ class Segment:
                 return self.junction.attach(tensor, number, not self.has_had_backward)
 
     def inner(self, activations: Sequence[ActivationLike]) -> list[ActivationLike]:
-        """Those of a closed segment's that get a part of their gradient from within it."""
+        """Those of these activations that get a part of their gradient from inside the segment."""
         alive = self.alive()
         if self.junction is None or len(alive) == 1:
-            return [each for each in activations if each.record.gradients is not None]
+            return [
+                activation for activation in activations if activation.record.gradients is not None
+            ]
         steps = self.tape.steps
-        ends = [steps[self.number_of(each.record)] for each in alive]
+        ends = [steps[self.number_of(activation.record)] for activation in alive]
         read = [source for step in ends if step.requires_grad for source in step.inputs]
         reached = self.tape.upstream(read, by_gradient=True)
         return [
-            each
-            for each in activations
-            if self.number_of(each.record) in reached or each.record.gradients is not None
+            activation
+            for activation in activations
+            if self.number_of(activation.record) in reached
+            or activation.record.gradients is not None
         ]
 
     def has_gradient(self, number: int) -> bool:
         return self.tape.steps[number].requires_grad
 
     def backward(self, cotangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        return self.engine.backward(self, cotangents)
+        return self.handler.backward(self, cotangents)
 
     def keep_result(self, number: int, tensor: torch.Tensor) -> None:
         self._results[number] = tensor
 
     def let_go(self) -> bool:
-        """Once its call is long past, free what its activations keep alive. Says if that is done.
+        """Free what its activations keep alive, once its call is long past.
 
-        A list of every step's loss would otherwise keep every step's weights.
+        A list of every step's loss would otherwise keep every step's weights. Returns False if that
+        must wait for a backward pass.
         """
         if self.junction is not None and self.junction.awaits_backward:
             return False
@@ -262,10 +295,10 @@ class Segment:
         tape = self.tape
         saved = [tape.memory.read(cell).to for cell in self.saved]
         self.forward_length = len(tape.steps)
-        with self.engine.devices.in_use():
+        with self.handler.devices.in_use():
             self.snapshots.take(tape.upstream([*numbers, *saved]))
         self.snapshots.forget_earlier()
-        self.engine.last_packs = self.snapshots.packs[:] or self.engine.last_packs
+        self.handler.last_packs = self.snapshots.packs[:] or self.handler.last_packs
         if trained := sorted(tape.upstream(numbers, by_gradient=True).intersection(tape.leaves)):
             leaves: Any = {number: tape.leaves[number].tensor for number in trained}
             with torch.inference_mode(False), torch.enable_grad():
@@ -273,20 +306,26 @@ class Segment:
         self.forget_tensors()
 
     def forget_tensors(self) -> None:
-        """The snapshots have all that is needed of PyTorch's tensors."""
+        """Drop the references to PyTorch's tensors. The snapshots have all that is needed."""
         for leaf in self.tape.leaves.values():
             leaf.tensor = None
         self.sources = Sources(self.tape)
 
     def _request(self, outputs: Mapping[int, Layout]) -> Request:
-        """The model's own backward code decides the backward program, and has not run yet."""
+        """The request for these outputs, with a backward pass if that program is known already.
+
+        It is not known if a tap has code, which decides the program and has not run yet.
+        """
         trained = [number for number in outputs if self.has_gradient(number)]
         reached = self.tape.upstream(trained, by_gradient=True) if self.taps else set()
         has_code = any(tap.has_code for number, tap in self.taps.items() if number in reached)
         return Request(outputs, has_backward=bool(trained) and not has_code)
 
     def _compute_late(self, number: int, layout: Layout) -> None:
-        """Others of its kind are likely to be used next, so one program gives them all."""
+        """Compute a value that was not asked for at the close.
+
+        Other activations of its size are likely to be used next, so one program gives them all.
+        """
         is_small = math.prod(layout.shape) <= _SMALL
         outputs = {number: layout}
         for activation in self.alive():
@@ -307,11 +346,12 @@ class Segment:
         return replace(request, outputs=dict(sorted(outputs.items())))
 
     def _compute(self, request: Request) -> None:
+        """Run a program, keep its results, and raise PyTorch's error for an index out of range."""
         if self.backward_pass is not None:
             self.backward_pass.find_gradients(request.outputs)
         if request.has_backward:
             self.run = None  # Its residuals would take the room of the new ones.
-        run = self.engine.prepare(self, self.with_checks(request))
+        run = self.handler.prepare(self, self.with_checks(request))
         self._results |= run.forward(self.home)
         for extreme in filter(run.request.outputs.__contains__, self.checks):
             self.checks[extreme][1].check(int(self._results[extreme]))
@@ -321,23 +361,26 @@ class Segment:
     def _fetched(
         self, number: int, layout: Layout, device: torch.device, keeps_strides: bool = True
     ) -> torch.Tensor:
+        """A new PyTorch tensor with a computed step's value."""
         result = self._results[number]
         if isinstance(result, torch.Tensor):
             tensor = result.to(device, copy=True)
         else:
             is_map = len(result.shape) == len(self.tape.image_shape or (1, 1, 1, 1))
-            with self.engine.devices.in_use():
+            with self.handler.devices.in_use():
                 tensor = transfer.to_torch(result, layout, device, is_map)
         if not keeps_strides or tensor.stride() == layout.strides:
             return tensor
         blank = torch.empty_strided(layout.shape, layout.strides, device="meta")
         return torch.empty_like(blank, dtype=layout.dtype, device=device).copy_(tensor)
 
-    def _writes(self) -> list[tuple[int, Source]]:
-        written: Iterable[Source] = self.sources.written.values()
+    def _writes(self) -> list[tuple[int, SourceTensor]]:
+        """Each pending write, with the step that gives its value."""
+        written: Iterable[SourceTensor] = self.sources.written.values()
         return [(source.cell.value.to, source) for source in written]
 
-    def _write(self, writes: Sequence[tuple[int, Source]]) -> None:
+    def _write(self, writes: Sequence[tuple[int, SourceTensor]]) -> None:
+        """Copy computed values into the PyTorch tensors that recorded ops wrote to."""
         self.sources.written.clear()
         for number, source in writes:
             tensor = source.tensor

@@ -1,4 +1,9 @@
-"""What an ATen op would give, and how to record it. Meta tensors tell, once for each signature."""
+"""What an ATen op would give, and how to record it.
+
+The op is run on meta tensors, which have shapes and no values. That gives its results' shapes and
+strides, or PyTorch's own error. The answer is cached for each op and signature, so a later call of
+the model pays only for a look-up.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -21,11 +26,12 @@ _TYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
 }
-# The arguments whose lowerings take a tensor in place of a number. Elementwise ops take any.
-_OPEN_NUMBERS = {
+# A program can take these numbers as inputs, because their lowerings accept a tensor too. So a new
+# dropout rate needs no new program. Elementwise ops accept one for any number.
+_VARIABLE_ARGUMENTS = {
     *("p", "momentum", "label_smoothing", "fill_value", "value", "from", "to", "mean", "std"),
 }
-_WITH_OPEN_NUMBERS = {
+_OPS_WITH_VARIABLE_ARGUMENTS = {
     *("dropout", "batch_norm", "instance_norm", "cross_entropy_loss", "bernoulli", "uniform"),
     *("normal", "full", "full_like", "fill", "scatter"),
 }
@@ -45,6 +51,7 @@ _ALONG_AN_AXIS = re.compile(
     r"\w*softmax|cum(sum|prod)|(max|min|median|prod)\.dim\w*|arg(max|min)|sort|topk|transpose"
     r"|swap\w+|move\w+|flip|prelu|unfold|index_select|gather|scatter"
 )
+# The lowerings of these take only floats.
 _OF_FLOATS = re.compile(r"\w*max_pool\w+|_?upsample_\w*(linear|cubic)\w+")
 _CONVOLUTIONS = re.compile(r"_?conv(olution|(_transpose)?[23]d)")
 _CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
@@ -57,8 +64,13 @@ _MULTIPLYING = {
 
 
 @dataclass(frozen=True)
-class Result:
-    """One tensor that an op gives. `offset` is from the start of the one that it is a view of."""
+class OpResult:
+    """One tensor that an op gives.
+
+    Attributes:
+        offset: Its storage offset, from the start of the tensor that it is a view of.
+        dtype: The type that it is computed in, or None to follow the wrapper's `precision`.
+    """
 
     layout: Layout
     offset: int
@@ -72,7 +84,7 @@ class Recordable:
     Attributes:
         container: The class that holds its results, if there are several.
         written: The position of the tensor that it overwrites.
-        running: Those of the running statistics that a norm updates.
+        running: The positions of the running statistics that a norm updates.
         is_view: Whether its results share the memory of its first argument.
         is_identity: Whether it gives back its first argument as it is.
         device: The device that it asks for, if any.
@@ -80,7 +92,7 @@ class Recordable:
     """
 
     op: Op
-    results: tuple[Result, ...]
+    results: tuple[OpResult, ...]
     container: type | None
     written: int | None
     running: tuple[int, ...]
@@ -91,14 +103,17 @@ class Recordable:
     multiplies: str | None
 
 
-# How to record an op: as it is, by this function of simpler ops, or (None) not at all.
+# An op is recorded as it is, or through this function of simpler ops, or (None) not at all.
 Way = Recordable | Callable[..., Any] | None
 
 
 def way_to_record(op: Any, args: Any, kwargs: Mapping[str, Any], follows_precision: bool) -> Way:
-    """Raises PyTorch's own error if the op does not take these arguments.
+    """Decide how to record a call. Raises PyTorch's own error if the op refuses the arguments.
 
     Args:
+        op: The ATen op.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
         follows_precision: Whether float32 is to be narrowed to the wrapper's `precision`.
     """
     signature = _frozen(args), tuple(kwargs), _frozen(tuple(kwargs.values()))
@@ -136,6 +151,7 @@ def _thawed(frozen: Sequence[Any], device: torch.device = _META) -> list[Any]:
 
 @lru_cache(maxsize=8192)
 def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.dtype) -> Way:
+    """`way_to_record` for frozen arguments. `default_dtype` is only a part of the cache's key."""
     frozen_args, names, frozen_kwargs = signature
     name = aten_calls.graph_name(op)
     base = name.partition(".")[0]
@@ -145,7 +161,7 @@ def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.
         return _thawed(frozen_args, device), keywords
 
     def raise_pytorchs_error() -> None:
-        """Its kernels check their arguments before they allocate anything."""
+        """Run the real kernel, which checks its arguments before it allocates anything."""
         args, kwargs = blanks(torch.device("cpu"))
         with torch.autocast("cpu", enabled=False):
             op(*args, **kwargs)
@@ -156,7 +172,7 @@ def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.
     if {name, base} & _BY_DEFINITION:
         return torch_private.composite(op)
     if not knows(name) or name == "view.dtype":
-        return _simpler(op, args, kwargs, follows_precision)
+        return _decomposition_to_record(op, args, kwargs, follows_precision)
     if _has_wrong_types(base, tensors_in(args)):
         raise_pytorchs_error()
     if _depends_on_values(base, args):
@@ -178,6 +194,7 @@ def _way(op: Any, signature: Any, follows_precision: bool, default_dtype: torch.
 
 
 def _has_wrong_types(base: str, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether PyTorch's kernel may refuse these types, though the meta kernel would not."""
     if OF_LABELS.fullmatch(base) and tensors[0].shape != tensors[1].shape:
         return tensors[1].dtype not in (torch.int64, torch.uint8)
     operands = tensors[:3]  # The fourth would be attention's mask.
@@ -185,7 +202,7 @@ def _has_wrong_types(base: str, tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _depends_on_values(base: str, args: Sequence[Any]) -> bool:
-    """Whether the op's shapes do, as when a mask picks or fills as many numbers as it has set."""
+    """Whether the op's shapes depend on values, as when a mask picks the elements that it sets."""
     if base == "one_hot":
         return len(args) < 2 or args[1] < 0
     if base not in ("index", "index_put"):
@@ -214,9 +231,10 @@ def _is_beyond_lowering(name: str, arguments: Mapping[str, Any]) -> bool:
         return arguments.get("dim") == []
     if base == "scatter":
         index = arguments["index"]
+        count = index.shape[arguments["dim"]] if index.dim() else 0
         shape = list(x.shape)
-        shape[arguments["dim"]] = count = index.shape[arguments["dim"]] if index.dim() else 0
-        return count > _LONGEST_SCATTER or any(list(each.shape) != shape for each in tensors[1:])
+        shape[arguments["dim"]] = count
+        return count > _LONGEST_SCATTER or any(list(t.shape) != shape for t in tensors[1:])
     return bool(_OF_FLOATS.fullmatch(base)) and not x.is_floating_point()
 
 
@@ -225,7 +243,10 @@ def _cat_without_empty(dtype: torch.dtype, tensors: Sequence[torch.Tensor], dim:
 
 
 def _in_format_of(operands: Sequence[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
-    """A convolution's kernels pass channels-last on, which decides whether `reshape` copies."""
+    """A convolution's result, channels-last if an operand is, as PyTorch's kernels give it.
+
+    That decides whether a later `reshape` copies.
+    """
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(y.dim())
     if last and any(
         x.is_contiguous(memory_format=last) and not x.is_contiguous() for x in operands
@@ -235,7 +256,7 @@ def _in_format_of(operands: Sequence[torch.Tensor], y: torch.Tensor) -> torch.Te
 
 
 def _slope_at_bound(bound_is_tensor: bool) -> float:
-    """The gradient that this release of PyTorch gives a number that is clamped to itself."""
+    """The gradient that this release of PyTorch gives a number that lies on a clamp's bound."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
         y = x.clamp(min=x.detach() if bound_is_tensor else 0)
@@ -250,7 +271,7 @@ class _Unrecordable(Exception):
     """A decomposition has reached an op with no lowering."""
 
 
-class _Rehearsal(torch_private.DispatchMode):
+class _DryRun(torch_private.DispatchMode):
     """Runs a decomposition on meta tensors, to see whether all of it can be recorded."""
 
     def __init__(self, follows_precision: bool) -> None:
@@ -264,13 +285,13 @@ class _Rehearsal(torch_private.DispatchMode):
         return op(*args, **kwargs)
 
 
-def _simpler(op: Any, args: Any, kwargs: Any, follows_precision: bool) -> Way:
-    """PyTorch can write many rare ops in terms of common ones."""
+def _decomposition_to_record(op: Any, args: Any, kwargs: Any, follows_precision: bool) -> Way:
+    """A function that writes an op in terms of ops that can be recorded, if PyTorch has one."""
     if torch.Tag.inplace_view in op.tags:
         return None
     for rule in filter(None, (torch_private.composite(op), decomposition(op))):
         try:
-            _Rehearsal(follows_precision).call(rule, args, kwargs)
+            _DryRun(follows_precision).call(rule, args, kwargs)
         except Exception:  # A rule may refuse its arguments in any way.
             continue
         return rule
@@ -285,6 +306,7 @@ def _recordable(
     follows_precision: bool,
     device: torch.device | None,
 ) -> Recordable | None:
+    """Describe a call on meta tensors, which gave `returned`. None if it cannot be recorded."""
     name = aten_calls.graph_name(op)
     base = name.partition(".")[0]
     inputs = tensors_in([*args, *kwargs.values()])
@@ -303,12 +325,11 @@ def _recordable(
     is_view = (
         written is None and bool(inputs) and torch_private.shares_memory(outputs[0], inputs[0])
     )
-    is_random = _draws(op, base, positional)
+    is_random = _draws_random_numbers(op, base, positional)
     numbers: list[float] = []
 
     def node_argument(argument: str, value: Any) -> Any:
-        is_open = type(value) in (int, float) and not is_view and _is_open(base, argument)
-        if is_open:
+        if type(value) in (int, float) and not is_view and _may_vary(base, argument):
             numbers.append(value)
             return Number(len(numbers) - 1, type(value))
         return mapped(literal, value)
@@ -318,14 +339,15 @@ def _recordable(
             return Ref(positions[id(value)])
         return _type_name(value) if isinstance(value, torch.dtype) else value
 
-    def result(tensor: torch.Tensor) -> Result:
+    def result(tensor: torch.Tensor) -> OpResult:
         is_untyped = follows_precision and tensor.dtype == torch.float32
         dtype = None if is_untyped else _type_name(tensor.dtype)
-        return Result(Layout.of(tensor), int(tensor.storage_offset()), dtype)
+        return OpResult(Layout.of(tensor), int(tensor.storage_offset()), dtype)
 
     running: tuple[int, ...] = ()
     if base in aten_calls.RUNNING:
-        *statistics, is_training = list(positional.values())[aten_calls.RUNNING[base] :][:3]
+        first = aten_calls.RUNNING[base]
+        *statistics, is_training = list(positional.values())[first : first + 3]
         running = tuple(positions[id(x)] for x in statistics if is_training and x is not None)
     results = tuple(map(result, outputs))
     node_args = [node_argument(argument, value) for argument, value in positional.items()]
@@ -347,13 +369,14 @@ def _recordable(
     )
 
 
-def _is_open(base: str, argument: str) -> bool:
+def _may_vary(base: str, argument: str) -> bool:
+    """Whether a program can take this number as an input, should it change between calls."""
     if base in ELEMENTWISE:
         return base not in ("round", "nan_to_num")
-    return base in _WITH_OPEN_NUMBERS and argument in _OPEN_NUMBERS
+    return base in _OPS_WITH_VARIABLE_ARGUMENTS and argument in _VARIABLE_ARGUMENTS
 
 
-def _draws(op: Any, base: str, arguments: Mapping[str, Any]) -> bool:
+def _draws_random_numbers(op: Any, base: str, arguments: Mapping[str, Any]) -> bool:
     """Whether this call draws random numbers. Dropout that is switched off does not."""
     switches = ("train", "training", "dropout_p", *(["p"] if "dropout" in base else []))
     is_on = all(arguments[name] for name in switches if name in arguments)

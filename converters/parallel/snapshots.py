@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 import torch
 
 from jaxseg.converters.parallel import transfer
@@ -14,15 +16,15 @@ class Snapshots:
     """Leaves as they were when a step read them, whatever an optimiser does to them afterwards.
 
     Attributes:
-        maps: The array of each leaf that is split.
-        packs: All other leaves. Trained weights, frozen ones and the rest change at different
+        maps: The channels-last array of each leaf that is sharded, by step.
+        packs: All the other leaves. Trained weights, frozen ones and the rest change at different
             times, so they are packed apart.
-        members: The leaves in each pack.
-        places: For each of those, which pack it is in, and where.
+        members: The steps of the leaves in each pack.
+        places: For each of those steps, the number of its pack and its position there.
     """
 
     def __init__(self, tape: Tape, platform: str, earlier: Sequence[Pack]) -> None:
-        """A pack that equals one of the `earlier` ones is not sent again."""
+        """Start empty. A pack that equals one of the `earlier` ones will not be sent again."""
         self._tape = tape
         self._platform = platform
         self._earlier = earlier
@@ -33,7 +35,7 @@ class Snapshots:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (*self.packs, *self.maps.values()))
+        return sum(array.nbytes for array in (*self.packs, *self.maps.values()))
 
     @torch.no_grad()
     def take(self, numbers: Iterable[int]) -> None:
@@ -60,8 +62,8 @@ class Snapshots:
     def forget_earlier(self) -> None:
         self._earlier = ()
 
-    def _map(self, tensor: torch.Tensor) -> Any:
-        """Labels have no axis of channels, and are given one."""
+    def _map(self, tensor: torch.Tensor) -> jax.Array | np.ndarray:
+        """A copy of a sharded leaf. Labels have no axis of channels, and are given one."""
         assert self._tape.image_shape is not None
         if tensor.dim() < len(self._tape.image_shape):
             tensor = tensor.unsqueeze(1)

@@ -17,7 +17,7 @@ from jaxseg.converters.parallel.tape import DETACH, Layout, Tape
 
 
 @dataclass(eq=False)
-class Source:
+class SourceTensor:
     """A tensor, the cell that follows it, and the leaf that stands for what its memory holds."""
 
     tensor: torch.Tensor
@@ -26,30 +26,33 @@ class Source:
 
 
 class Sources:
-    """Tensors are known by their identity, and those that share memory by their storage.
+    """The ordinary tensors of one segment.
+
+    They are known by their identity, and those that share memory by their storage.
 
     Attributes:
-        written: For each storage that a recorded op has written to, the tensor that it wrote by.
+        written: For each storage that a recorded op has written to, the tensor that it wrote
+            through.
     """
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._by_identity: dict[int, Source] = {}
-        self._by_cell: dict[Cell, Source] = {}
-        self._by_storage: dict[int, list[Source]] = {}
-        self.written: dict[int, Source] = {}
+        self._by_identity: dict[int, SourceTensor] = {}
+        self._by_cell: dict[Cell, SourceTensor] = {}
+        self._by_storage: dict[int, list[SourceTensor]] = {}
+        self.written: dict[int, SourceTensor] = {}
 
     def cell_of(self, tensor: torch.Tensor, is_split: bool) -> Cell:
-        """The cell that an op reads a tensor by. It must not be `out_of_reach`."""
+        """The cell through which an op reads a tensor, which must not be `out_of_reach`."""
         storage = torch_private.storage_key(tensor)
         source = self.written.get(storage) or self._by_identity.get(id(tensor))
         if source is None:
             leaf = self._tape.add_leaf(tensor, is_split)
-            source = Source(tensor, Cell(leaf), leaf)
+            source = SourceTensor(tensor, Cell(leaf), leaf)
             self._by_identity[id(tensor)] = source
             self._by_cell[source.cell] = source
             self._by_storage.setdefault(storage, []).append(source)
-        if source.tensor is tensor and _is_lent(tensor) and storage not in self.written:
+        if source.tensor is tensor and _has_foreign_memory(tensor) and storage not in self.written:
             # NumPy could change the memory between two reads, and PyTorch would not see it.
             copy = self._tape.leaves[source.leaf.to].tensor  # type: ignore[index]
             if copy is not None and copy is not tensor and not torch.equal(copy, tensor):
@@ -58,6 +61,7 @@ class Sources:
         return source.cell if source.tensor is tensor else detached(self._tape, source.cell)
 
     def tensor_of(self, cell: Cell) -> torch.Tensor | None:
+        """The tensor that a cell follows, if it follows an ordinary one."""
         source = self._by_cell.get(cell)
         return None if source is None else source.tensor
 
@@ -66,7 +70,10 @@ class Sources:
         return bool(self.written) and _storage(tensor) in self.written
 
     def out_of_reach(self, tensor: torch.Tensor) -> bool:
-        """Whether such a write came by another tensor, whose cell cannot stand for this one."""
+        """Whether a pending write came through another tensor, whose cell cannot serve here.
+
+        The pending writes must then be applied before this tensor is read.
+        """
         source = self.written.get(_storage(tensor)) if self.written else None
         if source is None or source.tensor is tensor:
             return False
@@ -76,6 +83,7 @@ class Sources:
         return not is_alike or tensor.requires_grad or self._tape.requires_grad(source.cell.value)
 
     def note_write(self, cell: Cell) -> None:
+        """Note a recorded write, if it is to the memory of an ordinary tensor."""
         if source := self._by_cell.get(cell.root):
             self.written[torch_private.storage_key(source.tensor)] = source
 
@@ -94,15 +102,18 @@ class Sources:
                 self._by_storage.setdefault(_storage(source.tensor), []).append(source)
 
     def is_read(self, tensor: torch.Tensor) -> bool:
+        """Whether a step has read this tensor's memory."""
         return _storage(tensor) in self._by_storage
 
-    def _preserve(self, source: Source) -> None:
+    def _preserve(self, source: SourceTensor) -> None:
+        """Give a leaf its own copy of the tensor's present values."""
         leaf = self._tape.leaves[source.leaf.to]  # type: ignore[index]
         if leaf.tensor is source.tensor:
             with torch_private.plain_pytorch(), torch.enable_grad():
                 leaf.tensor = source.tensor.clone()
 
-    def _read_again(self, source: Source) -> None:
+    def _read_again(self, source: SourceTensor) -> None:
+        """Start a new leaf, so that later steps read the tensor's new values."""
         old = self._tape.leaves[source.leaf.to]  # type: ignore[index]
         with torch_private.without_torch_function():
             is_split = old.is_split and old.layout.shape == source.tensor.shape
@@ -116,11 +127,11 @@ def detached(tape: Tape, cell: Cell) -> Cell:
     return Cell(tape.add(DETACH, (value.to,), False), cell, View(DETACH.name, [], {}, ""))
 
 
-def _is_lent(tensor: torch.Tensor) -> bool:
+def _has_foreign_memory(tensor: torch.Tensor) -> bool:
     """Whether something beside PyTorch may hold its memory. A weight's is often a mapped file."""
     return not isinstance(tensor, torch.nn.Parameter) and not tensor.untyped_storage().resizable()
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    """Zero for a tensor that has none, such as a sparse one."""
+    """A key for a tensor's memory. It is zero for a tensor that has none, such as a sparse one."""
     return torch_private.storage_key(tensor) if torch_private.has_storage(tensor) else 0

@@ -1,4 +1,8 @@
-"""Swin blocks inside a recording. Their own code would gather, so their stand-ins run instead."""
+"""Swin blocks inside a recording. Their own code would gather, so their stand-ins run instead.
+
+The stand-ins are capture's (see `compat.swin`). One is installed on a shallow copy of the block at
+each call, so the user's module is never changed.
+"""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +22,10 @@ _lock = threading.Lock()
 
 
 def intercept(module: nn.Module) -> None:
-    """Lead the `forward` of each such class here. A thread that is not recording gets its own."""
+    """Patch the `forward` of each class in the module that has a stand-in.
+
+    A thread that is not recording still gets the class's own.
+    """
     for kind in set(map(type, module.modules())):
         for owner in kind.__mro__:
             key = owner.__module__.partition(".")[0], owner.__name__
@@ -32,33 +39,39 @@ def _with_stand_in(forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
     def choose(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         recorder = this_thread.recorder
-        if recorder is None or "_is_twin" in vars(block) or _is_watched(block):
+        if recorder is None or "_has_stand_in" in vars(block) or _has_custom_code(block):
             return forward(block, *args, **kwargs)
         with recorder.paused():
             stand_in = registry.for_block(block)
         if stand_in is None:
             return forward(block, *args, **kwargs)
-        twin = _twin(block)
-        vars(twin)["_is_twin"] = True
-        stand_in.install(twin)
-        return twin.forward(*args, **kwargs)
+        copy = _shallow_copy(block)
+        vars(copy)["_has_stand_in"] = True
+        stand_in.install(copy)
+        return copy.forward(*args, **kwargs)
 
     return choose
 
 
-def _is_watched(block: nn.Module) -> bool:
-    """Whether a part has a hook or code of its own, which a stand-in might pass by."""
-    parts = [part for part in block.modules() if part is not block]
-    return any(torch_private.has_forward_hooks(part) or "forward" in vars(part) for part in parts)
+def _has_custom_code(block: nn.Module) -> bool:
+    """Whether a submodule has a hook or a `forward` of its own, which a stand-in might skip."""
+    submodules = [submodule for submodule in block.modules() if submodule is not block]
+    return any(
+        torch_private.has_forward_hooks(submodule) or "forward" in vars(submodule)
+        for submodule in submodules
+    )
 
 
-def _twin(module: nn.Module) -> nn.Module:
+def _shallow_copy(module: nn.Module) -> nn.Module:
     """A module with the same tensors and layers, which a stand-in may change."""
     children = child_table(module)
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
     torch_private.set_children(
-        twin,
-        {name: _twin(c) if c is not None and child_table(c) else c for name, c in children.items()},
+        copy,
+        {
+            name: _shallow_copy(c) if c is not None and child_table(c) else c
+            for name, c in children.items()
+        },
     )
-    return twin
+    return copy

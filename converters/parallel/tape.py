@@ -1,4 +1,9 @@
-"""The ops that a call has recorded, in order, and the PyTorch tensors that they start from."""
+"""The ops that a call has recorded, in order, and the PyTorch tensors that they start from.
+
+`F.relu(F.conv2d(x, weight))` makes this tape, on which a step's number is its position:
+
+    0: leaf (x)    1: leaf (weight)    2: conv2d of (0, 1)    3: relu of (2,)
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +19,7 @@ from jaxseg.converters.capture.functionalize import Memory
 
 
 class Layout(NamedTuple):
-    """All of a tensor but its values and its device."""
+    """A tensor's shape, strides and type."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -27,7 +32,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Number:
-    """Stands for one of an op's `numbers`."""
+    """Stands, among an op's arguments, for the entry of its `numbers` at `position`."""
 
     position: int
     kind: type
@@ -58,9 +63,10 @@ class Op:
 
 PIECE = "python_getitem"
 LEAF = Op("leaf")
+# This stands for a gradient that the backward pass has not computed yet.
 GRADIENT = Op(COTANGENT)
 DETACH = Op("detach.default", [Ref(0)])
-# Its further inputs are those of an `autograd.Function`, which gave the first.
+# This passes on its first input, which an `autograd.Function` computed from the other inputs.
 FUNCTION = Op("alias.default", [Ref(0)])
 
 
@@ -70,8 +76,8 @@ def piece_of(position: int, dtype: str | None) -> Op:
     return Op(PIECE, [Ref(0), position], dtype=dtype)
 
 
-class Step(NamedTuple):
-    """One op on the results of earlier steps. `line` is the model's file and line that asked."""
+class TapeStep(NamedTuple):
+    """One op on the results of earlier steps. `line` is where the model's code called it."""
 
     op: Op
     inputs: tuple[int, ...]
@@ -95,15 +101,15 @@ class Leaf:
 
 
 class Tape:
-    """A step's number is its place in `steps`.
+    """The recorded steps. A step's number is its position in `steps`.
 
     Attributes:
-        image_shape: That of the first leaf that is split.
+        image_shape: The shape of the first leaf that is split.
         full_float32: Which of "convolutions" and "products" ran where PyTorch forbids TF32.
     """
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TapeStep] = []
         self.leaves: dict[int, Leaf] = {}
         self.image_shape: tuple[int, ...] | None = None
         self.full_float32: set[str] = set()
@@ -113,11 +119,19 @@ class Tape:
         """What turns views and writes in place into steps."""
         return Memory(self._emit)
 
-    def add(self, op: Op, inputs: tuple[int, ...], requires_grad: bool, line: Any = None) -> Ref:
-        self.steps.append(Step(op, inputs, requires_grad, line))
+    def add(
+        self,
+        op: Op,
+        inputs: tuple[int, ...],
+        requires_grad: bool,
+        line: tuple[str, int] | None = None,
+    ) -> Ref:
+        """Add a step, and return a reference to it."""
+        self.steps.append(TapeStep(op, inputs, requires_grad, line))
         return Ref(len(self.steps) - 1)
 
     def add_leaf(self, tensor: torch.Tensor, is_split: bool = False) -> Ref:
+        """Add a step that reads an ordinary tensor."""
         self.leaves[len(self.steps)] = Leaf(tensor, Layout.of(tensor), tensor.device, is_split)
         return self.add(LEAF, (), tensor.requires_grad)
 
@@ -125,7 +139,7 @@ class Tape:
         return self.steps[value.to].requires_grad  # type: ignore[index]
 
     def upstream(self, numbers: Iterable[int], by_gradient: bool = False) -> set[int]:
-        """These steps and all that they depend on. `by_gradient`, only as far as gradients go."""
+        """These steps and all that they depend on, or with `by_gradient` give gradients to."""
         steps = self.steps
         reached: set[int] = set()
         pending = list(numbers)
@@ -155,7 +169,7 @@ class Tape:
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`function` of each item of some arguments, which may be nested in tuples, lists and dicts."""
+    """Arguments with `function` applied to each item, inside any tuples, lists and dicts."""
     if type(value) in (tuple, list):
         return type(value)([mapped(function, item) for item in value])
     if type(value) is dict:
@@ -175,7 +189,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def current_line() -> tuple[str, int] | None:
-    """Where the model's own code is."""
+    """The file and line that the model's own code has reached."""
     frame = source_lines.models_frame(sys._getframe(1))
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 

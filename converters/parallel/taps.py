@@ -39,7 +39,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class Repeat:
-    """A checkpoint. PyTorch calls it again if a gradient reaches its steps, which updates norms."""
+    """A checkpointed call. PyTorch repeats it if a gradient reaches it, which updates norms."""
 
     steps: range
     call: Callable[[], Any]
@@ -48,6 +48,7 @@ class Repeat:
 def register(
     table: OrderedDict[int, Callable[..., Any]], hook: Callable[..., Any]
 ) -> RemovableHandle:
+    """Add a hook to a table, and return the handle that removes it."""
     handle = RemovableHandle(table)
     table[handle.id] = hook
     return handle

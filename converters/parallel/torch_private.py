@@ -27,7 +27,7 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """The wrapper turns the compiler off once, which is quicker than doing so for each op."""
+        """Leave the compiler alone. The wrapper turns it off once, and not for each op."""
         return False
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -154,7 +154,8 @@ def intercept_functions(replace: Callable[[Any, str, Any], Any]) -> None:
 
 FIRST_LOOKUP = "_backward_cls"
 
-# Takes a checkpoint's function and arguments. Gives a context to call it in, or None for PyTorch's.
+# This takes a checkpoint's function and arguments. It gives a context to call the function in, or
+# None to leave the call to PyTorch.
 AroundCheckpoint = Callable[[Any, Any, Any], AbstractContextManager[Any] | None]
 
 

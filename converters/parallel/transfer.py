@@ -23,7 +23,10 @@ _ALIGNMENT = 64
 
 @contextmanager
 def leaving_cuda_as_it_was() -> Iterator[None]:
-    """XLA makes each GPU current in turn. PyTorch would then put new tensors on the last."""
+    """Restore the current GPU afterwards.
+
+    XLA makes each GPU current in turn, and PyTorch would then put new tensors on the last.
+    """
     with ExitStack() as undo:
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
@@ -31,17 +34,17 @@ def leaving_cuda_as_it_was() -> Iterator[None]:
 
 
 def crosses_by_dlpack(tensor: torch.Tensor, platform: str) -> bool:
+    """Whether a tensor can go to JAX's `platform` without passing through the host."""
     return tensor.is_cuda and platform == "gpu"
 
 
 def to_jax(tensor: torch.Tensor, dtype: torch.dtype, platform: str, is_map: bool = False) -> Any:
-    """A copy as `dtype`. If it `is_map`, it becomes channels-last."""
+    """A copy of a tensor as `dtype`. If it is a feature map, it becomes channels-last."""
     tensor = tensor.detach().as_subclass(torch.Tensor)
     source = tensor.movedim(1, -1) if is_map else tensor
     device = tensor.device if crosses_by_dlpack(tensor, platform) else "cpu"
-    return _handed_over(
-        torch.empty(source.shape, dtype=dtype, device=device).copy_(source), platform
-    )
+    copy = torch.empty(source.shape, dtype=dtype, device=device).copy_(source)
+    return _handed_over(copy, platform)
 
 
 def _handed_over(tensor: torch.Tensor, platform: str) -> Any:
@@ -57,7 +60,7 @@ def _handed_over(tensor: torch.Tensor, platform: str) -> Any:
 
 
 def narrowest_type(tensor: torch.Tensor) -> torch.dtype:
-    """Its own, or int32 for int64 that fits, since JAX works in 32 bits by default."""
+    """A tensor's type, or int32 for int64 that fits, since JAX works in 32 bits by default."""
     if tensor.dtype != torch.int64 or not tensor.numel():
         return tensor.dtype
     lowest, highest = torch.stack(tensor.aminmax()).tolist()
@@ -80,13 +83,20 @@ class Pack:
         return self._flat.nbytes
 
     def holds_the_same(self, other: "Pack") -> bool:
-        """Bit for bit. A tensor's version would not tell, because `.data` writes pass it by."""
-        ours = self._flat
-        theirs = other._flat
-        if (self.shapes, ours.dtype, ours.device) != (other.shapes, theirs.dtype, theirs.device):
+        """Whether two packs are equal bit for bit.
+
+        A tensor's version would not tell, because writes through `.data` do not change it.
+        """
+        flat = self._flat
+        other_flat = other._flat
+        if (self.shapes, flat.dtype, flat.device) != (
+            other.shapes,
+            other_flat.dtype,
+            other_flat.device,
+        ):
             return False
-        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[ours.itemsize]
-        return torch.equal(ours.view(bits), theirs.view(bits))
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[flat.itemsize]
+        return torch.equal(flat.view(bits), other_flat.view(bits))
 
     def on(self, mesh: Mesh) -> jax.Array:
         """A copy on each device, which is sent only once."""
@@ -96,7 +106,10 @@ class Pack:
 
 
 def _blank(size: int, like: torch.Tensor) -> torch.Tensor:
-    """On the host it is NumPy's memory, whose huge pages are filled several times faster."""
+    """An empty vector of the type and device of `like`.
+
+    On the host it is NumPy's memory, whose huge pages are filled several times faster.
+    """
     if not like.is_cpu:
         return like.new_empty(size)
     memory = torch.from_numpy(np.empty(size * like.itemsize + _ALIGNMENT, np.uint8))
@@ -105,7 +118,7 @@ def _blank(size: int, like: torch.Tensor) -> torch.Tensor:
 
 
 def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> torch.Tensor:
-    """A new tensor with the values of an array, which is channels-last if it `is_map`."""
+    """A new tensor with the values of an array, which is channels-last if it is a feature map."""
     result = torch.empty(layout.shape, dtype=layout.dtype, device=device)
     target = result.view(len(result), -1, *array.shape[1:-1]).movedim(1, -1) if is_map else result
     if isinstance(array, transfer.OnMesh) and array.data.is_fully_addressable:
@@ -116,6 +129,7 @@ def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> 
     else:
         pieces = [(target, _from_numpy(np.asarray(array)))]
     for part, source in pieces:
+        # A shard at the edge may have padding, which is left out.
         part.copy_(source[tuple(map(slice, part.shape))])
     # A copy between GPUs is only queued, and JAX would give the memory that it reads to others.
     for gpu in {source.device for _, source in pieces if source.is_cuda}:
@@ -137,6 +151,7 @@ def unpacked(array: Any, layouts: Sequence[Layout], device: torch.device) -> lis
 
 
 def _seen_by_torch(array: jax.Array) -> torch.Tensor:
+    """A single-device array as a tensor, in the same memory where that is possible."""
     (device,) = array.devices()
     array.block_until_ready()  # Running out of memory is reported here.
     if device.platform == "cpu" or (device.platform == "gpu" and torch.cuda.is_available()):

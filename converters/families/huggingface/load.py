@@ -23,17 +23,17 @@ from jaxseg.recipe import Recipe
 _PROCESSOR = "preprocessor_config.json"
 # A processor that has several parts keeps its image processor's settings here.
 _COMBINED = "processor_config.json"
-# What to fetch from the Hugging Face Hub.
+# These are the files to fetch from the Hugging Face Hub.
 FILES = (
     *("config.json", _PROCESSOR, _COMBINED, "*.py", *split_weights.SAVED_NAMES),
     *(f"*{split_weights.INDEX}", "model-*.safetensors", "pytorch_model-*.bin"),
 )
-# What published checkpoints hold that no prediction reads.
-_IDLE_WEIGHTS = re.compile(
+# Published checkpoints hold these weights, which no prediction reads.
+_UNUSED_WEIGHTS = re.compile(
     r"auxiliary_head|pooler|mask_token|position_(ids|index)|num_batches_tracked|layernorm\.\w+$"
 )
 _QUERY_MODELS = ("ForUniversalSegmentation", "ForInstanceSegmentation", "ForSegmentation")
-# Settings with which transformers fetches code, or another model that may bring its own.
+# With these settings, transformers fetches code, or another model that may bring its own.
 _FETCHING = ("auto_map", "backbone", "kernel_config", "quantization_config")
 
 
@@ -107,11 +107,12 @@ def _processor_settings(folder: Path) -> dict[str, Any] | None:
 
 
 def _check_trust(settings: dict[str, Any], folder: Path, trust: bool) -> None:
-    if not trust and (risky := list(_risky(settings))):
+    if not trust and (risky := list(_risky_settings(settings))):
         raise needs_trust(folder, f"settings that can fetch or run code ({abbreviate(risky)})")
 
 
 def _check_task(config: dict[str, Any], folder: Path) -> None:
+    """Refuse a model that does not give a score for each class at each pixel."""
     name = str((config.get("architectures") or ["ForSemanticSegmentation"])[0])
     if name.endswith(_QUERY_MODELS):
         raise JaxsegError(
@@ -126,18 +127,19 @@ def _check_task(config: dict[str, Any], folder: Path) -> None:
         )
 
 
-def _risky(config: Any) -> Iterator[str]:
+def _risky_settings(config: Any) -> Iterator[str]:
+    """The keys, at any depth of a config, that could make transformers fetch or run code."""
     for key, value in config.items() if isinstance(config, dict) else ():
         is_kernel = key.endswith("_implementation") and value not in ("eager", "sdpa")
         is_plain_name = key == "backbone" and str(value).replace(".", "_").isidentifier()
         if value and (key in _FETCHING or is_kernel) and not is_plain_name:
             yield key
-        yield from _risky(value)
+        yield from _risky_settings(value)
 
 
 @contextmanager
 def _loading(folder: Path) -> Iterator[None]:
-    """Without the library's bars and tables, and with its errors as one message."""
+    """Hide the library's progress bars and tables, and turn its errors into one message."""
     from transformers import logging
 
     level = logging.get_verbosity()
@@ -158,14 +160,17 @@ def _loading(folder: Path) -> Iterator[None]:
 
 
 def _check_weights(report: dict[str, Any], folder: Path, source: Source) -> None:
-    """transformers would go on with random weights, or with fewer layers than were trained."""
+    """Refuse weights that do not fit the config.
+
+    transformers would go on with random weights, or with fewer layers than were trained.
+    """
     if lacking := sorted([*report["missing_keys"], *(k for k, *_ in report["mismatched_keys"])]):
         raise JaxsegError(
             f"The weights in {folder} do not fit its config.json. Missing or of another shape: "
             f"{abbreviate(lacking, 3)}. Save the trained model again with save_pretrained."
         )
     unused = sorted(report["unexpected_keys"])
-    if layers := [name for name in unused if not _IDLE_WEIGHTS.search(name)]:
+    if layers := [name for name in unused if not _UNUSED_WEIGHTS.search(name)]:
         source.omissions.add(
             f"The weights {abbreviate(layers, 3)}, for which config.json has no layer."
         )
@@ -174,11 +179,13 @@ def _check_weights(report: dict[str, Any], folder: Path, source: Source) -> None
 
 
 def _input_shape(module: Any) -> tuple[int, ...] | None:
-    """A small input if the model takes one, since that is checked sooner. Or its own size."""
+    """A small input shape if the model takes one, as that is checked sooner, or else its own."""
     config = module.config
-    own = getattr(getattr(config, "backbone_config", None) or config, "image_size", 512)
+    backbone = getattr(config, "backbone_config", None) or config
+    image_size = getattr(backbone, "image_size", 512)
+    native_size = (image_size, image_size) if isinstance(image_size, int) else image_size
     channels = getattr(config, "num_channels", 3)
-    for size in ((128, 192), (192, 192), (own, own) if isinstance(own, int) else own):
+    for size in ((128, 192), (192, 192), native_size):
         with suppress(JaxsegError):
             return reference.first_run(module, (channels, *size))[0]
     return None

@@ -15,18 +15,19 @@ from jaxseg.recipe import Channels, Normalize, Pad, Recipe, Rescale, Resize, Ste
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.recipe.preprocess import before
 
-# By Pillow's number for each.
+# For each backend, the keys are Pillow's numbers for the filters.
 _FILTERS: dict[str, dict[int, Any]] = {
     "pillow": {0: "pillow-nearest", 2: "pillow-bilinear", 3: "pillow-bicubic"},
     "torchvision": {0: "nearest-exact", 2: "torchvision-bilinear", 3: "torchvision-bicubic"},
 }
 _TRIAL_SIZES = ((67, 101), (83, 59))
-# The mean error, as a share of the range. Rounding bytes in another way stays below it.
+# This is the mean error allowed, as a fraction of the range. Rounding bytes in another way stays
+# below it.
 _TOLERANCE = 2e-3
 
 
 def steps_of(processor: Any, channels: int, source: Source) -> tuple[Step, ...]:
-    """What the processor does to a picture of so many channels."""
+    """The recipe steps that do what the processor does to a picture of so many channels."""
     processor = copy.copy(processor)  # Whatever is left out is also turned off in this copy.
     resize = _resize(processor, source) if _does(processor, "resize") else None
     if _does(processor, "center_crop"):
@@ -52,7 +53,7 @@ def steps_of(processor: Any, channels: int, source: Source) -> tuple[Step, ...]:
 
 
 def _does(processor: Any, what: str) -> bool:
-    """A file may hold a setting that its processor has no use for."""
+    """Whether the processor does a step. A file may hold a setting that its processor ignores."""
     method = getattr(processor, "_preprocess", processor.preprocess)
     is_used = f"do_{what}" in inspect.signature(method).parameters
     return is_used and bool(getattr(processor, f"do_{what}", False))
@@ -63,10 +64,12 @@ def _numbers(value: Any) -> tuple[float, ...]:
 
 
 def _sides(size: Any) -> dict[str, int]:
+    """The entries of a processor's size that are set, such as `{"height": 512, "width": 512}`."""
     return {key: value for key, value in dict(size or {}).items() if value}
 
 
 def _resize(processor: Any, source: Source) -> Resize | None:
+    """The processor's resize. Where the recipe will differ, it is turned off in the processor."""
     number = 2 if processor.resample is None else int(processor.resample)
     library = "torchvision" if getattr(processor, "backend", None) == "torchvision" else "pillow"
     known = _FILTERS[library].get(number)
@@ -95,11 +98,14 @@ def _resize(processor: Any, source: Source) -> Resize | None:
 
 
 def _leave_out_crop(processor: Any, resize: Resize | None, source: Source) -> None:
-    """The processor's own mask is the crop's, stretched over the picture. None can match that."""
+    """Turn the centre crop off, and note that as an omission if it would have cropped anything.
+
+    The processor's own mask is the crop's, stretched over the picture, which no recipe can match.
+    """
     processor.do_center_crop = False
     crop = _sides(processor.crop_size)
-    is_idle = _is_fixed(resize) and _sides(processor.size) == crop
-    if not (is_idle or source.options.gives_size):
+    crops_nothing = _is_fixed(resize) and _sides(processor.size) == crop
+    if not (crops_nothing or source.options.gives_size):
         source.omissions.add(
             f"The processor's do_center_crop, to {crop['height']}x{crop['width']}, which gives no "
             "mask for the edges of a picture. Without it, the whole picture is segmented."
@@ -114,7 +120,7 @@ def _is_fixed(resize: Resize | None) -> bool:
 
 
 def _to_crop_size(processor: Any, resize: Resize | None) -> Resize | None:
-    """A network that is always given the crop's size may take no other."""
+    """Resize straight to the crop's size. A network that always gets that may take no other."""
     if resize is None or not _is_fixed(resize):
         return resize
     processor.size = processor.crop_size
@@ -131,7 +137,10 @@ def _pad(processor: Any) -> list[Step]:
 
 
 def _check(processor: Any, steps: list[Step], channels: int, source: Source) -> None:
-    """Processors give the same settings other meanings, and have settings of their own."""
+    """Compare the steps with the processor on random pictures, and note any difference.
+
+    Processors give the same settings other meanings, and have settings of their own.
+    """
     if not processor.do_resize:
         steps = [step for step in steps if not isinstance(step, Resize)]
     name = type(processor).__name__

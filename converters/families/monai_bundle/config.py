@@ -1,4 +1,16 @@
-"""A MONAI bundle's config, read as data. Python in it runs only if it is trusted and needed."""
+"""A MONAI bundle's config, read as data. Python in it runs only if it is trusted and needed.
+
+A config is JSON or YAML, with this syntax of MONAI's:
+
+    "a::b"               the id of the entry b inside the entry a
+    "@a::b"              a reference to that entry
+    "%a::b"              a macro, which is a copy of that entry, perhaps from another file
+    "$1 + @a"            a Python expression
+    {"_target_": "UNet"} an instance of a class, whose arguments are the other keys
+
+Reading resolves references and macros, and evaluates the expressions that are only data (see
+`expressions`). Any other becomes an `Expression`, and an instance becomes a `Component`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -15,6 +27,7 @@ _MOST_VALUES = 200_000  # References can double a config's size at each level.
 _REFERENCE = re.compile(r"\$?\s*@([\w:#]+)\s*")  # "$@name" is only a reference, written as Python.
 _MACRO = re.compile(r"%(.*\.(?:json|ya?ml))?(.*)", re.IGNORECASE | re.DOTALL)
 
+# An address is the keys that lead to an entry, which are the parts of its id.
 Address = tuple[str, ...]
 
 
@@ -60,6 +73,8 @@ def plain(value: Any) -> Any:
 
 
 class Config:
+    """One config file, whose entries are resolved only when they are asked for."""
+
     def __init__(self, path: Path, trust: bool = False) -> None:
         self.path = path
         self.folder = path.absolute().parent.parent
@@ -70,16 +85,16 @@ class Config:
         self._parser = TrustedParser(self._root, self.folder) if trust else None
 
     def ids_of(self, name: str) -> Iterator[str]:
-        """Where the config names this class, and has not plainly disabled it."""
-        waiting: list[tuple[Address, Any]] = [((), self._root)]
-        for address, value in waiting:
+        """The ids of the components of this class that are not plainly disabled."""
+        pending: list[tuple[Address, Any]] = [((), self._root)]
+        for address, value in pending:
             if isinstance(value, dict) and str(value.get("_target_")).rpartition(".")[2] == name:
                 disabled = self.first("::".join((*address, "_disabled_")))
                 if isinstance(disabled, Expression) or not _is_true(disabled):
                     yield "::".join(address)
             elif isinstance(value, dict | list):
                 entries = value.items() if isinstance(value, dict) else enumerate(value)
-                waiting += [((*address, str(key)), item) for key, item in entries]
+                pending += [((*address, str(key)), item) for key, item in entries]
 
     def first(self, *names: str) -> Any:
         """The value of the first of these ids that the config has. None if it has none."""
@@ -93,6 +108,7 @@ class Config:
         return None
 
     def _resolve(self, value: Any, address: Address, depth: int) -> Any:
+        """The value that was written at `address`, with all the syntax inside it resolved."""
         self._count += 1
         if depth > MAX_DEPTH or self._count > _MOST_VALUES:
             raise JaxsegError(
@@ -129,6 +145,7 @@ class Config:
         return _is_true(self._resolve(item.get("_disabled_"), (*address, "_disabled_"), depth + 1))
 
     def _text(self, text: str, address: Address, depth: int) -> Any:
+        """Resolve a string, which may be a reference, a macro, an expression or plain text."""
         try:
             if match := _REFERENCE.fullmatch(text):
                 target = _address(match[1], address)
@@ -140,17 +157,19 @@ class Config:
         except LookupError:
             raise JaxsegError(
                 f"In {self.path}, {text[:80]!r} at {'::'.join(address)} refers to nothing. "
-                "Add that entry, or mend the name."
+                "Correct the name, so that it is one of the config's entries."
             ) from None
         return self._expression(text, address, depth) if text.startswith("$") else text
 
     def _expression(self, text: str, address: Address, depth: int) -> Any:
+        """An expression's value if it is only data, and otherwise an `Expression`."""
+
         def follow(name: str) -> Any:
             target = _address(name, address)
-            found = self._resolve(_descend(self._root, target), target, depth)
-            if _holds_expression(found):
+            value = self._resolve(_descend(self._root, target), target, depth)
+            if _holds_expression(value):
                 raise NotData
-            return found
+            return value
 
         try:
             return evaluate(text, follow)
@@ -167,7 +186,7 @@ class Config:
 
 
 def _holds_expression(value: Any) -> bool:
-    """Those among a component's arguments do not count: nothing here looks into a component."""
+    """Whether a value has an `Expression` in it, other than in a component's arguments."""
     if isinstance(value, dict | list):
         return any(map(_holds_expression, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Expression)
@@ -179,13 +198,14 @@ def _is_true(value: Any) -> bool:
 
 
 def _address(name: str, here: Address) -> Address:
-    """Each separator at the start of an id goes up one level from where it is written."""
+    """The address of an id that is written at `here`. Each leading separator goes up one level."""
     parts = name.replace("#", "::").split("::")
     up = next((i for i, part in enumerate(parts) if part), 0)
     return (*(here[:-up] if up else ()), *filter(None, parts))
 
 
 def _descend(value: Any, address: Address) -> Any:
+    """The entry at an address, as it was written. Raises LookupError if there is none."""
     for key in address:
         if isinstance(value, list) and key.isdecimal() and len(key) < 10:
             value = value[int(key)]

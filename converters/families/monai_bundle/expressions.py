@@ -1,4 +1,8 @@
-"""The `$` expressions of a MONAI bundle that are only data. They are parsed, and never run."""
+"""The `$` expressions of a MONAI bundle that are only data, such as `$@patch_size[0] // 2`.
+
+They are parsed and evaluated here, node by node, and never handed to Python's `eval`. Only the
+operators and functions in the tables below are known, and the size of each result is bounded.
+"""
 
 import ast
 import enum
@@ -39,7 +43,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotIn: lambda item, items: item not in items,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{one.__name__: one for one in (len, int, float, str, bool, abs, min, max, sum, sorted, list)},
+    **{f.__name__: f for f in (len, int, float, str, bool, abs, min, max, sum, sorted, list)},
     "round": lambda value, digits=None: round(float(value), digits),
     "tuple": list,
     "range": lambda *bounds: list(range(*bounds)[: _MOST_ITEMS + 1]),
@@ -69,7 +73,7 @@ def dotted_name(node: ast.AST) -> str:
 
 
 def lambda_body(text: str) -> str:
-    """The body of a `$lambda` of one argument, spaced in the standard way, with that called x."""
+    """The body of a `$lambda` of one argument, in standard spacing, with the argument called x."""
     tree, _ = _parse(text)
     if not isinstance(tree, ast.Lambda) or len(tree.args.args) != 1:
         raise NotData
@@ -80,7 +84,10 @@ def lambda_body(text: str) -> str:
 
 
 def _parse(text: str) -> tuple[ast.expr, dict[str, str]]:
-    """The tree, in which a name stands for each reference, and the reference of each name."""
+    """Parse an expression, with a Python name in place of each `@` reference.
+
+    Returns the tree, and the reference that each of those names stands for.
+    """
     references: dict[str, str] = {}
 
     def named(match: re.Match[str]) -> str:
@@ -101,10 +108,11 @@ class _Evaluator:
         self._follow = follow
 
     def value(self, node: ast.AST | None) -> Any:
-        found = None if node is None else self._unchecked(node)
-        if _count(found) > _MOST_ITEMS or (isinstance(found, int) and abs(found) > _LARGEST):
+        """Evaluate a node, and refuse a result that is too large."""
+        result = None if node is None else self._unchecked(node)
+        if _count(result) > _MOST_ITEMS or (isinstance(result, int) and abs(result) > _LARGEST):
             raise NotData
-        return found
+        return result
 
     def _unchecked(self, node: ast.AST) -> Any:
         value = self.value
@@ -131,9 +139,10 @@ class _Evaluator:
                 return value(node.body if value(node.test) else node.orelse)
             case ast.BoolOp():
                 for operand in node.values:
-                    if bool(found := value(operand)) == isinstance(node.op, ast.Or):
+                    result = value(operand)
+                    if bool(result) == isinstance(node.op, ast.Or):  # This operand decides.
                         break
-                return found
+                return result
             case ast.UnaryOp():
                 return _OPERATORS[type(node.op)](value(node.operand))
             case ast.BinOp():
@@ -155,7 +164,7 @@ class _Evaluator:
 
 
 def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
-    """Results that would be huge are refused before they are made."""
+    """Apply a binary operator. A result that would be huge is refused before it is made."""
     sequences = [side for side in (left, right) if isinstance(side, str | bytes | list)]
     if sequences and isinstance(op, ast.Mult):
         times = right if sequences[0] is left else left
@@ -171,11 +180,15 @@ def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
 def _count(value: Any) -> int:
     """How many items a value holds at all depths, counted no further than the limit."""
     total = 0
-    waiting = [value]
-    while waiting and total <= _MOST_ITEMS:
-        one = waiting.pop()
-        total += len(one) if isinstance(one, str | bytes | list | dict) else 0
-        waiting += one.values() if isinstance(one, dict) else one if isinstance(one, list) else ()
+    pending = [value]
+    while pending and total <= _MOST_ITEMS:
+        item = pending.pop()
+        if isinstance(item, str | bytes | list | dict):
+            total += len(item)
+        if isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
     return total
 
 
@@ -185,7 +198,7 @@ def _monai_constant(name: str) -> Any:
     if not kind or package[1:2] not in ([], ["monai"]) or not member.isupper():
         raise NotData
     require("monai", "Converting a MONAI bundle", "monai")
-    found: Any = vars(import_module("monai.utils.enums")).get(kind)
-    if not isinstance(found, enum.EnumMeta):
+    enumeration: Any = vars(import_module("monai.utils.enums")).get(kind)
+    if not isinstance(enumeration, enum.EnumMeta):
         raise NotData
-    return found.__members__[member].value
+    return enumeration.__members__[member].value

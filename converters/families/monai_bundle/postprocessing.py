@@ -8,11 +8,12 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxseg.converters.families.monai_bundle.preprocessing import Unsupported, each
+from jaxseg.converters.families.monai_bundle.preprocessing import Unsupported, as_tuple
 from jaxseg.errors import notice
 from jaxseg.recipe import Resize, Respace, Step
 from jaxseg.recipe.components import Largest
 
+# This has the method of `Postprocessing` that follows each transform.
 AFTER = {
     "Activations": "activate",
     "AsDiscrete": "decide",
@@ -22,13 +23,24 @@ AFTER = {
     "Lambda": "apply",
     "SaveImage": "save",
 }
-# One level of `torch.where(x[[2]] > 0, 4, torch.where(...))`: the output, its label, and the rest.
+# This is one level of `torch.where(x[[2]] > 0, 4, torch.where(...))`. Its groups are the output,
+# its label, and the rest.
 _PAINT = re.compile(r"(?:torch|np|numpy)\.where\(x\[\[?(\d+)\]?\](?: > 0| == 1), (\d+), (.+)\)")
 
 
 @dataclass
-class Afterwards:
-    """Follows the prediction. It changes the recipe's `steps` and `fields` in place."""
+class Postprocessing:
+    """Follows the prediction through the transforms, and sets the recipe to do the same.
+
+    Attributes:
+        steps: The recipe's steps, which this changes in place.
+        fields: The recipe's other fields, likewise.
+        activation: "sigmoid" or "softmax", once one has been applied.
+        is_decided: Whether the scores have become classes.
+        is_one_hot: Whether those classes have been made one-hot.
+        mappings: The changes of label values so far, in order.
+        scale: What `SaveImage` multiplies a PNG by.
+    """
 
     steps: list[Step]
     fields: dict[str, Any]
@@ -41,7 +53,8 @@ class Afterwards:
     def activate(self, sigmoid: bool = False, softmax: bool = False) -> None:
         if (sigmoid or softmax) and (self.activation or self.is_decided):
             raise Unsupported("an activation after another, or after AsDiscrete")
-        self.activation = "sigmoid" if sigmoid else "softmax" if softmax else self.activation
+        if sigmoid or softmax:
+            self.activation = "sigmoid" if sigmoid else "softmax"
 
     def decide(
         self,
@@ -73,12 +86,15 @@ class Afterwards:
         if self.activation is None and 0 < threshold < 1:
             self.fields["activated"] = True  # The threshold is on the output as it is.
         elif self.activation is None:
+            # The threshold is on logits, and a recipe's is on probabilities.
             threshold = 1 / (1 + math.exp(-threshold))
         self.fields |= {"decision": "multilabel", "threshold": threshold}
 
     def invert(self, nearest_interp: bool = True, orig_keys: Any = None) -> None:
-        restore = "labels" if self.is_decided else "probabilities" if self.activation else "logits"
-        self.fields["restore"] = restore
+        if self.is_decided:
+            self.fields["restore"] = "labels"
+        else:
+            self.fields["restore"] = "probabilities" if self.activation else "logits"
         if self._mixes("labels") and not nearest_interp:
             notice(
                 "The bundle averages labels as it brings them back, so MONAI writes fractions at "
@@ -100,7 +116,7 @@ class Afterwards:
     ) -> None:
         if not self.is_decided or self.mappings:
             raise Unsupported("no AsDiscrete before it, or labels that are already mapped")
-        classes = each(applied_labels)
+        classes = as_tuple(applied_labels)
         if is_onehot and classes is None and "threshold" in self.fields:
             raise Unsupported("is_onehot and no applied_labels")
         if self.is_one_hot and classes:  # Its background channel is no part of a mask of labels.
@@ -117,7 +133,7 @@ class Afterwards:
         self.mappings.append(dict(zip(orig_labels, map(int, target_labels), strict=True)))
 
     def apply(self, func: Any, overwrite: bool = True) -> None:
-        """Two lambdas are known: dropping a one-hot background, and painting outputs as labels."""
+        """Follow a lambda that drops a one-hot background, or paints outputs as labels."""
         if not overwrite or (func == "x[1:]" and self.is_one_hot):
             return
         outputs: list[int] = []
@@ -137,6 +153,7 @@ class Afterwards:
         self.scale = scale
 
     def finish(self) -> None:
+        """Fill in what the bundle's transforms have left undecided."""
         if "restore" not in self.fields:
             self.fields["restore"] = "labels"
             if any(isinstance(step, Resize | Respace) for step in self.steps):
@@ -150,9 +167,9 @@ class Afterwards:
                 self.fields["decision"] = "multilabel"
 
     def labels(self, count: int) -> tuple[int, ...] | None:
-        """What the saved mask holds for each of so many classes. None: their own numbers."""
-        values = list(range(len(self.fields.get("regions", ())) + 1))
-        values = values if len(values) > 1 else list(range(count))
+        """The saved mask's value for each of `count` classes. None means their own numbers."""
+        regions = self.fields.get("regions", ())
+        values = list(range(len(regions) + 1 if regions else count))
         for mapping in self.mappings:
             values = [mapping.get(value, value) for value in values]
         if self.scale and values == [0, 1]:
@@ -160,6 +177,6 @@ class Afterwards:
         return None if values == list(range(len(values))) else tuple(values)
 
     def _mixes(self, what: str) -> bool:
-        """Whether this is what is brought back, and by interpolation."""
+        """Whether `what` is brought back to the image's grid, and by interpolation."""
         filters = [step.back for step in self.steps if isinstance(step, Resize | Respace)]
         return self.fields.get("restore") == what and any("nearest" not in f for f in filters)

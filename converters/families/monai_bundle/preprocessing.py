@@ -1,6 +1,7 @@
 """MONAI's pre-processing transforms as recipe steps.
 
-Each function takes the arguments of the transform that it is listed under, with MONAI's defaults.
+Each function in `STEPS` takes the arguments of the transform that it is listed under, with MONAI's
+defaults.
 An argument that it does not take is refused by name.
 """
 
@@ -33,33 +34,36 @@ class Unsupported(Exception):
 
 
 def choose(argument: str, value: Any, options: dict[Any, Any]) -> Any:
-    """What a recipe calls this value of an argument."""
+    """What a recipe calls this value of an argument. Raises `Unsupported` if it is no option."""
     if isinstance(value, list | dict) or value not in options:
         raise Unsupported(f"{argument}={value!r}")
     return options[value]
 
 
-def only(**arguments: tuple[Any, Any]) -> None:
-    """Refuse each argument, given as (value, supported value), that has another value."""
+def require_values(**arguments: tuple[Any, Any]) -> None:
+    """Refuse any argument, given as (value, supported value), that has another value."""
     for name, (value, supported) in arguments.items():
         if value != supported:
             raise Unsupported(f"{name}={value!r}")
 
 
-def each(value: Any) -> Any:
-    return None if value is None else tuple(value) if isinstance(value, list) else (value,)
+def as_tuple(value: Any) -> Any:
+    """A list or a single value as a tuple. None stays None."""
+    if value is None:
+        return None
+    return tuple(value) if isinstance(value, list) else (value,)
 
 
 def sizes(value: Any) -> tuple[Any, ...]:
-    """MONAI keeps an axis whose size is missing or not positive."""
-    return tuple(max(size or 0, 0) for size in each(value))
+    """Sizes with 0 for an axis to keep. MONAI keeps one whose size is missing or not positive."""
+    return tuple(max(size or 0, 0) for size in as_tuple(value))
 
 
 def _orientation(
     axcodes: Any = None, as_closest_canonical: bool = False, labels: Any = None
 ) -> list[Step]:
     if labels is not None:
-        only(labels=(["".join(pair) for pair in labels], ["LR", "PA", "IS"]))
+        require_values(labels=(["".join(pair) for pair in labels], ["LR", "PA", "IS"]))
     codes = "RAS" if as_closest_canonical else "".join(axcodes)
     return [Orient(codes + "S" if len(codes) == 2 else codes)]
 
@@ -76,13 +80,13 @@ def _spacing(
     max_pixdim: Any = None,
     ensure_same_shape: bool = True,
 ) -> list[Step]:
-    only(scale_extent=(scale_extent, False), recompute_affine=(recompute_affine, False))
+    require_values(scale_extent=(scale_extent, False), recompute_affine=(recompute_affine, False))
     kind = choose("mode", mode, {**_LINEAR, "nearest": "nearest"})
     border = choose("padding_mode", padding_mode, {"border": "edge", "zeros": "constant"})
     spacing = sizes(pixdim)
     # A bound that is one number is for the first axis alone.
     low, high = (
-        None if bound is None else (*each(bound), *spacing[len(each(bound)) :])
+        None if bound is None else (*as_tuple(bound), *spacing[len(as_tuple(bound)) :])
         for bound in (min_pixdim, max_pixdim)
     )
     if len(spacing) == 1 and (low or high):
@@ -107,7 +111,9 @@ def _scale_percentiles(
     channel_wise: bool = False,
 ) -> list[Step]:
     if relative:
-        b_min, b_max = (b_min + (b_max - b_min) * percent / 100 for percent in (lower, upper))
+        span = b_max - b_min
+        b_max = b_min + span * upper / 100
+        b_min = b_min + span * lower / 100
     to = (0, 1) if None in (b_min, b_max) else (b_min, b_max)
     return [Rescale(lower, upper, to, True, per_channel=channel_wise), *_clip(clip, b_min, b_max)]
 
@@ -127,11 +133,11 @@ def _scale(
 def _normalize(
     subtrahend: Any = None, divisor: Any = None, nonzero: bool = False, channel_wise: bool = False
 ) -> list[Step]:
-    std = None if divisor is None else tuple(value or 1 for value in each(divisor))
-    if not channel_wise and max(len(each(subtrahend) or ()), len(std or ())) > 1:
+    std = None if divisor is None else tuple(value or 1 for value in as_tuple(divisor))
+    if not channel_wise and max(len(as_tuple(subtrahend) or ()), len(std or ())) > 1:
         raise Unsupported("a list of values without channel_wise")
     over: Any = "nonzero" if nonzero else "all"
-    return [Normalize(each(subtrahend), std, over, per_channel=channel_wise)]
+    return [Normalize(as_tuple(subtrahend), std, over, per_channel=channel_wise)]
 
 
 def _clip_percentiles(lower: Any, upper: Any, channel_wise: bool = False) -> list[Step]:
@@ -139,7 +145,7 @@ def _clip_percentiles(lower: Any, upper: Any, channel_wise: bool = False) -> lis
 
 
 def _threshold(threshold: float, above: bool = True, cval: float = 0.0) -> list[Step]:
-    only(cval=(cval, threshold))
+    require_values(cval=(cval, threshold))
     return [Clip(threshold, None) if above else Clip(None, threshold)]
 
 
@@ -151,9 +157,10 @@ def _crop(
     mode: str = "constant",
 ) -> list[Step]:
     multiple = tuple(size or 1 for size in sizes(k_divisible))
-    if max(multiple) > 1 or (any(each(margin)) and not allow_smaller):  # Or nothing is padded.
-        only(mode=(mode, "constant"))
-    return [Crop("above", 0, each(channel_indices), each(margin), multiple, allow_smaller)]
+    may_pad = max(multiple) > 1 or (any(as_tuple(margin)) and not allow_smaller)
+    if may_pad:
+        require_values(mode=(mode, "constant"))
+    return [Crop("above", 0, as_tuple(channel_indices), as_tuple(margin), multiple, allow_smaller)]
 
 
 def _pad(
@@ -177,16 +184,17 @@ def _resize(
     align_corners: Any = None,
     anti_aliasing: bool = False,
 ) -> list[Step]:
-    only(anti_aliasing=(anti_aliasing, False))
+    require_values(anti_aliasing=(anti_aliasing, False))
     same = {name: name for name in ("nearest", "nearest-exact", "area")}
     kind = choose("mode", mode, {**_LINEAR, **same, "bicubic": "cubic"})
     is_longest = choose("size_mode", size_mode, {"all": False, "longest": True})
-    size, longest = (None, spatial_size) if is_longest else (sizes(spatial_size), None)
+    size = None if is_longest else sizes(spatial_size)
+    longest = spatial_size if is_longest else None
     return [Resize(1, size, longest, kind, kind, bool(align_corners))]
 
 
 def _transpose(indices: Any) -> list[Step]:
-    only(indices=(indices, [0, *indices[1:]]))
+    require_values(indices=(indices, [0, *indices[1:]]))
     return [Transpose(tuple(axis - 1 for axis in indices[1:]))]
 
 

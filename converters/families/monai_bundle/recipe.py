@@ -1,4 +1,9 @@
-"""A MONAI bundle's transforms and inferer as a recipe. What has no counterpart is named."""
+"""A MONAI bundle's transforms and inferer as a recipe.
+
+MONAI's transforms work on a dict, and name the entries that they change in `keys`. This file
+follows the image's entry through the pre-processing, and the prediction's through the
+post-processing. Whatever has no counterpart in a recipe is reported as an omission.
+"""
 
 import inspect
 import re
@@ -9,27 +14,27 @@ from typing import Any
 
 from jaxseg.converters.families.monai_bundle.config import Component, Config, Expression, plain
 from jaxseg.converters.families.monai_bundle.expressions import NotData, lambda_body
-from jaxseg.converters.families.monai_bundle.postprocessing import AFTER, Afterwards
+from jaxseg.converters.families.monai_bundle.postprocessing import AFTER, Postprocessing
 from jaxseg.converters.families.monai_bundle.preprocessing import (
     BORDERS,
     STEPS,
     Unsupported,
+    as_tuple,
     choose,
-    each,
-    only,
+    require_values,
     sizes,
 )
 from jaxseg.converters.loading.source import Omissions
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe, Resize, Step, Window
 
-# Arguments about bookkeeping, devices and speed, which do not change the mask.
-_IDLE = re.compile(
+# These arguments are about bookkeeping, devices and speed, and do not change the mask.
+_IGNORED_ARGUMENTS = re.compile(
     r"keys|allow_missing_keys|(orig_)?meta_key\w*|(sw_)?device|track_meta|data_type|wrap_sequence"
     r"|to_tensor|(start|end)_coord_key|sw_batch_size|progress|cache_roi_weight_map|cpu_thresh"
     r"|buffer_\w+|image_only|overwriting|simple_keys|prune_meta_\w+|expanduser|strict_check"
 )
-# Arguments that may hold a value for each key.
+# These arguments may hold a value for every key.
 _PER_KEY = (
     *("mode", "padding_mode", "align_corners", "anti_aliasing", "dtype", "nearest_interp"),
     *("sigmoid", "softmax", "argmax", "to_onehot", "threshold", "orig_keys", "func"),
@@ -52,15 +57,16 @@ _FLOATS = re.compile(r"\$?((torch|np|numpy)\.)?(float(32|64)?|double)")
 _READERS = ("itk", "nibabel", "nrrd", "pydicom", "pil", "numpy")
 
 
-def read(config: Config, omissions: Omissions) -> "Procedure":
+def read_procedure(config: Config, omissions: Omissions) -> "Procedure":
+    """Read what a bundle does around its network. Raises if something cannot be followed."""
     before = config.first("dataset::transform", "preprocessing", "pre_transforms")
     after = config.first("evaluator::postprocessing", "postprocessing", "post_transforms")
     if before is None:
         raise JaxsegError(f"{config.path} has no `preprocessing`, so the model's input is unknown.")
     transforms_before = list(_flatten(before, omissions))
     transforms_after = list(_flatten(after, omissions))
-    image = _key(transforms_before, "image")
-    prediction = _key(transforms_after, "pred")
+    image = _key_to_follow(transforms_before, "image")
+    prediction = _key_to_follow(transforms_after, "pred")
     inferer = _inferer(config, omissions)
     # What has no counterpart at all is the real obstacle, so it is named before any argument.
     transforms_before = _known(transforms_before, image, (*STEPS, *_LOADING), omissions)
@@ -106,8 +112,8 @@ def _flatten(transform: Any, omissions: Omissions) -> Iterator[Component]:
     elif isinstance(transform, Component) and transform.name == "Compose":
         if plain(transform.arguments.get("lazy") or transform.arguments.get("overrides")):
             omissions.add(
-                f"The bundle's lazy resampling at {transform.where}. Without it, each transform "
-                "resamples in turn."
+                f"The bundle's lazy resampling at {transform.where}. Without it, each "
+                "transform resamples in turn."
             )
         yield from _flatten(transform.arguments.get("transforms"), omissions)
     elif isinstance(transform, Component):
@@ -131,17 +137,23 @@ def _known(
     """The transforms that have a counterpart, or that leave this entry of the data alone."""
     known = []
     for transform in transforms:
-        if _base(transform) in (*names, *_NO_CHANGE) or _for_key(transform, key) is None:
+        if (
+            _base_name(transform) in (*names, *_NO_CHANGE)
+            or _arguments_for_key(transform, key) is None
+        ):
             known.append(transform)
         else:
             omissions.add(f"{_title(transform)}.")
     return known
 
 
-def _key(transforms: list[Component], usual: str) -> str:
+def _key_to_follow(transforms: list[Component], usual: str) -> str:
     """The entry of the data to follow: the usual one, or else the first that is transformed."""
-    named = (each(plain(one.arguments.get("keys"))) or () for one in transforms)
-    keys = [key for some in named for key in some]
+    keys = [
+        key
+        for transform in transforms
+        for key in as_tuple(plain(transform.arguments.get("keys"))) or ()
+    ]
     return usual if usual in keys or not keys else keys[0]
 
 
@@ -158,19 +170,17 @@ def _omitting(component: Component, omissions: Omissions) -> Iterator[None]:
         omissions.add(f"{_title(component)}, with {error}.")
 
 
-def _base(transform: Component) -> str:
+def _base_name(transform: Component) -> str:
     """The name without the ending that marks a transform on dictionaries."""
-    return (
-        re.sub(r"(d|D|Dict)$", "", transform.name)
-        if "keys" in transform.arguments
-        else transform.name
-    )
+    if "keys" not in transform.arguments:
+        return transform.name
+    return re.sub(r"(d|D|Dict)$", "", transform.name)
 
 
-def _for_key(transform: Component, key: str) -> dict[str, Any] | None:
+def _arguments_for_key(transform: Component, key: str) -> dict[str, Any] | None:
     """The arguments that apply to one entry of the data. None if it is left alone."""
     arguments = dict(transform.arguments)
-    keys = each(plain(arguments.get("keys", key)))
+    keys = as_tuple(plain(arguments.get("keys", key)))
     # What jaxseg does not know may write to any key, whichever it reads.
     is_foreign = "." in transform.name or re.match("(Copy|Concat)Items", transform.name)
     if key not in keys and not is_foreign:
@@ -182,30 +192,36 @@ def _for_key(transform: Component, key: str) -> dict[str, Any] | None:
 
 
 def _call(component: Component, arguments: dict[str, Any], function: Callable) -> Any:
-    given = {name: value for name, value in arguments.items() if not _IDLE.fullmatch(name)}
-    dtype = given.pop("dtype", None)
+    """Call the function that follows a component, with the arguments that matter.
+
+    Raises `Unsupported` for an argument that is set and that the function does not take.
+    """
+    relevant = {
+        name: value for name, value in arguments.items() if not _IGNORED_ARGUMENTS.fullmatch(name)
+    }
+    dtype = relevant.pop("dtype", None)
     dtype = dtype.text if isinstance(dtype, Expression) else dtype
     if dtype is not None and not _FLOATS.fullmatch(dtype):
         raise Unsupported(f"dtype={dtype!r}")
     known = inspect.signature(function).parameters
-    for name, value in list(given.items()):
+    for name, value in list(relevant.items()):
         if name not in known:
-            if given.pop(name) not in (None, False):
+            if relevant.pop(name) not in (None, False):
                 raise Unsupported(f"the argument {name!r}")
         elif name in ("func", "converter", "reader") and isinstance(value, Expression):
-            given[name] = _as_text(value)
+            relevant[name] = _as_text(value)
         elif isinstance(value, str) and value.lower() in ("true", "false"):
-            given[name] = True
+            relevant[name] = True
             if value.lower() == "false":
                 notice(
                     f"{component.where}::{name} is the text {value!r}. MONAI takes any text as "
                     "true, and so does jaxseg. Write false without quotes to turn it off."
                 )
-    return function(**plain(given))
+    return function(**plain(relevant))
 
 
 def _as_text(code: Expression) -> str:
-    """A function or a class is recognised by how it is written. It is never run."""
+    """An expression's text, by which a function or a class is recognised. It is never run."""
     try:
         return lambda_body(code.text)
     except NotData:
@@ -214,7 +230,15 @@ def _as_text(code: Expression) -> str:
 
 @dataclass
 class Procedure:
-    """Follows the data through the transforms, and notes what happens to it."""
+    """Follows the data through the transforms, and builds the recipe.
+
+    Attributes:
+        preprocessing: The config's pre-processing, which an `Invert` must refer to.
+        omissions: Collects what cannot be followed.
+        steps: The recipe's steps so far.
+        fields: Its other fields so far.
+        loaded: The keys that `LoadImage` has read.
+    """
 
     preprocessing: Any
     omissions: Omissions
@@ -223,12 +247,13 @@ class Procedure:
     loaded: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._afterwards = Afterwards(self.steps, self.fields)
+        self._postprocessing = Postprocessing(self.steps, self.fields)
 
     def before(self, transform: Component, key: str) -> None:
-        arguments = _for_key(transform, key)
-        name = _base(transform)
-        keys = set(each(plain(transform.arguments.get("keys"))) or ())
+        """Follow one pre-processing transform, for the image under `key`."""
+        arguments = _arguments_for_key(transform, key)
+        name = _base_name(transform)
+        keys = set(as_tuple(plain(transform.arguments.get("keys"))) or ())
         self.loaded |= keys if name == "LoadImage" else set()
         if arguments is None:
             if not (keys & self.loaded or transform.arguments.get("allow_missing_keys")):
@@ -252,11 +277,13 @@ class Procedure:
         ensure_channel_first: bool = False,
         converter: str | None = None,
     ) -> list[Step]:
+        """Follow `LoadImage`, whose reader decides the order of the axes and the units."""
         # A model of three channels is given RGB in any case.
         choose("converter", converter, dict.fromkeys((None, "x.convert('RGB')")))
         if isinstance(reader, Component):
-            only(reader=(set(reader.arguments) - {"reverse_indexing"}, set()))
-            reader, reverse_indexing = reader.name, reader.arguments.get("reverse_indexing")
+            require_values(reader=(set(reader.arguments) - {"reverse_indexing"}, set()))
+            reverse_indexing = reader.arguments.get("reverse_indexing")
+            reader = reader.name
         kind = reader and reader.rpartition(".")[2].lower().removesuffix("reader")
         choose("reader", kind, dict.fromkeys((None, *_READERS)))
         if reverse_indexing and kind != "pil":
@@ -268,19 +295,20 @@ class Procedure:
         return []
 
     def after(self, transform: Component, key: str) -> None:
-        arguments = _for_key(transform, key)
-        name = _base(transform)
+        """Follow one post-processing transform, for the prediction under `key`."""
+        arguments = _arguments_for_key(transform, key)
+        name = _base_name(transform)
         if arguments is None or name == "SqueezeDim":
             return
         # jaxseg writes the mask itself, in whatever type holds its labels.
-        if self._afterwards.is_decided:
+        if self._postprocessing.is_decided:
             arguments.pop("dtype", None)
         if name == "SaveImage":
             is_png = arguments.get("output_ext") == ".png"
             arguments = {"scale": arguments.get("scale") if is_png else None}
         if name == "Invert" and arguments.pop("transform", None) != self.preprocessing:
             raise Unsupported("another transform than the pre-processing")
-        function = getattr(self._afterwards, AFTER[name]) if name in AFTER else lambda: None
+        function = getattr(self._postprocessing, AFTER[name]) if name in AFTER else lambda: None
         _call(transform, arguments, function)
 
     def windows(
@@ -293,16 +321,17 @@ class Procedure:
         cval: float = 0.0,
         spatial_dim: Any = None,
     ) -> None:
+        """Follow a sliding-window inferer, given its arguments."""
         blend = choose("mode", mode, {"constant": "constant", "gaussian": "gaussian"})
         border = choose("padding_mode", padding_mode, BORDERS)
         self.fields["slice_axis"] = spatial_dim
         self.fields["window"] = Window(
-            sizes(roi_size), each(overlap), "stride", blend, each(sigma_scale), border, cval
+            sizes(roi_size), as_tuple(overlap), "stride", blend, as_tuple(sigma_scale), border, cval
         )
 
     def recipe(self, outputs: int) -> Recipe:
         """The recipe for a network with so many outputs."""
-        self._afterwards.finish()
+        self._postprocessing.finish()
         steps = self.steps
         if self.fields.get("slice_axis") is not None:
             if longest := [step for step in steps if isinstance(step, Resize) and step.longest]:
@@ -311,11 +340,14 @@ class Procedure:
                 )
             steps = [_on_all_three_axes(step) for step in steps if step not in longest]
         recipe = Recipe(tuple(steps), **self.fields)
-        return replace(recipe, labels=self._afterwards.labels(recipe.label_count(outputs)))
+        return replace(recipe, labels=self._postprocessing.labels(recipe.label_count(outputs)))
 
 
 def _on_all_three_axes(step: Step) -> Step:
-    """For a 2-D model a recipe's short list means the axes of a slice, but MONAI's means all."""
+    """Extend a step's lists to three axes, by repeating their last entry.
+
+    For a 2-D model, a recipe's short list means the axes of a slice, but MONAI's means all axes.
+    """
     lists = {name: getattr(step, name, None) for name in ("spacing", "size", "margin", "multiple")}
     return replace(step, **{name: (*v, v[-1], v[-1])[:3] for name, v in lists.items() if v})
 

@@ -28,11 +28,12 @@ class TrustedParser:
         self._root = root
 
     def value(self, where: str) -> Any:
+        """The value of the entry whose id is `where`."""
         require("monai", "Converting a MONAI bundle", "monai")
         # Bundles were written when `torch.load` unpickled anything by default.
-        as_it_was = mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")
+        unrestricted_load = mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")
         try:
-            with own_code(self._root), as_it_was:
+            with own_code(self._root), unrestricted_load:
                 return _as_data(self._parser.get_parsed_content(where))
         except Exception as error:  # The bundle's code may raise anything.
             cause: Any = error
@@ -60,6 +61,7 @@ def own_code(root: Path) -> Iterator[None]:
 
 
 def _on_cpu(value: Any) -> Any:
+    """A config with "cpu" wherever it names a CUDA device."""
     if isinstance(value, dict):
         return {key: _on_cpu(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,8 @@
-"""nnU-Net v2: a results folder, one of its folds, or a lone checkpoint, which describes itself."""
+"""nnU-Net v2: a results folder, one of its folds, or a lone checkpoint, which describes itself.
+
+The plans give the network's class and arguments, and the recipe (see `plans`). Each fold becomes
+one module, and several make an ensemble.
+"""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -12,8 +16,8 @@ from jaxseg._utils.config import check_size, read_config
 from jaxseg._utils.formatting import abbreviate
 from jaxseg.converters import require
 from jaxseg.converters.families.configs import malformed, network_class
-from jaxseg.converters.families.nnunet import plans as nnunet_plans
 from jaxseg.converters.families.nnunet import postprocessing
+from jaxseg.converters.families.nnunet.plans import Plans
 from jaxseg.converters.loading import user_code
 from jaxseg.converters.loading.source import Omissions, Options, Rebuilt, Source
 from jaxseg.converters.loading.weight_sets import WeightSets
@@ -33,7 +37,10 @@ def load(source: Source) -> Rebuilt:
     options = source.options
     if options.model is None:
         source.refuse_model_args()
-    folder, files = _files(source.path) if source.path.is_dir() else (None, [source.path])
+    folder: Path | None = None
+    files = [source.path]
+    if source.path.is_dir():
+        folder, files = _files(source.path)
     modules: list[torch.nn.Module] = []
     stored = []
     with malformed(source.path, "nnU-Net's plans, dataset or checkpoint"):
@@ -56,11 +63,11 @@ def load(source: Source) -> Rebuilt:
         elif folder or source.path.absolute().parent.name.startswith("fold_"):
             postprocessing.mention(folder or source.path.absolute().parent.parent)
         return Rebuilt(
-            tuple(modules),
-            tuple(stored),
-            recipe,
-            (plans.in_channels, *plans.configuration["patch_size"]),
-            {
+            modules=tuple(modules),
+            stored=tuple(stored),
+            recipe=recipe,
+            input_shape=(plans.in_channels, *plans.configuration["patch_size"]),
+            details={
                 "trainer": trainer,
                 "configuration": plans.name,
                 "checkpoints": [f"{file.parent.name}/{file.name}" for file in files],
@@ -83,7 +90,7 @@ def _files(path: Path) -> tuple[Path, list[Path]]:
     """The folder with the plans, and the checkpoint of each fold."""
     folder, *others = _results(path)
     if others:
-        names = abbreviate(one.name for one in (folder, *others))
+        names = abbreviate(result.name for result in (folder, *others))
         raise JaxsegError(f"{path} holds several nnU-Net results ({names}). Give one of them.")
     if any(folder.glob("fold_*/*.model")):
         raise JaxsegError(f"{folder} is from nnU-Net v1, which is not supported. Only v2 is.")
@@ -102,10 +109,12 @@ def _files(path: Path) -> tuple[Path, list[Path]]:
     raise JaxsegError(f"{folder} has no {_CHECKPOINTS[0]} in any fold. Give a checkpoint's path.")
 
 
-def _plans(
-    contents: Mapping[str, Any], folder: Path | None, omissions: Omissions
-) -> nnunet_plans.Plans:
-    """The predictor reads the folder's files, which people edit, so they win over the embedded."""
+def _plans(contents: Mapping[str, Any], folder: Path | None, omissions: Omissions) -> Plans:
+    """The plans and the dataset's description.
+
+    People edit the folder's files, and nnU-Net's predictor reads those. So they win over the copies
+    in the checkpoint.
+    """
     embedded = contents["init_args"]
 
     def read(name: str, key: str) -> Any:
@@ -116,13 +125,11 @@ def _plans(
 
     plans = read("plans.json", "plans")
     dataset = read("dataset.json", "dataset_json")
-    return nnunet_plans.Plans(plans, dataset, embedded["configuration"], omissions)
+    return Plans(plans, dataset, embedded["configuration"], omissions)
 
 
-def _builder(
-    plans: nnunet_plans.Plans, trainer: str, options: Options
-) -> Callable[[], torch.nn.Module]:
-    """What makes a network for each fold."""
+def _builder(plans: Plans, trainer: str, options: Options) -> Callable[[], torch.nn.Module]:
+    """A function that makes a new network, to be called once for each fold."""
     if (spec := options.model) is not None:
         # The user may have named a finished network, which the folds must not share.
         return lambda: copy.deepcopy(user_code.build(spec, options.model_args))
@@ -130,7 +137,8 @@ def _builder(
     return lambda: user_code.construct(factory, factory.__name__, arguments)
 
 
-def _architecture(plans: nnunet_plans.Plans, trainer: str, trust: bool) -> tuple[Any, Any]:
+def _architecture(plans: Plans, trainer: str, trust: bool) -> tuple[Any, dict[str, Any]]:
+    """The network's class, and the arguments to build it with."""
     require(_ARCHITECTURES, "Converting nnU-Net", _ARCHITECTURES.replace("_", "-"))
     if "Primus" in trainer:
         raise JaxsegError(

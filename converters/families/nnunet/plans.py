@@ -36,12 +36,15 @@ class Plans:
 
     @cached_property
     def configuration(self) -> dict[str, Any]:
-        """With what it inherits."""
+        """The configuration's settings, with those that it inherits."""
         known = self.plans["configurations"]
         chain = [self.name]
         while (parent := known[chain[-1]].get("inherits_from")) is not None:
             if parent in chain:
-                raise JaxsegError(f"In the plans, {parent!r} inherits from itself. Mend that.")
+                raise JaxsegError(
+                    f"In the plans, the configuration {parent!r} inherits from itself. Correct its "
+                    "inherits_from."
+                )
             chain.append(parent)
         return {key: value for name in reversed(chain) for key, value in known[name].items()}
 
@@ -51,6 +54,7 @@ class Plans:
 
     @cached_property
     def _labels(self) -> dict[str, list[int]]:
+        """The label values of each class or region, by its name."""
         labels = {k: v for k, v in self.dataset["labels"].items() if k != "ignore"}
         return {
             k: list(map(int, v if isinstance(v, list | tuple) else [v])) for k, v in labels.items()
@@ -65,10 +69,11 @@ class Plans:
 
     @property
     def outputs(self) -> int:
+        """The number of the network's output channels."""
         return len(self._regions) or len({values[0] for values in self._labels.values()})
 
     def recipe(self, mirrors: Sequence[int] | None) -> Recipe:
-        """What `nnUNetv2_predict` does by default."""
+        """What `nnUNetv2_predict` does by default. `mirrors` are the axes that it flips along."""
         configuration = self.configuration
         if configuration.get("previous_stage"):
             raise JaxsegError(
@@ -112,20 +117,24 @@ class Plans:
 
     def _normalise(self, channel: int) -> list[Step]:
         scheme = self.configuration["normalization_schemes"][channel]
-        only = (channel,)
+        channels = (channel,)
         if scheme == "ZScoreNormalization":
             masked = self.configuration["use_mask_for_norm"][channel]
-            return [Normalize(over="filled" if masked else "all", channels=only)]
+            return [Normalize(over="filled" if masked else "all", channels=channels)]
         if scheme == "CTNormalization":
-            seen = self.plans["foreground_intensity_properties_per_channel"][str(channel)]
+            statistics = self.plans["foreground_intensity_properties_per_channel"][str(channel)]
             return [
-                Clip(seen["percentile_00_5"], seen["percentile_99_5"], channels=only),
-                Normalize((seen["mean"],), (max(seen["std"], 1e-8),), channels=only),
+                Clip(
+                    statistics["percentile_00_5"], statistics["percentile_99_5"], channels=channels
+                ),
+                Normalize(
+                    (statistics["mean"],), (max(statistics["std"], 1e-8),), channels=channels
+                ),
             ]
         if scheme == "RescaleTo01Normalization":
-            return [Rescale(0, 100, percentiles=True, channels=only)]
+            return [Rescale(0, 100, percentiles=True, channels=channels)]
         if scheme == "RGBTo01Normalization":
-            return [Rescale(0, 255, channels=only)]
+            return [Rescale(0, 255, channels=channels)]
         if scheme == "NoNormalization":
             return []
         self.omissions.add(f"nnU-Net's normalisation {scheme!r} of channel {channel}.")
@@ -142,28 +151,34 @@ class Plans:
         return [Resample(self.configuration["spacing"], *forth, *back)]
 
     def _resampling(self, what: str) -> tuple[Any, Any, Any] | None:
-        """The order, the coarse axis's order, and the anisotropy at which they apply apart."""
+        """How "data" or "probabilities" are resampled, or None if they are not.
+
+        That is the spline's order, the order along the coarsest axis, and the anisotropy above
+        which that axis is resampled on its own. An anisotropy of None means never.
+        """
         function = self.configuration[f"resampling_fn_{what}"]
-        given = self.configuration[f"resampling_fn_{what}_kwargs"]
-        forced = given.get("force_separate_z", False if "to_shape" in function else None)
-        anisotropy = given.get("separate_z_anisotropy_threshold", 3)
-        anisotropy = anisotropy if forced is None else 0 if forced else None
+        options = self.configuration[f"resampling_fn_{what}_kwargs"]
+        forced = options.get("force_separate_z", False if "to_shape" in function else None)
+        anisotropy = options.get("separate_z_anisotropy_threshold", 3)
+        if forced is not None:
+            anisotropy = 0 if forced else None
         if function == "no_resampling_hack":
             return None
-        if function == "resample_data_or_seg_to_shape" and not given.get("is_seg"):
-            return given.get("order", 3), given.get("order_z", 0), anisotropy
-        modes = given.get("mode", "linear"), given.get("aniso_axis_mode", "nearest-exact")
+        if function == "resample_data_or_seg_to_shape" and not options.get("is_seg"):
+            return options.get("order", 3), options.get("order_z", 0), anisotropy
+        modes = options.get("mode", "linear"), options.get("aniso_axis_mode", "nearest-exact")
         if function == "resample_torch_fornnunet" and modes == ("linear", "nearest-exact"):
             return 1, 0, anisotropy
         self.omissions.add(
-            f"nnU-Net's resampling {function!r} with {given}. Without it, the default is used."
+            f"nnU-Net's resampling {function!r} with {options}. Without it, the default is used."
         )
-        return 3 if what == "data" else 1, 0, 3
+        default_order = 3 if what == "data" else 1
+        return default_order, 0, 3
 
     def architecture(self) -> Mapping[str, Any]:
         """The class's name, its arguments, and which of those are themselves names of classes."""
-        given = self.configuration
-        described = given.get("architecture") or _old_architecture(given)
+        configuration = self.configuration
+        described = configuration.get("architecture") or _old_architecture(configuration)
         arguments = described["arch_kwargs"]
         for key in (
             "n_stages",
@@ -177,25 +192,27 @@ class Plans:
         return described
 
 
-def _old_architecture(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Before version 2.3, plans gave only sizes, and the layers were fixed."""
-    name = given["UNet_class_name"]
-    rank = len(given["patch_size"])
+def _old_architecture(configuration: Mapping[str, Any]) -> dict[str, Any]:
+    """The architecture of plans from before version 2.3, which gave only sizes."""
+    name = configuration["UNet_class_name"]
+    rank = len(configuration["patch_size"])
     depths = {"PlainConvUNet": "n_conv_per_stage", "ResidualEncoderUNet": "n_blocks_per_stage"}
     if name not in depths:
         raise JaxsegError(f"The plans name the network {name!r}. Give its class with --model.")
-    stages = len(given["n_conv_per_stage_encoder"])
-    widths = [given["UNet_base_num_features"] << stage for stage in range(stages)]
+    stages = len(configuration["n_conv_per_stage_encoder"])
+    widths = [configuration["UNet_base_num_features"] << stage for stage in range(stages)]
     return {
         "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
         "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],
         "arch_kwargs": {
             "n_stages": stages,
-            "features_per_stage": [min(width, given["unet_max_num_features"]) for width in widths],
-            "kernel_sizes": given["conv_kernel_sizes"],
-            "strides": given["pool_op_kernel_sizes"],
-            depths[name]: given["n_conv_per_stage_encoder"],
-            "n_conv_per_stage_decoder": given["n_conv_per_stage_decoder"],
+            "features_per_stage": [
+                min(width, configuration["unet_max_num_features"]) for width in widths
+            ],
+            "kernel_sizes": configuration["conv_kernel_sizes"],
+            "strides": configuration["pool_op_kernel_sizes"],
+            depths[name]: configuration["n_conv_per_stage_encoder"],
+            "n_conv_per_stage_decoder": configuration["n_conv_per_stage_decoder"],
             "conv_op": f"torch.nn.Conv{rank}d",
             "conv_bias": True,
             "norm_op": f"torch.nn.InstanceNorm{rank}d",

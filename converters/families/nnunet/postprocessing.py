@@ -12,7 +12,7 @@ _FUNCTION = "remove_all_but_largest_component_from_segmentation"
 
 
 def mention(folder: Path) -> None:
-    """Say what a results folder has that `nnUNetv2_predict` does not apply either."""
+    """Tell the user of a results folder's post-processing. `nnUNetv2_predict` skips it too."""
     for path in [*folder.glob(_NAME), *sorted(folder.glob(f"*/{_NAME}"))]:
         notice(
             f"{_NAME} is not applied by default. To apply it, convert with --postprocessing {path}"
@@ -24,7 +24,7 @@ def read(path: Path, labels: tuple[Any, ...]) -> tuple[Largest, ...]:
     try:
         with path.open("rb") as file:
             functions, settings = _Unpickler(file).load()
-        steps = [_step(labels, *one) for one in zip(functions, settings, strict=True)]
+        steps = [_step(labels, *pair) for pair in zip(functions, settings, strict=True)]
     except JaxsegError:
         raise
     except Exception as error:  # A cut-off pickle fails in whatever way the next byte leads to.
@@ -40,9 +40,11 @@ def read(path: Path, labels: tuple[Any, ...]) -> tuple[Largest, ...]:
 def _step(labels: tuple[Any, ...], function: Any, settings: dict[str, Any]) -> Largest:
     if function != _FUNCTION or settings.get("background_label", 0) != labels[0]:
         raise ValueError("it does more than keep the largest components")
-    given = settings["labels_or_regions"]
-    regions = given if isinstance(given, list | tuple) else [given]
-    values = {v for one in regions for v in (one if isinstance(one, list | tuple) else [one])}
+    chosen = settings["labels_or_regions"]
+    regions = chosen if isinstance(chosen, list | tuple) else [chosen]
+    values = {
+        v for region in regions for v in (region if isinstance(region, list | tuple) else [region])
+    }
     classes = tuple(number for number, label in enumerate(labels) if label in values)
     if not classes:
         raise ValueError(f"the model has none of its labels {sorted(values)}")
@@ -68,6 +70,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _IntegerType:
+    """Stands for a NumPy dtype in the pickle, and accepts only integer types."""
+
     def __init__(self, code: str, *flags: Any) -> None:
         if code[0] not in "iu":
             raise ValueError("its labels are not whole numbers")

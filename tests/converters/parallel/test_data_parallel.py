@@ -84,7 +84,7 @@ def test_a_released_pickle_loads():
     saved = torch.load(ROOT / "tests/fixtures/spatial-parallel-v1.pt", weights_only=False)
     plain, wrapped = saved["plain"], saved["wrapped"]
     assert isinstance(wrapped, jaxseg.SpatialParallel) and wrapped.plan(X).budget == 2**30
-    assert wrapped._engine.devices.precision == "float32"
+    assert wrapped._handler.devices.precision == "float32"
     assert_same_run(step, plain, wrapped)
 
 
