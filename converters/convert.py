@@ -26,13 +26,13 @@ from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.converters.isolation.randomness import converting
 from jaxseg.converters.loading.source import Options, Rebuilt, Source
 from jaxseg.errors import JaxsegError, notice, working
-from jaxseg.models.base import named_weights
+from jaxseg.models.base import Model, named_weights
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.recipe import Recipe
 from jaxseg.sharding.mesh import Layout, devices_of
 
 
-def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple[Any, Check]:
+def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple[Model, Check]:
     """Convert a file or a folder, in memory.
 
     Args:
@@ -59,8 +59,11 @@ def convert(path: Path, options: Options, layout: Layout | None = None) -> tuple
 
 @reference.default_modes()
 def convert_module(
-    module: Any, input_shape: Sequence[Any], output: str | int | None, kwargs: Mapping[str, Any]
-) -> Any:
+    module: torch.nn.Module,
+    input_shape: Sequence[Any],
+    output: str | int | None,
+    kwargs: Mapping[str, Any],
+) -> Model:
     """What `jaxseg.from_torch` does."""
     if not isinstance(module, torch.nn.Module):
         raise JaxsegError(
@@ -106,7 +109,7 @@ def _convert(
     options: Options,
     layout: Layout | None,
     signature: Signature = reference.ONE_IMAGE,
-) -> tuple[Any, Check]:
+) -> tuple[Model, Check]:
     """Convert and check each of a network's modules. Several, such as folds, make an ensemble."""
     # Among several hosts, each converts and checks on its own.
     devices = [d for d in devices_of(layout) if d.process_index == jax.process_index()]
@@ -166,7 +169,9 @@ def _head(example_outputs: Any, output: str | int | None, rank: int) -> Head:
     return Head(name, keeps_all=keeps_all)
 
 
-def _capture(module: Any, input_shape: tuple[int, ...], head: Head, signature: Signature) -> Any:
+def _capture(
+    module: torch.nn.Module, input_shape: tuple[int, ...], head: Head, signature: Signature
+) -> Model:
     # This is slow to import, and not always needed.
     from jaxseg.converters.capture.build_model import import_module
 

@@ -125,6 +125,8 @@ def example_value(size: Any) -> Any:
 
 
 class _Printer(PythonPrinter):
+    """Writes a SymPy expression as Python, with a name for each symbol."""
+
     def __init__(self, names: Mapping[Any, str]) -> None:
         super().__init__()
         self.names = names

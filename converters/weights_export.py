@@ -15,14 +15,14 @@ from flax import nnx
 
 from jaxseg._utils.atomic import atomic
 from jaxseg._utils.formatting import abbreviate
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.models.base import named_weights, require_model
+from jaxseg.models.base import Model, named_weights, require_model
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.store import checksum
 
 
-def record(member: nnx.Module, stored: Weights, renamed: Mapping[str, str]) -> dict[str, Any]:
+def record(member: nnx.Module, stored: TorchWeights, renamed: Mapping[str, str]) -> dict[str, Any]:
     """What `state_dict` needs to know about a checkpoint, as JSON for the model's `source`.
 
     Args:
@@ -39,7 +39,7 @@ def record(member: nnx.Module, stored: Weights, renamed: Mapping[str, str]) -> d
     return {"state_dict": types, **{key: value for key, value in optional.items() if value}}
 
 
-def state_dict(model: Any, fold: int | None = None) -> Weights:
+def state_dict(model: Model, fold: int | None = None) -> TorchWeights:
     """A model's weights as the original state dict. `fold` picks one member of an ensemble."""
     source = require_model(model, "export").source
     member = _fold(model, fold)
@@ -74,7 +74,7 @@ def state_dict(model: Any, fold: int | None = None) -> Weights:
     return weights | _changed(_unlisted(member, tensors), source.get("unlisted", {}))
 
 
-def write(weights: Weights, path: Path, *, overwrite: bool = False) -> None:
+def write(weights: TorchWeights, path: Path, *, overwrite: bool = False) -> None:
     """Write safetensors if the suffix says so, and otherwise as `torch.save` does."""
     with atomic(path, overwrite=overwrite) as temporary:
         if path.suffix.lower() == ".safetensors":
@@ -84,7 +84,9 @@ def write(weights: Weights, path: Path, *, overwrite: bool = False) -> None:
             torch.save(weights, temporary)
 
 
-def _model_names(member: Any, names: Iterable[str], renamed: Mapping[str, str]) -> dict[str, str]:
+def _model_names(
+    member: nnx.Module, names: Iterable[str], renamed: Mapping[str, str]
+) -> dict[str, str]:
     """The name under which the model holds each tensor of the state dict."""
     renamed = {**getattr(member, "aliases", {}), **renamed}
     return {name: renamed.get(name, name) for name in names}
@@ -97,7 +99,7 @@ def _unlisted(member: nnx.Module, listed: Iterable[str]) -> dict[str, nnx.Variab
     return {name: variables[name] for name in names if isinstance(variables[name], nnx.Param)}
 
 
-def _changed(unlisted: Mapping[str, nnx.Variable], checksums: Mapping[str, int]) -> Weights:
+def _changed(unlisted: Mapping[str, nnx.Variable], checksums: Mapping[str, int]) -> TorchWeights:
     """The unlisted tensors that training has changed, without which the weights are incomplete."""
     changed = [
         name
@@ -121,7 +123,7 @@ def _checksum(variable: nnx.Variable) -> int:
     return checksum(np.asarray(variable[...]))
 
 
-def _fold(model: Any, fold: int | None) -> Any:
+def _fold(model: Model, fold: int | None) -> nnx.Module:
     members = list(model.members) if isinstance(model, Ensemble) else [model]
     if fold is None and len(members) == 1:
         return members[0]

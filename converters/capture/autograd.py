@@ -295,7 +295,7 @@ class AutogradRecorder(TorchFunctionMode):
         self, kind: Any, forward: Any, context: Any, function: Any, keep_random: bool, *args: Any
     ) -> Any:
         """Stand in for `CheckpointFunction.forward`, and run the function with autograd on."""
-        # PyTorch gives such a block no gradient at all, unless one of its inputs needs one.
+        # PyTorch gives such a call no gradient at all, unless one of its inputs needs one.
         if not any(torch.is_tensor(arg) and arg.requires_grad for arg in args):
             return tree_map(lambda y: y.detach() if torch.is_tensor(y) else y, function(*args))
         with self._checkpoint(partial(function, *args)):

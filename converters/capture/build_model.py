@@ -17,6 +17,7 @@ from jaxseg.aten.schema import VERSION, StoredGraph, StoredModel, TrainingRecord
 from jaxseg.converters.capture import branches, train_output, trial_sizes
 from jaxseg.converters.capture.conditions import Kind
 from jaxseg.converters.capture.export import Capture, Subject, first_capture
+from jaxseg.converters.capture.functionalize import Json
 from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.capture.tensor_table import TensorTable, float_type
@@ -24,8 +25,6 @@ from jaxseg.converters.checks import failures, reference, training
 from jaxseg.converters.isolation.randomness import converting
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.imported import Imported
-
-Json = dict[str, Any]
 
 
 @converting()

@@ -121,7 +121,8 @@ class ConditionRecorder:
 
     def name_sizes(self, x: torch.Tensor) -> None:
         """Learn the symbols of the input's sizes. Those that have none are fixed."""
-        batch, _, *spatial = self.input_shape = x.shape
+        self.input_shape = x.shape
+        batch, _, *spatial = x.shape
         for name, size in zip(guards.names(len(spatial)), (batch, *spatial), strict=True):
             if isinstance(size, int):
                 self._add(Condition(f"{name} == {size}", number=name))

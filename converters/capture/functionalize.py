@@ -25,7 +25,7 @@ _SWAPS = ("transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T")
 
 
 @dataclass(frozen=True)
-class View:
+class TensorView:
     """How a view was taken: `op(base, *args, **kwargs)`, at the source line `at`.
 
     If the op gives several views, as `split` does, this is number `piece` of `pieces`.
@@ -54,7 +54,7 @@ class Cell:
 
     value: Reference
     base: "Cell | None" = None
-    view: View | None = None
+    view: TensorView | None = None
     stored: str | None = None
     has_gradient: bool = True
     version: int = field(init=False, default=0)
@@ -68,7 +68,7 @@ class Cell:
         return self if self.base is None else self.base.root
 
 
-class Memory:
+class CellMemory:
     """Reads and writes cells. What nothing reads later is pruned from the graph with the rest."""
 
     def __init__(self, emit: Emit) -> None:
@@ -101,11 +101,11 @@ class Memory:
         else:
             self._emit("alias.default", [new_value], writes=cell.stored)
 
-    def _viewed(self, view: View, base: Reference, piece: int | None) -> Reference:
+    def _viewed(self, view: TensorView, base: Reference, piece: int | None) -> Reference:
         result = self._emit(view.op, [base, *view.args], kwargs=view.kwargs, at=view.at)
         return result if piece is None else self._emit("python_getitem", [result, piece])
 
-    def _put_back(self, view: View, base: Reference, part: Reference) -> Reference:
+    def _put_back(self, view: TensorView, base: Reference, part: Reference) -> Reference:
         """The base, with `part` where the view looks at it."""
         name = view.op.partition(".")[0]
         args = view.args

@@ -33,7 +33,7 @@ from jaxseg.converters.capture.export import Capture, Subject, capture_at
 from jaxseg.converters.torch_private import SYMBOLIC
 
 # An input's `(batch, *spatial)`.
-Size = tuple[int, ...]
+InputSize = tuple[int, ...]
 
 # These ops give their input back if the result has its shape.
 _SHAPE_KEEPING = ("slice", "narrow", "adaptive_avg_pool", "alias", "clone", "contiguous")
@@ -81,7 +81,7 @@ def merge(
     return [merged]
 
 
-def _capture_for(subject: Subject, size: Size, existing: Capture) -> Capture:
+def _capture_for(subject: Subject, size: InputSize, existing: Capture) -> Capture:
     """The existing capture if it holds at `size`, and otherwise a new one."""
     return existing if guards.hold(existing.guards, size)[0] else capture_at(subject, size)
 
@@ -101,12 +101,12 @@ def _is_remainder_branch(condition: Condition, size: Sequence[int]) -> bool:
     return True
 
 
-def _tells_apart(condition: Condition, sizes: Sequence[Size]) -> bool:
+def _tells_apart(condition: Condition, sizes: Sequence[InputSize]) -> bool:
     """Whether a condition holds at some of these sizes and fails at others."""
     return len(set(guards.hold([condition.text], sizes))) == 2
 
 
-def _even_and_odd_sizes(capture: Capture) -> tuple[Size, Size] | None:
+def _even_and_odd_sizes(capture: Capture) -> tuple[InputSize, InputSize] | None:
     """Two sizes that differ on as many remainder branches as possible, and on no other guard.
 
     The even size is the capture's, rounded up or down to a stride. The odd one is next to it.
@@ -128,7 +128,7 @@ def _even_and_odd_sizes(capture: Capture) -> tuple[Size, Size] | None:
     return max(pairs, key=lambda pair: sum(_tells_apart(c, pair) for c in branches), default=None)
 
 
-def _size_for_each_branch(capture: Capture, merged: Capture) -> list[Size]:
+def _size_for_each_branch(capture: Capture, merged: Capture) -> list[InputSize]:
     """For each remainder branch of a capture, a small size that first leaves its path there."""
     trials = trial_sizes.trials(capture.size, capture.guards)
     trials = trials[guards.hold(merged.guards, trials)]

@@ -23,7 +23,7 @@ from jaxseg.aten.lowerings import knows
 from jaxseg.aten.schema import COTANGENT, WITH_GRADIENT
 from jaxseg.converters import nested, source_lines, torch_private
 from jaxseg.converters.capture import aten_calls, custom_ops
-from jaxseg.converters.capture.functionalize import Cell, Json, Memory, View
+from jaxseg.converters.capture.functionalize import Cell, CellMemory, Json, TensorView
 from jaxseg.converters.torch_private import example_value
 from jaxseg.errors import JaxsegError
 
@@ -90,7 +90,7 @@ class _Translator:
         self.name_of = name_of
         self.nodes: list[Json] = []
         self.examples: dict[int, Any] = {}
-        self.memory = Memory(self._emit)
+        self.memory = CellMemory(self._emit)
         self.grad_enabled = True
         # These are the lines and names of the ops that are being decomposed, the outermost first.
         self.decomposing: list[tuple[str, str]] = []
@@ -218,7 +218,7 @@ class _Translator:
             # What was written in place is the tensor that came in, and keeps its gradient.
             if enabled or not isinstance(value, Cell) or any(value is cell for cell in inputs):
                 return value
-            view = View("detach.default", [], {}, "")
+            view = TensorView("detach.default", [], {}, "")
             return Cell(self._emit(view.op, [self.read(value)]), value, view)
 
         return torch_private.tree_map(detached, results)
@@ -249,7 +249,9 @@ class _Translator:
                 Cell(self._emit(f"{base}'s indices", [], at=at)),
             ]
         if _is_view(node, base, args):
-            return self._view(reference, positional[0], View(op, args[1:], kwargs, at), example)
+            return self._view(
+                reference, positional[0], TensorView(op, args[1:], kwargs, at), example
+            )
         if written is None:
             return self._wrap_result(reference, example)
         if _BOOLEAN_OPS.fullmatch(base):
@@ -257,13 +259,14 @@ class _Translator:
         self.memory.write(written, reference, self.grad_enabled)
         return written
 
-    def _view(self, reference: Json, base: Cell, view: View, example: Any) -> Any:
+    def _view(self, reference: Json, base: Cell, view: TensorView, example: Any) -> Any:
         """The cell of a view of `base`, or a list of them if the op gives several."""
         cells = self._wrap_result(reference, example)
         if isinstance(cells, Cell):
             return Cell(cells.value, base, view, has_gradient=cells.has_gradient)
         pieces = (
-            View(view.op, view.args, view.kwargs, view.at, i, len(cells)) for i in range(len(cells))
+            TensorView(view.op, view.args, view.kwargs, view.at, i, len(cells))
+            for i in range(len(cells))
         )
         return [Cell(cell.value, base, piece) for cell, piece in zip(cells, pieces, strict=True)]
 
@@ -353,9 +356,9 @@ def _is_view(node: fx.Node, base: str, args: list[Any]) -> bool:
 
 def _can_view(source: torch.Tensor, result: torch.Tensor) -> bool:
     """Whether a reshape of the example needs no copy."""
-    shape, strides, wanted = (
-        [example_value(n) for n in sizes] for sizes in (source.shape, source.stride(), result.shape)
-    )
+    shape = [example_value(n) for n in source.shape]
+    strides = [example_value(n) for n in source.stride()]
+    wanted = [example_value(n) for n in result.shape]
     try:
         torch.empty_strided(shape, strides, device="meta").view(wanted)
     except (RuntimeError, TypeError, ValueError):

@@ -7,8 +7,8 @@ size than it was captured at, where it allows one, so that a size which was bake
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+import jax
 import numpy as np
 import torch
 
@@ -20,12 +20,13 @@ from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.checks import failures, reference
 from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.models.base import Model
 from jaxseg.models.imported import Imported
 from jaxseg.predictor import Predictor
 
 # These are a model's outputs by name, and a function that gives PyTorch's for an input.
-Arrays = dict[str, np.ndarray]
-Original = Callable[[torch.Tensor], Arrays]
+OutputArrays = dict[str, np.ndarray]
+Original = Callable[[torch.Tensor], OutputArrays]
 
 TOLERANCE = 1e-4
 # Where float32 itself cannot reach the tolerance, we may be this many times as far from the
@@ -50,11 +51,11 @@ class Check:
 
 
 def verify(
-    model: Any,
+    model: Model,
     module: torch.nn.Module,
     input_shape: Sequence[int],
     head: Head,
-    devices: list,
+    devices: list[jax.Device],
     signature: Signature = reference.ONE_IMAGE,
 ) -> Check:
     """Compare a converted model with the module that it was made from.
@@ -74,16 +75,16 @@ def verify(
         JaxsegError: They differ, or the module is not deterministic.
     """
 
-    def outputs_of(copy: Copy, x: torch.Tensor) -> Arrays:
+    def outputs_of(copy: Copy, x: torch.Tensor) -> OutputArrays:
         outputs = head.kept(reference.call(copy, x, signature))
         # Beside its scores, a model's own choice of classes may fall either way at a tie.
         scores = {name: y for name, y in outputs.items() if y.is_floating_point()}
         return {name: _as_array(y, x.dim()).copy() for name, y in (scores or outputs).items()}
 
-    def original(x: torch.Tensor) -> Arrays:
+    def original(x: torch.Tensor) -> OutputArrays:
         return outputs_of(reference.prepared(module, False, x.dtype), x)
 
-    def check_at(x: torch.Tensor, expected: Arrays) -> Check:
+    def check_at(x: torch.Tensor, expected: OutputArrays) -> Check:
         inputs = [_as_array(tensor, x.dim()) for tensor in signature.inputs(x)]
         actual = Predictor(model, devices).outputs(*inputs).named
         return compare(actual, expected, original, x, len(devices))
@@ -112,7 +113,7 @@ def verify(
     return check
 
 
-def _other_branches(model: Any, checked: Sequence[int]) -> Iterator[tuple[int, ...]]:
+def _other_branches(model: Model, checked: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """A size for each graph that has an op which was not compiled yet.
 
     Capture has run every graph in PyTorch, so only the lowerings are left to check.
@@ -133,7 +134,7 @@ def _other_branches(model: Any, checked: Sequence[int]) -> Iterator[tuple[int, .
 
 
 def compare(
-    actual: Arrays, expected: Arrays, original: Original, x: torch.Tensor, devices: int
+    actual: OutputArrays, expected: OutputArrays, original: Original, x: torch.Tensor, devices: int
 ) -> Check:
     """Raise unless `actual` is exact. `expected` is what `original` gave for `x`."""
     for name, y in expected.items():
@@ -153,7 +154,7 @@ def compare(
 
 def _example(
     original: Original, channels: int, candidates: Iterable[tuple[int, ...]]
-) -> tuple[torch.Tensor, Arrays]:
+) -> tuple[torch.Tensor, OutputArrays]:
     """An input that both models accept, and PyTorch's output for it."""
     failure = ""
     for size in dict.fromkeys(candidates):
@@ -171,7 +172,7 @@ def _example(
     raise JaxsegError(f"The model fails in PyTorch itself: {failure}. Try another checkpoint.")
 
 
-def _sizes(model: Any, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+def _sizes(model: Model, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """Sizes that the model allows, best first: unlike the traced one on each axis, odd, small."""
 
     def fit(size: Sequence[int]) -> tuple[int, ...]:
@@ -194,7 +195,7 @@ def _as_array(tensor: torch.Tensor, rank: int) -> np.ndarray:
     return np.moveaxis(array, 1, -1) if array.ndim == rank else array
 
 
-def _error(actual: Arrays, expected: Arrays) -> float:
+def _error(actual: OutputArrays, expected: OutputArrays) -> float:
     """The error of the worst output, as a fraction of that output's largest value."""
     pairs = [(actual[name], y.astype(np.float64)) for name, y in expected.items() if y.size]
     return float(np.max([np.abs(a - y).max() / (np.abs(y).max() or 1) for a, y in pairs]))

@@ -56,8 +56,8 @@ def probe(shape: Sequence[int], low: float = -1.5, high: float = 2.0) -> torch.T
 
 def probes(channels: int, size: Sequence[int], *span: float) -> torch.Tensor:
     """A batch of `(batch, *spatial)` whose examples differ in pattern and in level."""
-    one = probe((channels, *size[1:]), *span)
-    return torch.cat([one.roll(5 * n, -1) * (1 + n / 4) for n in range(size[0])])
+    first = probe((channels, *size[1:]), *span)
+    return torch.cat([first.roll(5 * n, -1) * (1 + n / 4) for n in range(size[0])])
 
 
 def is_close(actual: torch.Tensor, expected: torch.Tensor, least: float = 0) -> bool:

@@ -17,13 +17,14 @@ from jaxseg.converters import torch_private
 from jaxseg.converters.capture.aten_calls import RUNNING, STORAGE
 from jaxseg.converters.compat.swin_ops import IN_PYTORCH
 
-Values = MutableMapping[Any, Any]
-Tensors = dict[str, torch.Tensor]
+# A run's values, keyed as `Ref.to` is: None for the image, a node's number, or a tensor's name.
+TorchValues = MutableMapping[Any, Any]
+TorchTensors = dict[str, torch.Tensor]
 
 
 def replay(
-    graph: StoredGraph, inputs: Sequence[torch.Tensor], tensors: Tensors
-) -> tuple[Tensors, Tensors]:
+    graph: StoredGraph, inputs: Sequence[torch.Tensor], tensors: TorchTensors
+) -> tuple[TorchTensors, TorchTensors]:
     """Run a stored graph with PyTorch's own ops, under autograd.
 
     Args:
@@ -34,14 +35,14 @@ def replay(
     Returns:
         The graph's outputs, and all the tensors as the graph leaves them.
     """
-    values: Values = {**tensors, None: inputs[0]}
+    values: TorchValues = {**tensors, None: inputs[0]}
     values.update({input_name(number): x for number, x in enumerate(inputs)})
     _run(graph, graph.forward, values)
     outputs = {name: values[ref.to] for name, ref in graph.outputs.items()}
     return outputs, {name: values[name] for name in tensors}
 
 
-def _run(graph: StoredGraph, numbers: Iterable[int], values: Values) -> None:
+def _run(graph: StoredGraph, numbers: Iterable[int], values: TorchValues) -> None:
     for number in numbers:
         node = graph.nodes[number]
         if node.op == WITH_GRADIENT:
@@ -53,7 +54,7 @@ def _run(graph: StoredGraph, numbers: Iterable[int], values: Values) -> None:
             values[node.writes] = values[number]
 
 
-def _resolved(argument: Any, values: Values) -> Any:
+def _resolved(argument: Any, values: TorchValues) -> Any:
     if isinstance(argument, list):
         return [_resolved(item, values) for item in argument]
     return values[argument.to] if isinstance(argument, Ref) else argument
@@ -63,21 +64,22 @@ class _WithBackward(torch.autograd.Function):
     """Passes `y` through, and gives `inputs` the gradients that `backward` computes."""
 
     @staticmethod
-    def forward(context: Any, y: torch.Tensor, backward: Any, *inputs: torch.Tensor) -> Any:
-        context.rule = backward
+    def forward(ctx: Any, y: torch.Tensor, backward: Any, *inputs: torch.Tensor) -> Any:
+        ctx.rule = backward
         return y.clone()
 
     @staticmethod
-    def backward(context: Any, cotangent: torch.Tensor) -> Any:
-        return None, None, *context.rule(cotangent)
+    def backward(ctx: Any, cotangent: torch.Tensor) -> Any:
+        return None, None, *ctx.rule(cotangent)
 
 
-def _with_gradient(graph: StoredGraph, node: Node, values: Values) -> torch.Tensor:
+def _with_gradient(graph: StoredGraph, node: Node, values: TorchValues) -> torch.Tensor:
+    """Run a `WITH_GRADIENT` node, which attaches a stored backward pass to a value."""
     result, cotangent, inputs, gradients = node.args
     saved = dict(values)
 
     def backward(output_gradient: torch.Tensor) -> Any:
-        backward_values: Values = ChainMap({cotangent.to: output_gradient}, saved)
+        backward_values: TorchValues = ChainMap({cotangent.to: output_gradient}, saved)
         _run(graph, graph.backward[cotangent.to], backward_values)
         return _resolved(gradients, backward_values)
 

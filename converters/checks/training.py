@@ -21,7 +21,7 @@ from jaxseg.aten.schema import StoredGraph
 from jaxseg.converters import source_lines
 from jaxseg.converters.capture.export import Subject
 from jaxseg.converters.checks import failures, reference
-from jaxseg.converters.checks.replay import Tensors, replay
+from jaxseg.converters.checks.replay import TorchTensors, replay
 from jaxseg.converters.isolation import randomness
 from jaxseg.converters.isolation.randomness import seeded
 
@@ -38,9 +38,9 @@ _LATE = 720_720_000
 class StepResult:
     """What one training step leaves. A parameter or an input that got no gradient has None."""
 
-    outputs: Tensors
+    outputs: TorchTensors
     gradients: dict[str, torch.Tensor | None]
-    tensors: Tensors
+    tensors: TorchTensors
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class _Comparison:
             setattr(submodule, name, type(start)(start + stride * (_LATE - 1)))
         yield from _SCALES if counters else ()
 
-    def _module_tensors(self) -> Tensors:
+    def _module_tensors(self) -> TorchTensors:
         return reference.all_tensors(self.module)
 
     def _fingerprint_of(self, name: str) -> Any:
@@ -181,6 +181,7 @@ class _Comparison:
         return _fingerprint(self._module_tensors().get(name))
 
     def _module_step(self, scale: float) -> StepResult:
+        """Take one step with the module, backpropagating a gradient of this scale."""
         for name, tensor in self._module_tensors().items():
             if not tensor.is_leaf:  # A buffer that was updated with autograd on.
                 prefix, _, key = name.rpartition(".")
@@ -198,7 +199,8 @@ class _Comparison:
         }
         return StepResult(_detached(outputs), gradients, tensors)
 
-    def _graph_step(self, tensors: Tensors, scale: float, seed: int) -> StepResult:
+    def _graph_step(self, tensors: TorchTensors, scale: float, seed: int) -> StepResult:
+        """Take the same step with the graph, starting from these tensors."""
         leaves = {
             name: tensors[name].detach().requires_grad_()
             for name in self._float_parameters(tensors)
@@ -215,7 +217,7 @@ class _Comparison:
         """Fresh copies, which the model may write to."""
         return self.subject.signature.inputs(self.x.clone())
 
-    def _float_parameters(self, tensors: Tensors) -> list[str]:
+    def _float_parameters(self, tensors: TorchTensors) -> list[str]:
         return [name for name in self.parameters if tensors[name].is_floating_point()]
 
     def _difference(
@@ -315,7 +317,7 @@ class _Comparison:
         return next(iter(lines), "")
 
 
-def _backward(outputs: Tensors, scale: float) -> None:
+def _backward(outputs: TorchTensors, scale: float) -> None:
     """Backpropagate a fixed random gradient of this scale from the outputs."""
     generator = torch.Generator().manual_seed(0)
     differentiable = [y for y in outputs.values() if y.requires_grad]
@@ -338,7 +340,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _detached(tensors: Tensors) -> Tensors:
+def _detached(tensors: TorchTensors) -> TorchTensors:
     return {name: tensor.detach() for name, tensor in tensors.items()}
 
 

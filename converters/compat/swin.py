@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from jaxseg.aten import swin_partition
 from jaxseg.converters.capture.custom_ops import record_opaque_call
 from jaxseg.converters.compat.swin_ops import AttentionWindows
 
-Tensor = torch.Tensor
 # This makes random channels-last feature maps, given their channels and an attention window.
 MakeInputs = Callable[[int, Sequence[int]], list[Tensor]]
 
@@ -99,6 +99,8 @@ def _monai_layer(layer: Any) -> None:
 
 
 def _timm_block(attend: Callable[..., Tensor]) -> StandIn:
+    """The stand-in for a timm block, whose attention is `_classic` or `_classic_v2`."""
+
     def install(block: Any) -> None:
         original = block._attn
         is_fixed = block.attn_mask is not None
@@ -123,6 +125,7 @@ def _timm_block(attend: Callable[..., Tensor]) -> StandIn:
 
 
 def _torchvision_attention(attention: Any) -> None:
+    """Replace torchvision's shifted-window attention, in v1, v2 or 3-D."""
     is_3d = len(attention.window_size) == 3
     is_v2 = hasattr(attention, "logit_scale")
     rule = swin_partition.SHRUNK if is_3d else swin_partition.AXIS_UNSHIFTED
@@ -146,6 +149,7 @@ def _torchvision_attention(attention: Any) -> None:
 
 
 def _transformers_layer(layer: Any) -> None:
+    """Replace a whole `SwinLayer`, which takes flat tokens and their grid's size."""
     attention = layer.attention
     side = layer.window_size
 
@@ -168,6 +172,7 @@ def _transformers_layer(layer: Any) -> None:
 
 
 def _transformers_layer_v2(layer: Any) -> None:
+    """Replace a whole `Swinv2Layer`, which normalises after each branch."""
     attention = layer.attention.self
     layout = ([layer.window_size] * 2, [layer.shift_size] * 2)
     heads = attention.num_attention_heads
@@ -245,6 +250,7 @@ def _transformers_merging(merging: Any) -> None:
 
 
 def _transformers_patches(patches: Any) -> None:
+    """Pad the image to whole patches without a branch on its size."""
     patches.maybe_pad = lambda x, *_: _padded(x, patches.patch_size, -1)
 
 

@@ -104,6 +104,7 @@ def _window_attention(
     rate: float,
     *layout: Any,
 ) -> torch.Tensor:
+    """Attention within each attention window. `AttentionWindows.attend` has the arguments."""
     partition = Partition.of(*layout)
     scores = (
         torch.einsum("wqhd,wkhd->whqk", q * scale, k)

@@ -11,7 +11,7 @@ from jaxseg.converters.families import fastai_recipe, resnet
 from jaxseg.converters.loading import user_code
 from jaxseg.converters.loading.key_matching import under
 from jaxseg.converters.loading.source import Rebuilt, Source
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
 
 # Every such U-Net has a tensor of this name. What comes before it in a file is a wrapper's prefix.
@@ -28,6 +28,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Rebuild the U-Net of a `learn.save` file from the shapes of its weights."""
     require("fastai", "A fastai model", "fastai")
     weights = under(source.weights, _ANCHOR)
     source.assume("the fastai U-Net", _ASSUMED)
@@ -55,7 +56,9 @@ def from_learner(learner: Any, source: Source) -> Rebuilt:
     return Rebuilt((learner.model,), recipe=fastai_recipe.recipe_of(learner, source))
 
 
-def _dynamic_unet(weights: Weights, act_cls: str = "ReLU", **arguments: Any) -> torch.nn.Module:
+def _dynamic_unet(
+    weights: TorchWeights, act_cls: str = "ReLU", **arguments: Any
+) -> torch.nn.Module:
     """Build the `DynamicUnet` whose arguments the weights imply. The user's `arguments` win."""
     from fastai.layers import NormType
     from fastai.vision.models.unet import DynamicUnet

@@ -19,7 +19,7 @@ from torch import nn
 
 from jaxseg.converters.loading.key_matching import under
 from jaxseg.converters.loading.source import Rebuilt, Source
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import named_weights
 from jaxseg.models.unet import UNet
@@ -97,6 +97,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Load the weights, under today's names or the old ones, and say how to make the `UNet`."""
     source.refuse_model_args()
     weights = _modern(source.weights)
     try:
@@ -160,7 +161,7 @@ def _mask_values(source: Source) -> Any:
     return values.astype(np.int64).tolist()
 
 
-def _modern(weights: Weights) -> Weights:
+def _modern(weights: TorchWeights) -> TorchWeights:
     return {_modern_name(name): tensor for name, tensor in weights.items()}
 
 
@@ -177,7 +178,7 @@ def _old(name: str) -> str:
     return name.replace("double_conv", "conv")
 
 
-def _sizes(weights: Weights) -> dict[str, Any]:
+def _sizes(weights: TorchWeights) -> dict[str, Any]:
     """The arguments that `MilesialUNet` and `UNet` share."""
     last = next(i for i in count(1) if not any(name.startswith(f"down{i}.") for name in weights))
     levels = range(1, last)

@@ -30,6 +30,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Unpickle the file, and pick the model in it."""
     stored = source.checkpoint
     assert stored is not None
     if not source.options.trust:

@@ -41,6 +41,7 @@ class PictureSteps:
             self.is_cropped |= isinstance(step, Centre)
 
     def recipe(self) -> Recipe:
+        """The recipe of the steps. After a crop, it runs on crops side by side."""
         recipe = Recipe(tuple(self.steps))
         if not self.is_cropped:
             return recipe

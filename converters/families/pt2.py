@@ -52,6 +52,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Load the program. It is translated as it is, and not captured again."""
     from jaxseg.converters.capture.pt2 import import_program
 
     source.refuse_model_args()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from jaxseg.converters.loading.source import Source
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import notice
 from jaxseg.recipe import Normalize, Recipe, UnitRange
 
@@ -21,7 +21,7 @@ class ResNet:
     width_per_group: int = 64
 
 
-def identify(weights: Weights, stages: list[str]) -> ResNet | None:
+def identify(weights: TorchWeights, stages: list[str]) -> ResNet | None:
     """The ResNet whose four stages have these names, or None if they are something else."""
     layers = tuple(
         next(i for i in count() if f"{stage}.{i}.conv2.weight" not in weights) for stage in stages

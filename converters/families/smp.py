@@ -14,7 +14,7 @@ from jaxseg.converters.loading import split_weights, user_code
 from jaxseg.converters.loading.checkpoint import needs_trust
 from jaxseg.converters.loading.key_matching import under
 from jaxseg.converters.loading.source import Rebuilt, Source
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Normalize
 
@@ -34,6 +34,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Build the model from its folder's config, or else from the shapes of its weights."""
     require("segmentation_models_pytorch", "An smp model", "segmentation-models-pytorch")
     import segmentation_models_pytorch as smp
 
@@ -116,7 +117,7 @@ def _check(config: dict[str, Any], factory: type, path: Path) -> None:
         raise needs_trust(path, f"settings that can load other files ({abbreviate(risky)})")
 
 
-def _infer(weights: Weights, source: Source) -> dict[str, Any]:
+def _infer(weights: TorchWeights, source: Source) -> dict[str, Any]:
     """The config of a `Unet`, from its weights."""
     from segmentation_models_pytorch.encoders.resnet import resnet_encoders
 

@@ -123,6 +123,7 @@ def _filter(transform: Transform, source: Source) -> Filter:
 
 
 def _pad(transform: Transform, position_key: str) -> Pad:
+    """A transform's padding, without its size. `position_key` names its setting for the sides."""
     # The first releases did not store a position, and always padded evenly.
     position = transform.get(position_key, "center")
     if position not in ("center", "top_left"):

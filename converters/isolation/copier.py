@@ -94,6 +94,7 @@ class Copier:
         return self.pairs[id(value)][1]
 
     def _new(self, value: Any) -> Any:
+        """A value's copy, or the value itself if it is to be shared."""
         kind = type(value)
         package = str(kind.__module__).partition(".")[0]
         if issubclass(kind, _SHARED_TYPES) or package in _SHARED_PACKAGES:
@@ -188,6 +189,7 @@ class Copier:
         return {name: self.copy(value) for name, value in list(dict.items(values))}
 
     def _immutable_collection(self, old: Any) -> Any:
+        """A tuple or a frozenset, which is shared if all its items are."""
         base: Any = tuple if isinstance(old, tuple) else frozenset
         items = self._copy_items(base.__iter__(old))
         if all(new is item for new, item in zip(items, base.__iter__(old), strict=True)):
@@ -291,6 +293,7 @@ class Copier:
         return new
 
     def _tensor(self, old: torch.Tensor) -> torch.Tensor:
+        """A tensor's copy on the CPU, in its subclass. Its attributes and hooks come later."""
         if torch.nn.parameter.is_lazy(old):
             raise JaxsegError(
                 "The model has lazy layers, which have no weights yet. Call it once on a crop, or "

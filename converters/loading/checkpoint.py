@@ -66,10 +66,10 @@ class Checkpoint:
     def entry(self, name: str) -> Any:
         """What is stored under this name among the weights or at the top level, or else None."""
         dicts = [*(state.entries for state in self.state_dicts), self.contents]
-        return next(
-            (entries[name] for entries in dicts if isinstance(entries, dict) and name in entries),
-            None,
-        )
+        for entries in dicts:
+            if isinstance(entries, dict) and name in entries:
+                return entries[name]
+        return None
 
     def report(self) -> None:
         """Say what in the file was not read."""
@@ -136,6 +136,7 @@ def read(path: Path, *, trust: bool = False, model: str | None = None) -> Checkp
 
 
 def _read_file(path: Path, trust: bool, model: str | None) -> Checkpoint:
+    """Read one file, with stand-ins for foreign objects, and unpickle it as a last resort."""
     if format_of(path) == "safetensors":
         try:
             return Checkpoint(path, safetensors.torch.load_file(path))
@@ -223,7 +224,7 @@ def _numpy_globals() -> list[Any]:
     modules = ("numpy.core.multiarray", "numpy._core.multiarray")
     builders: Any = (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
     return [
-        *[(f, f"{home}.{f.__name__}") for f in builders for home in modules],
+        *[(f, f"{module}.{f.__name__}") for f in builders for module in modules],
         np.ndarray,
         np.dtype,
         *[getattr(np.dtypes, name) for name in np.dtypes.__all__],

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from jaxseg._utils.formatting import abbreviate
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
 
 # Heads that only add a loss in training, as OpenMMLab and torchvision name them.
@@ -30,10 +30,10 @@ class Match:
         training_only: The names that the module has no place for, and that only training uses.
     """
 
-    tensors: Weights
+    tensors: TorchWeights
     missing: list[str]
     reshaped: list[str]
-    left_over: Weights
+    left_over: TorchWeights
     training_only: list[str]
 
     @property
@@ -42,7 +42,7 @@ class Match:
         return not (self.missing or self.reshaped)
 
 
-def match(module: torch.nn.Module, weights: Weights) -> Match:
+def match(module: torch.nn.Module, weights: TorchWeights) -> Match:
     """Compare weights that have no prefix with a module's."""
     expected = tensors_of(module)
     names = {uncompiled(name): name for name in expected}
@@ -66,8 +66,8 @@ def match(module: torch.nn.Module, weights: Weights) -> Match:
 
 
 def load_weights(
-    module: torch.nn.Module, weights: Weights, fix: str = "", title: str = ""
-) -> Weights:
+    module: torch.nn.Module, weights: TorchWeights, fix: str = "", title: str = ""
+) -> TorchWeights:
     """Load weights that have no prefix into `module`, strictly.
 
     Args:
@@ -102,24 +102,24 @@ def load_weights(
     return stored
 
 
-def tensors_of(module: torch.nn.Module) -> Weights:
+def tensors_of(module: torch.nn.Module) -> TorchWeights:
     """The tensors of a module's state dict. Shared ones are the same object under each name."""
     state = module.state_dict(keep_vars=True)
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def under(weights: Weights, anchor: str) -> Weights:
+def under(weights: TorchWeights, anchor: str) -> TorchWeights:
     """The network that has a tensor called `anchor`, without its prefix. Empty if there is none."""
     prefix = next(iter(count_prefixes(weights, {anchor})), None)
     return {} if prefix is None else without_prefix(weights, prefix)
 
 
-def count_prefixes(weights: Weights, wanted: Collection[str]) -> Counter[str]:
+def count_prefixes(weights: TorchWeights, wanted: Collection[str]) -> Counter[str]:
     """How many of the wanted names are under each prefix, in the order of the file."""
     return Counter(p for name in weights for p in _prefixes(name) if name[len(p) :] in wanted)
 
 
-def without_prefix(weights: Weights, prefix: str) -> Weights:
+def without_prefix(weights: TorchWeights, prefix: str) -> TorchWeights:
     """The tensors whose names have this prefix, under the rest of their names."""
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
@@ -137,7 +137,7 @@ def _prefixes(name: str) -> Iterator[str]:
             yield name[:end]
 
 
-def _training_only_names(weights: Weights, wanted: Collection[str]) -> Iterator[str]:
+def _training_only_names(weights: TorchWeights, wanted: Collection[str]) -> Iterator[str]:
     """Names that may be left over without harm: auxiliary heads, and mmcv's second set."""
     absent = tuple(head for head in _AUXILIARY if not any(n.startswith(head) for n in wanted))
     for name in weights:

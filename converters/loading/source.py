@@ -14,9 +14,10 @@ from jaxseg.converters.capture.outputs import Head
 from jaxseg.converters.loading import checkpoint
 from jaxseg.converters.loading.checkpoint import Checkpoint, Format
 from jaxseg.converters.loading.key_matching import load_weights
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.converters.loading.weight_sets import WeightSets
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.models.base import Model
 from jaxseg.recipe import Recipe
 from jaxseg.recipe.overrides import Overrides
 
@@ -116,7 +117,7 @@ class Source:
 
     path: Path
     options: Options = field(default_factory=Options)
-    beside: Weights = field(default_factory=dict, init=False)
+    beside: TorchWeights = field(default_factory=dict, init=False)
 
     @cached_property
     def omissions(self) -> Omissions:
@@ -136,7 +137,7 @@ class Source:
         return self.read(self.path)
 
     @cached_property
-    def weights(self) -> Weights:
+    def weights(self) -> TorchWeights:
         """The tensors to recognise a network by, with their prefixes on. Empty if it has none."""
         if self.checkpoint is None or not self.checkpoint.state_dicts:
             return {}
@@ -160,7 +161,7 @@ class Source:
         *,
         title: str = "",
         is_inferred: bool = False,
-    ) -> Weights:
+    ) -> TorchWeights:
         """Choose the module's weights as `WeightSets` does, and load them with `load_weights`."""
         weights, beside = sets.choose(module, is_inferred)
         self.beside.update(beside)
@@ -212,9 +213,9 @@ class Rebuilt:
     """
 
     modules: tuple[torch.nn.Module, ...]
-    stored: tuple[Weights, ...] = ()
+    stored: tuple[TorchWeights, ...] = ()
     recipe: Recipe | None = None
     input_shape: tuple[int, ...] | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
     renamed: Mapping[str, str] = field(default_factory=dict)
-    build: Callable[[Any, tuple[int, ...], Head], Any] | None = None
+    build: Callable[[Any, tuple[int, ...], Head], Model] | None = None

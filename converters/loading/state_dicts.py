@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-Weights = dict[str, torch.Tensor]
+TorchWeights = dict[str, torch.Tensor]
 
 # Training loops put the weights under these keys, the likeliest first.
 WRAPPERS = ("state_dict", "model_state_dict", "network_weights", "model", "net", "network")
@@ -46,7 +46,7 @@ class StateDict:
     module: Any = None
 
     @property
-    def tensors(self) -> Weights:
+    def tensors(self) -> TorchWeights:
         """The tensors, with their prefixes still on."""
         # Pytorch-UNet keeps its label values among the weights.
         return {

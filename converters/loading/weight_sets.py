@@ -20,8 +20,20 @@ import torch
 
 from jaxseg._utils.formatting import abbreviate, printable
 from jaxseg.converters.loading import key_matching
+from jaxseg.converters.loading.averages import (
+    kernel_names,
+    match_by_name,
+    match_by_position,
+    prefix_of_average,
+    suffix_as_prefix,
+)
 from jaxseg.converters.loading.checkpoint import Checkpoint
-from jaxseg.converters.loading.state_dicts import Weights, joined, names_average, names_training_aid
+from jaxseg.converters.loading.state_dicts import (
+    TorchWeights,
+    joined,
+    names_average,
+    names_training_aid,
+)
 from jaxseg.errors import JaxsegError, notice
 
 # `--weights` uses this for the set that has neither a key nor a prefix.
@@ -49,7 +61,7 @@ class WeightSet:
 
     location: str
     prefix: str
-    tensors: Weights
+    tensors: TorchWeights
 
     @property
     def key(self) -> str:
@@ -68,7 +80,7 @@ class WeightSets:
     """
 
     path: Path
-    state_dicts: Mapping[str, Weights]
+    state_dicts: Mapping[str, TorchWeights]
     key: str | None = None
     for_inference: str | None = None
 
@@ -79,7 +91,7 @@ class WeightSets:
         """The weights in a checkpoint, with the user's choice and the format's own."""
         checkpoint.require_weights()
         state_dicts = {
-            weight_set.key: _suffix_as_prefix(weight_set.tensors)
+            weight_set.key: suffix_as_prefix(weight_set.tensors)
             for weight_set in checkpoint.state_dicts
         }
         if for_inference not in state_dicts:
@@ -95,7 +107,7 @@ class WeightSets:
         }
         return replace(self, state_dicts=state_dicts)
 
-    def to_recognise(self) -> Weights:
+    def to_recognise(self) -> TorchWeights:
         """The tensors that tell what the network is, each under its whole key."""
         tensors = {
             joined(location, name): tensor
@@ -108,7 +120,9 @@ class WeightSets:
         chosen = f".{_normalised(self.key)}."
         return {name: t for name, t in tensors.items() if chosen in f".{name}"} or tensors
 
-    def choose(self, module: torch.nn.Module, is_inferred: bool = False) -> tuple[Weights, Weights]:
+    def choose(
+        self, module: torch.nn.Module, is_inferred: bool = False
+    ) -> tuple[TorchWeights, TorchWeights]:
         """Choose the weights for a module, and tell the user what is left unused.
 
         Args:
@@ -165,7 +179,7 @@ class WeightSets:
         exact = [
             weight_set
             for weight_set in complete
-            if not _kernel_names(key_matching.match(module, weight_set.tensors).left_over)
+            if not kernel_names(key_matching.match(module, weight_set.tensors).left_over)
         ]
         complete = exact or complete
         return complete + [_completed(weight_set, module, complete) for weight_set in averages]
@@ -197,7 +211,7 @@ class WeightSets:
             for weight_set in complete
         ]
         for location, tensors in self._tensors_outside(used).items():
-            prefixes = dict.fromkeys(_prefix_of_average(location, name) for name in tensors)
+            prefixes = dict.fromkeys(prefix_of_average(location, name) for name in tensors)
             for prefix in prefixes:
                 if prefix is None:
                     continue
@@ -206,7 +220,7 @@ class WeightSets:
                 if kernels and kernels <= shapes:
                     yield average
 
-    def _tensors_outside(self, sets: Sequence[WeightSet]) -> dict[str, Weights]:
+    def _tensors_outside(self, sets: Sequence[WeightSet]) -> dict[str, TorchWeights]:
         """The tensors of each state dict that are in none of these sets."""
         used_names = {
             (weight_set.location, weight_set.prefix + name)
@@ -239,12 +253,10 @@ class WeightSets:
             return sets[:1]
         raise no_such_set(self.path, self.key, fitting)
 
-    def _refuse_other_layers(self, chosen: WeightSet, unused: Mapping[str, Weights]) -> None:
+    def _refuse_other_layers(self, chosen: WeightSet, unused: Mapping[str, TorchWeights]) -> None:
         """Refuse a file with further layers, unless they are a loss's or a discriminator's."""
         names = [
-            joined(location, name)
-            for location in unused
-            for name in _kernel_names(unused[location])
+            joined(location, name) for location in unused for name in kernel_names(unused[location])
         ]
         if layers := [name for name in names if not names_training_aid(name)]:
             raise JaxsegError(
@@ -270,7 +282,7 @@ def named(sets: Sequence[Keyed], key: str) -> list[Keyed]:
     return []
 
 
-def are_equal(first: Weights, second: Weights) -> bool:
+def are_equal(first: TorchWeights, second: TorchWeights) -> bool:
     """Whether two sets hold the same values, so that there is nothing to choose."""
     return first.keys() == second.keys() and all(
         tensor.dtype == second[name].dtype and torch.equal(tensor, second[name])
@@ -309,21 +321,6 @@ def _normalised(key: str) -> str:
     return key_matching.uncompiled(f"{key}.").lstrip(".").rstrip("._")
 
 
-def _suffix_as_prefix(tensors: Weights) -> Weights:
-    """Averages that are called `name_ema` become `ema.name`, if every kernel has one.
-
-    Where only a few have, as in a vector quantiser, they are buffers of the network itself.
-    """
-    averages = {f"{name}_ema" for name in tensors} & tensors.keys()
-    kernels = [name for name in _kernel_names(tensors) if name not in averages]
-    if not kernels or any(f"{name}_ema" not in averages for name in kernels):
-        return tensors
-    return {
-        f"ema.{name.removesuffix('_ema')}" if name in averages else name: tensor
-        for name, tensor in tensors.items()
-    }
-
-
 def _for_inference(contents: Any) -> str | None:
     """The state dict that a format predicts with, if the format is one that says.
 
@@ -342,12 +339,7 @@ def _for_inference(contents: Any) -> str | None:
     return "state_dict" if is_mmengine or is_lightning else None
 
 
-def _kernel_names(tensors: Weights) -> list[str]:
-    """The names of the kernels and matrices."""
-    return [n for n, tensor in tensors.items() if tensor.dim() > 1 and "weight" in n.split(".")[-1]]
-
-
-def _used_by(module: torch.nn.Module, tensors: Weights) -> Weights:
+def _used_by(module: torch.nn.Module, tensors: TorchWeights) -> TorchWeights:
     """The tensors without those that the module has no place for."""
     left_over = key_matching.match(module, tensors).left_over
     return {name: tensor for name, tensor in tensors.items() if name not in left_over}
@@ -363,18 +355,9 @@ def _without_inner_sets(outer: WeightSet, sets: Sequence[WeightSet]) -> WeightSe
         and weight_set.key != outer.key
     ]
     # An average's counters stand one level above its weights.
-    prefixes = tuple(_prefix_of_average("", prefix) or prefix for prefix in inner)
+    prefixes = tuple(prefix_of_average("", prefix) or prefix for prefix in inner)
     tensors = {name: t for name, t in outer.tensors.items() if not name.startswith(prefixes)}
     return replace(outer, tensors=tensors)
-
-
-def _prefix_of_average(location: str, name: str) -> str | None:
-    """A tensor's name up to the part that calls it an average. None if nothing calls it so."""
-    parts = name.split(".")[:-1]
-    for count, part in enumerate(parts, 1):
-        if names_average(part):
-            return ".".join(parts[:count]) + "."
-    return "" if names_average(location) else None
 
 
 def _completed(
@@ -385,37 +368,9 @@ def _completed(
     If that cannot be done it stays as it is, and loading it says what is wrong.
     """
     plain = complete[0].tensors
-    renamed = _by_name(average.tensors, plain) or _by_position(average.tensors, module, plain)
+    renamed = match_by_name(average.tensors, plain) or match_by_position(
+        average.tensors, module, plain
+    )
     if not renamed or not all(are_equal(plain, other.tensors) for other in complete[1:]):
         return average
     return replace(average, tensors=plain | renamed)
-
-
-def _by_name(average: Weights, plain: Weights) -> Weights:
-    """Match an average to the plain weights by name. Empty if that fails.
-
-    Some averages drop the dots from names, since a buffer's name can have none.
-    """
-    prefixes = key_matching.count_prefixes(average, plain)
-    prefix = max(prefixes, key=prefixes.__getitem__, default="")
-    names = {name.replace(".", dot): name for dot in ("", "_", ".") for name in plain}
-    tensors = key_matching.without_prefix(average, prefix)
-    if any(tensor.dim() and name not in names for name, tensor in tensors.items()):
-        return {}
-    return {names[name]: tensor for name, tensor in tensors.items() if name in names}
-
-
-def _by_position(average: Weights, module: torch.nn.Module, plain: Weights) -> Weights:
-    """Match an average that is a bare list to the plain weights, by shape. Empty if that fails.
-
-    The list has one tensor for each parameter, or for each that is trained, or for every
-    tensor.
-    """
-    tensors = [tensor for name, tensor in average.items() if name.split(".")[-1].isdecimal()]
-    parameters = {key_matching.uncompiled(name): value for name, value in module.named_parameters()}
-    trained = [name for name, value in parameters.items() if value.requires_grad]
-    shapes = {name: tensor.shape for name, tensor in plain.items()}
-    for names in (list(parameters), trained, list(plain)):
-        if [shapes.get(name) for name in names] == [tensor.shape for tensor in tensors]:
-            return dict(zip(names, tensors, strict=True))
-    return {}

@@ -59,9 +59,7 @@ class CallHandler:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Any:
-        """Record and run `function`, which is `module` or one of its methods, and return its
-        result.
-        """
+        """Record and run `function`, which is `module` or one of its methods."""
         if this_thread.recorder is not None:
             # This is inside another wrapper's call, whose recording takes it in.
             return function(*args, **kwargs)

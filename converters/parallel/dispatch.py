@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from jaxseg.aten.schema import Ref
-from jaxseg.converters.capture.functionalize import Cell, View
+from jaxseg.converters.capture.functionalize import Cell, TensorView
 from jaxseg.converters.parallel import bounds, torch_private
 from jaxseg.converters.parallel.activation import Activation
 from jaxseg.converters.parallel.devices import allows_tf32
@@ -229,7 +229,7 @@ class Dispatcher(torch_private.DispatchMode):
         views = []
         for position, (value, result) in enumerate(zip(values, way.results, strict=True)):
             piece = None if way.container is None else position
-            view = View(op.name, op.args[1:], dict(op.kwargs), line, piece, len(values))
+            view = TensorView(op.name, op.args[1:], dict(op.kwargs), line, piece, len(values))
             offset = int(base.storage_offset()) + result.offset
             viewed = Cell(value, cell, view)
             views.append(

@@ -256,7 +256,7 @@ def _reentrant_checkpoint(
     recorder: Recorder, had_grad: bool, function: Any, _: bool, *args: Any
 ) -> Any:
     """Stand in for `CheckpointFunction.forward`, and record the function as a plain call."""
-    # PyTorch gives such a block no gradient at all, unless one of its inputs needs one.
+    # PyTorch gives such a call no gradient at all, unless one of its inputs needs one.
     has_gradient = had_grad and any(x.requires_grad for x in tensors_in(args))
     with torch.set_grad_enabled(has_gradient), _checkpointed(recorder, function, args, {}):
         outputs = function(*args)

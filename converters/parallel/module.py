@@ -83,6 +83,7 @@ class SpatialParallel(nn.DataParallel):
         self._wrap(module)
 
     def _wrap(self, module: nn.Module) -> None:
+        """Make this the wrapped module."""
         if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
             raise JaxsegError(
                 f"SpatialParallel takes a torch.nn.Module in Python, not {type(module).__name__}. "

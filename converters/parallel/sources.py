@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from jaxseg.aten.schema import Ref
-from jaxseg.converters.capture.functionalize import Cell, View
+from jaxseg.converters.capture.functionalize import Cell, TensorView
 from jaxseg.converters.parallel import torch_private
 from jaxseg.converters.parallel.tape import DETACH, Layout, Tape
 
@@ -124,7 +124,7 @@ class Sources:
 def detached(tape: Tape, cell: Cell) -> Cell:
     """A view of a cell that passes no gradient on."""
     value = tape.memory.read(cell)
-    return Cell(tape.add(DETACH, (value.to,), False), cell, View(DETACH.name, [], {}, ""))
+    return Cell(tape.add(DETACH, (value.to,), False), cell, TensorView(DETACH.name, [], {}, ""))
 
 
 def _has_foreign_memory(tensor: torch.Tensor) -> bool:

@@ -36,6 +36,8 @@ def intercept(module: nn.Module) -> None:
 
 
 def _with_stand_in(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` that runs the block's stand-in during a recording, where it may."""
+
     @wraps(forward)
     def choose(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         recorder = this_thread.recorder

@@ -15,7 +15,7 @@ import torch
 
 from jaxseg.aten.schema import COTANGENT, Ref
 from jaxseg.converters import source_lines
-from jaxseg.converters.capture.functionalize import Memory
+from jaxseg.converters.capture.functionalize import CellMemory
 
 
 class Layout(NamedTuple):
@@ -115,9 +115,9 @@ class Tape:
         self.full_float32: set[str] = set()
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> CellMemory:
         """What turns views and writes in place into steps."""
-        return Memory(self._emit)
+        return CellMemory(self._emit)
 
     def add(
         self,
@@ -150,8 +150,14 @@ class Tape:
                 pending += steps[number].inputs
         return reached
 
-    def _emit(self, name: str, args: Sequence[Any], kwargs: Any = None, at: Any = None) -> Ref:
-        """Add a step for `Memory`, whose arguments refer to steps."""
+    def _emit(
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        at: Any = None,
+    ) -> Ref:
+        """Add a step for `CellMemory`, whose arguments refer to steps."""
         if name == "straight_through" and not self.requires_grad(args[0]):
             new = args[1]
             return self.add(DETACH, (new.to,), False) if self.requires_grad(new) else new

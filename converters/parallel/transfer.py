@@ -47,7 +47,7 @@ def to_jax(tensor: torch.Tensor, dtype: torch.dtype, platform: str, is_map: bool
     return _handed_over(copy, platform)
 
 
-def _handed_over(tensor: torch.Tensor, platform: str) -> Any:
+def _handed_over(tensor: torch.Tensor, platform: str) -> jax.Array | np.ndarray:
     """An array in the memory of a tensor that PyTorch will never write to again."""
     if crosses_by_dlpack(tensor, platform):
         # PyTorch exports only from the current GPU, and under a mesh JAX refuses a lone device.

@@ -29,7 +29,7 @@ from jaxseg.errors import JaxsegError
 from jaxseg.ops.pointwise import apply
 
 # A run's values, keyed as `Ref.to` is: None for the image, a node's number, or a tensor's name.
-Values = MutableMapping[Any, Any]
+GraphValues = MutableMapping[Any, Any]
 # Ops that read only the shape and type of their argument.
 _SHAPE_ONLY_OPS = ("sym_size", "sym_numel", "new_zeros", "new_ones", "new_empty", "new_full")
 
@@ -43,7 +43,7 @@ class Output:
     axes between the batch and space, if any. Otherwise `data` has PyTorch's layout.
     """
 
-    data: Any
+    data: jax.Array
     shape: tuple[int, ...] = field(metadata={"static": True})
     is_map: bool = field(metadata={"static": True})
 
@@ -60,7 +60,7 @@ class Output:
         return Output(plain(y), shape, is_map=False)
 
     @property
-    def array(self) -> Any:
+    def array(self) -> jax.Array:
         """The array, channels-last if it has as many axes as the image, and else as in PyTorch."""
         if not self.is_map or self.data.ndim == len(self.shape):
             return self.data
@@ -97,7 +97,7 @@ class Interpreter:
             running mean.
         """
         x = inputs[0]
-        values: Values = {**tensors, None: Map.of(x)}
+        values: GraphValues = {**tensors, None: Map.of(x)}
         for number, other in enumerate(inputs[1:], start=1):
             values[input_name(number)] = Map.of(other) if other.ndim == x.ndim else other
             self.varying.add(input_name(number))
@@ -118,7 +118,7 @@ class Interpreter:
         nodes = [self.graph.nodes[number] for number in self.graph.forward]
         return outputs, {node.writes: values[node.writes] for node in nodes if node.writes}
 
-    def _run(self, numbers: Iterable[int], values: Values) -> None:
+    def _run(self, numbers: Iterable[int], values: GraphValues) -> None:
         """Lower these nodes in order, and add their results to `values`."""
         for number in numbers:
             node = self.graph.nodes[number]
@@ -136,7 +136,7 @@ class Interpreter:
             if node.writes:
                 values[node.writes] = plain(materialised(values[number]))
 
-    def _seeded(self, node: Node, values: Values) -> AbstractContextManager[None]:
+    def _seeded(self, node: Node, values: GraphValues) -> AbstractContextManager[None]:
         """A context in which a node that has a seed draws its random numbers from that seed."""
         if node.seed is None:
             return nullcontext()
@@ -144,7 +144,7 @@ class Interpreter:
         draws = itertools.count()
         return replace(self.context, key=lambda: jax.random.fold_in(key, next(draws))).as_current()
 
-    def _with_gradient(self, node: Node, values: Values) -> Any:
+    def _with_gradient(self, node: Node, values: GraphValues) -> Any:
         """Lower a `WITH_GRADIENT` node, which attaches a stored backward pass to a value."""
         result, cotangent, inputs, gradients = node.args
         if not self.differentiable:
@@ -162,7 +162,7 @@ class Interpreter:
             keys = (jax.random.fold_in(saved["random key"], n) for n in range(len(numbers)))
             context = replace(self.context, key=keys.__next__)
             interpreter = replace(self, context=context, varying={*self.varying, cotangent.to})
-            backward_values: Values = ChainMap({cotangent.to: output_gradient}, dict(saved))
+            backward_values: GraphValues = ChainMap({cotangent.to: output_gradient}, dict(saved))
             with context.as_current():
                 interpreter._run(numbers, backward_values)
                 return list(_resolve(gradients, backward_values))
@@ -170,7 +170,7 @@ class Interpreter:
         return with_gradient(_resolve(result, values), _resolve(inputs, values), saved, backward)
 
 
-def _lower(node: Node, values: Values) -> Any:
+def _lower(node: Node, values: GraphValues) -> Any:
     """Call a node's lowering, on each part of any `Tokens` if that is possible."""
     lowering = find(node.op)
     kwargs = {key: _resolve(value, values) for key, value in node.kwargs.items()}
@@ -190,7 +190,7 @@ def _with_dtype(value: Any, dtype: str | None) -> Any:
     return cast(value, jnp.dtype(dtype)) if is_tensor(value) else value
 
 
-def _resolve(argument: Any, values: Values, lazy: bool = False) -> Any:
+def _resolve(argument: Any, values: GraphValues, lazy: bool = False) -> Any:
     """An argument with values in place of references. Unless `lazy`, deferred ones are computed."""
     if isinstance(argument, list):
         return [_resolve(item, values, lazy) for item in argument]

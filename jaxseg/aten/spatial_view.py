@@ -10,7 +10,17 @@ from typing import Any
 
 import jax
 
-from jaxseg.aten.tensor import Factor, Group, Map, Tensor, conform, is_local, local, plain, tidy
+from jaxseg.aten.tensor import (
+    Factor,
+    FactorGroup,
+    Map,
+    Tensor,
+    conform,
+    is_local,
+    local,
+    plain,
+    tidy,
+)
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.shuffle import depth_to_space
 from jaxseg.ops.stencil import per_axis
@@ -29,7 +39,7 @@ class Spatial:
 
     data: jax.Array
     axes: tuple[int, ...]
-    batch: tuple[Group, ...]
+    batch: tuple[FactorGroup, ...]
 
     @staticmethod
     def of(x: Tensor, dims: int) -> "Spatial":

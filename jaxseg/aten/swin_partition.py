@@ -39,6 +39,7 @@ class Partition:
     def of(
         size: Sequence[int], window: Sequence[int], shift: Sequence[int], rule: str
     ) -> "Partition":
+        """The partition that a library's `rule` makes of its attention window and shift."""
         if rule not in _RULES:
             raise ValueError(f"{rule!r} is not a rule for attention windows")
         covered = np.less_equal(size, window)

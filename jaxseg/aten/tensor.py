@@ -57,10 +57,10 @@ class Factor(NamedTuple):
 
 
 # The factors of one PyTorch axis, the slowest first. The axis's size is the product of theirs.
-Group = tuple[Factor, ...]
+FactorGroup = tuple[Factor, ...]
 
 
-def tidy(factors: Iterable[Factor]) -> Group:
+def tidy(factors: Iterable[Factor]) -> FactorGroup:
     """The factors as a group: without those of size 1, and with neighbouring channels joined."""
     group: list[Factor] = []
     for factor in factors:
@@ -71,17 +71,17 @@ def tidy(factors: Iterable[Factor]) -> Group:
     return tuple(group)
 
 
-def local(size: int) -> Group:
+def local(size: int) -> FactorGroup:
     """The group of a PyTorch axis that lies wholly in the channels."""
     return tidy([Factor(None, size)])
 
 
-def is_local(group: Group) -> bool:
+def is_local(group: FactorGroup) -> bool:
     """Whether a PyTorch axis lies wholly in the channels, so that it is not sharded."""
     return all(factor.axis is None for factor in group)
 
 
-def channels_in(group: Group) -> int:
+def channels_in(group: FactorGroup) -> int:
     """The product of a group's channel factors."""
     return math.prod(factor.size for factor in group if factor.axis is None)
 
@@ -96,11 +96,11 @@ class Map:
             factors, flattened in the order in which they appear here.
     """
 
-    data: Any
-    groups: tuple[Group, ...]
+    data: jax.Array
+    groups: tuple[FactorGroup, ...]
 
     @staticmethod
-    def of(data: Any) -> "Map":
+    def of(data: jax.Array) -> "Map":
         """View `(batch, *spatial, channels)` as PyTorch's `(batch, channels, *spatial)`."""
         batch, *spatial = (tidy([Factor(i, n)]) for i, n in enumerate(data.shape[:-1]))
         return Map(data, (batch, local(data.shape[-1]), *spatial))
@@ -160,7 +160,7 @@ def plain(x: Tensor | None) -> Any:
     return apply(data, fn=lambda a: a.reshape(unfolded_shape).transpose(order).reshape(shape))
 
 
-def conform(x: Tensor, groups: Sequence[Group], lead: int) -> Map:
+def conform(x: Tensor, groups: Sequence[FactorGroup], lead: int) -> Map:
     """The tensor as a `Map` with these groups, and `lead` axes before its channels.
 
     A `Map` that is laid out in another way is gathered first.
@@ -225,7 +225,7 @@ def _in_patches(x: Map, shape: Sequence[int]) -> Tensor | None:
     return permute(patches, order)
 
 
-def _regroup(groups: Sequence[Group], shape: Sequence[int]) -> tuple[Group, ...] | None:
+def _regroup(groups: Sequence[FactorGroup], shape: Sequence[int]) -> tuple[FactorGroup, ...] | None:
     """Deal the factors out, in order, to the axes of `shape`. None if they do not fit.
 
     A channel factor can be split between two axes, but the batch or a spatial axis cannot.
@@ -300,7 +300,7 @@ def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | Non
             if not pattern[axis] and x.lead == lead and not taken & {f.axis for f in group}:
                 pattern[axis] = group
 
-    def groups_for(x: Tensor) -> list[Group]:
+    def groups_for(x: Tensor) -> list[FactorGroup]:
         groups = []
         for axis, (size, known) in enumerate(zip(x.shape, pattern, strict=True)):
             if is_local(known) or size == 1:
@@ -316,7 +316,7 @@ def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | Non
     return [conform(x, groups_for(x), lead) for x in tensors]
 
 
-def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[Group]) -> Map:
+def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[FactorGroup]) -> Map:
     """Call `fn` at each position of aligned maps, with the channels unfolded.
 
     `fn` gets arrays of shape `(batch, *spatial, *unfolded)`, and `groups` describes its result.
@@ -370,7 +370,7 @@ def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: in
     first = maps[0]
     groups = (*first.groups[:axis], local(size), *first.groups[axis + 1 :])
     if not size:
-        return jnp.zeros(Map(None, groups).shape, first.dtype)
+        return jnp.zeros(Map(first.data, groups).shape, first.dtype)
     if all(x.unfolded[axis] == x.data.shape[-1] for x in maps):
         return Map(pointwise([x.data for x in maps], fn=lambda *a: fn(*a, axis=-1)), groups)
     array_axis = first.lead + axis

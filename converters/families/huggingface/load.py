@@ -43,6 +43,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Load the model with transformers, and read its image processor as a recipe."""
     source.refuse_weights_key()
     folder = split_weights.saved_folder(source.path)
     trust = source.options.trust

@@ -104,6 +104,8 @@ def _parse(text: str) -> tuple[ast.expr, dict[str, str]]:
 
 
 class _Evaluator:
+    """Evaluates a syntax tree. `follow` gives the value of a name, which is a reference."""
+
     def __init__(self, follow: Callable[[str], Any]) -> None:
         self._follow = follow
 
@@ -115,6 +117,7 @@ class _Evaluator:
         return result
 
     def _unchecked(self, node: ast.AST) -> Any:
+        """Evaluate one node. Any syntax that is not listed here is not data."""
         value = self.value
         match node:
             case ast.Constant():

@@ -22,7 +22,7 @@ from jaxseg.converters.families.monai_bundle.recipe import read_procedure
 from jaxseg.converters.families.monai_bundle.trusted import own_code
 from jaxseg.converters.loading import checkpoint, user_code
 from jaxseg.converters.loading.source import Rebuilt, Source
-from jaxseg.converters.loading.state_dicts import Weights
+from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe, Resize
 
@@ -44,6 +44,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Build the bundle's network, load its weights, and read its recipe."""
     path = _config(source.path)
     options = source.options
     assert path is not None
@@ -51,7 +52,7 @@ def load(source: Source) -> Rebuilt:
         config = Config(path, options.trust)
         procedure = read_procedure(config, source.omissions)
         file, entry = _weights_file(config, source.path)
-        stored: tuple[Weights, ...] = ()
+        stored: tuple[TorchWeights, ...] = ()
         if checkpoint.format_of(file) == "torchscript" and options.model is None:
             module = torchscript.load(Source(file, options)).modules[0]
         else:
@@ -113,9 +114,8 @@ def _network(config: Config, source: Source) -> torch.nn.Module:
         return definition
     if not isinstance(definition, Component):
         raise JaxsegError(f"{config.path} has no network_def. Name the class with --model.")
-    definition = Component(
-        definition.target, {**definition.arguments, **options.model_args}, definition.where
-    )
+    arguments = {**definition.arguments, **options.model_args}
+    definition = Component(definition.target, arguments, definition.where)
     with own_code(config.folder) if options.trust else nullcontext():
         return _build(definition, options.trust)
 

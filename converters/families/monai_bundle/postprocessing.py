@@ -51,6 +51,7 @@ class Postprocessing:
     scale: int | None = None
 
     def activate(self, sigmoid: bool = False, softmax: bool = False) -> None:
+        """Follow `Activations`."""
         if (sigmoid or softmax) and (self.activation or self.is_decided):
             raise Unsupported("an activation after another, or after AsDiscrete")
         if sigmoid or softmax:
@@ -67,6 +68,7 @@ class Postprocessing:
         n_classes: Any = None,
         num_classes: Any = None,
     ) -> None:
+        """Follow `AsDiscrete`, which turns scores into classes by an argmax or a threshold."""
         if threshold_values or isinstance(threshold, bool):
             threshold = logit_thresh if threshold_values or threshold else None
         if to_onehot:
@@ -91,6 +93,7 @@ class Postprocessing:
         self.fields |= {"decision": "multilabel", "threshold": threshold}
 
     def invert(self, nearest_interp: bool = True, orig_keys: Any = None) -> None:
+        """Follow `Invert`, which brings the prediction so far back to the image's grid."""
         if self.is_decided:
             self.fields["restore"] = "labels"
         else:
@@ -114,6 +117,7 @@ class Postprocessing:
         connectivity: Any = None,
         num_components: int = 1,
     ) -> None:
+        """Follow `KeepLargestConnectedComponent`."""
         if not self.is_decided or self.mappings:
             raise Unsupported("no AsDiscrete before it, or labels that are already mapped")
         classes = as_tuple(applied_labels)
@@ -126,6 +130,7 @@ class Postprocessing:
         self.fields["largest"] = (*self.fields.get("largest", ()), step)
 
     def map_labels(self, orig_labels: Any, target_labels: Any) -> None:
+        """Follow `MapLabelValue`."""
         if not self.is_decided or self.is_one_hot:
             raise Unsupported("anything but labels before it")
         if any(isinstance(value, str) or value != int(value) for value in target_labels):
@@ -150,6 +155,7 @@ class Postprocessing:
         self.mappings.append(dict(enumerate([int(rest), *values])))
 
     def save(self, scale: int | None = None) -> None:
+        """Follow `SaveImage`."""
         self.scale = scale
 
     def finish(self) -> None:

@@ -84,14 +84,19 @@ def _spacing(
     kind = choose("mode", mode, {**_LINEAR, "nearest": "nearest"})
     border = choose("padding_mode", padding_mode, {"border": "edge", "zeros": "constant"})
     spacing = sizes(pixdim)
-    # A bound that is one number is for the first axis alone.
-    low, high = (
-        None if bound is None else (*as_tuple(bound), *spacing[len(as_tuple(bound)) :])
-        for bound in (min_pixdim, max_pixdim)
-    )
+    low = _spacing_bound(min_pixdim, spacing)
+    high = _spacing_bound(max_pixdim, spacing)
     if len(spacing) == 1 and (low or high):
         raise Unsupported("min_pixdim or max_pixdim with one pixdim for all axes")
     return [Respace(spacing, kind, kind, border, diagonal, low, high, bool(align_corners))]
+
+
+def _spacing_bound(bound: Any, spacing: tuple[float, ...]) -> tuple[float, ...] | None:
+    """A bound for every axis. In MONAI, one number bounds the first axis alone."""
+    if bound is None:
+        return None
+    leading = as_tuple(bound)
+    return (*leading, *spacing[len(leading) :])
 
 
 def _scale_range(

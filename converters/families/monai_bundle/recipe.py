@@ -106,6 +106,7 @@ def _inferer(config: Config, omissions: Omissions) -> Component | None:
 
 
 def _flatten(transform: Any, omissions: Omissions) -> Iterator[Component]:
+    """The transforms inside any lists and `Compose`s, in order."""
     if isinstance(transform, list):
         for item in transform:
             yield from _flatten(item, omissions)
@@ -123,6 +124,7 @@ def _flatten(transform: Any, omissions: Omissions) -> Iterator[Component]:
 
 
 def _not_written_out(value: Any) -> str:
+    """The omission for a transform or an inferer that Python code builds."""
     if not isinstance(value, Expression):
         raise TypeError(f"{value!r} is not a transform or an inferer")
     return (

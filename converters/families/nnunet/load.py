@@ -34,6 +34,7 @@ def recognises(source: Source) -> bool:
 
 
 def load(source: Source) -> Rebuilt:
+    """Rebuild a network for each fold. The first fold's checkpoint gives the plans."""
     options = source.options
     if options.model is None:
         source.refuse_model_args()

@@ -116,6 +116,7 @@ class Plans:
         )
 
     def _normalise(self, channel: int) -> list[Step]:
+        """The steps of one channel's normalisation scheme."""
         scheme = self.configuration["normalization_schemes"][channel]
         channels = (channel,)
         if scheme == "ZScoreNormalization":

@@ -38,6 +38,7 @@ def read(path: Path, labels: tuple[Any, ...]) -> tuple[Largest, ...]:
 
 
 def _step(labels: tuple[Any, ...], function: Any, settings: dict[str, Any]) -> Largest:
+    """The recipe's step for one function of the file, with its settings."""
     if function != _FUNCTION or settings.get("background_label", 0) != labels[0]:
         raise ValueError("it does more than keep the largest components")
     chosen = settings["labels_or_regions"]

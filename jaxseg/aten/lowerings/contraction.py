@@ -8,15 +8,18 @@ rewritten with one numeric label for each factor, and then runs on the arrays as
 
 import itertools
 import string
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxseg.aten.context import current
 from jaxseg.aten.lowerings.table import lowers
 from jaxseg.aten.tensor import (
-    Group,
+    Factor,
+    FactorGroup,
     Map,
     Tensor,
     conform,
@@ -46,88 +49,133 @@ def contract(terms: Sequence[str], tensors: Sequence[Tensor], result: str) -> Te
     else:
         dtype = current.get().dtype if maps else current.get().wide
 
-    def multiply(*operands: Any) -> Any:
-        cast = (a if isinstance(a, list) else a.astype(dtype) for a in operands)
-        return jnp.einsum(*cast, precision=precision())
+    groups = _letter_groups(terms, tensors)
+    if groups is not None:
+        return _contract_sharded(terms, tensors, result, groups, maps[0].lead, dtype)
+    term_labels = [[ord(letter) for letter in term] for term in terms]
+    result_labels = [ord(letter) for letter in result]
+    return apply(
+        *map(plain, tensors), fn=lambda *arrays: _einsum(arrays, term_labels, result_labels, dtype)
+    )
 
-    pattern = _letter_groups(terms, tensors)
-    if pattern is None:
-        numbered = [[ord(letter) for letter in term] for term in (*terms, result)]
-        return apply(*map(plain, tensors), fn=lambda *a: multiply(*_interleaved(a, numbered)))
 
-    # Each factor gets a label. That of the batch or a spatial axis is its axis in the array.
-    lead = maps[0].lead
+class _Labelled(NamedTuple):
+    """How one operand's array takes part in the einsum over factors.
+
+    Attributes:
+        is_map: Whether the array has the batch and spatial axes before its channels.
+        channel_sizes: The factors that its channels, or all of a plain array, split into.
+        labels: The label of each of its axes, once it is split so.
+    """
+
+    is_map: bool
+    channel_sizes: list[int]
+    labels: list[int]
+
+    def split(self, array: jax.Array) -> jax.Array:
+        leading = array.shape[:-1] if self.is_map else ()
+        return array.reshape(*leading, *self.channel_sizes)
+
+
+def _contract_sharded(
+    terms: Sequence[str],
+    tensors: Sequence[Tensor],
+    result: str,
+    groups: Mapping[str, FactorGroup],
+    lead: int,
+    dtype: DTypeLike,
+) -> Map:
+    """The einsum over factors. `groups` has those of each letter, and `lead` is `Map.lead`."""
+    # The label of the batch or a spatial axis is its axis in the array. Channels get later numbers.
     channel_labels = itertools.count(lead)
     labels = {
         letter: [next(channel_labels) if f.axis is None else f.axis for f in group]
-        for letter, group in pattern.items()
+        for letter, group in groups.items()
     }
-    # For each operand: its array, the sizes that its channels split into, and its labels.
-    arrays: list[Any] = []
-    shapes = []
-    numbered = []
-    is_map = []
-    for term, x in zip(terms, tensors, strict=True):
-        groups = [pattern[c] if size > 1 else () for c, size in zip(term, x.shape, strict=True)]
-        labelled = [
-            (factor, label)
-            for letter, group in zip(term, groups, strict=True)
-            if group
-            for factor, label in zip(group, labels[letter], strict=True)
-        ]
-        is_map.append(isinstance(x, Map) or any(f.axis for f, _ in labelled))
-        if is_map[-1]:
-            x = conform(x, groups, lead).data
-            labelled = [(f, n) for f, n in labelled if f.axis is None]
-        arrays.append(x)
-        shapes.append([f.size for f, _ in labelled])
-        numbered.append([*(range(lead) if is_map[-1] else ()), *(n for _, n in labelled)])
-    result_labels = [n for letter in result for n in labels[letter]]
-    # The batch and spatial axes that are summed over stay in the array, with size 1.
-    summed = [n for c in pattern if c not in result for n in labels[c] if n < lead]
-    order = sorted(range(len(arrays)), key=lambda i: not is_map[i])
-    output_labels = [
-        *(n for n in range(lead) if n not in summed),
-        *(n for n in result_labels if n >= lead),
+    operands = [
+        _operand(term, x, groups, labels, lead) for term, x in zip(terms, tensors, strict=True)
     ]
+    operands.sort(key=lambda operand: not operand[1].is_map)  # `pointwise` takes the maps first.
+    arrays = [array for array, _ in operands]
+    layouts = [layout for _, layout in operands]
 
-    def fn(*operands: Any) -> Any:
-        split = [
-            a.reshape(*(a.shape[:-1] if is_map[i] else ()), *shapes[i])
-            for i, a in zip(order, operands, strict=True)
-        ]
-        operand_labels = [numbered[i] for i in order]
-        y = multiply(*_interleaved(split, [*operand_labels, output_labels]))
+    summed = [n for letter in groups if letter not in result for n in labels[letter] if n < lead]
+    result_labels = [n for n in range(lead) if n not in summed]
+    result_labels += [n for letter in result for n in labels[letter] if n >= lead]
+
+    def multiply(*arrays: jax.Array) -> jax.Array:
+        split = [layout.split(array) for layout, array in zip(layouts, arrays, strict=True)]
+        y = _einsum(split, [layout.labels for layout in layouts], result_labels, dtype)
+        # The batch and spatial axes that were summed over stay in the array, with size 1.
         y = jnp.expand_dims(y, summed)
         return y.reshape(*y.shape[:lead], -1)
 
-    ordered = [arrays[i] for i in order]
-    map_count = sum(is_map)
-    if any(summed):  # A sum over a spatial axis reaches across devices.
-        data = apply(*ordered, fn=fn)
+    if any(axis > 0 for axis in summed):  # A sum over a spatial axis reaches across devices.
+        data = apply(*arrays, fn=multiply)
     else:
-        data = pointwise(ordered[:map_count], *ordered[map_count:], fn=fn)
-    return Map(data, tuple(pattern[letter] for letter in result))
+        map_count = sum(layout.is_map for layout in layouts)
+        data = pointwise(arrays[:map_count], *arrays[map_count:], fn=multiply)
+    return Map(data, tuple(groups[letter] for letter in result))
 
 
-def _interleaved(arrays: Sequence[Any], labels: Sequence[list[int]]) -> list[Any]:
-    """Einsum's arguments as each array and then its labels, with the result's labels last."""
-    return [*itertools.chain(*zip(arrays, labels[:-1], strict=True)), labels[-1]]
+def _operand(
+    term: str,
+    x: Tensor,
+    groups: Mapping[str, FactorGroup],
+    labels: Mapping[str, list[int]],
+    lead: int,
+) -> tuple[Any, _Labelled]:
+    """An operand's array and its labels. A plain one that spans space becomes a feature map."""
+    x_groups: list[FactorGroup] = []
+    labelled: list[tuple[Factor, int]] = []
+    for letter, size in zip(term, x.shape, strict=True):
+        if size > 1:
+            x_groups.append(groups[letter])
+            labelled += zip(groups[letter], labels[letter], strict=True)
+        else:  # An axis of size 1 broadcasts, and needs no label.
+            x_groups.append(())
+
+    is_map = isinstance(x, Map) or any(factor.axis for factor, _ in labelled)
+    array: Any = x
+    leading_labels = []
+    if is_map:
+        array = conform(x, x_groups, lead).data
+        leading_labels = list(range(lead))
+        labelled = [(factor, label) for factor, label in labelled if factor.axis is None]
+    sizes = [factor.size for factor, _ in labelled]
+    return array, _Labelled(is_map, sizes, leading_labels + [label for _, label in labelled])
 
 
-def _letter_groups(terms: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Group] | None:
+def _einsum(
+    arrays: Sequence[jax.Array],
+    labels: Sequence[list[int]],
+    result_labels: list[int],
+    dtype: DTypeLike,
+) -> jax.Array:
+    """`jnp.einsum` in `dtype`, with numbers for labels."""
+    arguments: list[Any] = []
+    for array, array_labels in zip(arrays, labels, strict=True):
+        arguments += [array.astype(dtype), array_labels]
+    return jnp.einsum(*arguments, result_labels, precision=precision())
+
+
+def _letter_groups(
+    terms: Sequence[str], tensors: Sequence[Tensor]
+) -> dict[str, FactorGroup] | None:
     """The factors of each letter, or None if no operand is a `Map`, or one must be gathered."""
     pairs = list(zip(terms, tensors, strict=True))
     if len({x.lead for x in tensors if isinstance(x, Map)}) != 1:
         return None
     if any(len(set(term)) < len(term) for term in terms):
         return None
-    pattern: dict[str, Group] = {}
+    pattern: dict[str, FactorGroup] = {}
     for term, x in sorted(pairs, key=lambda pair: not isinstance(pair[1], Map)):
         groups = x.groups if isinstance(x, Map) else map(local, x.shape)
         for letter, group in zip(term, groups, strict=True):
             known = pattern.get(letter) or ()
-            pattern[letter] = group if is_local(known) and not is_local(group) else known or group
+            # The first operand to have the letter decides, unless only a later one shards it.
+            is_newly_sharded = is_local(known) and not is_local(group)
+            pattern[letter] = group if is_newly_sharded or not known else known
     placed = [f.axis for group in pattern.values() for f in group if f.axis is not None]
     return pattern if len(set(placed)) == len(placed) else None
 

@@ -13,13 +13,13 @@ from jax.typing import DTypeLike
 from jaxseg.aten.context import current
 from jaxseg.aten.lowerings.table import lowers
 from jaxseg.aten.tensor import Map, Tensor, cast, elementwise, is_float, is_tensor, plain
-from jaxseg.ops import pointwise as ops
 from jaxseg.ops import random
+from jaxseg.ops.pointwise import apply
 from jaxseg.ops.stencil import checked_rows
 
 
 def resolve_dtype(name: str | None, default: DTypeLike | None = None) -> Any:
-    """A PyTorch type's name as a JAX type. A new tensor never has 16-bit floats."""
+    """The JAX type for a PyTorch type's name, or for `default`. Floats get at least 32 bits."""
     context = current.get()
     if name is None and default is not None:
         return context.wide if jnp.issubdtype(default, jnp.floating) else default
@@ -118,7 +118,7 @@ def eye(*shape: int, dtype: str | None = None) -> jax.Array:
 
 
 def _triangle(fn: Callable[..., jax.Array], x: Tensor, offset: int) -> jax.Array:
-    return ops.apply(plain(x), fn=partial(fn, k=offset))
+    return apply(plain(x), fn=partial(fn, k=offset))
 
 
 lowers("tril")(partial(_triangle, jnp.tril))

@@ -200,6 +200,7 @@ def copy(x: Tensor, source: Tensor) -> Tensor:
 
 @lowers("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """Concatenate, keeping feature maps sharded along the channels or one spatial axis."""
     tensors = [x for x in tensors if math.prod(x.shape)] or tensors[:1]
     axis = dim % tensors[0].ndim
     total = sum(x.shape[axis] for x in tensors)
@@ -239,6 +240,7 @@ def meshgrid(tensors: Sequence[Tensor], indexing: str = "ij") -> list[Any]:
 
 @lowers("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Pick rows. It gathers a sharded axis, unless the index is known while tracing."""
     axis = dim % x.ndim
     size = x.shape[dim]
     if isinstance(index, np.ndarray):
@@ -264,6 +266,7 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @lowers("index_put")
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    """`x[indices] = values`. It gathers, unless the index is a single mask."""
     mask = indices[-1]
     if mask is not None and mask.dtype == bool and sum(i is not None for i in indices) == 1:
         trailing = x.ndim - mask.ndim - len(indices) + 1
@@ -315,7 +318,8 @@ def scatter(x: Tensor, dim: int, rows: Tensor, values: Any) -> Tensor:
     """Scatter with one `where` for each entry along the axis, as XLA's own would gather `x`."""
     places = np.arange(x.shape[dim]).reshape(-1, *(1,) * (x.ndim - dim % x.ndim - 1))
     for entry in range(rows.shape[dim]):
-        row, value = (take(t, dim, [entry]) if is_tensor(t) else t for t in (rows, values))
+        row = take(rows, dim, [entry])
+        value = take(values, dim, [entry]) if is_tensor(values) else values
         x = elementwise(_replaced, x, places.astype(np.int32), row, value, dtype=x.dtype)
     return x
 

@@ -118,6 +118,7 @@ def _max_pool_with_indices(dims: int, x: Tensor, *options: Any) -> tuple[Tensor,
 
 
 def _max_unpool(dims: int, x: Tensor, indices: Tensor, size: Sequence[int], *unused: Any) -> Tensor:
+    """Put each value back where the max pool found it, among zeros."""
     if isinstance(indices, Indices):
         image = in_order(x, dims)
         return image.with_data(pool.max_unpool(image.data, indices.data, indices.stencil, size))
@@ -169,6 +170,7 @@ class _AdaptiveMaxPool:
         return image.with_data(pool.adaptive_max_pool(image.data, image.resized(self.size)))
 
     def _indices(self, x: jax.Array) -> jax.Array:
+        """The position of each bin's maximum, in the flattened spatial axes of `x`."""
         extents = x.shape[-self.dims :]
         size = per_axis(self.size, self.dims)
         rows = [area(extent, count)[0] for extent, count in zip(extents, size, strict=True)]
@@ -183,7 +185,10 @@ class _AdaptiveMaxPool:
 
 
 def _upsample(dims: int, mode: str, antialias: bool, x: Tensor, size: Any, *options: Any) -> Tensor:
-    aligned, *scales = (False, *options) if "nearest" in mode else options
+    """Resize to `size`, or by factors. `options` are any `align_corners`, then the factors."""
+    if "nearest" in mode:  # These ops have no `align_corners`.
+        options = (False, *options)
+    aligned, *scales = options
     if len(scales) == 1 and isinstance(scales[0], list):
         scales = scales[0]
     image = Spatial.of(x, dims)

@@ -94,6 +94,7 @@ def cross_entropy(
     ignored: int,
     smoothing: float | Tensor,
 ) -> Tensor:
+    """Cross-entropy against labels, or against probabilities if `target` has floats."""
     axis = _class_axis(x)
     count = x.shape[axis]
     x = log_softmax(x, axis)

@@ -104,7 +104,8 @@ def _divide_coordinates(a: jax.Array, b: jax.Array) -> jax.Array:
     """XLA multiplies by a constant's reciprocal, so 49 / 7 would fall short of 7 in float32."""
     dtype = jnp.result_type(a, b)
     with jax.enable_x64(True):
-        a, b = (jnp.asarray(x, dtype).astype(jnp.float64) for x in (a, b))
+        a = jnp.asarray(a, dtype).astype(jnp.float64)
+        b = jnp.asarray(b, dtype).astype(jnp.float64)
         return (a / b).astype(dtype)
 
 

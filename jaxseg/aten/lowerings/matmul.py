@@ -161,6 +161,7 @@ def addmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) ->
 
 @lowers("einsum", lazy=True)
 def einsum(equation: str, operands: Sequence[Any], path: Any = None) -> Any:
+    """Spell an equation out in full, and run it as a matrix product if it is one."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     # Each "..." is replaced by letters that the equation does not use.
@@ -201,11 +202,8 @@ def _as_matmul(terms: Sequence[str], operands: Sequence[Any], result: str) -> An
     (j,) = columns
     lazy = [t for t, x in zip(terms, operands, strict=True) if isinstance(x, Product)]
     batch = "".join(c for c in (*lazy, result)[0] if c not in (i, j, k))
-    wanted = (batch + i + k, batch + k + j)
-    a, b = (
-        reorder(x, [term.index(letter) for letter in order])
-        for x, term, order in zip(operands, terms, wanted, strict=True)
-    )
+    a = reorder(operands[0], [terms[0].index(letter) for letter in batch + i + k])
+    b = reorder(operands[1], [terms[1].index(letter) for letter in batch + k + j])
     return reorder(matmul(a, b), [(batch + i + j).index(c) for c in result])
 
 
@@ -232,15 +230,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | Tokens:
+    """Attention as one op. Only dropout makes it build the matrix of all pairs."""
     q = _computed(q)
     k = _computed(k)
     v = _computed(v)
     mask = materialised(mask)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if enable_gqa and (copies := q.shape[-3] // k.shape[-3]) > 1:
-        k, v = (
-            apply(plain(materialised(x)), fn=lambda a: jnp.repeat(a, copies, -3)) for x in (k, v)
-        )
+        k = apply(plain(materialised(k)), fn=lambda a: jnp.repeat(a, copies, -3))
+        v = apply(plain(materialised(v)), fn=lambda a: jnp.repeat(a, copies, -3))
     scores = Product(q, _swapped(k), scale)
     sees_nothing = None
     if is_causal:

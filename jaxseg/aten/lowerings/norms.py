@@ -46,6 +46,7 @@ def _updated(stats: Any, mean: Any, variance: Any, count: Any, momentum: float) 
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Any, variance: Any, *options: Any
 ) -> Any:
+    """Batch norm. `options` are the training flag, the momentum and epsilon."""
     train, momentum, eps = options[:3]
     view = _by_channel(x, per_example=False)
     weight = plain(weight)
@@ -68,6 +69,7 @@ def batch_norm(
 def instance_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Any, variance: Any, *options: Any
 ) -> Any:
+    """Instance norm. `options` begin with whether to use the input's own statistics."""
     from_input, momentum, eps = options[:3]
     if not from_input:
         return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)

@@ -27,10 +27,10 @@ from jaxseg.ops.numerics import widened
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.reduce import reduce_space
 
-Axes = int | Sequence[int] | None
+Dims = int | Sequence[int] | None
 
 
-def axes_of(x: Tensor, axes: Axes) -> list[int]:
+def axes_of(x: Tensor, axes: Dims) -> list[int]:
     """The axes as sorted, non-negative numbers. None, or an empty list, means all."""
     listed = [axes] if isinstance(axes, int) else axes or range(x.ndim)
     return sorted(axis % x.ndim for axis in listed) if x.ndim else []
@@ -41,7 +41,7 @@ def _squeezed(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
 
 
 def reduce(
-    how: str, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: str | None = None
+    how: str, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: str | None = None
 ) -> Tensor:
     """The "sum", "mean", "max" or "min" along `dim`, without gathering a feature map.
 
@@ -79,7 +79,7 @@ def sum_to_size(x: Tensor, shape: Sequence[int]) -> Tensor:
     return reshape(reduce("sum", x, axes, True) if axes else x, shape)
 
 
-def _truth(how: str, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+def _truth(how: str, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """`any` or `all`, as the "max" or "min" of zeros and ones."""
     extreme = reduce(how, elementwise(lambda a: a != 0, x, dtype=jnp.int32), dim, keepdim)
     return elementwise(lambda a: a != 0, extreme)
@@ -135,7 +135,7 @@ lowers("max.dim")(partial(_extreme_with_indices, "max"))
 lowers("min.dim")(partial(_extreme_with_indices, "min"))
 
 
-def mean_and_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def mean_and_variance(x: Tensor, axes: Dims) -> tuple[Tensor, Tensor]:
     """The mean and variance, in two passes and at least float32. The axes stay, with size 1."""
     wide = for_sums(x)
     mean = reduce("mean", wide, axes, True)
@@ -144,7 +144,7 @@ def mean_and_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
 
 @lowers("var_mean.correction")
 def var_mean(
-    x: Tensor, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+    x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     axes = axes_of(x, dim)
     count = math.prod(x.shape[axis] for axis in axes)
@@ -183,7 +183,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 def vector_norm(
     x: Tensor,
     order: float | None,
-    dim: Axes = None,
+    dim: Dims = None,
     keepdim: bool = False,
     dtype: str | None = None,
 ) -> Tensor:
@@ -203,7 +203,7 @@ def vector_norm(
 
 
 @lowers("logsumexp")
-def logsumexp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
+def logsumexp(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     x = for_sums(x)
     peak = elementwise(
         lambda p: jax.lax.stop_gradient(jnp.where(jnp.isinf(p), 0, p)), reduce("max", x, dim, True)

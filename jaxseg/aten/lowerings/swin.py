@@ -22,7 +22,7 @@ from jaxseg.aten.lowerings.table import lowers
 from jaxseg.aten.swin_partition import Partition
 from jaxseg.aten.tensor import (
     Factor,
-    Group,
+    FactorGroup,
     Map,
     Tensor,
     conform,
@@ -40,12 +40,12 @@ from jaxseg.ops.shuffle import depth_to_space, space_to_depth
 from jaxseg.ops.stencil import Stencil
 
 
-def _channels_last(shape: Sequence[int]) -> tuple[Group, ...]:
+def _channels_last(shape: Sequence[int]) -> tuple[FactorGroup, ...]:
     """The groups of a tensor that PyTorch lays out as the array is."""
     return (*(tidy([Factor(axis, n)]) for axis, n in enumerate(shape[:-1])), local(shape[-1]))
 
 
-def _windows(batch: int, counts: Sequence[int]) -> Group:
+def _windows(batch: int, counts: Sequence[int]) -> FactorGroup:
     """The group of PyTorch's axis that counts the attention windows of all examples."""
     return tidy(Factor(axis, n) for axis, n in enumerate((batch, *counts)))
 
@@ -101,7 +101,9 @@ def attend_in_windows(
     edges. `rate` is that of the dropout on the attention weights.
     """
     partition = Partition.of(*layout)
-    q, k, v = (_by_window(for_products(x), partition) for x in (q, k, v))
+    q = _by_window(for_products(q), partition)
+    k = _by_window(for_products(k), partition)
+    v = _by_window(for_products(v), partition)
     # A shrunk attention window uses the first rows and columns of the bias.
     bias = slice_(plain(bias), 1, 0, partition.tokens)
     bias = slice_(bias, 2, 0, partition.tokens)
@@ -118,7 +120,8 @@ def attend_in_windows(
     if sides:
         batch = q.data.shape[0]
         tokens = partition.tokens
-        region = reduce(lambda known, side: 2 * known + side, sides)
+        # Tokens attend to each other only within a region: the same side of every axis's seam.
+        region: Any = reduce(lambda known, side: 2 * known + side, sides)
         region = np.broadcast_to(region, (batch, *partition.counts, tokens))
         of_keys = Map(region, (q.groups[0], (), (), local(tokens)))
         of_queries = reshape(of_keys, (-1, 1, tokens, 1))
