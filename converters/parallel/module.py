@@ -22,9 +22,9 @@ from jaxseg.converters.parallel import parts, torch_private
 from jaxseg.converters.parallel.calls import CallHandler
 from jaxseg.converters.parallel.devices import Devices
 from jaxseg.converters.parallel.plan import plan_call
+from jaxseg.engine.memory import parse_memory
+from jaxseg.engine.plan import Plan
 from jaxseg.errors import JaxsegError
-from jaxseg.handler.memory import parse_memory
-from jaxseg.handler.plan import Plan
 from jaxseg.sharding.mesh import Layout, default_layout, devices_of
 
 environment.share_process_with_pytorch()

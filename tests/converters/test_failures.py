@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import jaxseg
 from jaxseg import JaxsegError, Predictor
+from jaxseg.converters.capture import conditions
 from jaxseg.converters.capture import export as capture
-from jaxseg.converters.capture import guards
 from jaxseg.converters.capture.build_model import import_module
 from jaxseg.converters.checks import failures, training
 from tests.helpers import error, picture
@@ -121,7 +121,7 @@ def test_the_callers_modes_change_nothing(mode):
 
 
 def test_too_much_reasoning_about_sizes_is_counted_and_told(monkeypatch, caplog):
-    monkeypatch.setattr(guards, "MOST_EFFORT", 8)
+    monkeypatch.setattr(conditions, "MOST_EFFORT", 8)
     import_module(WithConv(lambda conv, x: F.max_pool2d(conv(x), 2) * (x.shape[2] > 3)), SHAPE)
     assert "grew too long to reason about" in caplog.text
 

@@ -8,8 +8,8 @@ import monai
 import torch
 import yaml
 
-from jaxseg.converters.families.monai_bundle import recipe
 from jaxseg.converters.families.monai_bundle.config import Config
+from jaxseg.converters.families.monai_bundle.recipe import read_procedure
 from jaxseg.converters.loading.source import Omissions
 
 
@@ -80,7 +80,7 @@ def write_bundle(root, settings, network=None, name="inference.json"):
 
 
 def recipe_of(root, settings):
-    return recipe.read(Config(write_bundle(root, settings)), Omissions()).recipe(3)
+    return read_procedure(Config(write_bundle(root, settings)), Omissions()).recipe(3)
 
 
 def their_parts(settings, *names):

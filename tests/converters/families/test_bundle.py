@@ -10,8 +10,8 @@ import nibabel
 from PIL import Image
 
 from jaxseg.converters.families.configs import malformed
-from jaxseg.converters.families.monai_bundle import recipe as bundle_recipe
 from jaxseg.converters.families.monai_bundle.config import Config
+from jaxseg.converters.families.monai_bundle.recipe import read_procedure
 from jaxseg.converters.loading.source import Omissions
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.prepare import Intake, prepare
@@ -262,7 +262,7 @@ def test_a_damaged_config_gives_a_recipe_or_a_clear_error(tmp_path):
         path.write_text(json.dumps(settings))
         try:
             with malformed(path, "the config"):
-                recipe = bundle_recipe.read(Config(path), Omissions()).recipe(3)
+                recipe = read_procedure(Config(path), Omissions()).recipe(3)
             recipe.describe()
         except JaxsegError:
             refused += 1
