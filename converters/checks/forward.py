@@ -1,10 +1,14 @@
-"""Checking a converted model against the original, in PyTorch."""
+"""Checking a converted model's output against that of the original, in PyTorch.
+
+The converted model runs as a user would run it, compiled and on the devices. It runs at another
+size than it was captured at, where it allows one, so that a size which was baked in shows.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+import jax
 import numpy as np
 import torch
 
@@ -16,12 +20,13 @@ from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.checks import failures, reference
 from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.inference.runner import NetworkRunner
+from jaxseg.models.base import Model
 from jaxseg.models.imported import Imported
+from jaxseg.inference.runner import NetworkRunner
 
-# Outputs, by name.
-Arrays = dict[str, np.ndarray]
-Original = Callable[[torch.Tensor], Arrays]
+# These are a model's outputs by name, and a function that gives PyTorch's for an input.
+OutputArrays = dict[str, np.ndarray]
+Original = Callable[[torch.Tensor], OutputArrays]
 
 TOLERANCE = 1e-4
 # Where float32 itself cannot reach the tolerance, we may be this many times as far from the
@@ -46,26 +51,41 @@ class Check:
 
 
 def verify(
-    model: Any,
+    model: Model,
     module: torch.nn.Module,
     input_shape: Sequence[int],
     head: Head,
-    devices: list,
+    devices: list[jax.Device],
     signature: Signature = reference.ONE_IMAGE,
 ) -> Check:
-    """Compare `model` with the `module` it was made from at `input_shape`. Raise if they differ."""
+    """Compare a converted model with the module that it was made from.
 
-    def outputs_of(copy: Copy, x: torch.Tensor) -> Arrays:
+    Args:
+        model: The converted model, in eval mode.
+        module: The PyTorch module.
+        input_shape: The `(channels, *spatial)` that it was captured at.
+        head: The module's output that the model keeps.
+        devices: The devices to run the model on.
+        signature: How the module is called.
+
+    Returns:
+        The comparison at the first size. Other code paths may be checked too.
+
+    Raises:
+        JaxsegError: They differ, or the module is not deterministic.
+    """
+
+    def outputs_of(copy: Copy, x: torch.Tensor) -> OutputArrays:
         outputs = head.kept(reference.call(copy, x, signature))
         # Beside its scores, a model's own choice of classes may fall either way at a tie.
         scores = {name: y for name, y in outputs.items() if y.is_floating_point()}
         return {name: _as_array(y, x.dim()).copy() for name, y in (scores or outputs).items()}
 
-    def original(x: torch.Tensor) -> Arrays:
+    def original(x: torch.Tensor) -> OutputArrays:
         return outputs_of(reference.prepared(module, False, x.dtype), x)
 
-    def check_at(x: torch.Tensor, expected: Arrays) -> Check:
-        inputs = [_as_array(each, x.dim()) for each in signature.inputs(x)]
+    def check_at(x: torch.Tensor, expected: OutputArrays) -> Check:
+        inputs = [_as_array(tensor, x.dim()) for tensor in signature.inputs(x)]
         actual = NetworkRunner(model, devices).outputs(*inputs).named
         return compare(actual, expected, original, x, len(devices))
 
@@ -93,8 +113,11 @@ def verify(
     return check
 
 
-def _other_branches(model: Any, checked: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """A size for each graph with an op that none compiled so far has. Capture ran them all."""
+def _other_branches(model: Model, checked: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """A size for each graph that has an op which was not compiled yet.
+
+    Capture has run every graph in PyTorch, so only the lowerings are left to check.
+    """
     if not isinstance(model, Imported):
         return
     mode = model.program.eval
@@ -111,7 +134,7 @@ def _other_branches(model: Any, checked: Sequence[int]) -> Iterator[tuple[int, .
 
 
 def compare(
-    actual: Arrays, expected: Arrays, original: Original, x: torch.Tensor, devices: int
+    actual: OutputArrays, expected: OutputArrays, original: Original, x: torch.Tensor, devices: int
 ) -> Check:
     """Raise unless `actual` is exact. `expected` is what `original` gave for `x`."""
     for name, y in expected.items():
@@ -131,7 +154,7 @@ def compare(
 
 def _example(
     original: Original, channels: int, candidates: Iterable[tuple[int, ...]]
-) -> tuple[torch.Tensor, Arrays]:
+) -> tuple[torch.Tensor, OutputArrays]:
     """An input that both models accept, and PyTorch's output for it."""
     failure = ""
     for size in dict.fromkeys(candidates):
@@ -149,7 +172,7 @@ def _example(
     raise JaxsegError(f"The model fails in PyTorch itself: {failure}. Try another checkpoint.")
 
 
-def _sizes(model: Any, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+def _sizes(model: Model, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """Sizes that the model allows, best first: unlike the traced one on each axis, odd, small."""
 
     def fit(size: Sequence[int]) -> tuple[int, ...]:
@@ -157,7 +180,8 @@ def _sizes(model: Any, traced: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
             return tuple(model.fit_size(tuple(size)))
         return traced
 
-    smaller = fit([int(0.6 * n) + 2 * axis | 1 for axis, n in enumerate(traced)])
+    # Each axis shrinks by another amount, and `| 1` makes it odd.
+    smaller = fit([(int(0.6 * n) + 2 * axis) | 1 for axis, n in enumerate(traced)])
     other = fit([n + 1 if n == was else n for n, was in zip(smaller, traced, strict=True)])
     yield smaller if other == traced else other
     # PyTorch may refuse sizes that the graph takes.
@@ -171,13 +195,14 @@ def _as_array(tensor: torch.Tensor, rank: int) -> np.ndarray:
     return np.moveaxis(array, 1, -1) if array.ndim == rank else array
 
 
-def _error(actual: Arrays, expected: Arrays) -> float:
-    """That of the worst output."""
+def _error(actual: OutputArrays, expected: OutputArrays) -> float:
+    """The error of the worst output, as a fraction of that output's largest value."""
     pairs = [(actual[name], y.astype(np.float64)) for name, y in expected.items() if y.size]
     return float(np.max([np.abs(a - y).max() / (np.abs(y).max() or 1) for a, y in pairs]))
 
 
 def _differs(how: str) -> JaxsegError:
     return JaxsegError(
-        f"The converted model differs from PyTorch ({how}), so it is not used. {failures.ours()}"
+        f"The converted model differs from PyTorch ({how}), so it is not used. "
+        f"{failures.ask_for_report()}"
     )
