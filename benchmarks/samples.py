@@ -34,7 +34,7 @@ from PIL import Image as Pillow
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import Image, formats, open_image, write_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.containers import split_path
 
 
@@ -201,7 +201,7 @@ def check_hdf5(path: Path, image: Image) -> None:
         check_array(file[inner][...], image)
 
 
-def datasets(path: Path) -> dict[Path, Wanted]:
+def datasets(path: Path) -> dict[Path, ReadRequest]:
     """Each array in an HDF5 file, for a model that takes its shortest inner axis as channels."""
     arrays = {}
 
@@ -211,11 +211,11 @@ def datasets(path: Path) -> dict[Path, Wanted]:
             # With as many images as channels, only the user knows which is which.
             is_tied = node.ndim == 4 and node.shape[0] == channels > 1
             axes = ("ZYXC" if node.shape[-1] == channels else "ZCYX") if is_tied else None
-            arrays[path / key] = Wanted(2, channels, axes, slices=True)
+            arrays[path / key] = ReadRequest(2, channels, axes, slices=True)
 
     with h5py.File(path) as file:
         file.visititems(note)
-    assert len(formats.entries(path, Wanted())) == len(arrays), f"{path} is listed in part."
+    assert len(formats.entries(path, ReadRequest())) == len(arrays), f"{path} is listed in part."
     return arrays
 
 
@@ -226,7 +226,7 @@ CHECKS = {
 CHECKS_BY_FOLDER = {"rasterio": check_map, "openslide": check_slide}
 
 
-def outcome(path: Path, wanted: Wanted) -> tuple[str, str]:
+def outcome(path: Path, wanted: ReadRequest) -> tuple[str, str]:
     kind = formats.input_format(path)
     check = CHECKS_BY_FOLDER.get(path.parent.name) or CHECKS.get(kind, check_picture)
     try:
@@ -252,7 +252,7 @@ def main() -> None:
         for path in sorted(folder.iterdir()):
             if not (kind := formats.format_of(path) or formats.store_format(path)):
                 continue
-            images = datasets(path) if kind == "hdf5" else {path: Wanted(slices=True)}
+            images = datasets(path) if kind == "hdf5" else {path: ReadRequest(slices=True)}
             for image, wanted in images.items():
                 result, why = outcome(image, wanted)
                 counts[result] += 1

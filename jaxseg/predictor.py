@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from jaxseg._utils.lazy_array import in_memory
 from jaxseg.engine.plan import Plan
 from jaxseg.errors import JaxsegError
-from jaxseg.inference.nodata import marked_mask
+from jaxseg.inference.nodata import mark_nodata_in_mask
 from jaxseg.inference.prepare import Intake, prepare
 from jaxseg.inference.result import infer
 from jaxseg.inference.runner import NetworkRunner
@@ -123,7 +123,9 @@ class Predictor:
             if len(opened.shape) == 2:
                 opened = replace(opened, kind="picture")
         result = infer(self._runner, intake.recipe, prepare(intake, opened))
-        mask = opened.as_stored(in_memory(marked_mask(opened, result.mask(), intake.recipe)[0]))
+        mask = opened.as_stored(
+            in_memory(mark_nodata_in_mask(opened, result.mask(), intake.recipe)[0])
+        )
         return np.ascontiguousarray(mask[..., 0] if mask.shape[-1] == 1 else mask)
 
 

@@ -82,33 +82,40 @@ def small_unet(in_channels=3, classes=2, spatial_dims=2, *, seed=0, widths=(4, 8
     return randomise(model, seed)
 
 
-def gathered(compiled, channels=1, weight_room=3):
-    """The collectives that keep a program from being halo-only: gathers and sums of activations.
+def gathered(compiled, channels=1, weight_room=3, halo_rows=4):
+    """The collectives that keep a program from being halo-only.
 
+    Those are gathers and sums of activations, and permutes of more than `halo_rows` rows of one.
     Attention's keys and values may be gathered, and so may a map of 1,024 positions with up to
     `channels` numbers at each. The gradients of weights, which every device has whole, are summed.
     Those may be `weight_room` times as large as a weight: a transposed conv pads its kernel.
     XLA may also lay many of them end to end, in one vector.
     """
     small = 1024 * channels
-    arguments = zip(*map(jax.tree.leaves, (compiled.args_info, compiled.input_shardings)))  # noqa: B905
+    arguments = list(zip(*map(jax.tree.leaves, (compiled.args_info, compiled.input_shardings))))  # noqa: B905
     weights = [math.prod(a.shape) for a, sharding in arguments if sharding.is_fully_replicated]
     summed = max(small, weight_room * max(weights, default=0))
-    limits = {
-        "all-gather": small,
-        "all-to-all": small,
-        "all-reduce": summed,
-        "reduce-scatter": summed,
-    }
-    return [
-        found
-        for found in collectives(compiled)
-        if math.prod(found.shape) > limits.get(found.kind, math.inf)
-        and "attention" not in found.origin
-        and not (
-            found.kind == "all-reduce" and len(found.shape) == 1 and found.shape[0] <= sum(weights)
+
+    def is_thin(shape):
+        """Whether it has few rows along a spatial axis by which an argument is split."""
+        return any(
+            shape[axis] <= halo_rows
+            for array, sharding in arguments
+            if len(array.shape) == len(shape)
+            for axis in range(1, len(shape) - 1)
+            if sharding.shard_shape(array.shape)[axis] < array.shape[axis]
         )
-    ]
+
+    def is_allowed(each):
+        size = math.prod(each.shape)
+        if each.kind == "collective-permute":
+            return size <= small or is_thin(each.shape)
+        if each.kind == "all-reduce" and len(each.shape) == 1 and size <= sum(weights):
+            return True
+        is_sum = each.kind in ("all-reduce", "reduce-scatter")
+        return size <= (summed if is_sum else small) or "attention" in each.origin
+
+    return [each for each in collectives(compiled) if not is_allowed(each)]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ It may be the model's, jaxseg's, or the machine's, and the user needs other advi
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.converters import source_lines
 from jaxseg.errors import JaxsegError
 
@@ -50,7 +50,7 @@ def ask_for_report() -> str:
 def describe_error(error: BaseException) -> str:
     """The end of a sentence about an error: the model's line, if any, and the error in brackets."""
     line = source_lines.of_error(error, only_models=True)
-    return f", at {line} ({gist(error)})" if line else f" ({gist(error)})"
+    return f", at {line} ({summarise_error(error)})" if line else f" ({summarise_error(error)})"
 
 
 def not_captured(error: BaseException, is_rejected: bool) -> JaxsegError:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxseg._utils.formatting import format_shape, gist
+from jaxseg._utils.formatting import format_shape, summarise_error
 from jaxseg.aten import guards
 from jaxseg.converters.capture import trial_sizes
 from jaxseg.converters.capture.outputs import Head
@@ -20,9 +20,9 @@ from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.checks import failures, reference
 from jaxseg.converters.isolation.module_copy import Copy
 from jaxseg.errors import JaxsegError, notice
+from jaxseg.inference.runner import NetworkRunner
 from jaxseg.models.base import Model
 from jaxseg.models.imported import Imported
-from jaxseg.inference.runner import NetworkRunner
 
 # These are a model's outputs by name, and a function that gives PyTorch's for an input.
 OutputArrays = dict[str, np.ndarray]
@@ -166,7 +166,7 @@ def _example(
                     return x, expected
         except Exception as error:  # The model's own check of its input, of any type.
             failures.stop_if_out_of_memory(error)
-            failure = gist(error)
+            failure = summarise_error(error)
             continue
         failure = "its output has NaN or infinite values, as after training that diverged"
     raise JaxsegError(f"The model fails in PyTorch itself: {failure}. Try another checkpoint.")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxseg._utils.formatting import format_shape, gist
+from jaxseg._utils.formatting import format_shape, summarise_error
 from jaxseg.converters.capture.signature import Signature
 from jaxseg.converters.checks import failures
 from jaxseg.converters.isolation.module_copy import Copy
@@ -187,8 +187,9 @@ def first_run(
             errors.append(error)
     raise JaxsegError(
         f"The model fails in PyTorch on an input of {format_shape(shapes[0])}"
-        f"{' and others' if shape is None else ''} ({gist(errors[0])}). Give the channels and size "
-        "of an input that it accepts: --input-shape 3x512x512 (in Python, input_shape)."
+        f"{' and others' if shape is None else ''} ({summarise_error(errors[0])}). Give the "
+        "channels and size of an input that it accepts: --input-shape 3x512x512 (in Python, "
+        "input_shape)."
     ) from errors[0]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.aten.schema import StoredGraph
 from jaxseg.converters import source_lines
 from jaxseg.converters.capture.export import Subject
@@ -70,7 +70,7 @@ def compare(subject: Subject, graph: StoredGraph, size: Sequence[int]) -> Verdic
         return _compare(subject, graph, size)
     except Exception as error:  # A graph that is wrong may fail in any op.
         failures.stop_if_out_of_memory(error)
-        difference = f"jaxseg could not repeat its training step ({gist(error)})"
+        difference = f"jaxseg could not repeat its training step ({summarise_error(error)})"
         return Verdict(difference, has_failed=True, is_our_fault=True)
 
 
@@ -354,4 +354,4 @@ def _fingerprint(value: Any) -> Any:
 def failure(error: Exception) -> str:
     """A step that the module itself could not take, as a difference."""
     failures.stop_if_out_of_memory(error)
-    return f"a training step fails at {source_lines.of_error(error)} ({gist(error)})"
+    return f"a training step fails at {source_lines.of_error(error)} ({summarise_error(error)})"

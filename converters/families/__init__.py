@@ -18,7 +18,7 @@ from jaxseg.converters.loading.source import Rebuilt, Source
 from jaxseg.converters.loading.state_dicts import names_training_aid
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Normalize, Recipe
-from jaxseg.recipe.steps import listed
+from jaxseg.recipe.steps import format_numbers
 
 # This has each family's name and module. The first to recognise a source takes it.
 FAMILIES = {
@@ -80,6 +80,7 @@ def _check_stored_normalisation(source: Source, recipe: Recipe) -> None:
             for constants in applied
         ):
             source.omissions.add(
-                f"What the code around the network does with {name}, which is {listed(values[:8])}."
-                " If it normalises the image, give --mean and --std, in the units of 0..1."
+                f"What the code around the network does with {name}, which is "
+                f"{format_numbers(values[:8])}. If it normalises the image, give --mean and "
+                "--std, in the units of 0..1."
             )

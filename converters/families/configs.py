@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.errors import JaxsegError
 
 
@@ -20,7 +20,7 @@ def malformed(path: Path, what: str) -> Iterator[None]:
     except JaxsegError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        problem = f"{error} is missing" if isinstance(error, KeyError) else gist(error)
+        problem = f"{error} is missing" if isinstance(error, KeyError) else summarise_error(error)
         raise JaxsegError(
             f"Cannot read {what} in {path}: {problem}. Check it against the original."
         ) from error

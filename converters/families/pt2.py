@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from jaxseg._utils.config import parse_config
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.converters import torch_private
 from jaxseg.converters.loading.checkpoint import damaged, needs_trust
 from jaxseg.converters.loading.source import Rebuilt, Source
@@ -82,8 +82,8 @@ def read(path: Path, *, trust: bool) -> torch.export.ExportedProgram:
             return torch.export.load(data)
     except Exception as error:  # Its format changes between releases, and fails in many ways.
         raise JaxsegError(
-            f"PyTorch {torch.__version__} cannot load {path}: {gist(error)}. Export it again on "
-            "the CPU with this version, or convert its weights with --model."
+            f"PyTorch {torch.__version__} cannot load {path}: {summarise_error(error)}. Export it "
+            "again on the CPU with this version, or convert its weights with --model."
         ) from error
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from jaxseg._utils.formatting import abbreviate, gist
+from jaxseg._utils.formatting import abbreviate, summarise_error
 from jaxseg.converters import torch_private
 from jaxseg.converters.capture import torchscript
 from jaxseg.converters.loading.checkpoint import needs_trust
@@ -52,8 +52,8 @@ def read(path: Path, *, trust: bool) -> Any:
             module = torch.jit.load(path, map_location="cpu")
     except (RuntimeError, zipfile.BadZipFile) as error:
         raise JaxsegError(
-            f"PyTorch cannot load {path}: {gist(error)}. Copy it again, or save its weights and "
-            "convert those with --model."
+            f"PyTorch cannot load {path}: {summarise_error(error)}. Copy it again, or save its "
+            "weights and convert those with --model."
         ) from error
     if not trust:
         _check_ops(path, module)

@@ -19,7 +19,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from jaxseg._utils.formatting import abbreviate, gist
+from jaxseg._utils.formatting import abbreviate, summarise_error
 from jaxseg.converters.loading import split_weights, user_code
 from jaxseg.converters.loading.state_dicts import StateDict, find_state_dicts
 from jaxseg.errors import JaxsegError, notice
@@ -181,8 +181,8 @@ def unpickle(path: Path, model: str | None = None) -> Any:
         raise
     except Exception as error:
         raise JaxsegError(
-            f"Cannot unpickle {path}: {gist(error)}. In the environment that wrote it, save the "
-            "weights with torch.save(model.state_dict(), path), and convert those."
+            f"Cannot unpickle {path}: {summarise_error(error)}. In the environment that wrote it, "
+            "save the weights with torch.save(model.state_dict(), path), and convert those."
         ) from error
 
 

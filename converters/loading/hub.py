@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.converters import require
 from jaxseg.converters.families import smp
 from jaxseg.converters.families.huggingface import load
@@ -29,6 +29,6 @@ def locate(source: str) -> Path:
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=files))
     except Exception as error:  # The client's errors share no base with its transport's.
         raise JaxsegError(
-            f"Cannot fetch {source} from the Hub ({gist(error)}). Check the name, or download the "
-            "folder and give its path."
+            f"Cannot fetch {source} from the Hub ({summarise_error(error)}). Check the name, or "
+            "download the folder and give its path."
         ) from error

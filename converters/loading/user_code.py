@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from jaxseg._utils.formatting import abbreviate, gist
+from jaxseg._utils.formatting import abbreviate, summarise_error
 from jaxseg.errors import JaxsegError
 
 
@@ -43,7 +43,8 @@ def construct(factory: Any, name: str, arguments: Mapping[str, Any]) -> torch.nn
         module = factory(**arguments)
     except Exception as error:  # Its own code may raise anything.
         raise JaxsegError(
-            f"Cannot build {name}: {gist(error)}. Give the arguments that it was built with, as "
+            f"Cannot build {name}: {summarise_error(error)}. Give the arguments that it was built "
+            "with, as "
             """in --model-args '{"classes": 2}'."""
         ) from error
     if not isinstance(module, torch.nn.Module):
@@ -66,8 +67,8 @@ def namespace(spec: str) -> ModuleType:
             return importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise JaxsegError(
-            f"Cannot import {where}: {gist(error)}. Install what it needs, and keep any training "
-            "code in it under `if __name__ == '__main__':`."
+            f"Cannot import {where}: {summarise_error(error)}. Install what it needs, and keep "
+            "any training code in it under `if __name__ == '__main__':`."
         ) from error
 
 

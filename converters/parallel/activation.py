@@ -18,7 +18,7 @@ from jaxseg.converters.parallel import taps, torch_private
 from jaxseg.converters.parallel.record import ActivationRecord
 from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.sources import detached
-from jaxseg.converters.parallel.tape import Layout, mapped
+from jaxseg.converters.parallel.tape import TensorLayout, mapped
 from jaxseg.errors import JaxsegError
 
 _Tensor: Any = torch.Tensor
@@ -57,10 +57,10 @@ class Activation(torch.Tensor):
     def of(
         segment: Segment,
         cell: Cell,
-        layout: Layout,
+        layout: TensorLayout,
         device: torch.device,
         offset: int = 0,
-        owner: Layout | None = None,
+        owner: TensorLayout | None = None,
     ) -> "Activation":
         """A new activation of a segment.
 
@@ -317,7 +317,7 @@ class Activation(torch.Tensor):
 
     def _take_layout_of(self, other: torch.Tensor) -> None:
         with torch_private.without_torch_function():
-            layout = Layout.of(other)
+            layout = TensorLayout.of(other)
             offset = int(other.storage_offset())
             blank = torch_private.without_data(Activation, layout, other.device, offset)
             _Tensor.data.__set__(self, blank)

@@ -21,7 +21,7 @@ from jaxseg.converters.parallel.listing import Request, Rule
 from jaxseg.converters.parallel.recorder import Recorder
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.segment import Segment
-from jaxseg.converters.parallel.tape import GRADIENT, LEAF, Layout, Leaf, TapeStep
+from jaxseg.converters.parallel.tape import GRADIENT, LEAF, Leaf, TapeStep, TensorLayout
 from jaxseg.converters.parallel.taps import Tap
 
 
@@ -123,7 +123,7 @@ class BackwardPass:
 
     def request(self, probes: Mapping[int, int]) -> Request:
         """What the backward program must compute, with the rules so far and these probes."""
-        outputs = {n: Layout.of(self._cotangents[n]) for n in sorted(self._cotangents)}
+        outputs = {n: TensorLayout.of(self._cotangents[n]) for n in sorted(self._cotangents)}
         return Request(outputs, has_backward=True, rules=dict(self._rules), probes=probes)
 
     def _run(self, wanted: Iterable[int]) -> dict[int, torch.Tensor]:

@@ -21,8 +21,8 @@ from jaxseg.converters.parallel.segment import Segment
 from jaxseg.converters.parallel.shapes import Recordable, way_to_record
 from jaxseg.converters.parallel.sources import detached
 from jaxseg.converters.parallel.tape import (
-    Layout,
     Op,
+    TensorLayout,
     current_line,
     line_name,
     mapped,
@@ -140,7 +140,7 @@ class Dispatcher(torch_private.DispatchMode):
         if not allows_tf32("products"):
             self.segment.tape.full_float32.add("products")
         value = self._add_step(op, list(map(self.cell_of, tensors)), dtype.is_floating_point)
-        layout = Layout.of(torch.empty(shape, dtype=dtype, device="meta"))
+        layout = TensorLayout.of(torch.empty(shape, dtype=dtype, device="meta"))
         return Activation.of(self.segment, Cell(value), layout, tensors[0].device)
 
     def _record(self, way: Recordable, tensors: list[torch.Tensor]) -> Any:
@@ -223,7 +223,7 @@ class Dispatcher(torch_private.DispatchMode):
     ) -> list[Activation]:
         """The activations for the results of a view op on `base`, whose cell is `cell`."""
         base = self.taken_in(base)
-        owner = base.record.owner if type(base) is Activation else Layout.of(base)
+        owner = base.record.owner if type(base) is Activation else TensorLayout.of(base)
         op = way.op
         line: Any = current_line()
         views = []

@@ -23,7 +23,7 @@ from jaxseg.converters.parallel import taps, torch_private
 from jaxseg.converters.parallel.activation import Activation, in_pytorch, this_thread
 from jaxseg.converters.parallel.autograd import OWN_FUNCTIONS
 from jaxseg.converters.parallel.recorder import Recorder
-from jaxseg.converters.parallel.tape import FUNCTION, Layout, current_line, mapped, tensors_in
+from jaxseg.converters.parallel.tape import FUNCTION, TensorLayout, current_line, mapped, tensors_in
 from jaxseg.converters.torch_private import has_setup_context
 
 
@@ -92,7 +92,7 @@ def _as_activation(recorder: Recorder, value: Any) -> Any:
         return value
     with torch_private.without_torch_function():
         number = recorder.dispatcher.step_of(value)
-        layout = Layout.of(torch.empty(value.shape, dtype=value.dtype, device="meta"))
+        layout = TensorLayout.of(torch.empty(value.shape, dtype=value.dtype, device="meta"))
         return Activation.of(recorder.segment, Cell(Ref(number)), layout, value.device)
 
 
@@ -207,8 +207,10 @@ class _Context:
         self, needing_grad: Sequence[Any], outputs: Sequence[Any], positions: list[int]
     ) -> None:
         """Note the inputs that need a gradient, and the positions of the outputs that give one."""
-        self._inputs = list(map(Layout.of, needing_grad))
-        self._outputs = [(Layout.of(y), y.device) if torch.is_tensor(y) else None for y in outputs]
+        self._inputs = list(map(TensorLayout.of, needing_grad))
+        self._outputs = [
+            (TensorLayout.of(y), y.device) if torch.is_tensor(y) else None for y in outputs
+        ]
         self._positions = positions
 
     def separated(self, joined: torch.Tensor) -> list[Any]:
@@ -245,7 +247,7 @@ class _Context:
         ]
 
 
-def _zeros(output: tuple[Layout, torch.device] | None) -> torch.Tensor | None:
+def _zeros(output: tuple[TensorLayout, torch.device] | None) -> torch.Tensor | None:
     if output is None:
         return None
     layout, device = output

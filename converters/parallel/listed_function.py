@@ -31,7 +31,7 @@ from jaxseg.ops.rewrites import optimised
 
 # Outputs of up to this many numbers, such as running statistics, leave the devices together.
 _SMALL = 4096
-# The names of the tensors that hold the open numbers.
+# The names of the tensors that hold the variable numbers.
 _NUMBERS = {float: "floats", int: "integers"}
 
 
@@ -40,7 +40,8 @@ class ListedFunction:
 
     Args:
         listing: The first such listing.
-        open_numbers: The positions of the listing's numbers that it takes as inputs, because they
+        variable_numbers: The positions of the listing's numbers that it takes as inputs, because
+            they
             have been seen to change. The others are compiled in.
         runtime: Where it runs.
         narrows: Whether float32 ops outside autocast run in the runtime's 16 bits.
@@ -51,10 +52,10 @@ class ListedFunction:
     """
 
     def __init__(
-        self, listing: Listing, open_numbers: Collection[int], runtime: Runtime, narrows: bool
+        self, listing: Listing, variable_numbers: Collection[int], runtime: Runtime, narrows: bool
     ) -> None:
         self.listing = listing
-        self.open_numbers = sorted(open_numbers)
+        self.variable_numbers = sorted(variable_numbers)
         self.runtime = runtime
         self._narrows = narrows
         arrays = [*listing.map_shapes, *listing.pack_arrays]
@@ -85,8 +86,8 @@ class ListedFunction:
             yield
 
     def number_arrays(self, numbers: Sequence[float]) -> dict[str, np.ndarray]:
-        """The open numbers, as the tensors that it takes them in."""
-        values = [numbers[position] for position in self.open_numbers]
+        """The variable numbers, as the tensors that it takes them in."""
+        values = [numbers[position] for position in self.variable_numbers]
         dtypes = {float: self._wide, int: np.int64 if self.has_64_bits else np.int32}
         return {
             name: np.array([value for value in values if type(value) is kind], dtypes[kind])
@@ -99,9 +100,9 @@ class ListedFunction:
         numbers = self.number_arrays(listing.numbers)
         tensors = {pack_name(i): array for i, array in enumerate(listing.pack_arrays)}
         packed = {pack_name(i): shapes for i, shapes in enumerate(listing.pack_shapes)}
-        fixed = [value for i, value in enumerate(listing.numbers) if i not in self.open_numbers]
+        fixed = [value for i, value in enumerate(listing.numbers) if i not in self.variable_numbers]
         return Problem(
-            name=(listing.structure, tuple(self.open_numbers), self.has_64_bits),
+            name=(listing.structure, tuple(self.variable_numbers), self.has_64_bits),
             function=self._run,
             runtime=self.runtime,
             tensors={name: spec_of(array) for name, array in (tensors | numbers).items()},
@@ -112,7 +113,7 @@ class ListedFunction:
             # The listing has the sizes of this call written into its steps.
             takes_any_size=False,
             digest=digest(
-                repr((listing.key, fixed, self.open_numbers, self._narrows, self.has_64_bits))
+                repr((listing.key, fixed, self.variable_numbers, self._narrows, self.has_64_bits))
             ),
         )
 
@@ -150,7 +151,7 @@ class ListedFunction:
     def _graph(self) -> tuple[StoredGraph, list[Ref]]:
         """The listing as a graph, and a reference to each output."""
         listing = self.listing
-        open_numbers = self._number_references()
+        variable_numbers = self._number_references()
         nodes: list[Node] = []
         references: list[Ref] = []
         first_number = 0
@@ -164,7 +165,7 @@ class ListedFunction:
                     "clone, or to a slice."
                 )
             operands = [references[position] for position in inputs]
-            numbers = [open_numbers.get(first_number + i, n) for i, n in enumerate(op.numbers)]
+            numbers = [variable_numbers.get(first_number + i, n) for i, n in enumerate(op.numbers)]
             first_number += len(numbers)
             args, kwargs = _filled([op.args, dict(op.kwargs)], operands, numbers)
             seed = operands[-1] if op.is_random else None
@@ -176,7 +177,7 @@ class ListedFunction:
     def _number_references(self) -> dict[int, Ref]:
         references: dict[int, Ref] = {}
         for kind, name in _NUMBERS.items():
-            positions = [i for i in self.open_numbers if type(self.listing.numbers[i]) is kind]
+            positions = [i for i in self.variable_numbers if type(self.listing.numbers[i]) is kind]
             references |= {position: Ref(f"{name}.{i}") for i, position in enumerate(positions)}
         return references
 

@@ -10,7 +10,7 @@ import jax
 
 from jaxseg.aten.schema import WITH_GRADIENT, Ref
 from jaxseg.converters.parallel.snapshots import Snapshots
-from jaxseg.converters.parallel.tape import DETACH, GRADIENT, LEAF, PIECE, Layout, Op, Tape
+from jaxseg.converters.parallel.tape import DETACH, GRADIENT, LEAF, PIECE, Op, Tape, TensorLayout
 
 _ADD = Op("add.Tensor", [Ref(0), Ref(1)])
 _WITHOUT_CHANNELS = Op("squeeze.dim", [Ref(0), 1])
@@ -21,12 +21,12 @@ class Rule:
     """What the model's own code made of the gradient that arrives at a step.
 
     Attributes:
-        arriving: The step that stands for that gradient.
+        gradient_step: The step that stands for that gradient.
         gradients: For each step that gets a gradient in turn, the step that computes it. The rule's
             own step is among them if a hook changed its gradient.
     """
 
-    arriving: int
+    gradient_step: int
     gradients: list[tuple[int, int]]
 
 
@@ -41,7 +41,7 @@ class Request:
         probes: For each step whose gradient is wanted, a leaf of zeros to add to it.
     """
 
-    outputs: Mapping[int, Layout]
+    outputs: Mapping[int, TensorLayout]
     has_backward: bool = False
     rules: Mapping[int, Rule] = field(default_factory=dict)
     probes: Mapping[int, int] = field(default_factory=dict)
@@ -150,15 +150,15 @@ class Listing:
         """Put a step's rule and its probe between it and the steps that read it."""
         positions = self._positions
         if rule := self._request.rules.get(number):
-            arriving = self._add(GRADIENT, ())
+            gradient = self._add(GRADIENT, ())
             # The gradient has become a leaf if the model's code read its values.
-            positions.setdefault(rule.arriving, arriving)
-            formula = self._tape.upstream(gradient for _, gradient in rule.gradients)
+            positions.setdefault(rule.gradient_step, gradient)
+            formula = self._tape.upstream(step for _, step in rule.gradients)
             for step in sorted(formula.difference(positions)):
                 self._add_step(step, is_formula=True)
             sources = [positions[source] for source, _ in rule.gradients]
-            gradients = [positions[gradient] for _, gradient in rule.gradients]
-            inputs = (positions[number], arriving, *sources, *gradients)
+            gradients = [positions[step] for _, step in rule.gradients]
+            inputs = (positions[number], gradient, *sources, *gradients)
             positions[number] = self._add(_with_gradient(len(sources)), inputs)
         if number in self._request.probes:
             inputs = (positions[number], positions[self._request.probes[number]])

@@ -8,7 +8,7 @@ import torch
 
 from jaxseg.converters.capture.functionalize import Cell
 from jaxseg.converters.parallel import torch_private
-from jaxseg.converters.parallel.tape import Layout
+from jaxseg.converters.parallel.tape import TensorLayout
 from jaxseg.errors import JaxsegError
 
 # The segment's type is a parameter, because `segment` imports this module.
@@ -29,7 +29,9 @@ class ActivationRecord(Generic[SegmentT]):
             was read before its segment was cut.
     """
 
-    def __init__(self, segment: SegmentT, cell: Cell, layout: Layout, owner: Layout) -> None:
+    def __init__(
+        self, segment: SegmentT, cell: Cell, layout: TensorLayout, owner: TensorLayout
+    ) -> None:
         self._kept_alive: SegmentT | None = segment
         self._segment: Callable[[], SegmentT | None] = weakref.ref(segment)
         self.cell = cell

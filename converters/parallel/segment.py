@@ -22,13 +22,13 @@ from jaxseg.converters.parallel.record import ActivationRecord
 from jaxseg.converters.parallel.run import Run
 from jaxseg.converters.parallel.snapshots import Snapshots
 from jaxseg.converters.parallel.sources import Sources, SourceTensor
-from jaxseg.converters.parallel.tape import Layout, Tape
+from jaxseg.converters.parallel.tape import Tape, TensorLayout
 from jaxseg.converters.parallel.taps import Repeat, Tap
 from jaxseg.converters.parallel.usage import Usage
 
 # A value of up to this many elements, such as a loss, is cheap to keep.
 _SMALL = 4096
-_ONE_INDEX = Layout((), (), torch.int64)
+_ONE_INDEX = TensorLayout((), (), torch.int64)
 
 
 class CallHandlerLike(Protocol):
@@ -125,7 +125,7 @@ class Segment:
         """The step that gives an activation's present value."""
         return self.tape.memory.read(record.cell).to
 
-    def read(self, values: Mapping[int, Layout], device: torch.device) -> list[torch.Tensor]:
+    def read(self, values: Mapping[int, TensorLayout], device: torch.device) -> list[torch.Tensor]:
         """Run what it takes to give some steps' values, without their history."""
         missing = {number: values[number] for number in values if number not in self._results}
         with torch_private.plain_pytorch():
@@ -141,7 +141,7 @@ class Segment:
             return
         with torch_private.plain_pytorch():
             if writes:
-                self._compute(Request({n: Layout.of(source.tensor) for n, source in writes}))
+                self._compute(Request({n: TensorLayout.of(source.tensor) for n, source in writes}))
             with self.sources.changing(source.tensor for _, source in writes):
                 self._write(writes)
 
@@ -168,7 +168,7 @@ class Segment:
             }
             wanted_steps = [self.number_of(activation.record) for activation in wanted]
             outputs = {number: layouts[number] for number in wanted_steps}
-            outputs |= {number: Layout.of(source.tensor) for number, source in written}
+            outputs |= {number: TensorLayout.of(source.tensor) for number, source in written}
             self._join_autograd([*layouts, *outputs])
             returned = set(map(id, wanted))
             not_returned = [activation for activation in alive if id(activation) not in returned]
@@ -313,7 +313,7 @@ class Segment:
             leaf.tensor = None
         self.sources = Sources(self.tape)
 
-    def _request(self, outputs: Mapping[int, Layout]) -> Request:
+    def _request(self, outputs: Mapping[int, TensorLayout]) -> Request:
         """The request for these outputs, with a backward pass if that program is known already.
 
         It is not known if a tap has code, which decides the program and has not run yet.
@@ -323,7 +323,7 @@ class Segment:
         has_code = any(tap.has_code for number, tap in self.taps.items() if number in reached)
         return Request(outputs, has_backward=bool(trained) and not has_code)
 
-    def _compute_late(self, number: int, layout: Layout) -> None:
+    def _compute_late(self, number: int, layout: TensorLayout) -> None:
         """Compute a value that was not asked for at the close.
 
         Other activations of its size are likely to be used next, so one program gives them all.
@@ -361,7 +361,7 @@ class Segment:
             self.run = run
 
     def _fetched(
-        self, number: int, layout: Layout, device: torch.device, keeps_strides: bool = True
+        self, number: int, layout: TensorLayout, device: torch.device, keeps_strides: bool = True
     ) -> torch.Tensor:
         """A new PyTorch tensor with a computed step's value."""
         result = self._results[number]
@@ -388,7 +388,7 @@ class Segment:
             tensor = source.tensor
             value = self._results[number]
             if not isinstance(value, torch.Tensor):
-                value = self._fetched(number, Layout.of(tensor), tensor.device, False)
+                value = self._fetched(number, TensorLayout.of(tensor), tensor.device, False)
             if self.has_gradient(number) and self.junction and not _is_untracked(self.tape, number):
                 with torch.enable_grad():
                     tensor.copy_(self.junction.attach(value, number, keeps_alive=True))

@@ -18,7 +18,7 @@ from jaxseg.aten.lowerings.maths import ELEMENTWISE
 from jaxseg.aten.schema import Ref
 from jaxseg.converters.capture import aten_calls
 from jaxseg.converters.parallel import torch_private
-from jaxseg.converters.parallel.tape import Layout, Number, Op, mapped, tensors_in
+from jaxseg.converters.parallel.tape import Number, Op, TensorLayout, mapped, tensors_in
 from jaxseg.converters.torch_private import decomposition, is_aten, schema
 
 _META = torch.device("meta")
@@ -72,7 +72,7 @@ class OpResult:
         dtype: The type that it is computed in, or None to follow the wrapper's `precision`.
     """
 
-    layout: Layout
+    layout: TensorLayout
     offset: int
     dtype: str | None
 
@@ -125,7 +125,7 @@ def _frozen(values: Sequence[Any]) -> tuple[Any, ...]:
     frozen: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            frozen.append((Layout, (value.shape, value.stride(), value.dtype)))
+            frozen.append((TensorLayout, (value.shape, value.stride(), value.dtype)))
         elif isinstance(value, list | tuple):
             frozen.append((list, _frozen(value)))
         else:
@@ -141,7 +141,7 @@ def _thawed(frozen: Sequence[Any], device: torch.device = _META) -> list[Any]:
             value = _thawed(value, device)
         elif kind is torch.device:
             value = device
-        elif kind is Layout:
+        elif kind is TensorLayout:
             shape, strides, dtype = value
             value = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             value = value if dtype.is_floating_point else torch.zeros_like(value)
@@ -342,7 +342,7 @@ def _recordable(
     def result(tensor: torch.Tensor) -> OpResult:
         is_untyped = follows_precision and tensor.dtype == torch.float32
         dtype = None if is_untyped else _type_name(tensor.dtype)
-        return OpResult(Layout.of(tensor), int(tensor.storage_offset()), dtype)
+        return OpResult(TensorLayout.of(tensor), int(tensor.storage_offset()), dtype)
 
     running: tuple[int, ...] = ()
     if base in aten_calls.RUNNING:

@@ -13,7 +13,7 @@ import torch
 from jaxseg.aten.schema import Ref
 from jaxseg.converters.capture.functionalize import Cell, TensorView
 from jaxseg.converters.parallel import torch_private
-from jaxseg.converters.parallel.tape import DETACH, Layout, Tape
+from jaxseg.converters.parallel.tape import DETACH, Tape, TensorLayout
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class Sources:
         if source is None or source.tensor is tensor:
             return False
         other = source.tensor
-        is_alike = Layout.of(other) == Layout.of(tensor)
+        is_alike = TensorLayout.of(other) == TensorLayout.of(tensor)
         is_alike &= bool(other.storage_offset() == tensor.storage_offset())
         return not is_alike or tensor.requires_grad or self._tape.requires_grad(source.cell.value)
 

@@ -18,7 +18,7 @@ from jaxseg.converters import source_lines
 from jaxseg.converters.capture.functionalize import CellMemory
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """A tensor's shape, strides and type."""
 
     shape: tuple[int, ...]
@@ -26,8 +26,8 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "Layout":
-        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
+    def of(tensor: torch.Tensor) -> "TensorLayout":
+        return TensorLayout(tensor.shape, tensor.stride(), tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Leaf:
     """
 
     tensor: torch.Tensor | None
-    layout: Layout
+    layout: TensorLayout
     device: torch.device
     is_split: bool
 
@@ -132,7 +132,9 @@ class Tape:
 
     def add_leaf(self, tensor: torch.Tensor, is_split: bool = False) -> Ref:
         """Add a step that reads an ordinary tensor."""
-        self.leaves[len(self.steps)] = Leaf(tensor, Layout.of(tensor), tensor.device, is_split)
+        self.leaves[len(self.steps)] = Leaf(
+            tensor, TensorLayout.of(tensor), tensor.device, is_split
+        )
         return self.add(LEAF, (), tensor.requires_grad)
 
     def requires_grad(self, value: Ref) -> bool:

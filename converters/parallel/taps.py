@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from jaxseg.converters.parallel.tape import Layout
+from jaxseg.converters.parallel.tape import TensorLayout
 from jaxseg.errors import JaxsegError
 
 
@@ -25,7 +25,7 @@ class Tap:
         is_spent: Whether a backward pass has run this, and has freed it.
     """
 
-    layout: Layout
+    layout: TensorLayout
     device: torch.device
     hooks: OrderedDict[int, Callable[..., Any]] = field(default_factory=OrderedDict)
     observers: OrderedDict[int, Callable[..., Any]] = field(default_factory=OrderedDict)

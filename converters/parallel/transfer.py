@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from jax.sharding import Mesh
 
-from jaxseg.converters.parallel.tape import Layout
+from jaxseg.converters.parallel.tape import TensorLayout
 from jaxseg.sharding import transfer
 
 # JAX's CPU devices read an array in place if it starts at a multiple of this many bytes.
@@ -117,7 +117,7 @@ def _blank(size: int, like: torch.Tensor) -> torch.Tensor:
     return memory[start : start + size * like.itemsize].view(like.dtype)
 
 
-def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> torch.Tensor:
+def to_torch(array: Any, layout: TensorLayout, device: torch.device, is_map: bool) -> torch.Tensor:
     """A new tensor with the values of an array, which is channels-last if it is a feature map."""
     result = torch.empty(layout.shape, dtype=layout.dtype, device=device)
     target = result.view(len(result), -1, *array.shape[1:-1]).movedim(1, -1) if is_map else result
@@ -137,14 +137,16 @@ def to_torch(array: Any, layout: Layout, device: torch.device, is_map: bool) -> 
     return result
 
 
-def unpacked(array: Any, layouts: Sequence[Layout], device: torch.device) -> list[torch.Tensor]:
+def unpacked(
+    array: Any, layouts: Sequence[TensorLayout], device: torch.device
+) -> list[torch.Tensor]:
     """The tensors that lie end to end in an array, which nothing else may read afterwards."""
     sizes = [math.prod(layout.shape) for layout in layouts]
     dtype = layouts[0].dtype
     if isinstance(array, jax.Array) and next(iter(array.devices())).platform == "cpu":
         flat = _seen_by_torch(array.addressable_data(0)).to(device, dtype)
     else:
-        flat = to_torch(array, Layout((sum(sizes),), (1,), dtype), device, is_map=False)
+        flat = to_torch(array, TensorLayout((sum(sizes),), (1,), dtype), device, is_map=False)
     pieces = flat.split(sizes)
     # Through `.data` they are no views to autograd, which would refuse `grad.detach_()`.
     return [piece.view(layout.shape).data for piece, layout in zip(pieces, layouts, strict=True)]

@@ -42,7 +42,7 @@ def as_html(facts: Facts) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
-def gist(error: BaseException) -> str:
+def summarise_error(error: BaseException) -> str:
     """Summarise another library's error in one line, for a message."""
     lines = str(error).strip().splitlines() or [""]
     # TorchScript puts its own traceback first, and the cause last.

@@ -95,7 +95,7 @@ def iter_chunks(pixels: Pixels) -> Iterator[np.ndarray]:
     return (pixels[box] for box in boxes(spatial, CHUNK_SHAPE[len(spatial)]))
 
 
-def thinned(pixels: Pixels, stride: int) -> np.ndarray:
+def subsampled(pixels: Pixels, stride: int) -> np.ndarray:
     """Read every `stride`th pixel along each spatial axis, a chunk at a time."""
     *spatial, channels = pixels.shape
     result = np.empty([*(ceil_div(n, stride) for n in spatial), channels], dtype_of(pixels))

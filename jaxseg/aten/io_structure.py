@@ -63,7 +63,7 @@ class OtherInput:
         return tuple(extents[n] if isinstance(n, str) else n for n in self.shape)
 
 
-def assembled(structure: Any, outputs: Mapping[str, Any]) -> Any:
+def assemble_outputs(structure: Any, outputs: Mapping[str, Any]) -> Any:
     """Nest the outputs in the containers that the PyTorch module returned.
 
     Args:
@@ -74,11 +74,11 @@ def assembled(structure: Any, outputs: Mapping[str, Any]) -> Any:
         case str(name):
             return outputs[name]
         case {"tuple": list(items)}:
-            return tuple(assembled(item, outputs) for item in items)
+            return tuple(assemble_outputs(item, outputs) for item in items)
         case {"list": list(items)}:
-            return [assembled(item, outputs) for item in items]
+            return [assemble_outputs(item, outputs) for item in items]
         case {"dict": list(items)}:
-            return {key: assembled(item, outputs) for key, item in items}
+            return {key: assemble_outputs(item, outputs) for key, item in items}
         case {"value": value}:
             return value
     raise JaxsegError(f"The graph's outputs have an unknown structure: {str(structure)[:80]}.")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxseg.aten import guards
-from jaxseg.aten.io_structure import OtherInput, assembled, input_name
+from jaxseg.aten.io_structure import OtherInput, assemble_outputs, input_name
 from jaxseg.aten.lowerings import find
 from jaxseg.aten.paths import NO_GRAPH, CodePath, graph_numbers
 from jaxseg.errors import JaxsegError
@@ -124,7 +124,7 @@ class StoredGraph:
         }
         if not all(isinstance(y, Ref) for y in (output, *auxiliary, *outputs.values())):
             raise JaxsegError("The graph's output is not one of its values.")
-        assembled(structure := data.get("structure", ""), outputs)
+        assemble_outputs(structure := data.get("structure", ""), outputs)
         return StoredGraph(tuple(nodes), output, outputs, structure, tuple(auxiliary))
 
     @cached_property

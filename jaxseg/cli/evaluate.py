@@ -55,7 +55,7 @@ def evaluate(
     from jaxseg.inference.runner import NetworkRunner
     from jaxseg.training.data.image_pairs import ImagePairs
     from jaxseg.training.data.labels import parse_label
-    from jaxseg.training.data.mask_pairs import Folders
+    from jaxseg.training.data.mask_pairs import MaskPairs
     from jaxseg.training.data.pairing import Pairing, find_pairs
     from jaxseg.training.scoring.evaluate import evaluate_images, evaluate_masks
 
@@ -70,7 +70,7 @@ def evaluate(
         report = evaluate_images(runner, ImagePairs(pairs, intake, network.classes), data_range)
         facts = _image_facts(report)
     else:
-        folders = Folders(pairs, intake, network.classes, parse_label(ignore), already_reduced)
+        folders = MaskPairs(pairs, intake, network.classes, parse_label(ignore), already_reduced)
         report = evaluate_masks(runner, folders, tolerance)
         facts = _mask_facts(report)
     count = ("Images", str(len(report["images"])))

@@ -108,7 +108,9 @@ def on_hosts(
 
     cluster = multihost.Cluster.of(coordinator, processes, process_id, slurm)
     sizes = parse_mesh(mesh) if mesh else None
-    with multihost.joined(cluster, count_devices(sizes, devices) if sizes else devices) as found:
+    with multihost.join_cluster(
+        cluster, count_devices(sizes, devices) if sizes else devices
+    ) as found:
         yield make_mesh(**sizes, devices=found) if sizes else found
 
 

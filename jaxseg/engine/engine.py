@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from jaxseg.engine.cache import GRAPH, Cache
 from jaxseg.engine.call import Call
 from jaxseg.engine.choose import Builder, Choice
+from jaxseg.engine.mixed_sizes import MixedSizes
 from jaxseg.engine.problem import Problem
 from jaxseg.engine.shared import SharedProgram
 from jaxseg.engine.sharing import Sharing
@@ -72,7 +73,8 @@ class Engine:
         Returns:
             None if the network cannot mask the padding, or would need tiles.
         """
-        return self._sharing.call_for_examples(Workload(problem), builder, sizes)
+        key = "mixed sizes", problem.key
+        return self.cache.get(key, lambda: MixedSizes(problem, builder, self.cache)).call(sizes)
 
     def choice(self, problem: Problem, builder: Builder = _FORWARD_AND_BACKWARD) -> Choice:
         """The search for a program that is the problem's own."""

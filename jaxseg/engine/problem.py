@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxseg.engine.runtime import Runtime
 from jaxseg.graph.locality import Size
-from jaxseg.ops.numerics import always
+from jaxseg.ops.numerics import opaque_true
 from jaxseg.sharding.annotate import replicate
 from jaxseg.sharding.devices import platform
 from jaxseg.sharding.sharded_state import ShardedState
@@ -141,7 +141,7 @@ def _unpacked(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Ar
     # XLA compiles alike kernels once, and those of alike layers would differ in these offsets. So
     # it must not see them as constants.
     offsets = list(np.cumsum([0, *sizes[:-1]], dtype=np.uint32))
-    is_true = always(flat[:1].astype(jnp.float32))
+    is_true = opaque_true(flat[:1].astype(jnp.float32))
     hidden = jax.lax.cond(is_true, lambda: offsets, lambda: [np.uint32(0)] * len(sizes))
     return [
         jax.lax.dynamic_slice_in_dim(flat, offset, size).reshape(shape)

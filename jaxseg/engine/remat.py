@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxseg._utils.private_jax import equations_key, run_equations
-from jaxseg.ops.numerics import always
+from jaxseg.ops.numerics import opaque_true
 from jaxseg.sharding.devices import platform
 
 # In the order of their cost in time, with what each does.
@@ -190,7 +190,7 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
         if platform() == "cpu":
             some = min(varied, key=lambda array: array.size or math.inf)
             used = partial(gradient, varied, fixed, cotangents)
-            return jax.lax.cond(always(some), used, lambda: varied), None
+            return jax.lax.cond(opaque_true(some), used, lambda: varied), None
         floats = [g if g.dtype != jax.dtypes.float0 else None for g in cotangents]
         varied, fixed, floats = jax.lax.optimization_barrier((varied, fixed, floats))
         tied = [g if f is None else f for f, g in zip(floats, cotangents, strict=True)]

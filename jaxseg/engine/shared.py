@@ -82,6 +82,22 @@ class SharedProgram:
         return Workload(_side_by_side(problem, sizing, self.lanes), estimate)
 
 
+def program_serving(
+    largest: Outline,
+    samples: Sequence[Outline],
+    builder: Builder,
+    lanes: int = 1,
+    examples: int = 1,
+) -> SharedProgram | None:
+    """A program for the samples that `largest` can hold. None unless it serves the first."""
+    if not largest.can_hold(samples[0]):
+        return None
+    shared = SharedProgram(
+        largest, list(filter(largest.can_hold, samples)), builder, lanes, examples
+    )
+    return None if shared.sizing(samples[0]) is None else shared
+
+
 def _side_by_side(problem: Problem, sizing: Sequence[str], lanes: int) -> Problem:
     """The problem in which each device runs the function alone, on its own maps and sizing."""
 

@@ -7,17 +7,15 @@ counts alone and never on a clock, so that all hosts make the same one.
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from jaxseg.engine.cache import TABLES, Cache
+from jaxseg.engine.cache import Cache
 from jaxseg.engine.call import Call
 from jaxseg.engine.choose import Builder
 from jaxseg.engine.enlarge import padded_outline
-from jaxseg.engine.padded import Outline, Sizing, outline_of, stacked
-from jaxseg.engine.shared import SharedProgram
+from jaxseg.engine.padded import Outline
+from jaxseg.engine.shared import SharedProgram, program_serving
 from jaxseg.engine.tiled.passes import CPU_PRICES, GPU_PRICES
 from jaxseg.engine.workload import Workload
 from jaxseg.graph.locality import Local, Size
@@ -109,86 +107,11 @@ class Sharing:
         largest = padded_outline(samples, _padded_size(samples, headroom))
         if largest is None or _waste(largest, outline) > _price_of_compiling(largest) / 2:
             return None
-        shared = _serving(largest, samples, builder, lanes)
+        shared = program_serving(largest, samples, builder, lanes)
         # A program that would serve this size alone is of no use.
         if shared is None or all(shared.sizing(other) is None for other in different):
             return None
         return shared
-
-    def call_for_examples(
-        self, workload: Workload, builder: Builder, sizes: Sequence[Size]
-    ) -> Call | None:
-        """A call for a batch whose examples have these sizes, and are padded to the problem's.
-
-        Returns:
-            None if the network cannot mask the padding, or the whole program does not fit.
-        """
-        versions = self._cache.get(("examples", workload.problem.key), _Versions)
-        sizings = self._sizings(versions.latest, workload, sizes)
-        if sizings is None:
-            versions.latest = _with_room_for(sizes, workload, builder, versions.latest)
-            sizings = self._sizings(versions.latest, workload, sizes)
-        if versions.latest is None or sizings is None:
-            return None
-        program = versions.latest.choice.whole_program()
-        return Call(workload, program, stacked(sizings)) if program else None
-
-    def _sizings(
-        self, shared: SharedProgram | None, workload: Workload, sizes: Sequence[Size]
-    ) -> list[Sizing] | None:
-        """A dataset may have thousands of sizes, so their tables are kept, and not their graphs."""
-        if shared is None:
-            return None
-
-        def make(size: Size) -> Sizing | None:
-            outline = outline_of(workload.problem.resized(size))
-            return shared.sizing(outline) if outline else None
-
-        sizings = []
-        for size in sizes:
-            sizing = self._cache.get((shared.token, size), partial(make, size), TABLES)
-            if sizing is None:
-                return None
-            sizings.append(sizing)
-        return sizings
-
-
-@dataclass
-class _Versions:
-    """The program for batches of mixed sizes. It is replaced when their tables outgrow it."""
-
-    latest: SharedProgram | None = None
-
-
-def _with_room_for(
-    sizes: Sequence[Size], workload: Workload, builder: Builder, old: SharedProgram | None
-) -> SharedProgram | None:
-    """A program that serves these sizes and the old one's samples, or else the old one."""
-    problem = workload.problem
-    traced = [outline_of(problem.resized(size)) for size in dict.fromkeys(sizes)]
-    outlines = [outline for outline in traced if outline is not None]
-    samples = [*outlines, *(old.graph.samples[:_REMEMBERED] if old else ())]
-    if len(outlines) < len(traced) or any(each.form != samples[0].form for each in samples):
-        return old
-    largest = padded_outline(samples, problem.size)
-    new = largest and _serving(largest, samples, builder, examples=problem.maps[0].shape[0])
-    return new if new and all(new.sizing(outline) for outline in outlines) else old
-
-
-def _serving(
-    largest: Outline,
-    samples: Sequence[Outline],
-    builder: Builder,
-    lanes: int = 1,
-    examples: int = 1,
-) -> SharedProgram | None:
-    """A program for the samples that `largest` can hold. None unless it serves the first."""
-    if not largest.can_hold(samples[0]):
-        return None
-    shared = SharedProgram(
-        largest, list(filter(largest.can_hold, samples)), builder, lanes, examples
-    )
-    return None if shared.sizing(samples[0]) is None else shared
 
 
 def _outlines_like(workload: Workload, others: Iterable[Workload]) -> list[Outline]:

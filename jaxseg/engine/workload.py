@@ -7,7 +7,7 @@ from functools import cached_property
 import jax
 
 from jaxseg._utils.digests import digest
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.engine.disk_cache import software_digest
 from jaxseg.engine.estimate import Estimate
 from jaxseg.engine.padded import Outline, outline_of
@@ -41,7 +41,7 @@ class Workload:
         except Exception as error:
             # A user's loss may need the mesh, and so run only whole. Any real mistake is raised
             # again when the whole program is traced.
-            self.no_graph = f"it cannot be traced as a graph of ops ({gist(error)})"
+            self.no_graph = f"it cannot be traced as a graph of ops ({summarise_error(error)})"
             return None
 
     @cached_property

@@ -25,7 +25,7 @@ from jaxseg.sharding import transfer
 
 # The weighted sum of the outputs, and the sum of the weights.
 Slab = tuple[jax.Array, jax.Array]
-# DeviceBlend to a window's length. Thinner ones hold less, and take more calls.
+# Slabs to a window's length. Thinner ones hold less, and take more calls.
 _SLABS_A_WINDOW = 4
 # A slab's other sides are rounded up to this, so that images of like sizes share its programs.
 _ROUND = 32

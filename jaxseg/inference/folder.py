@@ -19,7 +19,7 @@ import numpy as np
 from jaxseg._utils.atomic import DiskFullError, all_or_none, locked
 from jaxseg._utils.digests import digest, tree_digest
 from jaxseg._utils.formatting import printable
-from jaxseg._utils.lazy_array import Lazy, Pixels, thinned
+from jaxseg._utils.lazy_array import Lazy, Pixels, subsampled
 from jaxseg.errors import JaxsegError, working
 from jaxseg.inference import nodata, records, streaming
 from jaxseg.inference.prepare import Intake, prepare
@@ -244,7 +244,7 @@ class FolderRun:
     def _write_one(self, task: Task, kind: str, image: Image, result: Result) -> list[Path]:
         path = task.outputs[kind]
         if kind == "overlay":
-            picture = _overlay(image, nodata.marked(image, result.classes, 0))
+            picture = _overlay(image, nodata.mark_nodata(image, result.classes, 0))
             plain = Image(image.name, picture, picture.dtype, "YXC")
             return write_image(path, picture, plain, overwrite=self.overwrite)
         pixels, value = _output(kind, image, result)
@@ -272,9 +272,9 @@ def _scaling(image: Image, result: Result, channels: int) -> tuple[tuple[float, 
 def _output(kind: str, image: Image, result: Result) -> tuple[Pixels, float | None]:
     """An output, and the value that it has where the image holds no data."""
     if kind == "mask":
-        return nodata.marked_mask(image, result.mask(), result.recipe)
+        return nodata.mark_nodata_in_mask(image, result.mask(), result.recipe)
     if kind == "probabilities" and image.has_nodata:
-        return nodata.marked(image, result.probabilities(), np.nan), np.nan
+        return nodata.mark_nodata(image, result.probabilities(), np.nan), np.nan
     return getattr(result, kind)(), None
 
 
@@ -283,7 +283,9 @@ def _overlay(image: Image, classes: Pixels) -> np.ndarray:
     if isinstance(classes, np.ndarray):
         return overlay(image.read(), classes)
     stride = math.ceil((math.prod(image.shape) / _THUMBNAIL_PIXELS) ** (1 / len(image.shape)))
-    return overlay(thinned(Lazy.of(image.shape, image.read), stride), thinned(classes, stride))
+    return overlay(
+        subsampled(Lazy.of(image.shape, image.read), stride), subsampled(classes, stride)
+    )
 
 
 def _attempt(task: Task, work: Callable[[], None]) -> Outcome:

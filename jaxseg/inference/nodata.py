@@ -28,7 +28,7 @@ def gaps_of(image: Image, lazily: bool) -> Pixels | None:
     return gaps if gaps.any() else None
 
 
-def marked(image: Image, output: Pixels, value: float) -> Pixels:
+def mark_nodata(image: Image, output: Pixels, value: float) -> Pixels:
     """The output, with `value` where the image holds no data."""
     gaps = gaps_of(image, lazily=not isinstance(output, np.ndarray))
     if gaps is None:
@@ -40,7 +40,7 @@ def marked(image: Image, output: Pixels, value: float) -> Pixels:
     )
 
 
-def marked_mask(image: Image, mask: Pixels, recipe: Recipe) -> tuple[Pixels, float | None]:
+def mark_nodata_in_mask(image: Image, mask: Pixels, recipe: Recipe) -> tuple[Pixels, float | None]:
     """The mask with its nodata value in place, and that value: the largest that is no label."""
     if not image.has_nodata:
         return mask, None
@@ -54,7 +54,7 @@ def marked_mask(image: Image, mask: Pixels, recipe: Recipe) -> tuple[Pixels, flo
         "Pixels with no data (nodata) stay out of statistics, enter the network as 0, and are "
         f"{value} in the mask."
     )
-    return marked(image, mask, value), value
+    return mark_nodata(image, mask, value), value
 
 
 def _marked_image(image: Image, output: Pixels) -> tuple[Pixels, float]:
@@ -66,4 +66,4 @@ def _marked_image(image: Image, output: Pixels) -> tuple[Pixels, float]:
     elif value is None or not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         value = np.iinfo(dtype).max
     notice(f"Pixels with no data (nodata) enter the network as 0, and are {value:g} in the output.")
-    return marked(image, output, value), value
+    return mark_nodata(image, output, value), value

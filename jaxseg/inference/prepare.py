@@ -16,12 +16,12 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import source_geometry
 from jaxseg.inference.nodata import gaps_of
 from jaxseg.io import Image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.channels import fit_channels
 from jaxseg.recipe import Channels, Crop, Pad, Recipe, Resample, Resize, Respace, UnitRange
 from jaxseg.recipe.canvas import Canvas, Move
 from jaxseg.recipe.crop_pad import turn
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 from jaxseg.recipe.resample.separable import Resizing
 from jaxseg.recipe.resample.steps import in_unit
 
@@ -51,10 +51,10 @@ class Intake:
         return cls(model.recipe, model.spatial_dims, model.in_channels, axes, reading or Reading())
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> ReadRequest:
         """What to open files with."""
         channels = max(self._channel_order) + 1 if self._channel_order else self.in_channels
-        return Wanted(
+        return ReadRequest(
             spatial_dims=self.spatial_dims,
             channels=channels,
             axes=self.axes,
@@ -143,5 +143,5 @@ def prepare(intake: Intake, image: Image, lazily: bool = False) -> Canvas:
     )
     if intake.is_reversed(image):
         turn(canvas, range(len(full_shape))[::-1])
-    before(intake.recipe, canvas)
+    apply_steps(intake.recipe, canvas)
     return canvas

@@ -45,14 +45,14 @@ class Result:
     @cached_property
     def classes(self) -> Pixels:
         if self.is_decided:
-            return self._restored(partial(postprocess.finished, self.recipe))
+            return self._restored(partial(postprocess.restore_and_clean, self.recipe))
         return self._restored(partial(postprocess.decide, self.recipe))
 
     def mask(self) -> Pixels:
         """Or the network's image, if the recipe decides nothing."""
         if self.recipe.decision == "none":
             assert self.units is not None
-            return self._restored(partial(postprocess.values, self.units))
+            return self._restored(partial(postprocess.output_image, self.units))
         return mapped(partial(postprocess.label_values, self.recipe), self.classes)
 
     def logits(self) -> Pixels:
@@ -122,10 +122,12 @@ def infer(
     elif grid.enlarges or runner.output_size(batch.shape, rule) == canvas.shape:
         output = (decide() if decide else runner.decide(batch, rule))[0]
     elif canvas.moves and (move_for := canvas.moves[-1].for_output):
-        output = postprocess.checked(runner.decide(batch, None)[0])
+        output = postprocess.require_finite(runner.decide(batch, None)[0])
         moves = [*canvas.moves[:-1], move_for(output.shape[:-1])]
         return Result(recipe, moves, output, is_decided=False, units=canvas.units)
     else:
         output = covering(runner, batch.shape)(batch)[0]
         rule = None
-    return Result.of(recipe, canvas, grid, postprocess.checked(output), is_decided=rule is not None)
+    return Result.of(
+        recipe, canvas, grid, postprocess.require_finite(output), is_decided=rule is not None
+    )

@@ -15,7 +15,7 @@ from jaxseg._utils.arithmetic import ceil_div
 from jaxseg._utils.atomic import explaining_full_disk, locked
 from jaxseg._utils.lazy_array import Box
 from jaxseg.errors import notice
-from jaxseg.recipe.postprocess import checked
+from jaxseg.recipe.postprocess import require_finite
 
 
 class PartialOutput:
@@ -76,7 +76,7 @@ class PartialOutput:
         return bool(self._done[tuple(touched)].all())
 
     def __setitem__(self, box: Box, values: np.ndarray) -> None:
-        checked(values)
+        require_finite(values)
         if self.folder is not None:
             with explaining_full_disk(self.folder):
                 self._array[box] = values

@@ -17,8 +17,8 @@ from jaxseg.inference.device_blend import DeviceBlend
 from jaxseg.inference.runner import NetworkRunner, WholeNetwork
 from jaxseg.models.output_geometry import output_geometry
 from jaxseg.recipe import Recipe, Window
-from jaxseg.recipe.canvas import MAX_PIXELS, checked_size, per_axis
-from jaxseg.recipe.postprocess import Activation, Rule
+from jaxseg.recipe.canvas import MAX_PIXELS, checked_size, expand_to_axes
+from jaxseg.recipe.postprocess import ProbabilityAveraging, Rule
 from jaxseg.recipe.resample.regrid import frame
 from jaxseg.recipe.resample.steps import resizer
 from jaxseg.recipe.zoom import zoomed, zoomed_box
@@ -52,21 +52,21 @@ class WindowGrid:
     slice_axis: int | None
     flips: Flips
     zoom: tuple[float, ...]
-    activation: Activation | None
+    activation: ProbabilityAveraging | None
 
     @classmethod
     def of(cls, recipe: Recipe, shape: Sequence[int], slice_axis: int | None) -> "WindowGrid":
         window = recipe.window or Window((0,), blend="constant")
-        given = per_axis(window.size, [1] * len(shape), slice_axis)
+        given = expand_to_axes(window.size, [1] * len(shape), slice_axis)
         size = tuple(one or whole for one, whole in zip(given, shape, strict=True))
         if recipe.window:
             checked_size(size, shape, MAX_PIXELS)
-        overlaps = per_axis(window.overlap, [0.0] * len(shape), slice_axis)
+        overlaps = expand_to_axes(window.overlap, [0.0] * len(shape), slice_axis)
         starts = tuple(_starts(*one, window) for one in zip(shape, size, overlaps, strict=True))
         counts = range(len(recipe.flips) + 1)
         flips = tuple(axes for n in counts for axes in itertools.combinations(recipe.flips, n))
         zoom = (1,) * len(shape)
-        activation = Activation.of(recipe)
+        activation = ProbabilityAveraging.of(recipe)
         return cls(tuple(shape), size, starts, window, slice_axis, flips, zoom, activation)
 
     @property
@@ -85,7 +85,7 @@ class WindowGrid:
         """How much each pixel of a window counts."""
         if self.window.blend == "constant":
             return np.ones(self.size, np.float32)
-        sigmas = per_axis(self.window.sigma, [1.0] * len(self.size), self.slice_axis)
+        sigmas = expand_to_axes(self.window.sigma, [1.0] * len(self.size), self.slice_axis)
         is_nnunet = self.window.blend == "nnunet"
         weights = np.ones(())
         for size, sigma in zip(self.size, sigmas, strict=True):

@@ -14,7 +14,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image
 from jaxseg.io.failures import reading
 from jaxseg.recipe import Orient, Recipe, Resample, Respace
-from jaxseg.recipe.steps import described_spacing, listed
+from jaxseg.recipe.steps import described_spacing, format_numbers
 
 # Nobody resamples by so large a factor, and a mistaken unit gives about 1,000.
 _ABSURD_FACTOR = 300
@@ -73,7 +73,7 @@ def check(recipe: Recipe, image: Image) -> None:
         )
         raise JaxsegError(
             f"The recipe's spacing of {described_spacing(step)} has no unit, so it would be in "
-            f"{unit}, but the pixels of {image.name} measure {listed(file_spacing, ' x ')} "
+            f"{unit}, but the pixels of {image.name} measure {format_numbers(file_spacing, ' x ')} "
             f"{image.unit}. Give the unit, as in --spacing 0.5um or --spacing 1.5mm."
         )
 

@@ -17,7 +17,7 @@ from jaxseg._utils.formatting import abbreviate, printable
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.records import is_output
 from jaxseg.io import Case, find_cases, formats
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.containers import split_path
 from jaxseg.io.discovery import is_folder
 from jaxseg.io.failures import reading
@@ -49,7 +49,7 @@ def plan_tasks(
     outputs: Mapping[str, Path | None],
     recipe: Recipe,
     overwrite: bool,
-    wanted: Wanted | None = None,
+    wanted: ReadRequest | None = None,
 ) -> list[Task]:
     """Make a task for each image, and raise if any of its outputs cannot be written.
 
@@ -61,7 +61,7 @@ def plan_tasks(
         overwrite: Whether outputs that exist may be replaced.
         wanted: What the images will be opened with.
     """
-    wanted = wanted or Wanted()
+    wanted = wanted or ReadRequest()
     if missing := [path for path in inputs if not os.path.lexists(split_path(path)[0])]:
         raise JaxsegError(f"{printable(missing[0])} does not exist.")
     if recipe.decision == "none":

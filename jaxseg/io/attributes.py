@@ -13,14 +13,14 @@ import numpy as np
 
 from jaxseg._utils import lengths
 from jaxseg._utils.lazy_array import Pixels
-from jaxseg.io.axes import Wanted, letters_of
+from jaxseg.io.axes import ReadRequest, letters_of
 from jaxseg.io.image import Image, microscopes_unit
 
 _SPACINGS = ("resolution", "voxel_size", "spacing")
 
 
 def image_of(
-    name: str, stored: Pixels, dtype: np.dtype, attributes: Mapping[str, Any], wanted: Wanted
+    name: str, stored: Pixels, dtype: np.dtype, attributes: Mapping[str, Any], wanted: ReadRequest
 ) -> Image:
     """Build an array's `Image`, with the axes, spacing and origin that its attributes give."""
     shape = stored.shape
@@ -72,7 +72,7 @@ def describing(like: Image, axes: str) -> dict[str, Any]:
     return attributes
 
 
-def _presumed_axes(shape: tuple[int, ...], count: int, wanted: Wanted) -> str:
+def _presumed_axes(shape: tuple[int, ...], count: int, wanted: ReadRequest) -> str:
     """Guess which axes a list of `count` sizes is for, when the attributes do not name them."""
     if count <= 3:
         return "ZYX"[3 - count :]

@@ -4,7 +4,7 @@ Axes are a string with a letter for each: Z, Y and X for space, C for channels, 
 the file does not say, and - for an axis of length 1 that is left out. For example, a `(1, 3, 512,
 512)` array starts as "????", and for a 2-D model of 3 channels `resolve` makes it "-CYX".
 
-`Wanted` and `Reading` carry what the model and the user say of a file to every reader.
+`ReadRequest` and `Reading` carry what the model and the user say of a file to every reader.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ReadRequest:
     """What the caller expects of a file, which settles what the file itself does not say.
 
     Attributes:
@@ -92,7 +92,9 @@ def letters_of(names: Sequence[object], rank: int) -> str:
     return axes if len(axes) == rank and {"Y", "X"} <= set(axes) else "?" * rank
 
 
-def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_array: bool) -> str:
+def resolve(
+    name: str, shape: tuple[int, ...], axes: str, wanted: ReadRequest, is_array: bool
+) -> str:
     """Replace each ? or T among a file's axes with Z, Y, X, C, or - for one that is left out.
 
     Args:
@@ -136,7 +138,7 @@ def resolve(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted, is_arr
     return "".join(letters)
 
 
-def _without_time(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted) -> str:
+def _without_time(name: str, shape: tuple[int, ...], axes: str, wanted: ReadRequest) -> str:
     """Drop a time axis of length 1, or turn a time-lapse's frames into slices for a 2-D model."""
     if "T" not in axes:
         return axes
@@ -159,7 +161,12 @@ def _without_time(name: str, shape: tuple[int, ...], axes: str, wanted: Wanted) 
 
 
 def _channel_axis(
-    name: str, shape: tuple[int, ...], unknown: list[int], rank: int, wanted: Wanted, is_array: bool
+    name: str,
+    shape: tuple[int, ...],
+    unknown: list[int],
+    rank: int,
+    wanted: ReadRequest,
+    is_array: bool,
 ) -> int | None:
     """Which unnamed axis holds the channels. None if the file is a stack of grey slices."""
     first = unknown[0]

@@ -13,7 +13,7 @@ from jaxseg._utils.config import read_config
 from jaxseg._utils.formatting import abbreviate, printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import formats, georeference, series
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.containers import split_path
 from jaxseg.io.filetypes import dicom, slices, slide
 from jaxseg.io.image import Image, is_dicom
@@ -53,7 +53,7 @@ class Case:
         """What messages call it."""
         return printable(self.path) + (f" (series {self.series})" if self.series else "")
 
-    def each_series(self, wanted: Wanted) -> list["Case"]:
+    def each_series(self, wanted: ReadRequest) -> list["Case"]:
         """A case for each of the file's images, or this one if there is only one."""
         try:
             scans = series.scans(formats.entries(self.path, wanted))
@@ -73,7 +73,7 @@ class Case:
                 cases.append(replace(case, series=str(number)))
         return cases
 
-    def open(self, wanted: Wanted) -> Image:
+    def open(self, wanted: ReadRequest) -> Image:
         """Read the image's header. Numbered files are joined as channels."""
         if self.series:
             wanted = replace(wanted, reading=replace(wanted.reading, series=self.series))

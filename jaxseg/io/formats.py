@@ -19,7 +19,7 @@ from jaxseg._utils.formatting import format_shape, printable
 from jaxseg._utils.lazy_array import Box, Lazy, Pixels
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import series
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.containers import HDF5_SUFFIXES, split_path
 from jaxseg.io.failures import reading
 from jaxseg.io.filetypes import dicom
@@ -111,7 +111,7 @@ def check_output_name(path: Path) -> None:
         )
 
 
-def entries(path: Path, wanted: Wanted) -> list[series.Entry]:
+def entries(path: Path, wanted: ReadRequest) -> list[series.Entry]:
     """All the images in a file, a store or a folder of slices."""
     name = printable(path)
     if not split_path(path)[0].exists():
@@ -128,7 +128,7 @@ def entries(path: Path, wanted: Wanted) -> list[series.Entry]:
         return [series.Entry(lambda: reader.read(path, name, wanted))]
 
 
-def open_image(path: str | os.PathLike[str], wanted: Wanted) -> Image:
+def open_image(path: str | os.PathLike[str], wanted: ReadRequest) -> Image:
     """Read the header of the one image at `path`, or of the one that `wanted` picks.
 
     Returns:
@@ -201,7 +201,7 @@ def read_mask(
     path: str | os.PathLike[str], spatial_dims: int, axes: str | None = None
 ) -> np.ndarray:
     """A mask as `((z,) y, x, channels)`, with palette indices and colours as they are stored."""
-    return open_image(path, Wanted(spatial_dims, 1, axes, slices=True)).read(raw=True)
+    return open_image(path, ReadRequest(spatial_dims, 1, axes, slices=True)).read(raw=True)
 
 
 def write_image(

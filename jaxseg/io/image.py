@@ -18,7 +18,7 @@ from jaxseg._utils import lengths
 from jaxseg._utils.formatting import format_shape
 from jaxseg._utils.lazy_array import Box, Pixels, whole_box
 from jaxseg.errors import JaxsegError
-from jaxseg.io.axes import Wanted, resolve
+from jaxseg.io.axes import ReadRequest, resolve
 from jaxseg.io.failures import damaged, reading
 from jaxseg.io.georeference import Place
 from jaxseg.recipe.canvas import MAX_PIXELS, MAX_STREAMED_PIXELS
@@ -110,7 +110,7 @@ class Image:
         """Whether it may have pixels that hold no data."""
         return self.nodata is not None or self.valid is not None or self.is_cut_out
 
-    def settled(self, wanted: Wanted) -> "Image":
+    def settled(self, wanted: ReadRequest) -> "Image":
         """The image as the user wants it read, with every axis named, within the limits."""
         if self.dtype.kind not in "buif":
             raise JaxsegError(f"{self.name} holds {self.dtype} values, not real numbers.")
@@ -382,7 +382,7 @@ def _subsampled(
     return read_coarse
 
 
-def from_array(array: ArrayLike, wanted: Wanted, name: str = "The image") -> Image:
+def from_array(array: ArrayLike, wanted: ReadRequest, name: str = "The image") -> Image:
     """An array in memory, as if it came from a file."""
     pixels = np.asarray(array)
     return Image(name, pixels, pixels.dtype, "?" * pixels.ndim, "array").settled(wanted)

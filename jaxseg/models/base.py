@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxseg._utils.formatting import as_html, as_text, format_shape
-from jaxseg.aten.io_structure import assembled
+from jaxseg.aten.io_structure import assemble_outputs
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.pointwise import cast
 from jaxseg.ops.row_tables import pad
@@ -38,7 +38,7 @@ class Outputs:
 
     def nested(self) -> Any:
         """As the source returns them."""
-        return assembled(json.loads(self.structure), self.named)
+        return assemble_outputs(json.loads(self.structure), self.named)
 
     def each(self, function: Callable[[Any], Any]) -> "Outputs":
         """With `function` applied once to each distinct array."""

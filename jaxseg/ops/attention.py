@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.graph.locality import Local
 from jaxseg.ops.declare import op
-from jaxseg.ops.numerics import precision, widened
+from jaxseg.ops.numerics import at_least_float32, precision
 from jaxseg.sharding.annotate import constrain
 from jaxseg.sharding.halo import on_shards
 
@@ -26,7 +26,7 @@ from jaxseg.sharding.halo import on_shards
 _CHUNK = 2**24
 
 
-def adjusted(scores: jax.Array, term: jax.Array, fill: float | None) -> jax.Array:
+def apply_term(scores: jax.Array, term: jax.Array, fill: float | None) -> jax.Array:
     """Apply one term to the scores: add it, or, given a `fill`, use it as a mask."""
     if fill is None:
         return scores + term
@@ -44,13 +44,16 @@ def attend(
 ) -> jax.Array:
     """`softmax(scale * q @ k.T) @ v` over the last two axes, on one device.
 
-    Before the softmax, the scores are `adjusted` by each term with its fill.
+    Before the softmax, the scores are `apply_term` by each term with its fill.
     """
 
     def attend_chunk(query: jax.Array, query_terms: dict[int, jax.Array]) -> jax.Array:
-        scores = widened(jnp.einsum("...qd,...kd->...qk", query, k, precision=precision())) * scale
+        scores = (
+            at_least_float32(jnp.einsum("...qd,...kd->...qk", query, k, precision=precision()))
+            * scale
+        )
         for number, (term, fill) in enumerate(zip(terms, fills, strict=True)):
-            scores = adjusted(scores, query_terms.get(number, term), fill)
+            scores = apply_term(scores, query_terms.get(number, term), fill)
         weights = jax.nn.softmax(scores, axis=-1)
         return jnp.matmul(weights.astype(v.dtype), v, precision=precision())
 
@@ -123,10 +126,10 @@ def attend_from_tokens(
     parts = []  # The scores for each array of keys, as `(batch, heads, queries, *positions)`.
     for k, (start, stop) in zip(keys, itertools.pairwise(ends), strict=True):
         scores = jnp.einsum("bqhd,b...hd->bhq...", by_head(q), by_head(k), precision=precision())
-        scores = widened(scores) * scale
+        scores = at_least_float32(scores) * scale
         for term, fill in zip(terms, fills, strict=True):
             term_part = jnp.broadcast_to(term, (*term.shape[:3], ends[-1]))[..., start:stop]
-            scores = adjusted(scores, term_part.reshape(*term.shape[:3], *k.shape[1:-1]), fill)
+            scores = apply_term(scores, term_part.reshape(*term.shape[:3], *k.shape[1:-1]), fill)
         parts.append(scores)
 
     # One softmax covers all the parts, without joining them.
@@ -134,7 +137,7 @@ def attend_from_tokens(
     parts = [jnp.exp(x - jnp.expand_dims(largest, over_keys(x))) for x in parts]
     total = jnp.stack([x.sum(over_keys(x)) for x in parts]).sum(0)
     weighted_sums = [
-        jnp.einsum("bhq...,b...hd->bhqd", x, widened(by_head(v)), precision=precision())
+        jnp.einsum("bhq...,b...hd->bhqd", x, at_least_float32(by_head(v)), precision=precision())
         for x, v in zip(parts, values, strict=True)
     ]
     y = jnp.stack(weighted_sums).sum(0) / total[..., None]

@@ -24,13 +24,13 @@ from jaxseg.ops.direct import direct
 from jaxseg.ops.halo.exchange import slide
 from jaxseg.ops.halo.route import Layer, Route, choose_route, count_halo, is_widely_dilated
 from jaxseg.ops.halo.target import Target, for_each_platform, likely_target
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.row_tables import pad, pick
 from jaxseg.ops.shuffle import depth_to_space
 from jaxseg.ops.stencil import Sizes, Stencil, per_axis, splits
 from jaxseg.sharding.annotate import constrain, mesh_sizes, shard_counts
 
-Activation = Callable[[jax.Array], jax.Array]
+ActivationFunction = Callable[[jax.Array], jax.Array]
 
 
 class _Convolving(Sliding):
@@ -46,7 +46,7 @@ def conv(
     *,
     stencil: Stencil,
     groups: int = 1,
-    after: Activation | None = None,
+    after: ActivationFunction | None = None,
 ) -> jax.Array:
     """Convolve the concatenation of `parts` without building it.
 
@@ -86,7 +86,11 @@ def _conv(
 
     def finish(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         # The bias is cast after it is broadcast, so that its gradient is not summed in 16 bits.
-        y = y if bias is None else y + jnp.broadcast_to(widened(bias), y.shape).astype(dtype)
+        y = (
+            y
+            if bias is None
+            else y + jnp.broadcast_to(at_least_float32(bias), y.shape).astype(dtype)
+        )
         return y if after.value is None else after.value(y)
 
     return for_each_platform(partial(_routed, parts, kernel, bias, layer, finish))

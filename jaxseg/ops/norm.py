@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxseg.errors import JaxsegError
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import affine, apply, pointwise
 from jaxseg.ops.reduce import moments, reduce_space
 from jaxseg.ops.row_tables import keeps_row_tables
@@ -141,7 +141,7 @@ def frozen_norm(
 def _scale_and_shift(
     mean: jax.Array, variance: jax.Array, weight: Vector, bias: Vector, eps: float
 ) -> tuple[jax.Array, jax.Array]:
-    scale = jax.lax.rsqrt(widened(variance) + eps) * (1 if weight is None else weight)
+    scale = jax.lax.rsqrt(at_least_float32(variance) + eps) * (1 if weight is None else weight)
     return scale, (0 if bias is None else bias) - mean * scale
 
 

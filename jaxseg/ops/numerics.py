@@ -40,7 +40,7 @@ def convolution_precision() -> jax.lax.Precision | None:
     return precision() if name is None else jax.lax.Precision(name)
 
 
-def widened(x: jax.Array) -> jax.Array:
+def at_least_float32(x: jax.Array) -> jax.Array:
     """`x` in at least float32, for sums."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
@@ -59,7 +59,7 @@ def zero_after(x: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(jnp.nan_to_num(x[(0,) * x.ndim]) * 0)
 
 
-def always(x: jax.Array) -> jax.Array:
+def opaque_true(x: jax.Array) -> jax.Array:
     """Return True in a way that XLA cannot see through, so that a branch on it survives."""
     return jax.lax.abs(x[(0,) * x.ndim]) != -1
 
@@ -74,5 +74,5 @@ def storing_gradient(x: jax.Array) -> jax.Array:
 
 
 storing_gradient.defjvps(
-    lambda tangent, _, x: jax.lax.cond(always(x), lambda: tangent, lambda: -tangent)
+    lambda tangent, _, x: jax.lax.cond(opaque_true(x), lambda: tangent, lambda: -tangent)
 )

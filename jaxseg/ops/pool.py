@@ -20,7 +20,7 @@ from jaxseg.graph.locality import Sliding
 from jaxseg.ops.declare import op
 from jaxseg.ops.halo.exchange import slide
 from jaxseg.ops.halo.route import Layer
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import activate, pointwise
 from jaxseg.ops.reduce import project, reduce_space
 from jaxseg.ops.row_tables import RowTable, apply_row_table, pick, unchanged
@@ -42,7 +42,7 @@ def max_pool(
 ) -> jax.Array:
     """Take the maximum under the kernel at each position, with PyTorch's arguments."""
     stencil = Stencil.of(x.ndim - 2, size, stride or size, padding, dilation)
-    return max_over(x, rounded_up(stencil, x) if ceil_mode else stencil)
+    return max_over(x, with_ceil_mode(stencil, x) if ceil_mode else stencil)
 
 
 def max_over(x: jax.Array, stencil: Stencil) -> jax.Array:
@@ -62,7 +62,7 @@ def avg_pool(
 ) -> jax.Array:
     """Take the mean under the kernel at each position, with PyTorch's arguments."""
     stencil = Stencil.of(x.ndim - 2, size, stride or size, padding)
-    return mean_over(x, rounded_up(stencil, x) if ceil_mode else stencil, count_include_pad)
+    return mean_over(x, with_ceil_mode(stencil, x) if ceil_mode else stencil, count_include_pad)
 
 
 def mean_over(x: jax.Array, stencil: Stencil, count_include_pad: bool) -> jax.Array:
@@ -102,7 +102,7 @@ def _bins(
     return starts + np.arange(width), counted
 
 
-def rounded_up(stencil: Stencil, x: jax.Array) -> Stencil:
+def with_ceil_mode(stencil: Stencil, x: jax.Array) -> Stencil:
     """PyTorch's `ceil_mode`, as more padding at the end."""
     for axis, extent in enumerate(x.shape[1:-1]):
         before, after = stencil.padding[axis]
@@ -163,7 +163,7 @@ def sliding_mean(x: jax.Array, *, stencil: Stencil) -> jax.Array:
         size = (1, *local.size, 1)
         stride = (1, *local.stride, 1)
         sides = ((0, 0), *local.padding, (0, 0))
-        total = lax.reduce_window(widened(shards[0]), 0.0, lax.add, size, stride, sides)
+        total = lax.reduce_window(at_least_float32(shards[0]), 0.0, lax.add, size, stride, sides)
         return (total / math.prod(local.size)).astype(x.dtype)
 
     return slide(kernel, [x], Layer("pool", x.shape, stencil))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxseg.graph.locality import BoundOp, Keywords, Padded, Reduction, Size, Tile
 from jaxseg.ops.declare import op
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.row_tables import RowTable
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts
 from jaxseg.sharding.halo import for_this_device, on_shards, split_by_device
@@ -35,7 +35,9 @@ class _OverAxes(Reduction):
             return extreme
         # Positions that tie share the gradient, so their number comes after the extremes.
         ties = tile.masked(x == extreme, False).sum(axes, keepdims=True)
-        return jnp.concatenate([widened(extreme), ties.astype(widened(extreme).dtype)], axis=-1)
+        return jnp.concatenate(
+            [at_least_float32(extreme), ties.astype(at_least_float32(extreme).dtype)], axis=-1
+        )
 
     def on_padded(
         self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
@@ -46,7 +48,7 @@ class _OverAxes(Reduction):
             return call(
                 [padded.masked(x, 0 if how == "sum" else _identity_value(x.dtype, how))], options
             )
-        total = call([padded.masked(widened(x), 0)], {**options, "how": "sum"})
+        total = call([padded.masked(at_least_float32(x), 0)], {**options, "how": "sum"})
         mean = total / padded.count(options["axes"], total.dtype)
         return mean.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else mean
 
@@ -100,7 +102,7 @@ def _identity_value(dtype: np.dtype, how: str) -> Any:
 
 def _for_sums(x: jax.Array) -> jax.Array:
     """Floats are summed in at least 32 bits. Integers stay as they are, and so stay exact."""
-    return widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return at_least_float32(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 class _Moments(Reduction):
@@ -111,7 +113,7 @@ class _Moments(Reduction):
         count = jnp.ones((), jnp.int32)
         for axis, rows in enumerate(x.shape[1:-1]):
             count *= tile.entry(tile.counted[axis].sum(1), axis) if axis in tile.counted else rows
-        x = tile.masked(widened(x), 0)
+        x = tile.masked(at_least_float32(x), 0)
         mean = x.sum(axes, keepdims=True) / jnp.maximum(count, 1).astype(x.dtype)
         squares = tile.masked(jnp.square(x - jax.lax.stop_gradient(mean)), 0)
         squares = squares.sum(axes, keepdims=True)
@@ -120,7 +122,7 @@ class _Moments(Reduction):
     def on_padded(
         self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
-        x = widened(maps[0])
+        x = at_least_float32(maps[0])
         axes = tuple(range(1, maps[0].ndim - 1))
         count = padded.count(axes, x.dtype)
         mean = padded.masked(x, 0).sum(axes, keepdims=True) / count
@@ -170,7 +172,7 @@ def moments(x: jax.Array) -> jax.Array:
     if whole:
         axis = max(whole, key=lambda axis: x.shape[axis])
         sample = jax.lax.slice_in_dim(x, 0, None, _SAMPLE_STRIDE, axis)
-    rough = jax.lax.stop_gradient(jnp.mean(widened(sample), axes, keepdims=True))
+    rough = jax.lax.stop_gradient(jnp.mean(at_least_float32(sample), axes, keepdims=True))
     distances = x - rough
     offset, power = (jnp.mean(d, axes, keepdims=True) for d in (distances, jnp.square(distances)))
     variance = power - jnp.square(offset)
@@ -187,7 +189,7 @@ class _Projecting(Reduction):
         for axis, span in tile.given.items():
             by_tile = np.moveaxis(matrices[axis].take(span.rows, 1, mode="clip"), 1, 0)
             matrices[axis] = tile.entry(by_tile, axis)
-        return _contract(tile.masked(widened(x), 0), matrices)
+        return _contract(tile.masked(at_least_float32(x), 0), matrices)
 
     def size(self, extents: Sequence[Size], options: Keywords) -> Size:
         return tuple(len(table.index) for table in options["tables"])
@@ -244,7 +246,7 @@ def _dense(rows: RowTable, extent: int) -> np.ndarray:
 
 def _contract(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
     """Multiply each spatial axis by its matrix, in at least float32."""
-    x = widened(x)
+    x = at_least_float32(x)
     # Last axis first, so that a split along the first is summed when least is left.
     for axis, matrix in reversed(list(enumerate(matrices, start=1))):
         x = jnp.tensordot(x, jnp.asarray(matrix, x.dtype), (axis, 1), precision="highest")

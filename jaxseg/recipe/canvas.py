@@ -162,7 +162,9 @@ class Canvas:
         return values.astype(np.float32)
 
 
-def per_axis(values: Sequence[T], keep: Sequence[T], slice_axis: int | None = None) -> list[T]:
+def expand_to_axes(
+    values: Sequence[T], keep: Sequence[T], slice_axis: int | None = None
+) -> list[T]:
     """Expand a step's list of sizes or spacings to one for each axis of the image.
 
     Args:

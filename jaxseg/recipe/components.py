@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from jaxseg.errors import JaxsegError
-from jaxseg.recipe.steps import listed
+from jaxseg.recipe.steps import format_numbers
 from jaxseg.recipe.validation import Record
 
 if TYPE_CHECKING:
@@ -39,7 +39,9 @@ class Largest(Record):
 
     def describe(self) -> str:
         what = "component" if self.count == 1 else f"{self.count} components"
-        classes = "all classes" if self.classes is None else f"classes {listed(self.classes)}"
+        classes = (
+            "all classes" if self.classes is None else f"classes {format_numbers(self.classes)}"
+        )
         return f"keep the largest {what} of {classes}, {'together' if self.together else 'each'}"
 
     def __call__(self, mask: "np.ndarray") -> "np.ndarray":

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxseg._utils.lazy_array import in_memory
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.recipe.canvas import Canvas, Move, per_axis
+from jaxseg.recipe.canvas import Canvas, Move, expand_to_axes
 from jaxseg.recipe.intensity import existing
 from jaxseg.recipe.resample.regrid import Mapper, Reframe, Turn, frame
 from jaxseg.recipe.resample.separable import Resizing, Taps, pick
@@ -71,7 +71,7 @@ def crop(step: Crop, canvas: Canvas) -> None:
     start = np.zeros(rank, int)
     stop = shape
     if foreground.any():
-        margin = per_axis(step.margin, [0] * rank, canvas.slice_axis)
+        margin = expand_to_axes(step.margin, [0] * rank, canvas.slice_axis)
         occupied_rows = []
         for axis in range(rank):
             other_axes = tuple(other for other in range(rank) if other != axis)
@@ -82,7 +82,7 @@ def crop(step: Crop, canvas: Canvas) -> None:
         start = start.clip(0)
         stop = np.minimum(stop, shape)
     # Grow the box evenly on both sides, to the next multiple.
-    extra = (start - stop) % per_axis(step.multiple, [1] * rank, canvas.slice_axis)
+    extra = (start - stop) % expand_to_axes(step.multiple, [1] * rank, canvas.slice_axis)
     onto = Reframe(canvas.shape, start - extra // 2, canvas.checked_size(stop - start + extra))
     canvas.move(Move(onto, onto.inverse()))
     if step.foreground == "nonzero":
@@ -91,8 +91,8 @@ def crop(step: Crop, canvas: Canvas) -> None:
 
 def padded_shape(step: Pad, old: Sequence[int], slice_axis: int | None) -> np.ndarray:
     """Return the size to which `step` pads an image of size `old`."""
-    size = np.maximum(old, per_axis(step.size, [0] * len(old), slice_axis))
-    return size + -size % per_axis(step.multiple, [1] * len(old), slice_axis)
+    size = np.maximum(old, expand_to_axes(step.size, [0] * len(old), slice_axis))
+    return size + -size % expand_to_axes(step.multiple, [1] * len(old), slice_axis)
 
 
 def pad(step: Pad, canvas: Canvas) -> None:
@@ -109,7 +109,7 @@ def centre_box(
     step: Centre, shape: Sequence[int], slice_axis: int | None
 ) -> tuple[list[int], list[int]]:
     """Return where a `Centre`'s middle box starts, and its size, rounded as fastai rounds them."""
-    size = per_axis(step.size, shape, slice_axis)
+    size = expand_to_axes(step.size, shape, slice_axis)
     if step.fit == "exact":
         return [(extent - side) // 2 for extent, side in zip(shape, size, strict=True)], size
     axes = [axis for axis in range(len(shape)) if axis != slice_axis]

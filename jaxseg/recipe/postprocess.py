@@ -29,7 +29,8 @@ Array = TypeVar("Array", np.ndarray, "jax.Array")
 class Rule:
     """The recipe's decision, pixel by pixel, on NumPy or JAX arrays.
 
-    A pixel whose outputs are not finite gets the largest value of the type, which `checked` finds.
+    A pixel whose outputs are not finite gets the largest value of the type, which `require_finite`
+    finds.
     """
 
     decision: str
@@ -76,7 +77,7 @@ def class_type(outputs: int) -> type[np.unsignedinteger]:
     return np.uint16 if outputs < 65535 else np.uint32
 
 
-def checked(output: np.ndarray) -> np.ndarray:
+def require_finite(output: np.ndarray) -> np.ndarray:
     """Return logits or classes as they are, or raise if the network gave NaN or infinity."""
     if output.dtype.kind == "u":
         is_sound = output.max() < np.iinfo(output.dtype).max
@@ -103,7 +104,7 @@ def restore_classes(classes: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     return classes
 
 
-def finished(recipe: Recipe, classes: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+def restore_and_clean(recipe: Recipe, classes: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     """Bring decided classes back, and drop the components that the recipe does not keep."""
     for step in recipe.largest:
         classes = step(classes) if step.grid == "network" else classes
@@ -142,7 +143,7 @@ def decide(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> np.ndar
         classes = rule(np.concatenate(list(planes), -1))
     else:
         classes = _decide_plane_by_plane(rule, planes, count)
-    return finished(recipe, classes, moves[:first_interpolating])
+    return restore_and_clean(recipe, classes, moves[:first_interpolating])
 
 
 def logits(output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
@@ -152,7 +153,7 @@ def logits(output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     return _stacked(_restored(_planes(output), moves), output.shape[-1])
 
 
-def values(units: Units, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+def output_image(units: Units, output: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     """The network's output as an image like its input. It is 0 where that was cropped away."""
     return units.typed(logits(units.to_image(output), moves))
 
@@ -170,13 +171,13 @@ def probabilities(recipe: Recipe, output: np.ndarray, moves: Sequence[Move]) -> 
 
 
 @dataclass(frozen=True)
-class Activation:
+class ProbabilityAveraging:
     """From logits to probabilities and back, for a recipe that averages probabilities."""
 
     recipe: Recipe
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Activation | None":
+    def of(cls, recipe: Recipe) -> "ProbabilityAveraging | None":
         """Return the activation, or None if the recipe has the network's outputs averaged as they
         are.
         """
@@ -184,7 +185,7 @@ class Activation:
         return cls(recipe) if has_logits and recipe.average == "probabilities" else None
 
     def __call__(self, output: np.ndarray) -> np.ndarray:
-        return _stacked(_activated(self.recipe, checked(output)), output.shape[-1])
+        return _stacked(_activated(self.recipe, require_finite(output)), output.shape[-1])
 
     def inverse(self, averaged: np.ndarray) -> np.ndarray:
         """Turn averaged probabilities back into logits that give them."""

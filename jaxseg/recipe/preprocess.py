@@ -34,7 +34,7 @@ def needs_whole_image(step: steps.Step) -> bool:
     return isinstance(step, steps.Crop | steps.Resample)
 
 
-def before(recipe: Recipe, canvas: Canvas) -> None:
+def apply_steps(recipe: Recipe, canvas: Canvas) -> None:
     """Carry out the recipe's steps on the canvas, in place.
 
     It ends with float32 pixels, and with the `moves` and `units` that lead back to the image.

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe.components import Largest
-from jaxseg.recipe.steps import Border, Channels, Step, UnitRange, listed
+from jaxseg.recipe.steps import Border, Channels, Step, UnitRange, format_numbers
 from jaxseg.recipe.validation import Record
 
 VERSION = 1
@@ -53,7 +53,8 @@ class Window(Record):
 
     def describe(self) -> str:
         blend = "equal" if self.blend == "constant" else "Gaussian"
-        return f"{listed(self.size, 'x')}, overlap {listed(self.overlap)}, {blend} weights"
+        size = format_numbers(self.size, "x")
+        return f"{size}, overlap {format_numbers(self.overlap)}, {blend} weights"
 
 
 @dataclass(frozen=True)
@@ -182,8 +183,8 @@ class Recipe(Record):
             raise JaxsegError(f"A {spatial_dims}-D model has no axis 2 to flip. Check --flips.")
         if self.window and len(self.window.size) not in (1, spatial_dims):
             raise JaxsegError(
-                f"The window {listed(self.window.size, 'x')} does not suit a {spatial_dims}-D "
-                f"model. Give {spatial_dims} sizes with --window."
+                f"The window {format_numbers(self.window.size, 'x')} does not suit a "
+                f"{spatial_dims}-D model. Give {spatial_dims} sizes with --window."
             )
         orders = [step.order for step in self.steps if isinstance(step, Channels)]
         if orders and len(orders[-1]) != in_channels:
@@ -194,10 +195,11 @@ class Recipe(Record):
 
     def describe(self) -> str:
         """The recipe in words, one line for each part."""
+        order = format_numbers(self.regions)
         above = f"probability above {self.threshold or 0.5:g}"
         decision = {
             "argmax": above if self.threshold else f"the likeliest class (one output: {above})",
-            "regions": f"paint each region with {above}, in order {listed(self.regions)}".strip(),
+            "regions": f"paint each region with {above}, in order {order}".strip(),
             "multilabel": f"one mask for each output, where its {above}",
             "none": "nothing: the output is an image, in the input's units and type",
         }
@@ -211,7 +213,7 @@ class Recipe(Record):
             *[("before", step.describe()) for step in self.steps],
             ("slices", self.slice_axis is not None and f"along axis {self.slice_axis}"),
             ("windows", self.window.describe() if self.window else "none, the whole image at once"),
-            ("flips", self.flips and f"axes {listed(self.flips)}"),
+            ("flips", self.flips and f"axes {format_numbers(self.flips)}"),
             ("average", self.average == "probabilities" and "probabilities"),
             ("outputs", self.activated and "probabilities already"),
             ("after", f"bring {self.restore} back to the image's grid"),

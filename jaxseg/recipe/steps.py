@@ -41,7 +41,7 @@ Border = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 AXIS_CODES = ("LR", "PA", "IS")
 
 
-def listed(values: tuple[float, ...], between: str = ", ") -> str:
+def format_numbers(values: tuple[float, ...], between: str = ", ") -> str:
     """Numbers as a person would write them."""
     return between.join(f"{value:g}" for value in values)
 
@@ -79,7 +79,7 @@ class Channels(Step):
         self.require(self.order and min(self.order) >= 0, "channels are counted from 0")
 
     def describe(self) -> str:
-        return f"take channels {listed(self.order)}"
+        return f"take channels {format_numbers(self.order)}"
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Intensity(Step):
         self.require(self.channels != (), "channels must not be empty")
 
     def _channel_prefix(self) -> str:
-        return f"channel {listed(self.channels)}: " if self.channels else ""
+        return f"channel {format_numbers(self.channels)}: " if self.channels else ""
 
     def _measured_over(self) -> str:
         return "each channel's" if self.per_channel else "the image's"
@@ -153,7 +153,7 @@ class Rescale(Intensity):
     def describe(self) -> str:
         unit = f"{self._measured_over()} percentiles " if self.percentiles else ""
         source = f"{unit}{self.low:g}..{self.high:g}"
-        return f"{self._channel_prefix()}map {source} to {listed(self.to, '..')}"
+        return f"{self._channel_prefix()}map {source} to {format_numbers(self.to, '..')}"
 
 
 @dataclass(frozen=True)
@@ -174,8 +174,8 @@ class Normalize(Intensity):
         self.require(min(self.std or (1,)) > 1e-30, "std must be above 0")
 
     def describe(self) -> str:
-        mean = listed(self.mean) if self.mean else f"{self._measured_over()} mean"
-        std = listed(self.std) if self.std else f"{self._measured_over()} std"
+        mean = format_numbers(self.mean) if self.mean else f"{self._measured_over()} mean"
+        std = format_numbers(self.std) if self.std else f"{self._measured_over()} std"
         over = {"all": "", "nonzero": ", where not zero", "filled": ", within the foreground"}
         return f"{self._channel_prefix()}subtract {mean} and divide by {std}{over[self.over]}"
 
@@ -190,7 +190,7 @@ class Transpose(Step):
         self.require(sorted(self.order) in ([0, 1], [0, 1, 2]), "name each axis once")
 
     def describe(self) -> str:
-        return f"reorder axes to {listed(self.order)}"
+        return f"reorder axes to {format_numbers(self.order)}"
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ class Crop(Step):
 
     def describe(self) -> str:
         what = "not zero" if self.foreground == "nonzero" else f"above {self.threshold:g}"
-        margin = f", with a margin of {listed(self.margin)}" if any(self.margin) else ""
+        margin = f", with a margin of {format_numbers(self.margin)}" if any(self.margin) else ""
         return f"crop to what is {what}{margin}"
 
 
@@ -252,8 +252,8 @@ class Pad(Step):
 
     def describe(self) -> str:
         if any(self.size):
-            return f"pad to at least {listed(self.size, 'x')}"
-        return f"pad to a multiple of {listed(self.multiple, 'x')}"
+            return f"pad to at least {format_numbers(self.size, 'x')}"
+        return f"pad to a multiple of {format_numbers(self.multiple, 'x')}"
 
 
 @dataclass(frozen=True)
@@ -278,9 +278,11 @@ class Centre(Step):
 
     def describe(self) -> str:
         if self.fit == "around":
-            return f"pad to the aspect of {listed(self.size, 'x')} ({self.border})"
+            return f"pad to the aspect of {format_numbers(self.size, 'x')} ({self.border})"
         aspect = "the aspect of " if self.fit == "inside" else ""
-        return f"cut into crops of {aspect}{listed(self.size, 'x')}, one of them in the middle"
+        return (
+            f"cut into crops of {aspect}{format_numbers(self.size, 'x')}, one of them in the middle"
+        )
 
 
 @dataclass(frozen=True)
@@ -329,9 +331,9 @@ class Resize(Step):
         elif self.longest:
             target = f"the longest side to {self.longest}"
         elif self.fit:
-            target = f"to fit {self.fit} {listed(self.size or (), 'x')}"
+            target = f"to fit {self.fit} {format_numbers(self.size or (), 'x')}"
         elif self.size:
-            target = f"to {listed(self.size, 'x')}" if any(self.size) else "to its own size"
+            target = f"to {format_numbers(self.size, 'x')}" if any(self.size) else "to its own size"
         else:
             target = f"by {self.scale:g}"
         if self.keep_aspect:
@@ -402,7 +404,7 @@ class Respace(Step):
 
 
 def described_spacing(step: Resample | Respace) -> str:
-    return f"{listed(step.spacing, ' x ')} {step.unit or ''}".strip()
+    return f"{format_numbers(step.spacing, ' x ')} {step.unit or ''}".strip()
 
 
 STEPS: tuple[type[Step], ...] = (

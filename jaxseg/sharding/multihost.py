@@ -94,7 +94,7 @@ def _slurm_coordinator() -> str:
 
 
 @contextmanager
-def joined(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
+def join_cluster(cluster: Cluster, count: int | None) -> Iterator[list[jax.Device]]:
     """Join the other processes, and give `count` devices in all (default: every one).
 
     A failure ends this process at once, with its message. JAX would wait for the others as it

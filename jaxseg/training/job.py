@@ -19,7 +19,7 @@ from jaxseg._utils.formatting import format_shape
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference.prepare import Intake
 from jaxseg.io import Case
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.containers import split_path
 from jaxseg.io.formats import stem
 from jaxseg.io.sources import source_files
@@ -35,7 +35,7 @@ from jaxseg.training.data.examples import PairedFiles
 from jaxseg.training.data.holdout import Holdout
 from jaxseg.training.data.image_pairs import ImagePairs
 from jaxseg.training.data.loader import BatchSource
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import Pair, Pairing, find_pairs, with_weight_maps
 from jaxseg.training.loop import NOTHING_COUNTS, Loop
 from jaxseg.training.network import TrainableModel
@@ -130,8 +130,8 @@ class Learning:
             named[name] = partial(getattr(losses, name), include_background=True)
         parts = [named.get(name) or getattr(losses, name) for name in self.loss.split("+")]
         if self.compares_images:
-            return partial(losses.added, parts=parts)
-        return partial(losses.added, parts=parts, weights=self.class_weights)
+            return partial(losses.sum_of_losses, parts=parts)
+        return partial(losses.sum_of_losses, parts=parts, weights=self.class_weights)
 
 
 def one_cycle(peak: float, steps: int) -> optax.Schedule:
@@ -169,9 +169,11 @@ class TrainingJob:
             loop()
         return loop
 
-    def _prepared(self, start: Model | NewUNet) -> tuple[Model, Folders | ImagePairs, Split]:
+    def _prepared(self, start: Model | NewUNet) -> tuple[Model, MaskPairs | ImagePairs, Split]:
         """Read and check every file, and make the model if it is new."""
-        wanted = Wanted(start.spatial_dims or 2, axes=self.data.axes, reading=self.data.reading)
+        wanted = ReadRequest(
+            start.spatial_dims or 2, axes=self.data.axes, reading=self.data.reading
+        )
         data = replace(self.data, pairing=replace(self.data.pairing, wanted=wanted))
         if isinstance(start, NewUNet):
             intake, pairs = _intake(start, data)
@@ -189,12 +191,12 @@ class TrainingJob:
             pairs = with_weight_maps(pairs, data.weight_maps, wanted.stacks_slices)
         training, held_out = data.holdout.split(pairs, recipe.channel_files, data.pairing)
         pairs = pairs + held_out if data.holdout.folders else pairs
-        files: Folders | ImagePairs
+        files: MaskPairs | ImagePairs
         if self.learning.compares_images:
             files = ImagePairs(pairs, intake, outputs)
             recipe = intake.recipe
         else:
-            files = Folders(pairs, intake, outputs, data.ignore, data.already_reduced)
+            files = MaskPairs(pairs, intake, outputs, data.ignore, data.already_reduced)
             recipe = files.labels.recorded(recipe)
             for name, some in (("training", training), ("validation", held_out)):
                 if some and not files.pixel_counts(some).any():
@@ -205,7 +207,7 @@ class TrainingJob:
         return model, files, (training, held_out)
 
     def _loop(
-        self, model: Model, files: Folders | ImagePairs, split: Split, layout: Layout
+        self, model: Model, files: MaskPairs | ImagePairs, split: Split, layout: Layout
     ) -> Loop:
         learning = self.learning
         steps = self.schedule.steps or 1
@@ -238,13 +240,13 @@ class TrainingJob:
         )
         loop.rate = jax.jit(one_cycle(learning.learning_rate, steps))
         loop.scoring = self._scoring(files, validation)
-        loop.class_names = files.class_names() if isinstance(files, Folders) else ()
+        loop.class_names = files.class_names() if isinstance(files, MaskPairs) else ()
         # A step that must be refused is refused now, and not hours from now.
         loop.hardest = batches.hardest()
         return loop
 
-    def _scoring(self, files: Folders | ImagePairs, validation: Batches | None) -> Scoring:
-        if isinstance(files, Folders) or validation is None:
+    def _scoring(self, files: MaskPairs | ImagePairs, validation: Batches | None) -> Scoring:
+        if isinstance(files, MaskPairs) or validation is None:
             return Scoring(include_background=not files.has_background)
         pairs = [example.pair for example, _ in validation.tiles()]
         widest = max(files.ranges[pair].size for pair in pairs)
@@ -322,9 +324,9 @@ def _digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode()) >> 1
 
 
-def _new_unet(new: NewUNet, data: Data, folders: Folders | ImagePairs) -> Model:
+def _new_unet(new: NewUNet, data: Data, folders: MaskPairs | ImagePairs) -> Model:
     intake = folders.intake
-    if isinstance(folders, Folders):
+    if isinstance(folders, MaskPairs):
         outputs = new.classes or len(folders.labels.values) - (intake.recipe.decision == "regions")
     elif max(folders.zoom) > 1:
         raise JaxsegError(
@@ -357,7 +359,7 @@ def _intake(new: NewUNet, data: Data) -> tuple[Intake, list[Pair]]:
     # nnU-Net's layout, unless these are frames that have a mask each.
     is_split = {"_0000", "_0001"} <= ends and len(names) > len(list(data.masks.glob("[!.]*")))
     pairs = find_pairs(data.images, data.masks, is_split, data.pairing)
-    wanted = Wanted(new.spatial_dims or 2, len(pairs[0].image.files), data.axes, slices=True)
+    wanted = ReadRequest(new.spatial_dims or 2, len(pairs[0].image.files), data.axes, slices=True)
     wanted = replace(wanted, reading=data.reading)
     images = [pair.image.open(wanted) for pair in pairs[:16]]
     channels = max(image.read().shape[-1] - image.alpha for image in images)

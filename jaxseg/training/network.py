@@ -19,7 +19,7 @@ from jaxseg.models.base import Model, Outputs, weight_name
 from jaxseg.models.functional import FunctionalModel, named_leaves
 from jaxseg.models.imported import Imported
 from jaxseg.models.output_geometry import OutputGeometry, output_geometry
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import cast, pointwise
 from jaxseg.ops.resize import resize
 from jaxseg.ops.row_tables import centre
@@ -138,7 +138,7 @@ class TrainableModel(FunctionalModel):
 
     def _as_logits(self, y: jax.Array, train: bool) -> jax.Array:
         """Undo a sigmoid or softmax that the network ends in."""
-        y = widened(y)
+        y = at_least_float32(y)
         if not isinstance(self.model, Model) or self.gives_images:
             return y
         activated = self.model.recipe.activated

@@ -50,9 +50,8 @@ def test_all_outputs_are_stored_sharded_and_tiled(converted):
     whole, tight = (Predictor(model, jax.devices()[:3], memory=m) for m in (None, "100KiB"))
     for predictor in (whole, tight):
         assert_same_outputs(predictor.logits(x), expected)
-    blank = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    assert not gathered(whole._several._programs(blank).executable.compiled)
-    assert type(tight._several._programs(blank)).__name__ == "TiledFunction"
+    assert not gathered(whole.lower(x.shape).compile())
+    assert "overlapping tiles" in tight.plan(x.shape).reason
     assert whole.logits(x[0])["kind"].shape == (4,)
     assert set(jaxseg.to_torch(model)) == set(module.state_dict())
 

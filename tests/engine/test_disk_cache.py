@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from functools import partial
 
 import jax
 import numpy as np
@@ -79,7 +78,7 @@ def test_a_layer_whose_code_has_changed_is_not_run_from_the_cache(cache):
 
 def test_a_program_that_cannot_be_exported_still_runs(cache):
     model = small_unet(widths=(4,))
-    model.head = partial(activate, fn=lambda x: jax.pure_callback(np.tanh, x, x))
+    model.head = nnx.static(lambda x: activate(x, fn=lambda x: jax.pure_callback(np.tanh, x, x)))
     check(model, devices=1)
 
 

@@ -15,7 +15,7 @@ from jaxseg.errors import JaxsegError
 from jaxseg.inference import source_geometry
 from jaxseg.inference.prepare import Intake, prepare
 from jaxseg.io import open_image, write_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.recipe import Orient, Recipe
 from tests.io.files import write_n5
 
@@ -38,7 +38,7 @@ def write_array(path, size, unit):
 @pytest.mark.parametrize("name", ["a.n5", "a.zarr", "a.h5", "a.tif"])
 @pytest.mark.parametrize(("size", "unit"), [(2500, "A"), (250, "nm"), (25e-5, "mm")])
 def test_a_microscopes_spacing_is_in_microns_unless_it_has_a_unit(tmp_path, name, size, unit):
-    source = open_image(write_array(tmp_path / "source.n5", size, unit), Wanted())
+    source = open_image(write_array(tmp_path / "source.n5", size, unit), ReadRequest())
     write_image(tmp_path / name, ONES[..., None], source)
     assert {resampled(tmp_path / name, text) for text in ("0.5", "0.5um", "500nm", "5e-7m")} == {5}
     assert (
@@ -89,7 +89,7 @@ def at_odds(tmp_path, request):
 
 def test_a_nifti_at_odds_with_itself_is_read_as_itk_reads_it(at_odds):
     sitk = pytest.importorskip("SimpleITK")
-    image = open_image(at_odds, Wanted(3))
+    image = open_image(at_odds, ReadRequest(3))
     theirs = sitk.ReadImage(at_odds)
     directions, spacing, _ = source_geometry.for_recipe(Recipe(millimetres=True), image)
     assert_allclose(spacing[::-1], theirs.GetSpacing())
@@ -104,7 +104,7 @@ def test_a_nifti_at_odds_with_itself_is_read_as_itk_reads_it(at_odds):
 @pytest.mark.slow
 def test_or_as_monai_does(at_odds):
     theirs = pytest.importorskip("monai.transforms").LoadImage()(at_odds).affine
-    ours = source_geometry.for_recipe(Recipe(), open_image(at_odds, Wanted(3))).directions
+    ours = source_geometry.for_recipe(Recipe(), open_image(at_odds, ReadRequest(3))).directions
     assert_allclose(ours[:, ::-1], theirs[:3, :3], atol=1e-7)
 
 

@@ -13,8 +13,9 @@ import jaxseg
 from jaxseg import layers
 from jaxseg.inference.folder import FolderRun
 from jaxseg.inference.prepare import Intake
+from jaxseg.inference.runner import NetworkRunner
 from jaxseg.inference.tasks import plan_tasks
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.formats import open_image
 from jaxseg.models.base import Model
 from jaxseg.ops.pointwise import activate
@@ -62,9 +63,9 @@ def repeated(array, *zoom):
 
 
 def predict(model, source, target):
-    predictor = jaxseg.Predictor(model, jaxseg.make_mesh(height=1))
+    runner = NetworkRunner(model, jaxseg.make_mesh(height=1))
     tasks = plan_tasks([source], {"mask": target}, model.recipe, False)
-    (outcome,) = FolderRun(predictor, Intake.of(model)).run(tasks)
+    (outcome,) = FolderRun(runner, Intake.of(model)).run(tasks)
     assert outcome.error is None, outcome.error
 
 
@@ -113,7 +114,7 @@ def test_an_enlarged_micrograph_has_smaller_pixels(tmp_path, monkeypatch, how):
     model = Repeat(zoom=2, window=Window((32,)) if "windows" in how else None)
     predict(model, tmp_path / "in.ome.tif", tmp_path / "out.tif")
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), repeated(image, 2, 2))
-    assert open_image(tmp_path / "out.tif", Wanted(2, 1)).spacing == {"X": 0.25, "Y": 0.125}
+    assert open_image(tmp_path / "out.tif", ReadRequest(2, 1)).spacing == {"X": 0.25, "Y": 0.125}
 
 
 def test_an_enlarged_map_keeps_its_ground_and_its_nodata(tmp_path):

@@ -11,7 +11,7 @@ from jaxseg._utils import lazy_array
 from jaxseg.inference import streaming
 from jaxseg.inference.prepare import Intake, prepare
 from jaxseg.io import Image, open_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.recipe import Clip, Crop, Normalize, Recipe, Rescale, Resize, Respace, UnitRange
 from jaxseg.recipe.resample import regrid
 from tests.helpers import picture, run_cli, small_unet
@@ -83,7 +83,7 @@ def test_nodata_is_nodata_in_the_mask_in_memory_and_streamed(monkeypatch):
         monkeypatch.setattr(streaming, "STREAM_ABOVE", limit)
         predict("a.tif -o mask.tif --probabilities p.tif --overlay o.png --overwrite")
         assert_array_equal(tifffile.imread("mask.tif"), expected)
-        assert open_image("mask.tif", Wanted()).nodata == 254
+        assert open_image("mask.tif", ReadRequest()).nodata == 254
         assert_array_equal(np.isnan(tifffile.imread("p.tif")[..., 1]), GAPS)
 
 
@@ -130,7 +130,7 @@ def test_a_slide_streams_from_its_best_level_into_a_pyramid(monkeypatch):
         patch.setattr(Image, "read_samples", only_boxes_of_level_one)
         predict("a.svs --spacing 1 -o full.tif")
         predict("a.svs --level 1 -o small.tif")
-    full, small = (open_image(name, Wanted()) for name in ("full.tif", "small.tif"))
+    full, small = (open_image(name, ReadRequest()) for name in ("full.tif", "small.tif"))
     assert (full.spacing["X"], small.spacing["X"], len(full.levels)) == (0.25, 1, 1)
     assert_array_equal(small.read()[..., 0], expected)
     assert_array_equal(full.read()[..., 0], expected.repeat(4, 0).repeat(4, 1))

@@ -19,9 +19,9 @@ from jaxseg.inference.folder import FolderRun
 from jaxseg.inference.prepare import Intake
 from jaxseg.inference.tasks import plan_tasks
 from jaxseg.io import Image, open_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.recipe import Normalize, Recipe, Respace
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import Pairing, find_pairs
 from tests.helpers import run_cli, small_unet
 from tests.inference.helpers import predict
@@ -46,7 +46,7 @@ def run(predictor, source, mask=None, overwrite=False, **reading):
     intake = Intake.of(predictor.model, reading=Reading(**reading))
     outputs = {"mask": mask and Path(mask)}
     tasks = plan_tasks([Path(source)], outputs, intake.recipe, overwrite, intake.wanted)
-    outcomes = list(FolderRun(predictor, intake, overwrite).run(tasks))
+    outcomes = list(FolderRun(predictor._runner, intake, overwrite).run(tasks))
     assert not [outcome.error for outcome in outcomes if outcome.error]
     return [str(path) for outcome in outcomes for path in outcome.task.outputs.values()]
 
@@ -113,7 +113,7 @@ def test_each_gets_a_mask_in_its_own_format_in_memory_and_streamed(predictor, mo
     monkeypatch.setattr(Image, "read_samples", only_boxes)
     run(predictor, source, mask, overwrite=True, spacing=(40, 4, 4), unit="nm")
     assert_array_equal(read(mask), expected)
-    spacing = open_image(mask, Wanted(3)).in_unit("nm").spacing
+    spacing = open_image(mask, ReadRequest(3)).in_unit("nm").spacing
     assert spacing == pytest.approx({"Z": 40, "Y": 4, "X": 4})
 
 
@@ -170,7 +170,7 @@ def test_each_series_gets_a_mask_and_a_rerun_tells_them_apart(predictor):
 def truths(images, masks, series=None, mask_series=None):
     intake = Intake(Recipe(), 3, 1, reading=Reading(series))
     pairing = Pairing(mask_series=mask_series, wanted=intake.wanted)
-    folders = Folders(find_pairs(Path(images), Path(masks), pairing=pairing), intake, None, None)
+    folders = MaskPairs(find_pairs(Path(images), Path(masks), pairing=pairing), intake, None, None)
     return [folders.truth(pair, folders.open(pair)[0])[..., 0] for pair in folders.examples]
 
 

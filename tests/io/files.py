@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxseg.io import open_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.channels import fit_channels
 
 _RNG = np.random.default_rng(0)
@@ -22,7 +22,7 @@ AFFINE = np.array(  # Anisotropic, oblique and not RAS.
 
 def seen(path, channels=3, spatial_dims=2, axes=None):
     """The pixels that a model with so many channels is given, before its recipe."""
-    image = open_image(path, Wanted(spatial_dims, channels, axes))
+    image = open_image(path, ReadRequest(spatial_dims, channels, axes))
     return fit_channels(image, image.read(), channels)
 
 

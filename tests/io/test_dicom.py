@@ -15,7 +15,7 @@ from pydicom import uid
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import find_cases, open_image, write_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 
 STORED = np.random.default_rng(0).integers(0, 3000, (6, 10, 12)).astype(np.uint16)
 AXIAL = [1, 0, 0, 0, 1, 0]
@@ -46,7 +46,7 @@ def save_slices(folder, planes, name="", cosines=AXIAL, each=lambda z: {}, **att
 
 
 def opened(path, series=None, spatial_dims=3):
-    return open_image(path, Wanted(spatial_dims, reading=Reading(series)))
+    return open_image(path, ReadRequest(spatial_dims, reading=Reading(series)))
 
 
 def test_each_slice_has_its_own_slope(tmp_path):
@@ -112,7 +112,7 @@ def test_plans_doses_reports_and_copies_beside_the_slices_are_skipped(tmp_path):
     save(tmp_path / "SR1", None, uid.BasicTextSRStorage)
     save(tmp_path / "RD.dcm", STORED, uid.RTDoseStorage, ImagePositionPatient=[0, 0, 0])
     (case,) = find_cases([tmp_path])
-    assert_array_equal(case.open(Wanted(3)).read()[..., 0], STORED)
+    assert_array_equal(case.open(ReadRequest(3)).read()[..., 0], STORED)
     with pytest.raises(JaxsegError, match=r"holds no image.*RT Structure Set"):
         opened(tmp_path / "RS.dcm")
 
@@ -122,7 +122,7 @@ def test_radiographs_are_so_many_images_and_monochrome1_is_inverted(tmp_path):
         save(tmp_path / name, STORED[0], PhotometricInterpretation="MONOCHROME1", BitsStored=12)
     save(tmp_path / "SR1", None, uid.BasicTextSRStorage)
     first, _ = find_cases([tmp_path])
-    assert_array_equal(first.open(Wanted()).read()[0, ..., 0], 4095 - STORED[0])
+    assert_array_equal(first.open(ReadRequest()).read()[0, ..., 0], 4095 - STORED[0])
 
 
 def test_a_mosaic_is_a_picture_and_not_a_volume(tmp_path):

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from jaxseg.io import open_image, write_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from tests.io import slides
 
 nrrd = pytest.importorskip("nrrd")
@@ -251,7 +251,7 @@ def check(folder, name, unit, rank, rng):
     shape = (64, 128) if name == "slide" else tuple(rng.permutation([5, 6, 7, 9])[:rank].tolist())
     sizes = rng.uniform(0.2, 20, rank).round(3).tolist()
     INPUTS[name][0](folder / name, np.ones(shape, np.uint8), sizes, unit)
-    image = open_image(folder / name, Wanted(rank))
+    image = open_image(folder / name, ReadRequest(rank))
     outputs = OUTPUTS | ({"masks": read_slices} if name == "slices" else {})
     for output, read in outputs.items():
         write_image(folder / output, np.ones((*shape, 1), np.uint8), image)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import find_cases, from_array, open_image, read_mask, write_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from tests.fuzzing import corruptions
 from tests.io.files import (
     AFFINE,
@@ -36,7 +36,7 @@ def test_nifti_with_a_trailing_axis_and_a_slope(tmp_path, name, kind):
     volume.set_qform(np.diag([0.8, 0.9, 3, 1]), 1)
     volume.header.set_slope_inter(0.5, -1024)
     nibabel.save(volume, tmp_path / name)
-    image = open_image(tmp_path / name, Wanted(3))
+    image = open_image(tmp_path / name, ReadRequest(3))
     assert_array_equal(image.read()[..., 0], VOLUME * 0.5 - 1024)
     write_image(tmp_path / "m.nii.gz", MASK, image)
     mask, source = nibabel.load(tmp_path / "m.nii.gz"), nibabel.load(tmp_path / name)
@@ -69,7 +69,7 @@ def test_medical_formats_keep_their_geometry_in_each_other(tmp_path, name):
     reference = sitk.ReadImage(tmp_path / "source.nii")
     sitk.WriteImage(reference, tmp_path / name.lower())
     (tmp_path / name.lower()).rename(tmp_path / name)
-    image = open_image(tmp_path / name, Wanted(3))
+    image = open_image(tmp_path / name, ReadRequest(3))
     assert_array_equal(image.read()[..., 0], VOLUME)
     assert_allclose(image.affine, AFFINE, atol=1e-5)
     for out in ("m.nrrd", "m.mha", "m.nii"):
@@ -84,7 +84,7 @@ def test_a_dicom_series_is_sorted_by_position(tmp_path):
     for given in (tmp_path, tmp_path / "ct"):
         (case,) = find_cases([given])
         assert case.name == "ct"
-    image = case.open(Wanted(3))
+    image = case.open(ReadRequest(3))
     assert_array_equal(image.read()[..., 0], VOLUME)
     write_image(tmp_path / "m.nii.gz", MASK, image)
     sitk = pytest.importorskip("SimpleITK")
@@ -118,7 +118,7 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("version", [2, 3])
 def test_zarr(tmp_path, version):
     write_zarr(tmp_path / "a.zarr", np.moveaxis(RGB, -1, 0), version)
-    image = open_image(tmp_path / "a.zarr", Wanted(2, 3))
+    image = open_image(tmp_path / "a.zarr", ReadRequest(2, 3))
     assert_array_equal(image.read(np.s_[3:30, 9:51]), RGB[3:30, 9:51])
     write_image(tmp_path / "m.zarr", GREY[..., None], image)
     assert_array_equal(read_zarr(tmp_path / "m.zarr"), GREY)
@@ -127,7 +127,7 @@ def test_zarr(tmp_path, version):
 @pytest.mark.parametrize("version", [2, 3])
 def test_ome_zarr_keeps_scale_and_translation(tmp_path, version):
     write_ome_zarr(tmp_path / "a.zarr", VOLUME[None, None], version)
-    image = open_image(tmp_path / "a.zarr", Wanted(3))
+    image = open_image(tmp_path / "a.zarr", ReadRequest(3))
     assert_array_equal(image.read()[..., 0], VOLUME)
     write_image(tmp_path / "m.zarr", MASK, image)
     assert_array_equal(read_zarr(tmp_path / "m.zarr" / "0"), MASK[..., 0])
@@ -141,22 +141,22 @@ def test_ome_zarr_keeps_scale_and_translation(tmp_path, version):
 @pytest.mark.parametrize(
     ("shape", "wanted", "axes"),
     [
-        ((20, 30), Wanted(2, 3), "YX"),
-        ((20, 30, 3), Wanted(2, 3), "YXC"),
-        ((3, 20, 30), Wanted(2, 3), "CYX"),
-        ((1, 3, 20, 30), Wanted(2, 3), "-CYX"),
-        ((20, 30, 1), Wanted(2, 1), "YX-"),
-        ((1, 30, 3), Wanted(2, 3), "YXC"),
-        ((20, 30, 4), Wanted(2, 3), "YXC"),
-        ((9, 20, 30), Wanted(2, 1, slices=True), "ZYX"),
-        ((9, 20, 30), Wanted(3, 1), "ZYX"),
-        ((9, 2, 20, 30), Wanted(3, 2), "ZCYX"),
-        ((1, 20, 30, 9), Wanted(2, 1, "yxz"), "-YXZ"),
-        ((3, 20, 3), Wanted(2, 3), None),
-        ((9, 20, 30), Wanted(2, 1), None),
-        ((2, 20, 30, 2), Wanted(3, 2), None),
-        ((9, 20, 30), Wanted(2, 1, "YX"), None),
-        ((9, 20, 30), Wanted(2, 1, "TYX"), None),
+        ((20, 30), ReadRequest(2, 3), "YX"),
+        ((20, 30, 3), ReadRequest(2, 3), "YXC"),
+        ((3, 20, 30), ReadRequest(2, 3), "CYX"),
+        ((1, 3, 20, 30), ReadRequest(2, 3), "-CYX"),
+        ((20, 30, 1), ReadRequest(2, 1), "YX-"),
+        ((1, 30, 3), ReadRequest(2, 3), "YXC"),
+        ((20, 30, 4), ReadRequest(2, 3), "YXC"),
+        ((9, 20, 30), ReadRequest(2, 1, slices=True), "ZYX"),
+        ((9, 20, 30), ReadRequest(3, 1), "ZYX"),
+        ((9, 2, 20, 30), ReadRequest(3, 2), "ZCYX"),
+        ((1, 20, 30, 9), ReadRequest(2, 1, "yxz"), "-YXZ"),
+        ((3, 20, 3), ReadRequest(2, 3), None),
+        ((9, 20, 30), ReadRequest(2, 1), None),
+        ((2, 20, 30, 2), ReadRequest(3, 2), None),
+        ((9, 20, 30), ReadRequest(2, 1, "YX"), None),
+        ((9, 20, 30), ReadRequest(2, 1, "TYX"), None),
     ],
 )
 def test_the_axes_of_a_bare_array(shape, wanted, axes):
@@ -236,9 +236,9 @@ def test_channel_files_make_one_case(tmp_path):
         nibabel.save(nibabel.Nifti1Image(sign * VOLUME.T, AFFINE), tmp_path / f"{name}.nii.gz")
     a, b = find_cases([tmp_path], channel_files=True)
     assert find_cases([tmp_path / "a_0000.nii.gz"], channel_files=True) == [a]
-    assert_array_equal(a.open(Wanted(3, 2)).read(), np.stack([VOLUME, -VOLUME], -1))
+    assert_array_equal(a.open(ReadRequest(3, 2)).read(), np.stack([VOLUME, -VOLUME], -1))
     with pytest.raises(JaxsegError, match=r"b_0000\.nii\.gz is missing"):
-        b.open(Wanted(3, 2))
+        b.open(ReadRequest(3, 2))
     nibabel.save(nibabel.Nifti1Image(VOLUME.T, np.eye(4)), tmp_path / "a_0001.nii.gz")
     with pytest.raises(JaxsegError, match="same grid"):
-        a.open(Wanted(3, 2))
+        a.open(ReadRequest(3, 2))

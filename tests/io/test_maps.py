@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import find_cases, open_image, write_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from tests.io.files import GREY, RGB, geotiff_tags, write_slide
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dataset has no geotransform", "ignore:Use `@`")
@@ -20,7 +20,7 @@ GAPS = GREY < 60
 
 
 def opened(path, channels=1, **reading):
-    return open_image(path, Wanted(2, channels, reading=Reading(**reading)))
+    return open_image(path, ReadRequest(2, channels, reading=Reading(**reading)))
 
 
 def save(path, pixels, driver="GTiff", **options):
@@ -79,7 +79,7 @@ def test_a_world_file_is_kept(tmp_path, caplog, names, output):
     (tmp_path / names[1]).write_text("8\r\n6\r\n5\r\n-7\r\n500000.25\r\n4000000\r\n")
     (tmp_path / "a.prj").write_text("The projection")
     (case,) = find_cases([tmp_path])
-    write_image(tmp_path / output, GREY[..., None], case.open(Wanted()))
+    write_image(tmp_path / output, GREY[..., None], case.open(ReadRequest()))
     with rasterio.open(tmp_path / names[0]) as image, rasterio.open(tmp_path / output) as mask:
         assert mask.transform == image.transform != rasterio.Affine.identity()
     assert (tmp_path / "m.prj").read_text() == "The projection" and not caplog.text

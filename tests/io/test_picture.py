@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import open_image, read_mask, write_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.overlay import overlay
 from tests.io.files import GREY, RGB, seen
 
@@ -71,7 +71,7 @@ def test_pillows_own_limit_does_not_apply_and_is_left_alone(tmp_path):
     Image.new("1", (14_000, 13_000)).save(tmp_path / "a.png", compress_level=1)
     with pytest.raises(Image.DecompressionBombError):
         Image.open(tmp_path / "a.png")
-    assert open_image(tmp_path / "a.png", Wanted()).read(raw=True).shape == (13_000, 14_000, 1)
+    assert open_image(tmp_path / "a.png", ReadRequest()).read(raw=True).shape == (13_000, 14_000, 1)
 
 
 def test_a_header_beyond_the_limit_is_refused(tmp_path):
@@ -80,7 +80,7 @@ def test_a_header_beyond_the_limit_is_refused(tmp_path):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     (tmp_path / "a.png").write_bytes(data)
     with pytest.raises(JaxsegError, match=r"1000000x1000000 pixels.*4,294,967,296"):
-        open_image(tmp_path / "a.png", Wanted())
+        open_image(tmp_path / "a.png", ReadRequest())
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
@@ -99,7 +99,9 @@ def test_a_mask_keeps_its_indices_and_colours(tmp_path, name):
 def test_a_mask_is_never_a_jpeg(tmp_path):
     Image.fromarray(GREY).save(tmp_path / "a.png")
     with pytest.raises(JaxsegError, match="JPEG would change"):
-        write_image(tmp_path / "m.jpg", GREY[..., None], open_image(tmp_path / "a.png", Wanted()))
+        write_image(
+            tmp_path / "m.jpg", GREY[..., None], open_image(tmp_path / "a.png", ReadRequest())
+        )
 
 
 def test_an_overlay_tints_each_class_and_leaves_the_background():

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import find_cases, open_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from tests.io.files import GREY, RGB, VOLUME, write_ome_zarr
 
 zarr = pytest.importorskip("zarr")
@@ -17,7 +17,7 @@ SCANS = [GREY, GREY[::-1], 255 - GREY]
 
 
 def opened(path, series=None, spatial_dims=2, channels=1):
-    return open_image(path, Wanted(spatial_dims, channels, reading=Reading(series)))
+    return open_image(path, ReadRequest(spatial_dims, channels, reading=Reading(series)))
 
 
 def write_positions(path):
@@ -71,7 +71,7 @@ def test_several_images_are_listed_and_each_can_be_picked(tmp_path, name):
             opened(tmp_path / name, spatial_dims=spatial_dims)
     with pytest.raises(JaxsegError, match="'4' names 0 of them"):
         opened(tmp_path / name, "4")
-    wanted = Wanted(reading=Reading("all"))
+    wanted = ReadRequest(reading=Reading("all"))
     cases = find_cases([tmp_path])[0].each_series(wanted)
     assert [case.name for case in cases] == [f"a_{ending}" for ending in endings.split()]
     for number, (case, scan) in enumerate(zip(cases, SCANS, strict=True), 1):

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import find_cases, formats, open_image, write_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.filetypes import slide
 from jaxseg.io.sources import source_files
 from tests.io import slides
@@ -33,7 +33,7 @@ def test_a_slide_is_its_scan_on_white_glass_and_its_mask_has_its_scale(tmp_path,
     WRITERS[name](tmp_path / "in" / name, TISSUE)
     (case,) = find_cases([tmp_path / "in"])
     assert "Not images" not in caplog.text and formats.mask_suffix(case.path).startswith(".tif")
-    image = case.open(Wanted(2, 3))
+    image = case.open(ReadRequest(2, 3))
     assert image.chunked
     assert_array_equal(image.read(), TISSUE)
     assert_array_equal(image.read(np.s_[50:90, 100:191]), TISSUE[50:90, 100:191])
@@ -46,7 +46,7 @@ def test_a_slide_is_its_scan_on_white_glass_and_its_mask_has_its_scale(tmp_path,
 def test_levels(tmp_path, monkeypatch, name):
     monkeypatch.setattr(slide, "_LARGEST_REGION", 20)
     path = WRITERS[name](tmp_path / name, TISSUE)
-    level = open_image(path, Wanted(2, 3, reading=Reading(level=1)))
+    level = open_image(path, ReadRequest(2, 3, reading=Reading(level=1)))
     assert level.spacing == {"X": 0.5, "Y": 0.5}
     assert_array_equal(level.read(np.s_[7:60, 9:90]), TISSUE[::2, ::2][7:60, 9:90])
 
@@ -56,14 +56,14 @@ def test_any_file_of_a_dicom_slide_stands_for_all_of_it(tmp_path):
     slides.write_dicom_slide(tmp_path, TISSUE[::-1], series="1.2.4")
     for inputs in ([tmp_path], sorted(tmp_path.iterdir())):
         first, second = find_cases(inputs)
-        assert_array_equal(first.open(Wanted(2, 3)).read(), TISSUE)
-        assert_array_equal(second.open(Wanted(2, 3)).read(), TISSUE[::-1])
+        assert_array_equal(first.open(ReadRequest(2, 3)).read(), TISSUE)
+        assert_array_equal(second.open(ReadRequest(2, 3)).read(), TISSUE[::-1])
     assert source_files(second) == sorted(tmp_path.glob("1.2.4*"))
 
 
 def test_a_fluorescence_scan_is_not_left_to_openslide(tmp_path):
     slides.write_leica(tmp_path / "a.scn", TISSUE, "fluorescence")
-    assert_array_equal(open_image(tmp_path / "a.scn", Wanted(2, 3)).read(), TISSUE[:-32])
+    assert_array_equal(open_image(tmp_path / "a.scn", ReadRequest(2, 3)).read(), TISSUE[:-32])
 
 
 @pytest.mark.parametrize("name", [name for name in WRITERS if name != "aperio.svs"])
@@ -71,4 +71,4 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch, name):
     path = WRITERS[name](tmp_path / name, TISSUE)
     monkeypatch.setitem(sys.modules, "openslide", None)
     with pytest.raises(JaxsegError, match=r"jaxseg\[slides\]"):
-        open_image(path, Wanted(2, 3))
+        open_image(path, ReadRequest(2, 3))

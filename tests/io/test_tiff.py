@@ -6,7 +6,7 @@ from PIL import Image
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import open_image, write_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from tests.io.files import GREY, RGB, VOLUME, seen
 
 PLANES = np.moveaxis(RGB, -1, 0)
@@ -26,7 +26,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_layout_reads_the_same_whole_and_in_boxes(tmp_path, form):
     tifffile.imwrite(tmp_path / "a.TIFF", FORMS[form][0], **FORMS[form][1])
-    image = open_image(tmp_path / "a.TIFF", Wanted(2, 3))
+    image = open_image(tmp_path / "a.TIFF", ReadRequest(2, 3))
     assert_array_equal(image.read(), RGB)
     for box in np.s_[0:1, 0:1], np.s_[7:33, 15:51], np.s_[36:37, 3:40]:
         assert_array_equal(image.read(box), RGB[box])
@@ -40,7 +40,7 @@ def test_every_layout_reads_the_same_whole_and_in_boxes(tmp_path, form):
 def test_a_stack_is_a_volume(tmp_path, options):
     tifffile.imwrite(tmp_path / "a.tif", VOLUME, **options)
     for spatial_dims in (2, 3):
-        image = open_image(tmp_path / "a.tif", Wanted(spatial_dims))
+        image = open_image(tmp_path / "a.tif", ReadRequest(spatial_dims))
         assert_array_equal(image.read()[..., 0], VOLUME)
         assert_array_equal(image.read(np.s_[2:5, 3:18, 0:9])[..., 0], VOLUME[2:5, 3:18, 0:9])
 
@@ -55,7 +55,7 @@ def test_jpeg_tiles_and_a_pyramid(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.tif") as file:
         file.write(RGB, tile=(16, 16), compression="jpeg", subifds=1)
         file.write(RGB[::2, ::2], tile=(16, 16), compression="jpeg", subfiletype=1)
-    found = open_image(tmp_path / "a.tif", Wanted(2, 3)).read(np.s_[3:30, 9:50])
+    found = open_image(tmp_path / "a.tif", ReadRequest(2, 3)).read(np.s_[3:30, 9:50])
     assert_array_equal(found, tifffile.imread(tmp_path / "a.tif")[3:30, 9:50])
 
 
@@ -81,7 +81,9 @@ def test_a_mask_keeps_geotiff_tags(tmp_path):
         (34737, "s", 0, "UTM|", True),
     ]
     tifffile.imwrite(tmp_path / "a.tif", RGB, extratags=tags, resolution=(300, 150))
-    write_image(tmp_path / "m.tif", GREY[..., None], open_image(tmp_path / "a.tif", Wanted(2, 3)))
+    write_image(
+        tmp_path / "m.tif", GREY[..., None], open_image(tmp_path / "a.tif", ReadRequest(2, 3))
+    )
     with (
         tifffile.TiffFile(tmp_path / "a.tif") as image,
         tifffile.TiffFile(tmp_path / "m.tif") as mask,
@@ -116,7 +118,7 @@ def test_a_mask_keeps_geotiff_tags(tmp_path):
 def test_a_mask_keeps_a_microscopes_spacing(tmp_path, options):
     tifffile.imwrite(tmp_path / "a.tif", VOLUME, **options)
     mask = (VOLUME > 0).astype(np.uint8)
-    write_image(tmp_path / "m.tif", mask[..., None], open_image(tmp_path / "a.tif", Wanted(3)))
+    write_image(tmp_path / "m.tif", mask[..., None], open_image(tmp_path / "a.tif", ReadRequest(3)))
     with tifffile.TiffFile(tmp_path / "m.tif") as file:
         pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
         assert [pixels[f"PhysicalSize{axis}"] for axis in "ZYX"] == [2, 0.5, 0.25]
@@ -147,14 +149,14 @@ def test_every_kind_of_sample_reads_as_pillow_shows_it_or_as_stored(tmp_path, ki
     tifffile.imwrite(tmp_path / "a.tif", stored, **options)
     with Image.open(tmp_path / "a.tif") as picture:
         assert_array_equal(seen(tmp_path / "a.tif"), picture.convert("RGB"))
-    found = open_image(tmp_path / "a.tif", Wanted(stored=True)).read()
+    found = open_image(tmp_path / "a.tif", ReadRequest(stored=True)).read()
     assert_array_equal(found, np.atleast_3d(stored))
 
 
 def test_inversion_leaves_opacity_alone(tmp_path):
     both = np.dstack([GREY, ALPHA])
     tifffile.imwrite(tmp_path / "a.tif", both, photometric="miniswhite", extrasamples=[2])
-    found = open_image(tmp_path / "a.tif", Wanted()).read()
+    found = open_image(tmp_path / "a.tif", ReadRequest()).read()
     assert_array_equal(found, np.dstack([255 - GREY, ALPHA]))
 
 
@@ -178,7 +180,7 @@ def test_time_is_neither_depth_nor_channels(tmp_path, caplog, kind):
     with pytest.raises(JaxsegError, match=r"7 points in time.*--axes ZYX"):
         seen(tmp_path / "a.tif", 1, 3)
     assert_array_equal(seen(tmp_path / "a.tif", 1, 3, "ZYX")[..., 0], VOLUME)
-    image = open_image(tmp_path / "a.tif", Wanted(2, 7))
+    image = open_image(tmp_path / "a.tif", ReadRequest(2, 7))
     assert (image.shape, image.channels) == (VOLUME.shape, 1) and "time" in caplog.text
     write_image(tmp_path / "m.tif", image.read(), image)
     with tifffile.TiffFile(tmp_path / "m.tif") as mask:
@@ -210,6 +212,6 @@ OME_SIZES = {"PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm", "PhysicalSizeY": 0
 def test_every_axis_has_the_same_unit(tmp_path, kind, metadata, spacing, unit):
     options = {kind: True, "resolution": (4, 2), "metadata": {"axes": "ZYX", **metadata}}
     tifffile.imwrite(tmp_path / "a.tif", VOLUME, **options)
-    image = open_image(tmp_path / "a.tif", Wanted(3))
+    image = open_image(tmp_path / "a.tif", ReadRequest(3))
     assert image.spacing == pytest.approx(dict(zip("XYZ", spacing, strict=False)))
     assert image.unit == unit

@@ -13,7 +13,7 @@ from PIL import Image
 
 from jaxseg.errors import JaxsegError
 from jaxseg.io import find_cases, open_image, write_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.sources import source_files
 from tests.io.files import VOLUME, seen, write_n5, write_slices
 
@@ -35,18 +35,18 @@ def test_hdf5s_conventions_for_a_spacing(tmp_path, attributes, unit):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("volumes/raw", data=VOLUME.astype(">i2")).attrs.update(attributes)
     for path in ("a.h5", "a.h5/volumes", "a.h5/volumes/raw"):
-        image = open_image(tmp_path / path, Wanted(2)).in_unit("nm")
+        image = open_image(tmp_path / path, ReadRequest(2)).in_unit("nm")
         assert (image.spacing, image.unit) == (NANOMETRES, unit)
         assert_array_equal(image.read(BOX)[..., 0], VOLUME[BOX])
     with pytest.raises(JaxsegError, match=r"(?s)has no 'raw'.*volumes/raw"):
-        open_image(tmp_path / "a.h5/raw", Wanted(3))
+        open_image(tmp_path / "a.h5/raw", ReadRequest(3))
 
 
 def test_ilastiks_axes_are_kept_in_the_mask(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["data"] = VOLUME.T[None, ..., None]
         file["data"].attrs["axistags"] = json.dumps({"axes": [{"key": key} for key in "txyzc"]})
-    image = open_image(tmp_path / "a.h5", Wanted(3))
+    image = open_image(tmp_path / "a.h5", ReadRequest(3))
     assert_array_equal(image.read()[..., 0], VOLUME)
     write_image(tmp_path / "m.h5", image.read(), image)
     with h5py.File(tmp_path / "m.h5") as file:
@@ -79,10 +79,10 @@ def test_an_n5_pyramid(tmp_path, attributes):
     write_n5(tmp_path / "a.n5/raw/s0", VOLUME)
     write_n5(tmp_path / "a.n5/raw/s1", VOLUME[:, ::2, ::3], downsamplingFactors=[3, 2, 1])
     (tmp_path / "a.n5/raw/attributes.json").write_text(json.dumps(attributes))
-    image = open_image(tmp_path / "a.n5", Wanted(3))
+    image = open_image(tmp_path / "a.n5", ReadRequest(3))
     assert (image.spacing, image.unit) == (NANOMETRES, "nm")
     assert_array_equal(image.read(BOX)[..., 0], VOLUME[BOX])
-    for level in (*image.levels, open_image(tmp_path / "a.n5/raw/s1", Wanted(3))):
+    for level in (*image.levels, open_image(tmp_path / "a.n5/raw/s1", ReadRequest(3))):
         assert level.spacing == {"Z": 40, "Y": 10, "X": 12}
 
 
@@ -91,11 +91,11 @@ def test_an_n5_pyramid(tmp_path, attributes):
 def test_probabilities_keep_their_channels_and_their_spacing(tmp_path, name, rank):
     values = np.random.default_rng(0).random((*VOLUME.shape[-rank:], 2), np.float32)
     np.save(tmp_path / "a.npy", values)
-    wanted = Wanted(rank, 2, reading=Reading(spacing=(40, 5, 4)[-rank:], unit="nm"))
+    wanted = ReadRequest(rank, 2, reading=Reading(spacing=(40, 5, 4)[-rank:], unit="nm"))
     like = open_image(tmp_path / "a.npy", wanted)
     write_image(tmp_path / name, values, like)
     again = open_image(
-        tmp_path / name, Wanted(rank, 2, "CYX" if (name, rank) == ("m.mrc", 2) else None)
+        tmp_path / name, ReadRequest(rank, 2, "CYX" if (name, rank) == ("m.mrc", 2) else None)
     )
     assert_array_equal(again.read(), values)
     assert again.in_unit("nm").spacing == pytest.approx(like.spacing)
@@ -111,7 +111,7 @@ def test_an_mrc_mask_lies_in_its_images_cell(tmp_path, name):
         file.voxel_size = (2, 3, 13.5)
         for key, value in placing.items():
             file.header[key] = value
-    image = open_image(tmp_path / name, Wanted(3))
+    image = open_image(tmp_path / name, ReadRequest(3))
     assert (image.spacing, image.unit) == ({"X": 13.5, "Y": 2, "Z": 3}, "Å")
     assert_array_equal(image.read(BOX)[..., 0], VOLUME[BOX])
     write_image(tmp_path / "m.mrc", BYTES[..., None], image)
@@ -150,7 +150,7 @@ def test_mrcs_stacks_are_not_volumes(tmp_path):
     for name, message in (("a.mrcs", "7 separate pictures"), ("a.mrc", "holds 2 images")):
         with pytest.raises(JaxsegError, match=message):
             seen(tmp_path / name, 1, 3)
-    second = open_image(tmp_path / "a.mrc", Wanted(3, reading=Reading("2")))
+    second = open_image(tmp_path / "a.mrc", ReadRequest(3, reading=Reading("2")))
     assert_array_equal(second.read()[..., 0], -VOLUME)
 
 
@@ -161,7 +161,7 @@ def test_numbered_slices_are_one_volume_for_a_3d_model(tmp_path, caplog, pattern
     assert len(find_cases([tmp_path / "a"])) == 8
     for folder in (tmp_path, tmp_path / "a"):
         (case,) = find_cases([folder], stacks_slices=True)
-        assert_array_equal(case.open(Wanted(3)).read(BOX)[..., 0], BYTES[BOX])
+        assert_array_equal(case.open(ReadRequest(3)).read(BOX)[..., 0], BYTES[BOX])
     assert "preview.png" in caplog.text
 
 
@@ -170,7 +170,7 @@ def test_slices_that_are_not_one_volume(tmp_path):
     write_slices(tmp_path, ~BYTES, "z{}_c2.png")
     with pytest.raises(JaxsegError, match=r"2: z\*_c2.png, 7 slices"):
         seen(tmp_path, 1, 3)
-    second = Wanted(3, reading=Reading("2"))
+    second = ReadRequest(3, reading=Reading("2"))
     assert_array_equal(open_image(tmp_path, second).read()[..., 0], ~BYTES)
     Image.fromarray(BYTES[0, :5]).save(tmp_path / "z9_c2.png")
     with pytest.raises(JaxsegError, match=r"z9_c2\.png is 5x21"):

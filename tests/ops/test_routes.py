@@ -71,7 +71,7 @@ def test_a_unet_is_lowered_with_annotations_alone(size):
     shape = (1, *size, 1)
     step, params = step_of(model, shape)
     with jax.set_mesh(mesh), jaxseg.halos("xla"):
-        text = step.lower(params, transfer.padded(shape, np.float32, mesh)).as_text()
+        text = step.lower(params, transfer.padded_spec(shape, np.float32, mesh)).as_text()
     assert "sharding_constraint" in text and not re.search(COLLECTIVE, text)
 
 
@@ -125,7 +125,7 @@ def test_the_gradient_of_manual_halos_sums_no_activation_and_gathers_none():
     model, shape = small_unet(1, widths=(4, 4)), (1, 95, 129, 1)
     step, params = step_of(model, shape)
     with jax.set_mesh(mesh := jaxseg.make_mesh(height=2, width=2)):
-        arguments = transfer.replicated(params, mesh), transfer.padded(shape, np.float32, mesh)
+        arguments = transfer.replicated(params, mesh), transfer.padded_spec(shape, np.float32, mesh)
         assert not gathered(step.lower(*arguments).compile())
 
 
@@ -136,7 +136,7 @@ def test_a_sum_of_an_activation_is_seen():
             lambda x: jax.lax.psum(x, "height"), in_specs=rows, out_specs=jax.P()
         )
         assert gathered(
-            jax.jit(summed).lower(transfer.padded((1, 64, 64, 2), "float32", mesh)).compile()
+            jax.jit(summed).lower(transfer.padded_spec((1, 64, 64, 2), "float32", mesh)).compile()
         )
 
 

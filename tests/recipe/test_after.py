@@ -9,7 +9,7 @@ from jaxseg import recipe as r
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import Recipe, postprocess
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 
 LOGITS = np.random.default_rng(0).normal(0, 2, (9, 11, 3)).astype(np.float32)
 
@@ -47,9 +47,9 @@ def test_nan_logits_never_become_a_mask():
     output = LOGITS.copy()
     output[3, 4, 1] = np.nan
     with pytest.raises(JaxsegError, match="NaN"):
-        postprocess.checked(output)
+        postprocess.require_finite(output)
     with pytest.raises(JaxsegError, match="NaN"):
-        postprocess.checked(np.asarray(postprocess.Rule.of(Recipe())(jnp.asarray(output))))
+        postprocess.require_finite(np.asarray(postprocess.Rule.of(Recipe())(jnp.asarray(output))))
 
 
 def test_many_classes_and_large_values_get_a_wider_type():
@@ -61,7 +61,7 @@ def test_many_classes_and_large_values_get_a_wider_type():
 
 def test_what_was_cropped_away_is_certain_background():
     canvas = Canvas(np.pad(np.ones((9, 11, 1)), ((2, 1), (0, 3), (0, 0))))
-    before(Recipe((r.Crop(),)), canvas)
+    apply_steps(Recipe((r.Crop(),)), canvas)
     found = postprocess.probabilities(Recipe(), LOGITS, canvas.moves)
     np.testing.assert_allclose(found[2:-1, :-3], softmax(LOGITS, -1), atol=1e-6)
     assert (found[:2] == (1, 0, 0)).all()
@@ -69,7 +69,7 @@ def test_what_was_cropped_away_is_certain_background():
 
 def test_a_hundred_classes_are_resampled_in_a_fraction_of_one_copy():
     canvas = Canvas(np.ones((40, 40, 40, 1), np.float32), spacing=np.ones(3))
-    before(Recipe((r.Resample((2.0,)),)), canvas)
+    apply_steps(Recipe((r.Resample((2.0,)),)), canvas)
     output = np.random.default_rng(0).standard_normal((20, 20, 20, 100), np.float32)
     tracemalloc.start()
     classes = postprocess.decide(Recipe(), output, canvas.moves)

@@ -8,7 +8,7 @@ from jaxseg import recipe as r
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import intensity
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 from jaxseg.recipe.resample import separable
 from jaxseg.recipe.resample.steps import resizer
 from tests.helpers import error
@@ -19,7 +19,7 @@ SIZES = [tuple(map(tuple, RNG.integers(1, 60, (2, 2)).tolist())) for _ in range(
 
 def run(pixels, *steps, **geometry):
     canvas = Canvas(pixels, **geometry)
-    before(r.Recipe(steps), canvas)
+    apply_steps(r.Recipe(steps), canvas)
     return canvas
 
 

@@ -12,7 +12,7 @@ from jaxseg.recipe import Recipe
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.recipe.components import Largest
 from jaxseg.recipe.postprocess import decide
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 from jaxseg.recipe.steps import STEPS
 from tests.fuzzing import mutations
 
@@ -90,7 +90,7 @@ def test_a_damaged_recipe_works_or_gives_a_clear_error(monkeypatch):
             recipe.check_model(2, 2, 3)
             canvas = Canvas(pixels, np.diag([1.0, -1.0, 2.0]), np.array([1.0, 1.0, 2.0]))
             with np.errstate(all="ignore"):
-                before(recipe, canvas)
+                apply_steps(recipe, canvas)
                 assert decide(recipe, canvas.pixels, canvas.moves).shape[:3] == (5, 6, 7)
         except JaxsegError:
             refused += 1

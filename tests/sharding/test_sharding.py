@@ -12,7 +12,7 @@ from jaxseg.sharding.gpus import described_gpus
 from jaxseg.sharding.halo import on_shards, split_by_device, take_rows
 from jaxseg.sharding.hlo import collectives
 from jaxseg.sharding.mesh import format_mesh, mesh_for
-from tests.helpers import picture
+from tests.helpers import gathered, picture
 from tests.marks import needs_gpu_compiler
 
 
@@ -82,7 +82,7 @@ def test_a_gather_is_seen():
     mesh = jaxseg.make_mesh(height=4)
     with jax.set_mesh(mesh):
         compiled = (
-            jax.jit(replicate).lower(transfer.padded((1, 8, 6, 2), "float32", mesh)).compile()
+            jax.jit(replicate).lower(transfer.padded_spec((1, 8, 6, 2), "float32", mesh)).compile()
         )
     assert [(c.kind, c.nbytes) for c in collectives(compiled)] == [("all-gather", 8 * 6 * 2 * 4)]
 
@@ -103,3 +103,15 @@ def test_any_rows_can_be_taken(seed):
     with jax.set_mesh(jaxseg.make_mesh(height=count)):
         actual = eager_safe(taken)(x)
     np.testing.assert_array_equal(actual, np.where(rows[:, None, None] < 0, 7, x[:, rows]))
+
+
+@pytest.mark.parametrize(("rows", "is_a_halo"), [(2, True), (32, False)])
+def test_sending_a_whole_shard_is_no_halo(rows, is_a_halo):
+    def to_neighbour(shard):
+        sent = jax.lax.ppermute(shard[:, -rows:], "height", [(0, 1)])
+        return shard.at[:, :rows].add(sent)
+
+    mesh, spec = jaxseg.make_mesh(height=2), jax.P(None, "height")
+    function = jax.jit(jax.shard_map(to_neighbour, mesh=mesh, in_specs=spec, out_specs=spec))
+    compiled = function.lower(transfer.padded_spec((1, 64, 200, 8), "float32", mesh)).compile()
+    assert (not gathered(compiled)) == is_a_halo

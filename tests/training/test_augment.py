@@ -11,7 +11,7 @@ from jaxseg.recipe import Normalize, Recipe
 from jaxseg.training.data import augment
 from jaxseg.training.data.dataset import Batches, Sampling
 from jaxseg.training.data.image_pairs import ImagePairs
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import find_pairs, with_weight_maps
 
 
@@ -30,7 +30,8 @@ def paired(folder, **arrays):
 def drawn(files, steps, crop):
     (examples,) = files.examples.values()
     sampling = Sampling(1, 3, flips=(0, 1), crop=crop, augment=True)
-    return list(Batches(files, examples, sampling, lambda size: size).training(steps))
+    batches = Batches(files, examples, sampling, lambda size: size).training(steps)
+    return [(batch.inputs, *batch.targets) for batch in batches]
 
 
 @pytest.mark.parametrize(("shape", "crop"), [((40, 31), None), ((20, 25, 22), (12, 16, 16))])
@@ -39,7 +40,7 @@ def test_labels_and_weights_follow_the_image_and_a_batch_follows_from_its_number
 ):
     x = smooth(shape)
     pairs = paired(tmp_path, images=x, masks=np.uint8(x > 0), weights=x + 10)
-    files = Folders(
+    files = MaskPairs(
         with_weight_maps(pairs, tmp_path / "weights"), Intake(Recipe(), x.ndim, 1), 2, None
     )
     batches = drawn(files, 16, crop)
@@ -79,7 +80,7 @@ def test_bad_weights_and_targets_are_named(tmp_path):
     pairs = paired(tmp_path, images=x, masks=np.uint8(x > 0), weights=x)
     intake = Intake(Recipe(), 2, 1)
     with pytest.raises(jaxseg.JaxsegError, match=r"a\.nii holds -.* cannot be negative"):
-        Folders(with_weight_maps(pairs, tmp_path / "weights"), intake, 2, None)
+        MaskPairs(with_weight_maps(pairs, tmp_path / "weights"), intake, 2, None)
     (tmp_path / "weights" / "a.nii").rename(tmp_path / "weights" / "b.nii")
     with pytest.raises(jaxseg.JaxsegError, match=r"a\.nii has 0 weight maps"):
         with_weight_maps(pairs, tmp_path / "weights")

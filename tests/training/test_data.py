@@ -8,7 +8,7 @@ from jaxseg.errors import JaxsegError
 from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Pad, Recipe, UnitRange
 from jaxseg.training.data.dataset import Batches, Sampling, canvases
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import find_pairs
 from tests.training.helpers import write_pairs
 
@@ -18,7 +18,7 @@ COLOURS = np.array([(0, 0, 0), (0, 0, 255), (255, 0, 0)], np.uint8)
 
 def folders(root, outputs=None, ignore=None, **recipe):
     pairs = find_pairs(root / "images", root / "masks")
-    return Folders(pairs, Intake(Recipe(**recipe), 2, 1), outputs, ignore)
+    return MaskPairs(pairs, Intake(Recipe(**recipe), 2, 1), outputs, ignore)
 
 
 def examples(found):
@@ -113,9 +113,11 @@ def test_labels_follow_their_pixels_and_a_batch_follows_from_its_number(tmp_path
     write_pairs(tmp_path, sizes)
     found = folders(tmp_path)
     batches = Batches(found, examples(found), Sampling(2, 5, (0, 1), crop), lambda size: size)
-    drawn = list(batches.training(6))
+    drawn = [(batch.image, batch.labels) for batch in batches.training(6)]
     for x, labels in drawn:
         assert x.shape[1:-1] in batches.sizes
         np.testing.assert_array_equal(labels[labels >= 0], x[labels >= 0] > 0.5)
-    np.testing.assert_array_equal(batches.training(9)[4][0], drawn[4][0])
-    assert sum((labels >= 0).sum() for _, labels in batches.validation()) == np.prod(sizes, 1).sum()
+    np.testing.assert_array_equal(batches.training(9)[4].image, drawn[4][0])
+    assert (
+        sum((batch.labels >= 0).sum() for batch in batches.validation()) == np.prod(sizes, 1).sum()
+    )

@@ -12,7 +12,7 @@ from jaxseg.errors import JaxsegError
 from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Recipe
 from jaxseg.training.data.image_pairs import ImagePairs
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import find_pairs
 from jaxseg.training.scoring.evaluate import evaluate_images, evaluate_masks, surface_scores
 
@@ -29,7 +29,7 @@ def scores(folder, cases, spacing, **options):
             volume = nibabel.Nifti1Image(np.uint8(array), np.diag([*spacing, 1]))
             nibabel.save(volume, folder / name / f"{i}.nii")
     pairs = find_pairs(folder / "images", folder / "masks")
-    return evaluate_masks(COPIER, Folders(pairs, Intake(Recipe(), 3, 1), 3, None), **options)
+    return evaluate_masks(COPIER, MaskPairs(pairs, Intake(Recipe(), 3, 1), 3, None), **options)
 
 
 def blobs(shape, seed):
@@ -74,7 +74,7 @@ def test_reduced_labels_are_hugging_faces_and_have_no_background(tmp_path, alrea
     predicted = np.float32([[2, 0, 1, 1], [0, 1, 2, 2]])
     pairs = pictures(tmp_path, (predicted, reduced if already_reduced else stored))
     intake = Intake(Recipe(reduce_labels=True), 2, 1)
-    files = Folders(pairs, intake, 3, None, already_reduced)
+    files = MaskPairs(pairs, intake, 3, None, already_reduced)
     result = evaluate_masks(COPIER, files)
     each = {name: scores["dice"] for name, scores in result["classes"].items()}
     assert each == pytest.approx({"0": 2 / 3, "1": 4 / 5, "2": 1})
@@ -86,7 +86,7 @@ def test_colours_in_no_known_order_are_not_scored(tmp_path):
     truth = blobs((16, 16), 0)[0]
     pairs = pictures(tmp_path, (np.float32(truth), np.uint8(255 * np.eye(3))[truth]))
     with pytest.raises(JaxsegError, match="--label-values '#0000ff,#00ff00,#ff0000'"):
-        evaluate_masks(COPIER, Folders(pairs, Intake(Recipe(), 2, 1), 3, None))
+        evaluate_masks(COPIER, MaskPairs(pairs, Intake(Recipe(), 2, 1), 3, None))
 
 
 def test_distances_in_pixels_and_in_microns_have_no_mean(tmp_path):
@@ -94,7 +94,7 @@ def test_distances_in_pixels_and_in_microns_have_no_mean(tmp_path):
     case = np.float32(ours), np.uint8(truth)
     scaled = {"imagej": True, "resolution": (2, 2), "metadata": {"unit": "um"}}
     pairs = pictures(tmp_path, case, (*case, scaled))
-    result = evaluate_masks(COPIER, Folders(pairs, Intake(Recipe(), 2, 1), 3, None))
+    result = evaluate_masks(COPIER, MaskPairs(pairs, Intake(Recipe(), 2, 1), 3, None))
     assert result["hd95"] is result["surface_dice"] is None and result["mean_dice"] > 0
 
 

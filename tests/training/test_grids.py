@@ -16,7 +16,7 @@ from jaxseg.inference.prepare import Intake
 from jaxseg.io.axes import Reading
 from jaxseg.recipe import Recipe
 from jaxseg.training.data.image_pairs import ImagePairs
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import Pairing, find_pairs
 from tests.io.files import AFFINE, geotiff_tags, write_zarr
 
@@ -38,7 +38,7 @@ def pair(align=None):
 
 def classes(rank=3, align=None, recipe=None, **reading):
     intake = Intake(recipe or Recipe(), rank, 1, reading=Reading(**reading))
-    files = Folders([pair(align)], intake, 3, None)
+    files = MaskPairs([pair(align)], intake, 3, None)
     return files.truth(pair(align), files.open(pair(align))[0])[..., 0]
 
 
@@ -191,7 +191,7 @@ def test_a_weight_map_is_interpolated():
     save_nifti("masks/a.nii", VOLUME)
     save_nifti("weights.nii", np.float32(VOLUME[:4]), moved((1.2, 0.3, 0.4), 1.6))
     weighted = replace(pair(), weights=Path("weights.nii"))
-    files = Folders([weighted], Intake(Recipe(volume_axes="zyx"), 3, 1), 3, None)
+    files = MaskPairs([weighted], Intake(Recipe(volume_axes="zyx"), 3, 1), 3, None)
     expected = sitk.Resample(sitk.ReadImage("weights.nii"), sitk.ReadImage("images/a.nii"))
     weights = files.arrays(files.examples[weighted][0])[2][..., 0]
     assert_allclose(weights, sitk.GetArrayFromImage(expected), atol=1e-4)

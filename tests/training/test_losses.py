@@ -71,7 +71,10 @@ def test_they_gather_nothing_at_uneven_sizes():
         pair = transfer.trim(logits, (*shape, 3)), transfer.trim(labels, (*shape, 1))
         return sum(f(*pair) for f in ALL) + losses.binary_cross_entropy(pair[0][..., :1], pair[1])
 
-    arrays = transfer.padded((*shape, 3), "float32", mesh), transfer.padded((*shape, 1), "i4", mesh)
+    arrays = (
+        transfer.padded_spec((*shape, 3), "float32", mesh),
+        transfer.padded_spec((*shape, 1), "i4", mesh),
+    )
     with jax.set_mesh(mesh):
         assert not gathered(jax.jit(jax.value_and_grad(total)).lower(*arrays).compile())
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageFilter
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import Pairing, find_pairs
 from tests.io.files import geotiff_tags
 
@@ -31,7 +31,7 @@ def labels(root, rank=2, outputs=None):
     if not any((root / "images").iterdir()):
         Image.fromarray(DISC).save(root / "images" / "a.png")
     (pair,) = find_pairs(root / "images", root / "masks")
-    found = Folders([pair], Intake(Recipe(), rank, 1), outputs, None)
+    found = MaskPairs([pair], Intake(Recipe(), rank, 1), outputs, None)
     return found.labels.values, found.truth(pair, found.open(pair)[0])[..., 0]
 
 

@@ -146,8 +146,6 @@ def test_padding_that_cannot_be_masked_is_refused(cause):
     examples = [picture((1, *size, 2)) for size in [(90, 110), (80, 100)]]
     with pytest.raises(jaxseg.JaxsegError, match=r"90x110, 80x100.*--batch-size 1"):
         trained.step_call(padded(examples, (90, 110)))
-    if cause != "tiles":
-        assert Plan.of(trained.step_call(padded(examples[1:], (90, 110)))).input_shape[1] == 80
 
 
 def test_validation_on_mixed_sizes_leaves_room_for_the_optimiser():

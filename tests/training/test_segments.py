@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from jaxseg.errors import JaxsegError
 from jaxseg.inference.prepare import Intake
 from jaxseg.recipe import Recipe
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import find_pairs
 
 nrrd = pytest.importorskip("nrrd")
@@ -38,7 +38,7 @@ def write(folder, names=tuple(VOXELS), case="a", is_old=False):
 
 def truth(folder, outputs=None, **recipe):
     pairs = find_pairs(folder / "images", folder / "masks")
-    folders = Folders(pairs, Intake(Recipe(**recipe), 3, 1), outputs, None)
+    folders = MaskPairs(pairs, Intake(Recipe(**recipe), 3, 1), outputs, None)
     return folders.truth(pairs[-1], folders.open(pairs[-1])[0])
 
 

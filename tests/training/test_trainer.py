@@ -108,7 +108,7 @@ def test_accumulation_and_sharded_weights_change_no_result():
     for held in (lean.state.model, lean.state.optimizer[0][0].trace):
         assert {s.data.shape for s in held["second.kernel"].addressable_shards} == {(172, 2)}
     # Another batch size has another mesh, which takes the state as it is.
-    assert np.isfinite(lean.train(Batch(*batch((6, 3, 5, 1))))["loss"])
+    assert np.isfinite(lean.train(Batch(*batch((6, 3, 5, 1)))).loss)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

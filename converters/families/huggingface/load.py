@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from jaxseg._utils.config import read_config
-from jaxseg._utils.formatting import abbreviate, gist
+from jaxseg._utils.formatting import abbreviate, summarise_error
 from jaxseg.converters import require
 from jaxseg.converters.checks import reference
 from jaxseg.converters.families.huggingface.recipe import steps_of
@@ -93,7 +93,8 @@ def stored_recipe(folder: Path, source: Source, channels: int = 3) -> Recipe | N
             processor = loader.from_pretrained(folder, trust_remote_code=trust)
     except JaxsegError as error:
         source.omissions.add(
-            f"The image processor, which fails to load ({gist(error.__cause__ or error)})."
+            "The image processor, which fails to load "
+            f"({summarise_error(error.__cause__ or error)})."
         )
         return recipe
     return replace(recipe, steps=steps_of(processor, channels, source))
@@ -151,8 +152,8 @@ def _loading(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:  # It raises many kinds.
         raise JaxsegError(
-            f"transformers cannot load {folder} ({gist(error)}). Check that the folder is whole, "
-            "or upgrade transformers."
+            f"transformers cannot load {folder} ({summarise_error(error)}). Check that the folder "
+            "is whole, or upgrade transformers."
         ) from error
     finally:
         logging.set_verbosity(level)

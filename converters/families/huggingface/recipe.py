@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.converters.families.picture_steps import resize_filter
 from jaxseg.converters.loading.source import Source
 from jaxseg.errors import notice
 from jaxseg.recipe import Channels, Normalize, Pad, Recipe, Rescale, Resize, Step
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 
 # For each backend, the keys are Pillow's numbers for the filters.
 _FILTERS: dict[str, dict[int, Any]] = {
@@ -151,10 +151,12 @@ def _check(processor: Any, steps: list[Step], channels: int, source: Source) -> 
             batch = processor(picture, return_tensors="pt", input_data_format="channels_last")
             expected = batch["pixel_values"][0].movedim(0, -1).numpy()
         except Exception as error:  # It raises many kinds.
-            source.omissions.add(f"Whatever {name} does: it fails on a picture ({gist(error)}).")
+            source.omissions.add(
+                f"Whatever {name} does: it fails on a picture ({summarise_error(error)})."
+            )
             return
         canvas = Canvas(picture)
-        before(Recipe(tuple(steps)), canvas)
+        apply_steps(Recipe(tuple(steps)), canvas)
         if not _agree(np.asarray(canvas.pixels), expected):
             actions = [key.removeprefix("do_") for key in dir(processor) if key.startswith("do_")]
             settings = [f"do_{action}" for action in actions if _does(processor, action)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from jaxseg._utils.formatting import gist
+from jaxseg._utils.formatting import summarise_error
 from jaxseg.converters import require
 from jaxseg.converters.loading import user_code
 from jaxseg.errors import JaxsegError
@@ -40,8 +40,9 @@ class TrustedParser:
             while cause.__cause__:
                 cause = cause.__cause__
             raise JaxsegError(
-                f"MONAI could not work out {where} in the bundle's config: {gist(cause)}. Supply "
-                "the file or package that it needs, or write its value in its place."
+                f"MONAI could not work out {where} in the bundle's config: "
+                f"{summarise_error(cause)}. Supply the file or package that it needs, or write "
+                "its value in its place."
             ) from error
 
     @cached_property

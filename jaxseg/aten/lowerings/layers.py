@@ -101,7 +101,7 @@ class Indices(Map):
 def _pool_stencil(image: Spatial, *options: Any) -> Stencil:
     *sizes, ceil_mode = options
     stencil = _stencil(image, *sizes)
-    return pool.rounded_up(stencil, image.data) if ceil_mode else stencil
+    return pool.with_ceil_mode(stencil, image.data) if ceil_mode else stencil
 
 
 def _max_pool(dims: int, x: Tensor, *options: Any) -> Tensor:

@@ -35,7 +35,7 @@ from jaxseg.aten.tensor import (
     reshape,
 )
 from jaxseg.aten.tokens import Tokens
-from jaxseg.ops.attention import adjusted
+from jaxseg.ops.attention import apply_term
 from jaxseg.ops.pointwise import apply
 
 
@@ -110,7 +110,7 @@ class Product:
         scale = self.scale
         y = y if scale == 1 else elementwise(lambda a: a * scale, y)
         for values, fill in self.terms:
-            y = elementwise(partial(adjusted, fill=fill), y, values)
+            y = elementwise(partial(apply_term, fill=fill), y, values)
         return y if self.axis is None else softmax(y, self.axis)
 
 

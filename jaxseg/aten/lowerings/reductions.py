@@ -23,7 +23,7 @@ from jaxseg.aten.tensor import (
     plain,
     reshape,
 )
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.reduce import reduce_space
 
@@ -222,7 +222,10 @@ def softmax(x: Tensor, dim: int) -> Tensor:
     if _is_sharded(x, axis):
         return elementwise(jnp.exp, log_softmax(x, axis))
     return along(
-        lambda a, axis: jax.nn.softmax(widened(a), axis).astype(a.dtype), [x], axis, x.shape[axis]
+        lambda a, axis: jax.nn.softmax(at_least_float32(a), axis).astype(a.dtype),
+        [x],
+        axis,
+        x.shape[axis],
     )
 
 

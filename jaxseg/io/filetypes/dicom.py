@@ -16,7 +16,7 @@ import numpy as np
 from jaxseg._utils.formatting import printable
 from jaxseg._utils.lazy_array import Box, Lazy
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.failures import damaged, reading
 from jaxseg.io.filetypes import dicom_stacks, slide
 from jaxseg.io.filetypes.dicom_stacks import DicomFrame, Stack, contents
@@ -76,7 +76,7 @@ def slide_files(file: Path) -> list[Path]:
     return [other for other in beside if slide_uid(other) == slide_uid(file)] or [file]
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[Entry]:
     """Each whole slide, and each regular stack of slices."""
     files = list(filter(is_dicom, sorted(path.glob("[!.]*")))) if path.is_dir() else [path]
     slides = {uid: file for file in files if (uid := contents(file).slide) is not None}
@@ -92,13 +92,13 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
     return images
 
 
-def _slide(file: Path, name: str, wanted: Wanted) -> Image:
+def _slide(file: Path, name: str, wanted: ReadRequest) -> Image:
     if any(contents(level).has_planes for level in slide_files(file)):
         notice("Of a slide's focal planes and optical paths, OpenSlide reads only one.")
     return slide.read(file, name, wanted)
 
 
-def _read(stack: Stack, name: str, wanted: Wanted) -> Image:
+def _read(stack: Stack, name: str, wanted: ReadRequest) -> Image:
     first = stack.frames[0]
     count = len(stack.frames)
     step = _step(stack, name)
@@ -166,7 +166,7 @@ def _step(stack: Stack, name: str) -> np.ndarray:
     return step
 
 
-def _volume(stack: Stack, wanted: Wanted) -> np.ndarray:
+def _volume(stack: Stack, wanted: ReadRequest) -> np.ndarray:
     """Decode a stack as `(slices, rows, columns, colours)`, in a type that suits every slice."""
     by_file = defaultdict(list)
     for depth, frame in enumerate(stack.frames):
@@ -183,7 +183,7 @@ def _volume(stack: Stack, wanted: Wanted) -> np.ndarray:
     return np.stack([planes.pop(depth) for depth in range(len(stack.frames))])
 
 
-def _check_mosaic(dataset: "Dataset", name: str, wanted: Wanted) -> None:
+def _check_mosaic(dataset: "Dataset", name: str, wanted: ReadRequest) -> None:
     if "MOSAIC" not in (dataset.get("ImageType") or ()):
         return
     if wanted.spatial_dims == 3:

@@ -16,7 +16,7 @@ from jaxseg._utils.formatting import printable
 from jaxseg._utils.lazy_array import Box, Lazy
 from jaxseg.errors import JaxsegError
 from jaxseg.io import georeference
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.image import Image
 
 # The XML tags and keys by which a mosaic names another file.
@@ -29,7 +29,7 @@ def _opened(path: Path) -> AbstractContextManager[DatasetReader]:
     return georeference.opened(path, "VRT" if path.suffix.lower() == ".vrt" else "JP2OpenJPEG")
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     if path.suffix.lower() == ".vrt":
         mosaic_files(path)  # It refuses a mosaic that names anything else.
     with _opened(path) as dataset:

@@ -14,7 +14,7 @@ from jaxseg._utils.formatting import printable
 from jaxseg._utils.lazy_array import Box, Lazy, Pixels, dtype_of
 from jaxseg.errors import JaxsegError
 from jaxseg.io import attributes
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.chunks import chunk_shape, output_chunks
 from jaxseg.io.containers import split_path
 from jaxseg.io.failures import missing_codec
@@ -39,7 +39,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         yield file
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[Entry]:
     container, inner = split_path(path)
     with _opened(container) as file:
         node = file.get(inner or "/")
@@ -71,7 +71,7 @@ def _arrays(group: h5py.Group) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _read(container: Path, inner: str, name: str, wanted: Wanted) -> Image:
+def _read(container: Path, inner: str, name: str, wanted: ReadRequest) -> Image:
     def read_box(box: Box) -> np.ndarray:
         with _opened(container) as file:
             try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxseg._utils.lazy_array import Box, Lazy
 from jaxseg.errors import JaxsegError
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.image import LPS_TO_RAS, Image
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def library() -> ModuleType:
     return SimpleITK
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     sitk = library()
     reader = sitk.ImageFileReader()
     reader.SetImageIO("MetaImageIO")

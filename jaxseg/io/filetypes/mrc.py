@@ -17,7 +17,7 @@ import numpy as np
 from jaxseg._utils.lazy_array import Box, Lazy, Pixels, dtype_of
 from jaxseg.errors import JaxsegError
 from jaxseg.io import series
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.chunks import slabs
 from jaxseg.io.failures import damaged, missing_codec
 from jaxseg.io.image import Image
@@ -42,7 +42,7 @@ def is_another_format(path: Path) -> bool:
     return not any(min(sizes) > 0 and 0 <= mode <= max(_UNREAD_MODES) for *sizes, mode in rows)
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[series.Entry]:
     """List one image, or each volume of a stack of volumes that are not the model's channels."""
     if is_another_format(path):
         raise JaxsegError(
@@ -59,7 +59,7 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
     ]
 
 
-def _read(path: Path, name: str, wanted: Wanted) -> Image:
+def _read(path: Path, name: str, wanted: ReadRequest) -> Image:
     with mrcfile.open(path, header_only=True, permissive=True) as file:
         header = file.header.copy()
     if (mode := int(header.mode)) in _UNREAD_MODES:

@@ -19,7 +19,7 @@ from jaxseg._utils.config import read_config
 from jaxseg._utils.lazy_array import Lazy, Pixels, dtype_of
 from jaxseg.errors import JaxsegError
 from jaxseg.io import attributes, chunks, containers
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.failures import missing_codec
 from jaxseg.io.image import Image
 from jaxseg.io.series import Entry
@@ -30,7 +30,7 @@ _CODECS = ("raw", "gzip", "bzip2", "xz", "blosc", "zstd")
 _X_FIRST = ("axes", "axis_names", "resolution", "voxel_size", "spacing", "units", "offset")
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[Entry]:
     if not path.is_dir():
         raise JaxsegError(
             f"{name} does not exist." if not path.exists() else f"{name} is not a folder."
@@ -80,7 +80,7 @@ def _groups_above(folder: Path) -> list[Path]:
     return list(folder.parents)[: len(Path(inner).parts)][::-1]
 
 
-def _read(folder: Path, name: str, wanted: Wanted) -> Image:
+def _read(folder: Path, name: str, wanted: ReadRequest) -> Image:
     finest, *coarser = _levels(folder)
     dataset_attributes = _attributes(finest)
     inherited: dict[str, Any] = {}

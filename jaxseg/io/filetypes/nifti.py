@@ -14,7 +14,7 @@ import numpy as np
 from jaxseg._utils import lengths
 from jaxseg._utils.lazy_array import Box, Lazy
 from jaxseg.errors import JaxsegError
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.image import LPS_TO_RAS, Image
 
 _UNITS = {1: "m", 2: "mm", 3: "µm"}  # By the low three bits of xyzt_units.
@@ -25,7 +25,7 @@ _GEOMETRY = (
 )
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     volume: Any = nibabel.load(path, mmap=False)
     if not isinstance(volume, nibabel.Nifti1Image):
         raise JaxsegError(f"{name} holds values on a surface (CIFTI), and not a volume.")

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxseg._utils.lazy_array import Lazy
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.image import Image
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     # Memory-mapping reads only the header, and refuses a short file and pickled objects.
     array = np.lib.format.open_memmap(path, "r")
     stored = Lazy(array.shape, lambda box: np.array(array[box]))

@@ -13,7 +13,7 @@ import numpy as np
 from jaxseg._utils import lengths
 from jaxseg._utils.lazy_array import Box, Lazy
 from jaxseg.errors import JaxsegError
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.failures import missing_codec
 from jaxseg.io.filetypes import itk
 from jaxseg.io.image import LPS_TO_RAS, Image
@@ -53,7 +53,7 @@ def _library() -> ModuleType:
     return nrrd
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     nrrd = _library()
     header, length = _header(path)
     if header["encoding"] not in _ENCODINGS:

@@ -12,7 +12,7 @@ from jaxseg._utils.formatting import format_shape
 from jaxseg._utils.lazy_array import Lazy
 from jaxseg.errors import JaxsegError
 from jaxseg.io import georeference
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.failures import damaged
 from jaxseg.io.image import MAX_PIXELS, Image
 from jaxseg.io.orientation import turned
@@ -26,7 +26,7 @@ _TYPES = {"1": bool, "I": np.int32, "F": np.float32, "I;16": np.uint16, "I;16B":
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # By the colour type in the header.
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     with path.open("rb") as file:
         head = file.read(26)
     with _open(path, head, name) as picture:

@@ -21,7 +21,7 @@ from jaxseg._utils.formatting import abbreviate, format_shape, printable
 from jaxseg._utils.lazy_array import Box, Lazy, Pixels, dtype_of, whole_box
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import chunks, formats, series
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.filetypes import picture, tiff_writer
 from jaxseg.io.image import Image, microscopes_unit
 
@@ -45,7 +45,7 @@ def is_volume(folder: Path) -> bool:
     first = min(numbered or images)
     try:
         return formats.format_of(first) == "picture" or _is_flat(
-            formats.open_image(first, Wanted(slices=True))
+            formats.open_image(first, ReadRequest(slices=True))
         )
     except JaxsegError:
         return False  # As an image of its own, it will be reported.
@@ -103,7 +103,7 @@ def _stacks(paths: list[Path], name: str) -> _Stacks:
     return stacks
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[series.Entry]:
     paths = _pictures(path)
     stacks = {"": {0: paths[0]}} if len(paths) == 1 else _stacks(paths, name)
     if not stacks:
@@ -122,7 +122,7 @@ def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
     return images
 
 
-def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
+def _read(stack: dict[int, Path], name: str, wanted: ReadRequest) -> Image:
     numbers = sorted(stack)
     steps = np.diff(numbers)
     if len(set(steps.tolist())) > 1:
@@ -133,7 +133,7 @@ def _read(stack: dict[int, Path], name: str, wanted: Wanted) -> Image:
         )
     files = [stack[number] for number in numbers]
     axes = wanted.axes and wanted.axes.upper().replace("Z", "")
-    per_slice = Wanted(2, wanted.channels, axes, slices=True, stored=wanted.stored)
+    per_slice = ReadRequest(2, wanted.channels, axes, slices=True, stored=wanted.stored)
     planes = [formats.open_image(file, per_slice) for file in files]
     first = planes[0]
     for plane in planes:

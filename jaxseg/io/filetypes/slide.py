@@ -16,7 +16,7 @@ from jaxseg._utils import lengths
 from jaxseg._utils.formatting import printable
 from jaxseg._utils.lazy_array import Box, Lazy, boxes
 from jaxseg.errors import JaxsegError
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.image import Image
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _library(name: str) -> ModuleType:
     return openslide
 
 
-def read(path: Path, name: str, wanted: Wanted) -> Image:
+def read(path: Path, name: str, wanted: ReadRequest) -> Image:
     openslide = _library(name)
     try:
         slide = openslide.OpenSlide(path)

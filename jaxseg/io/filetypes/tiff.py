@@ -25,7 +25,7 @@ from jaxseg._utils.formatting import printable
 from jaxseg._utils.lazy_array import Box, Lazy, whole_box
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import georeference
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.failures import damaged, missing_codec
 from jaxseg.io.filetypes import picture, slide, tiff_metadata
 from jaxseg.io.filetypes.tiff_tiles import box_reader
@@ -84,7 +84,7 @@ def _has_stale_shape(file: TiffFile) -> bool:
     return bool(second.subfiletype) and not second.is_shaped
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[Entry]:
     with _opened(path, name) as file:
         if not file.series:
             raise damaged(name, "it holds no picture")
@@ -165,7 +165,7 @@ def _positions(entry: Entry, series: TiffPageSeries) -> Iterator[Entry]:
         yield Entry.of(partial(open_at, indices), shape, f"position {number}")
 
 
-def _read(path: Path, name: str, wanted: Wanted, number: int | None) -> Image:
+def _read(path: Path, name: str, wanted: ReadRequest, number: int | None) -> Image:
     """Build the image of the series with this index, or with None, of all of them as one stack."""
 
     def series_by_number(file: TiffFile) -> TiffPageSeries:

@@ -22,7 +22,7 @@ from jaxseg._utils.config import read_config
 from jaxseg._utils.lazy_array import Lazy, Pixels, boxes, dtype_of
 from jaxseg.errors import JaxsegError
 from jaxseg.io import chunks, containers, series
-from jaxseg.io.axes import Wanted, letters_of
+from jaxseg.io.axes import ReadRequest, letters_of
 from jaxseg.io.failures import missing_codec
 from jaxseg.io.filetypes import ome_zarr
 from jaxseg.io.image import Image
@@ -38,7 +38,7 @@ _SAFE_CODECS = {
 }
 
 
-def entries(path: Path, name: str, wanted: Wanted) -> list[series.Entry]:
+def entries(path: Path, name: str, wanted: ReadRequest) -> list[series.Entry]:
     """An array, an OME-Zarr image, or all those in a group, such as a plate's wells."""
     titles = ome_zarr.bioformats_titles(path)
     images = []

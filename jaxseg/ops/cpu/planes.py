@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxseg.ops.direct import direct, pieces
-from jaxseg.ops.numerics import precision, widened
+from jaxseg.ops.numerics import at_least_float32, precision
 from jaxseg.ops.stencil import Stencil, taps
 
 # Groups are merged into dense convolutions of about this many channels.
@@ -150,5 +150,5 @@ def _depthwise(x: jax.Array, kernel: jax.Array, stencil: Stencil, multiplier: in
         view = lax.slice(
             padded, (0, *starts, 0), (len(x), *stops, kernel.shape[-1]), (1, *stencil.stride, 1)
         )
-        terms.append(widened(view) * kernel[tap])
+        terms.append(at_least_float32(view) * kernel[tap])
     return reduce(jnp.add, terms).astype(x.dtype)

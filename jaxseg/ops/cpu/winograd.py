@@ -19,7 +19,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxseg._utils.arithmetic import ceil_div
-from jaxseg.ops.numerics import widened, zero_after
+from jaxseg.ops.numerics import at_least_float32, zero_after
 from jaxseg.ops.stencil import Stencil
 
 Location = TypeVar("Location")
@@ -136,7 +136,7 @@ class _Chunks:
 def _read(parts: Sequence[jax.Array], indices: jax.Array) -> jax.Array:
     """Patches as `(position in the patch, patch, channel)`, with zeros beyond the edges."""
     taken = [jnp.take(x.reshape(-1, x.shape[-1]), indices, 0, mode="clip") for x in parts]
-    return widened(jnp.where(indices[..., None] >= 0, jnp.concatenate(taken, -1), 0))
+    return at_least_float32(jnp.where(indices[..., None] >= 0, jnp.concatenate(taken, -1), 0))
 
 
 def convolve(
@@ -153,7 +153,7 @@ def convolve(
     # Otherwise XLA transforms every layer's kernel and allocates every result at the start.
     zero = zero_after(parts[-1])
     transformed_kernel = _transform(
-        _KERNEL, widened(kernel + zero).reshape(-1, *kernel.shape[-2:]), dims
+        _KERNEL, at_least_float32(kernel + zero).reshape(-1, *kernel.shape[-2:]), dims
     )
 
     def locate(number: ArrayLike) -> tuple[list[jax.Array], jax.Array]:
@@ -202,5 +202,7 @@ def kernel_gradient(parts: Sequence[jax.Array], dy: jax.Array, stencil: Stencil)
         dy_patches = _transform(_OUTPUT.T, _read([dy], indices[1]), dims)
         return total + jnp.einsum("pti,pto->pio", x_patches, dy_patches)
 
-    total = chunks.loop(locate, step, jnp.full((6**dims, inputs, outputs), widened(zero_after(dy))))
+    total = chunks.loop(
+        locate, step, jnp.full((6**dims, inputs, outputs), at_least_float32(zero_after(dy)))
+    )
     return _transform(_KERNEL.T, total, dims).reshape(*stencil.size, inputs, outputs)

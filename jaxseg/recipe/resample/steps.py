@@ -16,7 +16,7 @@ import numpy as np
 from jaxseg._utils import lengths
 from jaxseg._utils.lazy_array import dtype_of, mapped
 from jaxseg.errors import JaxsegError
-from jaxseg.recipe.canvas import Canvas, Move, per_axis
+from jaxseg.recipe.canvas import Canvas, Move, expand_to_axes
 from jaxseg.recipe.resample import separable
 from jaxseg.recipe.resample.affine import Sampler
 from jaxseg.recipe.resample.regrid import Mapper
@@ -41,7 +41,7 @@ def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> l
     if step.size and step.fit:
         return _fitted_shape(step, old, slice_axis)
     if step.size:
-        sizes = per_axis(step.size, old, slice_axis)
+        sizes = expand_to_axes(step.size, old, slice_axis)
         scales = {
             axis: size / old[axis] for axis, size in enumerate(sizes) if size and axis != slice_axis
         }
@@ -52,27 +52,27 @@ def resized_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> l
         return [size or extent_before for size, extent_before in zip(sizes, old, strict=True)]
     slice_sizes = [size for axis, size in enumerate(old) if axis != slice_axis]
     if step.longest and step.round_down:
-        return per_axis(
+        return expand_to_axes(
             [n * step.longest // max(slice_sizes) for n in slice_sizes], old, slice_axis
         )
     if step.longest:
-        return per_axis(
+        return expand_to_axes(
             [round(n * (step.longest / max(slice_sizes))) for n in slice_sizes], old, slice_axis
         )
     if step.shortest:
-        return per_axis(
+        return expand_to_axes(
             [n * step.shortest // min(slice_sizes) for n in slice_sizes], old, slice_axis
         )
-    return per_axis([int(size * step.scale) for size in slice_sizes], old, slice_axis)
+    return expand_to_axes([int(size * step.scale) for size in slice_sizes], old, slice_axis)
 
 
 def _fitted_shape(step: Resize, old: Sequence[int], slice_axis: int | None) -> list[int]:
-    limits = per_axis(step.size or (), [0] * len(old), slice_axis)
+    limits = expand_to_axes(step.size or (), [0] * len(old), slice_axis)
     axes = [axis for axis in range(len(old)) if axis != slice_axis]
     scales = [limits[axis] / old[axis] for axis in axes if limits[axis]] or [1]
     scale = min(scales) if step.fit == "inside" else max(scales)
     rounded = math.floor if step.round_down else round
-    return per_axis([max(rounded(old[axis] * scale), 1) for axis in axes], old, slice_axis)
+    return expand_to_axes([max(rounded(old[axis] * scale), 1) for axis in axes], old, slice_axis)
 
 
 def resize(step: Resize, canvas: Canvas) -> None:
@@ -144,7 +144,7 @@ def resample(step: Resample, canvas: Canvas) -> None:
     step = in_unit(step, canvas.unit)
     old = canvas.shape
     spacing = canvas.known_spacing(step.spacing)
-    target = np.array(per_axis(step.spacing, spacing.tolist(), canvas.slice_axis))
+    target = np.array(expand_to_axes(step.spacing, spacing.tolist(), canvas.slice_axis))
     new = canvas.checked_size(np.round(spacing / target * old))
     if new == old:
         return
@@ -239,7 +239,9 @@ def _target_spacing(step: Respace, spacing: np.ndarray, canvas: Canvas) -> np.nd
     """Choose each axis's new spacing. One that is close enough, or within the limits, is kept."""
 
     def for_each_axis(values: tuple[float, ...] | None) -> np.ndarray:
-        stated = np.array(per_axis(values or step.spacing, [0.0] * len(spacing), canvas.slice_axis))
+        stated = np.array(
+            expand_to_axes(values or step.spacing, [0.0] * len(spacing), canvas.slice_axis)
+        )
         return np.where(stated > 0, stated, spacing)
 
     target = for_each_axis(step.spacing)

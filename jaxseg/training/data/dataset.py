@@ -12,7 +12,7 @@ import numpy as np
 from jaxseg.training.batch import Batch
 from jaxseg.training.data import augment
 from jaxseg.training.data.examples import Arrays, Example, PairedFiles
-from jaxseg.training.scoring.targets import UNCOUNTED
+from jaxseg.training.scoring.targets import IGNORED_LABEL
 
 Size = tuple[int, ...]
 # The share of crops that are moved to hold some foreground, which may be a speck in a volume.
@@ -177,4 +177,4 @@ def _zoom(array: np.ndarray, size: Size) -> np.ndarray:
 
 def _outside(arrays: Arrays) -> list[int | None]:
     """What lies beyond the edge of each. None is its mirror image."""
-    return [None, None if arrays[1].dtype.kind == "f" else UNCOUNTED, 0][: len(arrays)]
+    return [None, None if arrays[1].dtype.kind == "f" else IGNORED_LABEL, 0][: len(arrays)]

@@ -17,7 +17,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.recipe import Recipe
 from jaxseg.training.data.masks import COLOUR, NO_DATA
 from jaxseg.training.data.pairing import refuse
-from jaxseg.training.scoring.targets import UNCOUNTED
+from jaxseg.training.scoring.targets import IGNORED_LABEL
 
 # More values than this in a picture are most likely the blurred edges of a few.
 _MOST_GUESSED = 128
@@ -134,13 +134,13 @@ class Labels:
 
     def _class_table(self, present: set[int]) -> dict[int, int]:
         """Return the class of each known code, for a mask in which the codes `present` occur."""
-        table = dict.fromkeys((NO_DATA, *self.unlabelled), UNCOUNTED)
+        table = dict.fromkeys((NO_DATA, *self.unlabelled), IGNORED_LABEL)
         table |= {value: number for number, value in enumerate(self.values)}
         # Two classes are written as 0 and 1, or as 0 and 255, whichever a tool prefers.
         is_binary = self.values in ((0, 1), (0, 255)) and not self.unlabelled
         if is_binary and not present - {self.ignore} >= {1, 255}:
             table |= {1: 1, 255: 1}
-        return table if self.ignore is None else table | {self.ignore: UNCOUNTED}
+        return table if self.ignore is None else table | {self.ignore: IGNORED_LABEL}
 
 
 def unlabelled_values(recipe: Recipe, already_reduced: bool) -> tuple[int, ...]:

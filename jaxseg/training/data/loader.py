@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxseg.errors import JaxsegError
 from jaxseg.training.batch import Batch
-from jaxseg.training.scoring.targets import UNCOUNTED
+from jaxseg.training.scoring.targets import IGNORED_LABEL
 
 # Passes finished, and batches taken from the present one.
 Position = tuple[int, int]
@@ -112,7 +112,7 @@ def _converted(batch: Any, ignore: int | None, inputs: int) -> tuple[Batch, np.d
     image = np.asarray(image, floats)
     x = (image, *others) if others else image
     if ignore is not None:
-        labels = jax.tree.map(lambda a: np.where(a == ignore, UNCOUNTED, a), labels)
+        labels = jax.tree.map(lambda a: np.where(a == ignore, IGNORED_LABEL, a), labels)
     weights = _weight_map(batch[2], image, masks[0]) if len(batch) == 3 else None
     scored = Batch(x, labels).mask
     pairs = zip(jax.tree.leaves(labels), jax.tree.leaves(given[1]), strict=True)

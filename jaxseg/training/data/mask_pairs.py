@@ -15,7 +15,7 @@ from jaxseg.training.data.pairing import Pair
 from jaxseg.training.data.segments import check_agreement
 
 
-class Folders(PairedFiles):
+class MaskPairs(PairedFiles):
     """Pairs of an image and its mask of classes.
 
     Args:

@@ -14,7 +14,7 @@ from scipy import ndimage
 
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Image, open_image
-from jaxseg.io.axes import Reading, Wanted
+from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.channels import fit_channels
 from jaxseg.recipe import Recipe
 from jaxseg.training.data import segments
@@ -31,7 +31,7 @@ def read_codes(
     pair: Pair,
     image: Image,
     recipe: Recipe,
-    wanted: Wanted,
+    wanted: ReadRequest,
     channels: int,
     known: Collection[int],
     background: int,
@@ -66,7 +66,9 @@ def read_codes(
     return _with_nodata(codes, image.read_with_gaps()[1] if image.has_nodata else None)
 
 
-def segment_numbers(pair: Pair, image: Image, recipe: Recipe, wanted: Wanted) -> dict[str, int]:
+def segment_numbers(
+    pair: Pair, image: Image, recipe: Recipe, wanted: ReadRequest
+) -> dict[str, int]:
     """What `read_codes` calls each of a Slicer mask's segments, by their names."""
     if not pair.mask.name.lower().endswith((".nrrd", ".nhdr")):
         return {}
@@ -81,7 +83,7 @@ def _with_nodata(codes: np.ndarray, gaps: np.ndarray | None) -> np.ndarray:
     return np.where(gaps[..., None], np.int64(NO_DATA), codes)
 
 
-def read_weights(pair: Pair, image: Image, wanted: Wanted) -> np.ndarray:
+def read_weights(pair: Pair, image: Image, wanted: ReadRequest) -> np.ndarray:
     """A weight map's stored values as `(*spatial, 1)` floats. Beyond its edge they are 0."""
     assert pair.weights is not None
     weights = _open(partial(open_image, pair.weights), image, wanted, 1)
@@ -95,14 +97,14 @@ def read_weights(pair: Pair, image: Image, wanted: Wanted) -> np.ndarray:
 
 
 def _open(
-    open_file: Callable[[Wanted], Image], image: Image, wanted: Wanted, channels: int
+    open_file: Callable[[ReadRequest], Image], image: Image, wanted: ReadRequest, channels: int
 ) -> Image:
     """Open a mask or a weight map with the axes, and at the pyramid level, of its image."""
     axes = wanted.axes
     axes = axes if axes is None or channels > 1 else axes.upper().replace("C", "")
     axes = axes if len(image.shape) == 3 or channels > 1 else None
     stored = wanted.stored or image.is_time_lapse  # Either way, frames pass for slices.
-    wanted = Wanted(len(image.shape), channels, axes, slices=True, stored=stored)
+    wanted = ReadRequest(len(image.shape), channels, axes, slices=True, stored=stored)
     mask = open_file(wanted)
     for number, level in enumerate(mask.levels, 1):  # The image may be one level of a pyramid.
         if level.shape == image.shape != mask.shape:

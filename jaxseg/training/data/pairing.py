@@ -15,7 +15,7 @@ from pathlib import Path
 from jaxseg._utils.formatting import printable
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.io import Case, Image, find_cases, formats, open_image
-from jaxseg.io.axes import Wanted
+from jaxseg.io.axes import ReadRequest
 from jaxseg.io.containers import split_path
 from jaxseg.io.discovery import is_folder
 from jaxseg.io.series import ALL
@@ -43,7 +43,7 @@ class Pair:
     def files(self) -> list[Path]:
         return [*self.image.files, self.mask, *filter(None, [self.weights])]
 
-    def open_mask(self, wanted: Wanted) -> Image:
+    def open_mask(self, wanted: ReadRequest) -> Image:
         reading = replace(wanted.reading, series=self.mask_series)
         return open_image(self.mask, replace(wanted, reading=reading))
 
@@ -66,7 +66,7 @@ class Pairing:
     skip_unlabelled: bool = False
     align: Align = None
     mask_series: str | None = None
-    wanted: Wanted = field(default_factory=Wanted)
+    wanted: ReadRequest = field(default_factory=ReadRequest)
 
 
 def find_pairs(
@@ -161,7 +161,7 @@ def _pair(image: Case, mask: Case, pairing: Pairing) -> Pair:
     return Pair(image, mask.path, align=pairing.align, mask_series=series)
 
 
-def _each_mask(mask: Case, wanted: Wanted) -> list[Case]:
+def _each_mask(mask: Case, wanted: ReadRequest) -> list[Case]:
     """Split a mask file into its images.
 
     Those in `plate_mask.zarr` are named as in `plate.zarr`.

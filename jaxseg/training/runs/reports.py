@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxseg._utils.formatting import printable
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.pairing import Pair
 
 Row = dict[str, Any]
@@ -18,7 +18,7 @@ Row = dict[str, Any]
 Callback = Callable[[Row], Any]
 
 
-def tell_shares(folders: Folders, pairs: Sequence[Pair]) -> None:
+def tell_shares(folders: MaskPairs, pairs: Sequence[Pair]) -> None:
     """Dice leaves out class 0, so it flatters a model whose object is class 0."""
     counts = folders.pixel_counts(pairs)
     names = folders.class_names()

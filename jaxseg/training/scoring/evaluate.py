@@ -22,7 +22,7 @@ from jaxseg.inference.result import infer
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import Image
 from jaxseg.training.data.image_pairs import ImagePairs
-from jaxseg.training.data.mask_pairs import Folders
+from jaxseg.training.data.mask_pairs import MaskPairs
 from jaxseg.training.data.masks import COLOUR
 from jaxseg.training.scoring import metrics
 
@@ -32,7 +32,7 @@ _PER_IMAGE = ("dice", "hd95", "surface_dice")
 _MEANS = ("mean_dice", "hd95", "surface_dice")
 
 
-def evaluate_masks(runner: NetworkRunner, folders: Folders, tolerance: float = 1.0) -> Scores:
+def evaluate_masks(runner: NetworkRunner, folders: MaskPairs, tolerance: float = 1.0) -> Scores:
     """Score a model's masks, for each class and each image.
 
     Args:

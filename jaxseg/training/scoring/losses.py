@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxseg.errors import JaxsegError
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.resize import resize
 from jaxseg.training.scoring.targets import Targets, as_maps, from_sums, is_exclusive, over_targets
@@ -141,7 +141,9 @@ def dice_cross_entropy(
 ) -> jax.Array:
     """`dice` plus cross-entropy, which is binary for one output or a mask for each output."""
     parts = (dice, cross_entropy if is_exclusive(logits, labels) else binary_cross_entropy)
-    return added(logits, labels, parts=parts, weights=weights, ignore=ignore, weight_map=weight_map)
+    return sum_of_losses(
+        logits, labels, parts=parts, weights=weights, ignore=ignore, weight_map=weight_map
+    )
 
 
 def l1(output: jax.Array, target: jax.Array, *, weight_map: jax.Array | None = None) -> jax.Array:
@@ -154,7 +156,7 @@ def mse(output: jax.Array, target: jax.Array, *, weight_map: jax.Array | None = 
     return _difference(jnp.square, output, target, weight_map)
 
 
-def added(
+def sum_of_losses(
     logits: jax.Array,
     labels: jax.Array,
     *,
@@ -174,7 +176,7 @@ def is_built_in(loss: Callable[..., jax.Array]) -> bool:
 def compares_images(loss: Callable[..., jax.Array]) -> bool:
     """Whether it is `l1`, `mse` or a sum of them, whose targets are images and not labels."""
     function = getattr(loss, "func", loss)
-    parts = loss.keywords["parts"] if function is added else [function]  # type: ignore[attr-defined]
+    parts = loss.keywords["parts"] if function is sum_of_losses else [function]  # type: ignore[attr-defined]
     return all(part is l1 or part is mse for part in parts)
 
 
@@ -247,7 +249,7 @@ def _difference(
         )
 
     def terms(output: jax.Array, target: jax.Array, weight: ArrayLike = 1) -> list[jax.Array]:
-        return _weighted(distance(widened(output) - target), weight)
+        return _weighted(distance(at_least_float32(output) - target), weight)
 
     return from_sums(terms, _mean, as_maps(output, target, weight_map))
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.training.scoring.targets import Targets, as_maps, from_sums, over_targets
 
 __all__ = ["dice", "foreground_accuracy", "iou"]
@@ -107,7 +107,7 @@ def squared_errors(
     """For each channel, the mean squared difference from a target image."""
 
     def terms(output: jax.Array, target: jax.Array, weight: ArrayLike = 1) -> list[jax.Array]:
-        errors = jnp.square(widened(output) - target)
+        errors = jnp.square(at_least_float32(output) - target)
         weights = jnp.broadcast_to(jnp.asarray(weight, errors.dtype), errors.shape)
         return [errors * weights, weights]
 

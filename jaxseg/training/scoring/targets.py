@@ -15,13 +15,13 @@ import numpy as np
 
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.placeholder import Placeholder
-from jaxseg.ops.numerics import widened
+from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import apply, pointwise
 from jaxseg.ops.reduce import reduce_space
 from jaxseg.sharding.annotate import constrain
 
 # The label of padding, and of whatever else must not count.
-UNCOUNTED = -1
+IGNORED_LABEL = -1
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def over_targets(
         logits: jax.Array, labels: jax.Array, weight_map: jax.Array | None = None
     ) -> list[jax.Array]:
         targets = Targets.of(logits, labels, weight_map, ignore)
-        position_terms = terms(widened(logits), targets)
+        position_terms = terms(at_least_float32(logits), targets)
         return [targets.unknown.astype(position_terms[0].dtype), *position_terms]
 
     def checked(unknown: jax.Array, *sums: jax.Array) -> jax.Array:

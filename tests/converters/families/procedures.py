@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 
 # 49 is a side that fastai's rounding shortens by one.
 SIZES = [(96, 96), (49, 49), (70, 131), (203, 88), (21, 30)]
@@ -16,7 +16,7 @@ def noise(size):
 def network_input(recipe, picture):
     """What the network is given. Of several crops, the one in the middle."""
     canvas = Canvas(picture)
-    before(recipe, canvas)
+    apply_steps(recipe, canvas)
     if recipe.window is None:
         return canvas.pixels
     middle = np.zeros((*picture.shape[:2], 1), np.float32)

@@ -19,7 +19,7 @@ from jaxseg.inference.result import infer
 from jaxseg.io import open_image
 from jaxseg.recipe import Crop, Recipe, Respace, postprocess
 from jaxseg.recipe.canvas import Canvas
-from jaxseg.recipe.preprocess import before as carry_out
+from jaxseg.recipe.preprocess import apply_steps
 from tests.converters.families import scans
 from tests.converters.families.bundles import (
     ARGMAX,
@@ -176,7 +176,7 @@ def test_a_crop_after_spacing_finds_monais_box():
         theirs = monai.data.MetaTensor(volume[None], torch.from_numpy(affine))
         theirs = transforms.Spacing(spacing, align_corners=aligned)(theirs)
         canvas = Canvas(volume[..., None], affine[:3, :3])
-        carry_out(Recipe((Respace(spacing, align_corners=aligned), Crop("above"))), canvas)
+        apply_steps(Recipe((Respace(spacing, align_corners=aligned), Crop("above"))), canvas)
         assert error(canvas.pixels[..., 0], transforms.CropForeground()(theirs)[0].numpy()) < 1e-5
 
 

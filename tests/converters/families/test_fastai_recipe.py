@@ -14,7 +14,7 @@ from jaxseg.converters.families import fastai_recipe
 from jaxseg.converters.loading.source import Source
 from jaxseg.recipe.canvas import Canvas
 from jaxseg.recipe.overrides import Overrides
-from jaxseg.recipe.preprocess import before
+from jaxseg.recipe.preprocess import apply_steps
 from tests.converters import networks
 from tests.converters.families.procedures import SIZES, network_input, noise
 from tests.helpers import run_cli
@@ -137,7 +137,7 @@ def test_a_picture_on_disk_is_cropped_and_padded_as_one_in_memory(fastai, tmp_pa
     recipe, picture = fastai_recipe.recipe_of(learn, Source(tmp_path)), noise((70, 131))
     whole, lazy = Canvas(picture), Canvas(Lazy.of(picture.shape[:2], picture.__getitem__))
     for canvas in (whole, lazy):
-        before(recipe, canvas)
+        apply_steps(recipe, canvas)
     box = (slice(3, 17), slice(11, 52))
     np.testing.assert_array_equal(lazy.pixels[box], whole.pixels[box])
     assert all(move.works_by_box for move in lazy.moves)

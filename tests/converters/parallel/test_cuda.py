@@ -14,7 +14,7 @@ from torch import nn
 import jaxseg
 from jaxseg.converters.parallel import transfer
 from jaxseg.converters.parallel.devices import Devices
-from jaxseg.converters.parallel.tape import Layout
+from jaxseg.converters.parallel.tape import TensorLayout
 from jaxseg.engine.runtime import Runtime
 from tests.converters.parallel.helpers import (
     X,
@@ -93,7 +93,7 @@ def test_an_array_is_held_until_pytorch_has_copied_it(cuda, monkeypatch):
     monkeypatch.setattr(
         transfer, "_seen_by_torch", lambda array: torch.from_dlpack(array).as_subclass(OnGpu1)
     )
-    layout = Layout.of(torch.ones(3))
+    layout = TensorLayout.of(torch.ones(3))
     y = transfer.to_torch(jax.numpy.arange(3.0), layout, torch.device("cpu"), is_map=False)
     assert cuda.awaited == [1] and y.tolist() == [0, 1, 2]
 

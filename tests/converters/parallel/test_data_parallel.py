@@ -41,7 +41,7 @@ def test_it_is_a_data_parallel_and_takes_its_arguments(runs):
     )
     assert isinstance(model, nn.DataParallel) and model.device_ids == [1, 3]
     model(X)
-    assert [device.id for device in runs[0].function.mesh.devices.flat] == [1, 3]
+    assert [device.id for device in runs[0].executable.mesh.devices.flat] == [1, 3]
     assert jaxseg.SpatialParallel(model.module, [0, 1]).device_ids == [0, 1]
 
 

@@ -77,7 +77,7 @@ def test_tf32_follows_pytorch_unless_a_precision_is_given(
     torch.backends.cuda.matmul.allow_tf32 = products
     with jaxseg.halos("xla"):
         step(tiny_twins(code, dtype=torch.float32, precision=precision)[1], X.float())
-    for program in runs[0].function.programs:
+    for program in runs[0].executables:
         text = program.lowered.as_text()
         found = [
             set(re.findall(rf"stablehlo\.{op}.*(HIGH\w*)", text))

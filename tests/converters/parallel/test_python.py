@@ -71,7 +71,7 @@ def test_a_kept_activation_that_is_never_used_costs_nothing(runs):
     model = tiny_twins(keeping)[1]
     step(model)
     (program,) = runs
-    assert len(program.listing.outputs) == 1
+    assert len(program.workload.output_shapes) == 1
     assert model.features.shape == X.shape and model.other.weight.grad is None
 
 

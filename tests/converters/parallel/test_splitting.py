@@ -88,7 +88,7 @@ def test_activations_stay_split_at_odd_sizes(halos):
         model = twins(devices=devices, dtype=torch.float32)[1]
         with jaxseg.halos(halos):
             y = model(image(1, 2, 135, 121, dtype=torch.float32))
-        segment = model._engine._segments[-1]()
+        segment = model._handler._segments[-1]()
         residuals = segment.run.residuals
         nbytes = collections.Counter()
         for array in jax.tree.leaves((residuals.tensors, residuals.maps, residuals.activations)):
