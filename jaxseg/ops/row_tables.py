@@ -68,13 +68,13 @@ class _Layout:
     Attributes:
         rows: How many rows the padded output has.
         taps: The most input rows that one of them reads.
-        fetched: Device `j` fetches the input rows `fetched[j]`, whatever the true size is.
+        fetched: The input rows that each device fetches, whatever the true size is.
     """
 
     rows: int
     taps: int
     is_weighted: bool
-    fetched: np.ndarray
+    fetched: Span
 
 
 class _RowTableLocality(Local):
@@ -109,7 +109,7 @@ class _RowTableLocality(Local):
         if layout is None:
             return None if table.leading is None else np.int32(table.leading)
         rows, taps = table.index.shape
-        count = len(layout.fetched)
+        count = len(layout.fetched.start)
         if taps > layout.taps or (table.weight is not None and not layout.is_weighted):
             return None
         # A row of -1 would have to be given the weight 0, which does not cancel a NaN.
@@ -119,8 +119,8 @@ class _RowTableLocality(Local):
         index = split_by_device(
             np.pad(index, ((0, layout.rows - rows), (0, 0)), constant_values=-1), count
         )
-        within = index - layout.fetched[:, :1, None]
-        if ((index >= 0) & ((within < 0) | (within >= layout.fetched.shape[1]))).any():
+        within = index - layout.fetched.start[:, None, None]
+        if ((index >= 0) & ((within < 0) | (within >= layout.fetched.length))).any():
             return None
         within = np.where(index < 0, -1, within).astype(np.int32)
         if not layout.is_weighted:
@@ -140,10 +140,11 @@ class _RowTableLocality(Local):
             rows = np.arange(len(options["rows"].index))
             y = pick(x, axis, np.where(rows < x.shape[axis], rows, -1))
             return constrain(jnp.where(below(padded.tables, y, axis), y, y.dtype.type(fill)))
-        is_split = len(layout.fetched) > 1
+        is_split = len(layout.fetched.start) > 1
+        fetched = np.where(layout.fetched.inside(x.shape[axis]), layout.fetched.rows, -1)
 
         def work(shards: Sequence[jax.Array], *tables: jax.Array | None) -> jax.Array:
-            shard = take_rows(shards[0], axis, layout.fetched) if is_split else shards[0]
+            shard = take_rows(shards[0], axis, fetched) if is_split else shards[0]
             device = jax.lax.axis_index(axis_names(x.ndim)[axis]) if is_split else 0
             index, weight = jax.tree.map(lambda table: table[device], tables)
             return _mix(shard, axis, index, weight, fill)
@@ -172,13 +173,13 @@ class _RowTableLocality(Local):
         return _mix(maps[0], axis + 1, tile.entry(within, axis), weight, table.fill)
 
 
-def _rows_to_fetch(tables: Sequence[RowTable], extent: int, count: int) -> np.ndarray:
+def _rows_to_fetch(tables: Sequence[RowTable], extent: int, count: int) -> Span:
     """For each of `count` devices, a run of input rows that holds all that it reads in any table.
 
     The first table is that of the padded size, at which the input has `extent` rows.
     """
     if count == 1:
-        return np.arange(extent)[None]
+        return Span(np.zeros(1, int), extent)
     rows = ceil_div(len(tables[0].index), count) * count
     first = np.full(count, extent)
     last = np.zeros(count, int)
@@ -187,8 +188,7 @@ def _rows_to_fetch(tables: Sequence[RowTable], extent: int, count: int) -> np.nd
         index = index.reshape(count, -1)
         first = np.minimum(first, np.where(index < 0, extent, index).min(axis=1))
         last = np.maximum(last, index.max(axis=1))
-    length = min(max(int((last - first).max()), 0) + 1 + 2 * _DRIFT, extent)
-    return Span((first - _DRIFT).clip(0, extent - length), length).rows
+    return Span.between(first - _DRIFT, np.maximum(first, last) + 1 + _DRIFT)
 
 
 @op(locality=_RowTableLocality())

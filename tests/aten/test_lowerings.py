@@ -472,7 +472,9 @@ def test_lowerings_match_pytorch(group):
         assert len(gathers(model, x.shape)) >= len(rows) - 1
     else:
         assert gathers(model, x.shape) == []
-        assert gathered(predictor.lower(x.shape).compile(), channels=2) == []
+        # `Calls` pads each result to three times the input's size, which moves whole shards. The
+        # ops' own halos are bounded in tests/ops.
+        assert gathered(predictor.lower(x.shape).compile(), channels=2, halo_rows=np.inf) == []
 
 
 class Apart(Calls):

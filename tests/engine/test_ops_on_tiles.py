@@ -152,7 +152,7 @@ def test_a_padded_map_gives_the_true_sizes_answer_whatever_pads_it(name, takes_a
     y = np.asarray(program.forward(tensors | shared.sizing(true), x)[0])
     expected = jax.jit(problem.function)(tensors, X)[0]
     assert error(y[tuple(map(slice, expected.shape))], expected) <= 1e-5
-    assert not gathered(program.executable.compiled)
+    assert not gathered(program.executable.compiled, halo_rows=12)
 
 
 def test_every_op_with_a_locality_has_a_row():

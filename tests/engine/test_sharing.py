@@ -55,7 +55,8 @@ def test_random_unets_give_each_size_what_its_own_program_does(seed, compiled):
     sizes = sizes_near((110, 90) if dims == 2 else (20, 34, 30), 10, seed)
     inputs = [picture((1, *size, 2), rng.integers(99)) + 3 for size in sizes]
     found = [predictor.logits(x) for x in inputs]
-    assert len(compiled) <= 2 + dims and not gathered(compiled[-1].compiled)
+    # A resize fetches a few more rows than it needs at any one size.
+    assert len(compiled) <= 2 + dims and not gathered(compiled[-1].compiled, halo_rows=12)
     for x, y in list(zip(inputs, found, strict=True))[-2:]:
         assert error(y, Predictor(model, jax.devices()[:1], halos="xla").logits(x)) <= 1e-5
 
