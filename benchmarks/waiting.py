@@ -48,7 +48,7 @@ def sizes(folder: Path) -> Iterator[Row]:
             pixels = rng.integers(0, 256, (*size.astype(int), 3), np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{number}.png", compress_level=1)
         seconds.append(command(folder, f"predict narrow.jaxseg {name}", f"{name}-cache")[0])
-    programs = len(list((folder / "mixed-cache").glob("jit_*")))
+    programs = len(list((folder / "mixed-cache").glob("jaxseg-jit_*")))
     work = f"30 images of 30 sizes (programs compiled: {programs})"
     yield work, seconds[0], "30 of one size", seconds[1]
 

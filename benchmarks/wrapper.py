@@ -1,6 +1,6 @@
 """What `SpatialParallel` costs beyond its programs: the first step, a restart, and the host's work.
 
-python -m benchmarks.wrapper [--write] [--against OTHER/bin/python]
+python -m benchmarks.wrapper [--write]
 """
 
 import argparse
@@ -42,46 +42,34 @@ print(json.dumps(times))
 
 
 def steps(
-    python: str, cache: Path, devices: int, side: int, count: int, narrowing: int = 1
+    cache: Path, devices: int, side: int, count: int, narrowing: int = 1
 ) -> list[list[float]]:
     """In a new process. With no devices it is not wrapped. Widths are divided by `narrowing`."""
     environment = {**os.environ, "XDG_CACHE_HOME": str(cache), "JAX_PLATFORMS": "cpu"}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    command = [
-        python,
-        "-P",
-        "-W",
-        "ignore",
-        "-c",
-        _STEPS,
-        *map(str, (devices, side, count, narrowing)),
-    ]
+    arguments = map(str, (devices, side, count, narrowing))
+    command = [sys.executable, "-P", "-W", "ignore", "-c", _STEPS, *arguments]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-def costs(python: str) -> list[float]:
+def costs() -> list[float]:
     """The seconds of a first step, of the first after a restart, and of the host in warm ones."""
     with tempfile.TemporaryDirectory() as folder:
-        first, restarted = (steps(python, Path(folder), 2, 256, 1)[0][0] for _ in range(2))
-        runs = [steps(python, Path(folder), 4, 32, 12, narrowing) for narrowing in (16, 1)]
+        first, restarted = (steps(Path(folder), 2, 256, 1)[0][0] for _ in range(2))
+        runs = [steps(Path(folder), 4, 32, 12, narrowing) for narrowing in (16, 1)]
     return [first, restarted, *(min(thread for _, thread in run) for run in runs)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", help="The Python of another install of jaxseg.")
     parser.add_argument("--write", action="store_true", help="Rewrite the table in the docs.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        plain = min(process for process, _ in steps(sys.executable, Path(folder), 0, 256, 5))
-    table = report.Table(
-        "", "First step", "After a restart", "Host, tiny tensors", "Host, full widths"
-    )
-    for name, python in (("This install", sys.executable), ("The other", arguments.against)):
-        if python is not None:
-            seconds = costs(python)
-            waits = [f"{wait:.1f} s, {wait / plain:.1f}×" for wait in seconds[:2]]
-            table.add(name, *waits, *(f"{1000 * work:.0f} ms" for work in seconds[2:]))
+        plain = min(process for process, _ in steps(Path(folder), 0, 256, 5))
+    table = report.Table("First step", "After a restart", "Host, tiny tensors", "Host, full widths")
+    seconds = costs()
+    waits = [f"{wait:.1f} s, {wait / plain:.1f}×" for wait in seconds[:2]]
+    table.add(*waits, *(f"{1000 * work:.0f} ms" for work in seconds[2:]))
     caption = f"{machine()} A step in PyTorch takes {plain:.2f} s."
     print(caption)
     if arguments.write:

@@ -134,10 +134,12 @@ def _load_fold(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
     if mismatched := sorted(set(variables) ^ set(checksums)):
         raise JaxsegError(f"the network and the list of weights disagree on {mismatched[0]}")
     templates = {name: variable.get_value() for name, variable in variables.items()}
-    for name, array in read_arrays(folder / "weights", f"fold{fold}", templates).items():
+    arrays = read_arrays(folder / "weights", f"fold{fold}", templates)
+    for name, array in arrays.items():
         if checksum(array) != checksums[name]:
             raise JaxsegError(f"{name} does not match its checksum")
-        variables[name].set_value(jax.device_put(array))
+    for name, array in jax.device_put(arrays).items():
+        variables[name].set_value(array)
     return model
 
 

@@ -99,3 +99,15 @@ def test_jaxs_cache_can_be_given_another_store(tmp_path):
         assert compiled(2.0) == 14
     assert [path.name[:10] for path in tmp_path.iterdir()] == ["jaxseg-jit"]
     assert jax.config.jax_compilation_cache_dir is None
+
+
+@pytest.mark.parametrize(("function", "loads"), [(jnp.sin, 0), (jnp.linalg.inv, 1)])
+def test_an_exported_program_loads_linear_algebra_only_to_use_it(function, loads, monkeypatch):
+    x = np.diag(np.float32([2, 4]))
+    expected = function(x)
+    exported = jax.export.export(jax.jit(function))(x)
+    calls = []
+    monkeypatch.setattr("jax._src.lax.linalg.initialize_lapack", lambda: calls.append(1))
+    lowered = private_jax.lower_exported(exported, [x])
+    assert len(calls) == loads
+    np.testing.assert_array_equal(lowered.compile()(x), expected)

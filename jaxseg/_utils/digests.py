@@ -38,16 +38,10 @@ def tree_digest(path: Path) -> str:
     return digest([names, content_digest(files)])
 
 
-def stamp_digest(paths: Iterable[Path]) -> str:
-    """Hash the paths, sizes and modification times of files that are too large to read."""
-    return digest(
-        [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files_in(paths)]
-    )
-
-
 def files_in(paths: Iterable[Path]) -> list[Path]:
     """List the files among `paths` and under them, except those that file managers leave."""
-    candidates = (file for path in paths for file in (path, *sorted(path.rglob("*"))))
+    listings = (sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths)
+    candidates = (file for listing in listings for file in listing)
     ignored_prefixes = (".DS_Store", "._", "Thumbs.db", "desktop.ini")
     return [
         file for file in candidates if file.is_file() and not file.name.startswith(ignored_prefixes)

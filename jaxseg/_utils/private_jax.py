@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 from jax._src import compilation_cache, config
+from jax._src.export import _export
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
@@ -176,3 +177,26 @@ def _consult_store() -> None:
     jaxs_own: Any = compilation_cache._get_cache
     module: Any = compilation_cache
     module._get_cache = lambda backend: _store.get() or jaxs_own(backend)
+
+
+_skips_lapack: ContextVar[bool] = ContextVar("jaxseg_skips_lapack", default=False)
+
+
+def lower_exported(exported: jax.export.Exported, arguments: Sequence[Any]) -> jax.stages.Lowered:
+    """Lower a call of an exported program, and load LAPACK only if the program uses it.
+
+    JAX loads it for any program on a CPU, which imports SciPy and takes a quarter of a second.
+    """
+    _load_lapack_on_demand()
+    token = _skips_lapack.set(b"lapack_" not in exported.mlir_module_serialized)
+    try:
+        return jax.jit(exported.call, keep_unused=True).lower(*arguments)
+    finally:
+        _skips_lapack.reset(token)
+
+
+@cache
+def _load_lapack_on_demand() -> None:
+    module: Any = _export
+    load = module._ensure_backends_initialized
+    module._ensure_backends_initialized = lambda platforms: _skips_lapack.get() or load(platforms)

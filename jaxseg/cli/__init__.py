@@ -40,7 +40,7 @@ def main() -> None:
         # Collecting JAX's many objects one last time would add half a second to every run.
         atexit.register(gc.freeze)
         # By default, a tenth of a short run goes on looking for cycles among them.
-        gc.set_threshold(100_000)
+        gc.set_threshold(500_000)
     try:
         with exiting_on_signals(), plain_notices():
             app()

@@ -14,16 +14,15 @@ import os
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 import jaxlib
 
 from jaxseg._utils.atomic import atomic
-from jaxseg._utils.digests import digest, stamp_digest
+from jaxseg._utils.digests import digest
 from jaxseg._utils.environment import default_cache, is_command_line
+from jaxseg.engine.trace_digests import versions
 from jaxseg.errors import JaxsegError
 
 # The most that the entries may hold together, unless JAX's own limit is set.
@@ -93,7 +92,10 @@ def open_disk_cache(by_default: bool) -> DiskCache | None:
     """
     settings = jax.config.values
     name = settings["jax_compilation_cache_dir"]
-    if name is None and (by_default or is_command_line()):
+    # Only process 0 writes machine code. On a rerun it would skip its share of the autotuning, for
+    # which hosts with homes of their own would wait. A folder that the user names may be shared.
+    tunes_together = jax.process_count() > 1 and jax.default_backend() == "gpu"
+    if name is None and (by_default or is_command_line()) and not tunes_together:
         name = str(default_cache())
     if not name or "://" in name or not settings["jax_enable_compilation_cache"]:
         return None
@@ -145,13 +147,4 @@ class StoredPrograms:
 def software_digest() -> str:
     """A digest of jaxseg's source and of JAX's version and settings, which decide any lowering."""
     settings = repr(sorted(jax.config.values.items()))
-    versions = jax.__version__, jaxlib.__version__
-    return digest([_source_digest(), versions, settings, os.environ.get("XLA_FLAGS")])
-
-
-@cache
-def _source_digest() -> str:
-    """In a checkout, the converters lie outside the package's own folder."""
-    specs = [find_spec(name) for name in ("jaxseg", "jaxseg.converters")]
-    homes = [Path(home) for spec in specs if spec for home in spec.submodule_search_locations or ()]
-    return stamp_digest(sorted({path for home in homes for path in home.rglob("*.py")}))
+    return digest([versions(), jaxlib.__version__, settings, os.environ.get("XLA_FLAGS")])

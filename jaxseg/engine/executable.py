@@ -163,7 +163,7 @@ def compile_sharded(
         program = stored.programs.get(name) if stored else None
         if program:
             # Even a new program is compiled from its export, as it will be in a later run.
-            lowered = jax.jit(program.exported.call, keep_unused=True).lower(*arguments)
+            lowered = private_jax.lower_exported(program.exported, arguments)
             return Executable(lowered, arguments, runtime, mesh, program.halos)
         with counting_halos() as counts:
             lowered = jitted.lower(*arguments)

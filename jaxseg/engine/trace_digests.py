@@ -7,6 +7,7 @@ same code differently, so only digests with the same `versions` can be told apar
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,10 @@ def trace_digests(function: Callable[..., Sequence[Any]], *arguments: Any) -> li
 @cache
 def versions() -> str:
     """A digest of the code that turns a user's functions into a trace."""
-    own = content_digest(sorted(Path(__file__).parents[1].rglob("*.py")))
+    # In a checkout, the converters lie outside the package's own folder.
+    specs = [find_spec(name) for name in ("jaxseg", "jaxseg.converters")]
+    homes = [Path(home) for spec in specs if spec for home in spec.submodule_search_locations or ()]
+    own = content_digest(sorted({path for home in homes for path in home.rglob("*.py")}))
     return digest([own, jax.__version__, flax.__version__, optax.__version__])
 
 

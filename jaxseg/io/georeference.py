@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-import affine
 import numpy as np
 
 from jaxseg._utils.formatting import printable
 from jaxseg.errors import JaxsegError
 
 if TYPE_CHECKING:
+    from affine import Affine
     from rasterio.control import GroundControlPoint
     from rasterio.crs import CRS
     from rasterio.io import DatasetReader
@@ -84,7 +84,7 @@ class Place:
         """The files that place an output, where the input was placed by such files."""
         files = {_beside(output, end): data for end, data in self.projection.items()}
         if self.has_world_file and self.matrix is not None:
-            files[_world_names(output)[0]] = affine.dumpsw(_transform(self.matrix)).encode()
+            files[_world_names(output)[0]] = _world_file(self.matrix)
         return files
 
 
@@ -209,12 +209,23 @@ def is_sidecar(path: Path) -> bool:
     return name.endswith((*_SIDECARS, ".tfw", ".tifw", ".tiffw", ".pgw", ".jgw", ".j2w"))
 
 
-def _transform(matrix: np.ndarray) -> affine.Affine:
+def _transform(matrix: np.ndarray) -> "Affine":
+    import affine
+
     return affine.Affine(*matrix[:2].ravel().tolist())
+
+
+def _world_file(matrix: np.ndarray) -> bytes:
+    import affine
+
+    text: str = affine.dumpsw(_transform(matrix))
+    return text.encode()
 
 
 def _read_world_file(path: Path) -> np.ndarray:
     """Parse a world file here: GDAL would ignore a bad one, and misread a byte order mark."""
+    import affine
+
     try:
         transform = affine.loadsw(path.read_text("utf-8-sig").replace(",", "."))
         return np.array(transform).reshape(3, 3)

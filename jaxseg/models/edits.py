@@ -52,10 +52,15 @@ def first_edit(model: nnx.Module) -> str | None:
 
 
 def stored_graph_digest(model: nnx.Module) -> str | None:
-    """A digest of the stored graphs that decide what a model computes. None if code has a say."""
-    if not isinstance(model, Model) or not all(type(fold) is Imported for fold in folds(model)):
+    """A digest of the graphs or arguments that decide what a model computes.
+
+    It is None if the model has been edited, so that only a trace can tell.
+    """
+    if not isinstance(model, Model) or first_edit(model):
         return None
-    return None if first_edit(model) else digest([model.digest(), model.recipe.output])
+    first = folds(model)[0]
+    network = asdict(arguments(first)) if isinstance(first, UNet) else first.digest()
+    return digest([network, len(folds(model)), type(model).__name__, model.recipe.output])
 
 
 def arguments(model: UNet) -> UNetConfig:

@@ -19,7 +19,6 @@ from numpy.typing import ArrayLike
 
 from jaxseg._utils import atomic, private_jax
 from jaxseg._utils.arithmetic import ceil_div
-from jaxseg._utils.environment import default_cache, has_nvidia_gpu
 from jaxseg.errors import JaxsegError
 from jaxseg.sharding import devices
 
@@ -109,10 +108,6 @@ def join_cluster(cluster: Cluster, count: int | None) -> Iterator[list[jax.Devic
     devices.prepare(per_process)
     # This service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
-    # Only process 0 writes the cache. On a rerun it would skip its share of the autotuning, for
-    # which hosts with homes of their own would wait. A cache that the user names may be shared.
-    if has_nvidia_gpu() and os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(default_cache()):
-        jax.config.update("jax_enable_compilation_cache", False)
     is_loopback = cluster.coordinator.startswith(("127.", "localhost:", "[::1]:"))
     jax.distributed.initialize(
         cluster.coordinator,

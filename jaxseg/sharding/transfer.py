@@ -126,10 +126,13 @@ def replicated(tree: Any, mesh: Mesh) -> Any:
     """Put a whole copy of each array on every device of the mesh."""
     sharding = NamedSharding(mesh, PartitionSpec())
 
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+
     def put(leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
             return leaf
-        if sharding.is_fully_addressable or not getattr(leaf, "is_fully_addressable", True):
+        if not getattr(leaf, "is_fully_addressable", True):
             return jax.device_put(leaf, sharding)
         # Every host has the values already, so nothing need cross the network.
         copies = [jax.device_put(leaf, device) for device in mesh.local_devices]

@@ -11,7 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxseg import Predictor, layers
 from jaxseg.engine import executable
-from jaxseg.engine.disk_cache import DiskCache
+from jaxseg.engine.disk_cache import DiskCache, open_disk_cache
 from jaxseg.ops.pointwise import activate
 from tests.helpers import error, picture, small_unet
 
@@ -76,6 +76,16 @@ def test_a_layer_whose_code_has_changed_is_not_run_from_the_cache(cache):
     check(model)
 
 
+def test_a_unet_whose_settings_were_edited_is_not_run_from_the_cache(cache):
+    model = small_unet(widths=(4,))
+    check(model)
+    model.encoder[0].activation = "gelu"
+    check(model)
+    for eps in (0.5, 2.0):
+        model.encoder[0].norm1.eps = eps
+        check(model)
+
+
 def test_a_program_that_cannot_be_exported_still_runs(cache):
     model = small_unet(widths=(4,))
     model.head = nnx.static(lambda x: activate(x, fn=lambda x: jax.pure_callback(np.tanh, x, x)))
@@ -128,3 +138,14 @@ def test_an_entry_under_another_name_is_not_taken(tmp_path):
     cache.put("a", b"one")
     (tmp_path / "jaxseg-a").rename(tmp_path / "jaxseg-b")
     assert cache.get("b") is None
+
+
+@pytest.mark.parametrize(("backend", "is_cached"), [("cpu", True), ("gpu", False)])
+def test_hosts_that_tune_together_use_only_a_folder_that_was_named(
+    backend, is_cached, monkeypatch, request
+):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert (open_disk_cache(by_default=True) is not None) == is_cached
+    named = request.getfixturevalue("cache")
+    assert open_disk_cache(by_default=True).folder == named
