@@ -1,5 +1,6 @@
 import logging
 import os
+import subprocess
 
 # With these two, the CUDA plugin registers as a compiler on a machine with no GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -17,6 +18,21 @@ from jaxseg.engine import disk_cache
 jaxseg.use_cpu_devices(8)
 # Start now, or a first test that passes --devices would set the count for all the others.
 jax.devices()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in", type=int, default=1, help="Run every Nth test. The commit decides which."
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The hash is that of the commit's files, so a rebase that changes none keeps the choice."""
+    stride = config.getoption("--one-in")
+    if stride > 1:
+        tree = subprocess.check_output(["git", "rev-parse", "HEAD^{tree}"], cwd=config.rootpath)
+        items[:] = items[int(tree, 16) % stride :: stride]
 
 
 @pytest.fixture(autouse=True)

@@ -16,9 +16,11 @@ def modules():
 
 
 def test_no_imports_go_round_in_a_circle_even_inside_functions():
-    trees, imports = dict(modules()), {}
+    trees = dict(modules())
+    imports = {}
     for name, tree in trees.items():
         statements = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         named = [(f"{s.module}.{alias.name}", s.module) for s in statements for alias in s.names]
         imports[name] = {inner if inner in trees else outer for inner, outer in named}
-    assert set(trees) <= set(TopologicalSorter(imports).static_order())
+    assert "jaxseg.engine.choose" in imports["jaxseg.engine.engine"]
+    TopologicalSorter(imports).prepare()  # It raises an error that names the circle.

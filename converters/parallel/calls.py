@@ -2,7 +2,7 @@
 
 The model's code runs on every call. The `Recorder` lets work on weights run in PyTorch, and writes
 all that is done to activations on a `Segment`'s tape. When the call returns, the steps that its
-outputs depend on make a `Listing`, and the listing picks the compiled `Program`.
+outputs depend on make a `Listing`, and the listing is what the engine compiles.
 """
 
 import copy
