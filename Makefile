@@ -6,11 +6,13 @@ VENV ?= .venv
 INSTALL ?= yes
 PINS ?= constraints.txt
 EXTRA ?= dev
+# Further arguments of pytest, for test-oldest.
+OPTIONS ?=
 
 BIN := $(abspath $(VENV))/bin
 with = $(if $(filter no,$(INSTALL)),,$(VENV)/.installed-$(1))
 
-.PHONY: help install demo test test-slow test-all test-oldest lint notebooks
+.PHONY: help install demo test test-slow test-all install-oldest test-oldest lint notebooks
 
 help:
 	@echo "make demo       convert a PyTorch U-Net, and segment a 4K image on 4 devices"
@@ -35,11 +37,13 @@ test-slow: install
 test-all: install
 	"$(BIN)/python" -m pytest -n 2 -m ''
 
-test-oldest:
+install-oldest:
 	$(MAKE) install VENV=.venv-oldest PINS=.ci/constraints-oldest.txt EXTRA=convert,test
 	.venv-oldest/bin/python -m pip install -c .ci/constraints-oldest.txt \
 		torchvision monai einops scikit-image
-	.venv-oldest/bin/python -m pytest -n 2 -m 'not exhaustive' \
+
+test-oldest: install-oldest
+	.venv-oldest/bin/python -m pytest -n 2 -m 'not exhaustive' $(OPTIONS) \
 		tests/converters tests/generated tests/aten
 
 # mypy and import-linter find modules by folder, so they get the package as it is installed.

@@ -1,7 +1,7 @@
 """PyTorch ops of jaxseg's own, which mark places in an exported graph.
 
-Export records each as one node, and `to_json` turns that into the stored graph's form. They never
-run on real tensors, so their implementations only make a result of the right shape.
+Export records each as one node, and `capture/to_json.py` turns that into the stored graph's form.
+They never run on real tensors, so their implementations only make a result of the right shape.
 """
 
 import json
@@ -18,11 +18,13 @@ _LIBRARY = torch.library.Library("jaxseg", "FRAGMENT")
 def _define(signature: str, shaped_like: Callable[..., torch.Tensor]) -> Any:
     """Register an op, with a function that gives a tensor of its result's shape and type."""
     name = _LIBRARY.define(signature)
+    # Export keeps such an op as one node, since jaxseg never asks it to decompose any.
     _LIBRARY.impl(name, shaped_like, "CompositeImplicitAutograd")
     return getattr(torch.ops.jaxseg, name).default
 
 
-def _needing_gradient(y: torch.Tensor) -> torch.Tensor:
+def _differentiable_copy(y: torch.Tensor) -> torch.Tensor:
+    """It is cloned because autograd forbids writing in place to a leaf."""
     return y.detach().requires_grad_(y.is_floating_point()).clone()
 
 
@@ -32,14 +34,18 @@ def _needs_gradient(xs: Sequence[torch.Tensor]) -> bool:
     )
 
 
-# This stands for the gradient of `y` in the backward pass.
+# These two put a model's own backward code in the graph, beside its forward code:
+#
+#     y = forward(x)
+#     dy = cotangent(y)  # It stands for the gradient that will arrive at `y`.
+#     dx = backward(dy)
+#     y = with_gradient(y, dy, [x], [dx])  # It equals `y`, and hands `dx` back to `x`.
 cotangent = _define("cotangent(Tensor y) -> Tensor", lambda y: torch.empty_like(y))
-# This is `y`, whose gradient goes to `inputs` as `gradients`, which are computed from `cotangent`.
 with_gradient = _define(
     "with_gradient(Tensor y, Tensor cotangent, Tensor[] inputs, Tensor[] gradients) -> Tensor",
-    lambda y, *_: _needing_gradient(y),
+    lambda y, *_: _differentiable_copy(y),
 )
-# This is the model's input of that `number`. Export itself is given only the image `x`, so that
+# This is the model's input at position `number`. Export itself is given only the image `x`, so that
 # every size is in terms of the image's.
 model_input = _define(
     "model_input(Tensor x, int number, SymInt[] shape, ScalarType dtype) -> Tensor",
@@ -62,7 +68,7 @@ def record_opaque_call(
 
     Args:
         op: The op's name in the stored graph.
-        x: A tensor of the result's type.
+        x: A tensor with the result's dtype and device. It need not be among `args`.
         args: The op's arguments, which may hold tensors and symbolic numbers.
         shape: The result's shape.
         **kwargs: Its keyword arguments, which must be plain JSON.
@@ -86,7 +92,7 @@ def record_opaque_call(
 
 
 def decode_opaque_call(xs: Any, call: str, numbers: Sequence[Any], shape: Any) -> dict[str, Any]:
-    """The `op`, `args` and `kwargs` of a recorded `opaque_call`."""
+    """The `op`, `args` and `kwargs` of a recorded `opaque_call`, given that node's arguments."""
 
     def decode(entry: dict[str, Any]) -> Any:
         if "x" in entry:

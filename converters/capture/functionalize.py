@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Json = dict[str, Any]
-# A reference names a node of the graph that is being built. Only the builder looks inside it.
+# A reference names a node of the graph that is being built. Only `Emit`'s owner looks inside it.
 Reference = Any
 # This adds a node from an op, its arguments and further fields, and returns a reference to it.
 Emit = Callable[..., Reference]
 
-# These views keep the elements in order, so a reshape undoes them. The swaps undo themselves.
+# These views keep the elements in order, so a reshape undoes them. The likes of `to` are views only
+# when they return their input. The swaps undo themselves.
 _RESHAPES = (
     *("view", "view_as", "reshape", "reshape_as", "_unsafe_view", "flatten", "unflatten", "ravel"),
     *("squeeze", "unsqueeze", "alias", "detach", "contiguous", "to", "type_as", "dropout"),
@@ -47,15 +48,16 @@ class Cell:
         value: A reference to its value, as of the `version` of its memory.
         base: The tensor that it is a view of, if any.
         view: How it was taken from that tensor.
-        version: How many writes its memory had had when `value` was computed.
-        stored: Its name, if it is a parameter, buffer or constant.
+        version: For the owner of the memory, a count of the writes. For a view, what that count was
+            when `value` was computed.
+        stored_name: Its name, if it is a parameter, buffer or constant.
         has_gradient: False if it was made where autograd was off.
     """
 
     value: Reference
     base: "Cell | None" = None
     view: TensorView | None = None
-    stored: str | None = None
+    stored_name: str | None = None
     has_gradient: bool = True
     version: int = field(init=False, default=0)
 
@@ -88,18 +90,21 @@ class CellMemory:
         """
         new_value = value
         if not is_tracked and cell.has_gradient:
+            # This has the second argument's value, and the first one's gradient.
             new_value = self._emit("straight_through", [self.read(cell), value])
         if cell.base is not None and cell.view is not None:
+            # The base gets the plain value, since its own write decides about its gradient.
             new_base = self._put_back(cell.view, self.read(cell.base), value)
             self.write(cell.base, new_base, is_tracked and not cell.view.op.startswith("detach"))
             cell.value = new_value
             cell.version = cell.root.version
             return
         cell.version += 1
-        if cell.stored is None:
+        if cell.stored_name is None:
             cell.value = new_value
         else:
-            self._emit("alias.default", [new_value], writes=cell.stored)
+            # Its reference is its name, which this node binds to the new value.
+            self._emit("alias.default", [new_value], writes=cell.stored_name)
 
     def _viewed(self, view: TensorView, base: Reference, piece: int | None) -> Reference:
         result = self._emit(view.op, [base, *view.args], kwargs=view.kwargs, at=view.at)
@@ -113,7 +118,7 @@ class CellMemory:
             pieces = [self._viewed(view, base, piece) for piece in range(view.pieces)]
             pieces[view.piece] = part
             op = "stack.default" if name == "unbind" else "cat.default"
-            args = [pieces, args[-1]]
+            args = [pieces, args[-1]]  # Every op that splits takes the axis last.
         elif name in ("slice", "select"):
             op = f"{name}_scatter.default"
             args = [base, part, *args]
@@ -135,6 +140,7 @@ class CellMemory:
             op = view.op
             args = [part, args[1], args[0]]
         else:
+            # No such op exists. It is refused by this name, unless nothing reads its result.
             op = f"a write through {name}"
             args = [base, part]
         return self._emit(op, args, at=view.at)

@@ -107,7 +107,9 @@ class _Translator:
                 inputs[spec.target] = Cell({"input": 0})
             else:
                 name = self.name_of(str(spec.target), tensor)
-                inputs[spec.target] = stored.setdefault(name, Cell({"tensor": name}, stored=name))
+                inputs[spec.target] = stored.setdefault(
+                    name, Cell({"tensor": name}, stored_name=name)
+                )
         results = []
         values = self._walk(program.graph_module, list(inputs.values()))
         for spec, value in zip(signature.output_specs, values, strict=True):

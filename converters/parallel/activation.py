@@ -1,7 +1,19 @@
 """A tensor that has no values, and only names a step of a recording.
 
-While its call lasts, the `Recorder` sees what is done to it. Used anywhere else, it is computed,
-and from then on stands for an ordinary tensor.
+An activation is in one of four states, and most methods here ask which:
+
+| State | How to tell | What a use of it does |
+| --- | --- | --- |
+| Recording | `segment.is_open` | The `Recorder` adds a step. PyTorch's own code cuts the segment |
+| Closed | It has a segment, not open | It is computed once, and kept as `record.tensor` |
+| In a backward pass | `segment.backward_pass` | A hook's ops are recorded, and join that program |
+| Ordinary | `record.segment is None` | It is forwarded to `record.tensor` |
+
+It becomes ordinary, by `record.become`, when its tensor is written to or its segment is freed.
+
+Autograd knows nothing of the steps inside a segment. A closed segment is one node to it, the
+*junction*, and asking for the gradient of the junction's *anchor*, a dummy leaf, makes that node
+run. So the methods for autograd imitate its answers, by adding code to the step's *tap*.
 """
 
 import copy
@@ -47,8 +59,8 @@ this_thread = _ThisThread()
 class Activation(torch.Tensor):
     """A tensor with a shape and no memory, which stands for a step's result.
 
-    Ops on it go to the recorder. The methods here are those that are no ops, or that concern
-    autograd. Its state is all in `record`.
+    The recorder, a torch function mode, sees ops on it first. The methods here are for what is not
+    an op, for autograd, and for uses outside a call. Its state is all in `record`.
     """
 
     record: ActivationRecord[Segment]
@@ -60,7 +72,7 @@ class Activation(torch.Tensor):
         layout: TensorLayout,
         device: torch.device,
         offset: int = 0,
-        owner: TensorLayout | None = None,
+        owner_layout: TensorLayout | None = None,
     ) -> "Activation":
         """A new activation of a segment.
 
@@ -70,10 +82,10 @@ class Activation(torch.Tensor):
             layout: Its shape, strides and type.
             device: The device of PyTorch's that it claims to be on.
             offset: Its storage offset, if it is a view.
-            owner: The layout of the tensor that it is a view of, if any.
+            owner_layout: The layout of the tensor that it is a view of, if any.
         """
         activation: Any = torch_private.without_data(Activation, layout, device, offset)
-        activation.record = ActivationRecord(segment, cell, layout, owner or layout)
+        activation.record = ActivationRecord(segment, cell, layout, owner_layout or layout)
         segment.track(activation)
         return activation
 
@@ -82,6 +94,7 @@ class Activation(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Only a function that the recorder has not taken gets here. It runs on real tensors."""
         kwargs = kwargs or {}
         if function in METADATA:
             with torch_private.without_torch_function():
@@ -104,9 +117,13 @@ class Activation(torch.Tensor):
             return op(*mapped(_value, args), **mapped(_value, kwargs))
 
     def in_pytorch(self, is_late: bool = True) -> torch.Tensor:
-        """Its value as an ordinary tensor with its history. That cuts its segment, if it is open.
+        """Compute it, as an ordinary tensor with its history. That cuts an open segment.
 
-        It `is_late` unless the call is returning it, which `Segment.tensor_of` needs to know.
+        In a backward pass it has no history, since second derivatives are not supported.
+
+        Args:
+            is_late: Whether it is read after a call that did not return it. The next such call
+                then computes it with its outputs, and saves a second run.
         """
         record = self.record
         segment = record.segment
@@ -117,11 +134,12 @@ class Activation(torch.Tensor):
         if record.tensor is None:
             assert segment is not None
             record.tensor = segment.tensor_of(record, self.device, is_late)
+            # A later version will show that the tensor was written to.
             record.version = torch_private.version(record.tensor)
         return record.tensor
 
     def value(self) -> torch.Tensor:
-        """Its value with no history. An open segment runs as far as that takes, and stays open."""
+        """Compute it, with no history. An open segment runs as far as it must, and stays open."""
         record = self.record
         segment = record.segment
         if segment is None or not (segment.is_open or segment.backward_pass):
@@ -140,21 +158,21 @@ class Activation(torch.Tensor):
                 Activation, self.record.layout, self.device, offset
             )
         other.record = ActivationRecord(
-            segment, self.record.cell, self.record.layout, self.record.owner
+            segment, self.record.cell, self.record.layout, self.record.owner_layout
         )
         other.record.release()
         segment.saved.append(self.record.cell)
         vars(other).update({**vars(self), "record": other.record})
         return other
 
-    def outlive(self) -> None:
+    def prepare_for_later_use(self) -> None:
         """Get ready to be used after the segment has closed."""
         segment = self.record.segment
         assert segment is not None
         number = segment.number_of(self.record)
         if segment.junction is None or not segment.has_gradient(number):
             return
-        # An `autograd.Function` looks at the history that autograd itself has for its inputs.
+        # An `autograd.Function` reads its inputs' real `grad_fn`, and not the property below.
         with torch.inference_mode(False), torch.enable_grad():
             segment.junction.attach(self, number, keeps_alive=False)
 
@@ -172,7 +190,7 @@ class Activation(torch.Tensor):
         for activation in record.segment.alive():
             if activation.record.cell is record.cell.root:
                 return activation
-        return Activation.of(record.segment, record.cell.root, record.owner, self.device)
+        return Activation.of(record.segment, record.cell.root, record.owner_layout, self.device)
 
     def become_view_of(self, owner: torch.Tensor) -> None:
         """Become an ordinary view of `owner`, so that later writes to either show in both."""
@@ -183,7 +201,7 @@ class Activation(torch.Tensor):
             self.record.become(view if requires_grad else view.detach())
 
     def tap(self) -> taps.Tap:
-        """The code that the backward pass runs for its present value."""
+        """Its hooks, which may change its gradient, and its observers, which only see it."""
         record = self.record
         segment = record.segment
         assert segment is not None
@@ -248,7 +266,7 @@ class Activation(torch.Tensor):
 
     def retain_grad(self) -> None:
         record = self.record
-        record.require_whole_gradient()
+        record.require_complete_gradient()
         if record.segment is None or not self.requires_grad:
             self.in_pytorch().retain_grad()
         elif record.gradients is None:
@@ -265,7 +283,7 @@ class Activation(torch.Tensor):
         taps.register(self.tap().observers, self.record.gradients.append)
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        self.record.require_whole_gradient()
+        self.record.require_complete_gradient()
         if self.record.segment is None:
             return self.in_pytorch().register_hook(hook)
         if not self.requires_grad:
@@ -286,7 +304,7 @@ class Activation(torch.Tensor):
             self.in_pytorch().data = in_pytorch(value)
             self._take_layout_of(self.in_pytorch())
             return
-        # Views of the old memory keep the old values, and the gradient goes where it went.
+        # Views of the old memory keep the old values, and the history stays as it was.
         self.record.cell = Cell(segment.tape.memory.read(self.record.cell))
         with torch.no_grad():
             self.copy_(value)
@@ -382,7 +400,7 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
     for position, x in enumerate(inputs):
         if not isinstance(x, Activation):
             continue
-        x.record.require_whole_gradient()
+        x.record.require_complete_gradient()
         segment = x.record.segment
         if segment is not None and segment.junction is not None and x.requires_grad:
             handles.append(
@@ -398,6 +416,7 @@ def _gradients(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[Any
         for handle in handles:
             handle.remove()
     for position, step_gradients in observed.items():
+        # An observer is called once in a backward pass, or never if no gradient reaches it.
         gradients[position] = in_pytorch(step_gradients[0]) if step_gradients else None
     if options.get("materialize_grads"):
         pairs = zip(gradients, inputs, strict=True)

@@ -28,7 +28,8 @@ from jaxseg.converters.parallel.usage import Usage
 from jaxseg.converters.torch_private import buffer_table
 from jaxseg.errors import JaxsegError, notice
 
-# This many segments are left as they are, since the next calls usually replace what they hold.
+# The latest segments are not freed. That would compute activations that the user's variables still
+# hold, and that the next calls usually replace unread.
 _RECENT = 2
 
 
@@ -39,8 +40,8 @@ class CallHandler:
 
     Attributes:
         devices: The mesh, the budget and the compiled programs.
-        usage: Which activations earlier calls turned out to need.
-        last_packs: The weights that the latest call sent.
+        usage: Which activations were read after earlier calls, though they were not returned.
+        last_packs: The latest call's copies of the weights, for the next to reuse if unchanged.
     """
 
     def __init__(self, devices: Devices) -> None:
@@ -70,22 +71,24 @@ class CallHandler:
         segment = recorder.segment
         buffers = _recorded_buffers(module)
         wanted = [*outputs, *(table[name] for table, name in buffers)]
+        # Those from before a cut belong to an earlier segment, and have been computed already.
         wanted = [y for y in wanted if y.record.segment is segment]
+        # The program is compiled and run here.
         segment.close(wanted)
         for table, name in buffers:
             table[name] = table[name].in_pytorch(is_late=False)
         # An output that the model has used itself stays an activation, so that a hook on it, or
         # `autograd.grad`, sees all of its gradient.
-        inner = set(map(id, segment.inner(wanted)))
+        used_inside = set(map(id, segment.used_inside(wanted)))
 
         def returned(_: str, y: Any) -> Any:
             if type(y) is not Activation:
                 return y
             tensor = _in_class_of(image, y.in_pytorch(is_late=False))
-            if id(y) not in inner:
+            if id(y) not in used_inside:
                 return tensor
             y.record.tensor = tensor
-            y.outlive()
+            y.prepare_for_later_use()
             return y
 
         return nested.mapped(result, returned) if outputs else result
@@ -103,10 +106,11 @@ class CallHandler:
                 "SpatialParallel cannot run under torch.func's grad, vmap or jvp, or with "
                 "forward-mode derivatives. Use backward or torch.autograd.grad."
             )
+        # These patch PyTorch's classes for good, but act only on a thread that is recording.
         functions.intercept()
         swin.intercept(module)
         tensors = list(nested.tensors((args, kwargs)).values())
-        images = _images(tensors)
+        images = _spatial_inputs(tensors)
         first = next(iter([*images, *tensors]), None)
         home = torch.device("cpu") if first is None else first.device
         recorder = Recorder(self.new_segment(home))
@@ -117,11 +121,14 @@ class CallHandler:
             with recorder.recording():
                 result = function(*args, **kwargs)
         except BaseException as error:
-            # A model may stop itself with an error of its own. Any other should not wait for a run.
-            is_planned = not type(error).__module__.startswith(("builtins", "torch", "jax"))
-            recorder.segment.close(writes=is_planned)
+            # A model may leave early by raising an exception class of its own, and its writes to
+            # buffers must then still happen. A real error is raised at once, with nothing run.
+            is_early_exit = not type(error).__module__.startswith(("builtins", "torch", "jax"))
+            recorder.segment.close(writes=is_early_exit)
             raise
         return recorder, result, images[0] if images else None
+
+    # A segment or its recorder calls the next four methods.
 
     def new_segment(self, home: torch.device) -> Segment:
         """Start a segment, for a call whose image is on the device `home`."""
@@ -160,21 +167,21 @@ class CallHandler:
     def _free_old_segments(self) -> None:
         for reference in self._segments[:-_RECENT]:
             segment = reference()
-            if segment is None or (not segment.is_open and segment.let_go()):
+            if segment is None or (not segment.is_open and segment.try_to_release()):
                 with suppress(ValueError):  # Another thread may have come first.
                     self._segments.remove(reference)
 
 
-def _images(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The inputs to split: images or volumes, the largest first, and then their labels."""
+def _spatial_inputs(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The inputs to split: images or volumes, floats and the largest first, then their labels."""
     tensors = [x for x in tensors if not isinstance(x, torch.nn.Parameter | Activation)]
     tensors = [x for x in tensors if x.layout == torch.strided and x.numel()]
     images = [x for x in tensors if x.dim() in (4, 5)]
     images.sort(key=lambda x: (not x.is_floating_point(), -x.shape[2:].numel()))
     if not images:
         return []
-    labels = (len(images[0]), *images[0].shape[2:])
-    return images + [x for x in tensors if x.shape == labels]
+    label_shape = (len(images[0]), *images[0].shape[2:])
+    return images + [x for x in tensors if x.shape == label_shape]
 
 
 def _recorded_buffers(module: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:

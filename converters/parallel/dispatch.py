@@ -223,7 +223,7 @@ class Dispatcher(torch_private.DispatchMode):
     ) -> list[Activation]:
         """The activations for the results of a view op on `base`, whose cell is `cell`."""
         base = self.taken_in(base)
-        owner = base.record.owner if type(base) is Activation else TensorLayout.of(base)
+        owner = base.record.owner_layout if type(base) is Activation else TensorLayout.of(base)
         op = way.op
         line: Any = current_line()
         views = []

@@ -20,7 +20,7 @@ class ActivationRecord(Generic[SegmentT]):
 
     Attributes:
         cell: Points to the step that gives its present value.
-        owner: The layout of the tensor whose memory it shares, or its own.
+        owner_layout: The layout of the tensor whose memory it shares, or its own.
         tensor: Its value with its history, once that has been used outside the recording.
         version: What that tensor's version was then.
         gradients: After `retain_grad`, what each backward pass has brought.
@@ -30,13 +30,13 @@ class ActivationRecord(Generic[SegmentT]):
     """
 
     def __init__(
-        self, segment: SegmentT, cell: Cell, layout: TensorLayout, owner: TensorLayout
+        self, segment: SegmentT, cell: Cell, layout: TensorLayout, owner_layout: TensorLayout
     ) -> None:
         self._kept_alive: SegmentT | None = segment
         self._segment: Callable[[], SegmentT | None] = weakref.ref(segment)
         self.cell = cell
         self.layout = layout
-        self.owner = owner
+        self.owner_layout = owner_layout
         self.tensor: torch.Tensor | None = None
         self.version = 0
         self.gradients: list[torch.Tensor] | None = None
@@ -50,7 +50,7 @@ class ActivationRecord(Generic[SegmentT]):
             self.become(self.tensor)
         return self._segment()
 
-    def require_whole_gradient(self) -> None:
+    def require_complete_gradient(self) -> None:
         """Refuse to give a gradient that would be incomplete."""
         if self.has_lost_history:
             raise JaxsegError(

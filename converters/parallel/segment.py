@@ -53,7 +53,7 @@ class ActivationLike(Protocol):
     device: torch.device
 
     def in_pytorch(self) -> torch.Tensor: ...
-    def outlive(self) -> None: ...
+    def prepare_for_later_use(self) -> None: ...
     def observe_gradient(self) -> None: ...
     def owner(self) -> torch.Tensor: ...
     def become_view_of(self, owner: torch.Tensor) -> None: ...
@@ -173,7 +173,7 @@ class Segment:
             returned = set(map(id, wanted))
             not_returned = [activation for activation in alive if id(activation) not in returned]
             for activation in not_returned:
-                activation.outlive()
+                activation.prepare_for_later_use()
             for activation in self.retained:
                 activation.observe_gradient()
             self.retained = []
@@ -206,7 +206,7 @@ class Segment:
         self.close(wanted)
         with torch_private.plain_pytorch():
             for activation in wanted:
-                activation.outlive()
+                activation.prepare_for_later_use()
         read = {source for step in self.tape.steps if step.requires_grad for source in step.inputs}
         for view in views:
             view.record.has_lost_history = self.number_of(view.record) in read
@@ -245,7 +245,7 @@ class Segment:
                 tensor = tensor.clone() if tensor.is_inference() else tensor
                 return self.junction.attach(tensor, number, not self.has_had_backward)
 
-    def inner(self, activations: Sequence[ActivationLike]) -> list[ActivationLike]:
+    def used_inside(self, activations: Sequence[ActivationLike]) -> list[ActivationLike]:
         """Those of these activations that get a part of their gradient from inside the segment."""
         alive = self.alive()
         if self.junction is None or len(alive) == 1:
@@ -272,7 +272,7 @@ class Segment:
     def keep_result(self, number: int, tensor: torch.Tensor) -> None:
         self._results[number] = tensor
 
-    def let_go(self) -> bool:
+    def try_to_release(self) -> bool:
         """Free what its activations keep alive, once its call is long past.
 
         A list of every step's loss would otherwise keep every step's weights. Returns False if that

@@ -30,6 +30,7 @@ def hiding_plugins(names: Sequence[str]) -> Iterator[None]:
     level = log.level
     if names:
         log.setLevel(logging.ERROR)
+    # Importing a module fails if it is listed as None.
     sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
     try:
         yield
@@ -40,12 +41,12 @@ def hiding_plugins(names: Sequence[str]) -> Iterator[None]:
 
 
 def load_plugin(name: str) -> None:
-    """Register a plugin after the backends have started. It then serves as a compiler."""
+    """Register a plugin after the backends have started. It can then compile, but not run."""
     import_module(name).initialize()
 
 
 def compile_only_gpus(name: str, target_config: str, count: int) -> list[jax.Device]:
-    """Devices on one host, from XLA's description of a GPU."""
+    """Described GPUs: devices on one host, which XLA can compile for though none is present."""
     from jax.experimental.topologies import get_topology_desc
 
     topology = get_topology_desc(name, "cuda", target_config=target_config, topology=f"1x1x{count}")
@@ -86,7 +87,11 @@ def run_equations(
 def equations_key(
     equations: Sequence[JaxprEqn], given: Sequence[Var], wanted: Sequence[Var]
 ) -> Any:
-    """Equal only for equations that do the same, by the very same rules for their gradients."""
+    """A key by which blocks that compute the same are traced only once.
+
+    The functions of a custom gradient are compared by identity, so the key holds only in this
+    process, and only while the equations are alive.
+    """
     numbers = {var: number for number, var in enumerate(given)}
     key: list[Any] = [tuple(var.aval for var in given)]
     for equation in equations:
@@ -111,7 +116,7 @@ def _hashable(value: object) -> object:
 
 
 def as_data(closed: ClosedJaxpr) -> list[Any]:
-    """All that decides a jaxpr's results, with numbers in place of its variables."""
+    """A whole jaxpr with its constants, as lists to compare. Its variables become numbers."""
     jaxpr = closed.jaxpr
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
@@ -160,7 +165,7 @@ def caching_executables_in(store: ExecutableStore) -> Iterator[None]:
 
     JAX still makes the keys and the entries. Its own store has no checksums.
     """
-    _consult_store()
+    _patch_cache_lookup()
     token = _store.set(store)
     try:
         with (
@@ -173,7 +178,8 @@ def caching_executables_in(store: ExecutableStore) -> Iterator[None]:
 
 
 @cache
-def _consult_store() -> None:
+def _patch_cache_lookup() -> None:
+    """The patch stays for the whole process, and changes nothing unless a store is set."""
     jaxs_own: Any = compilation_cache._get_cache
     module: Any = compilation_cache
     module._get_cache = lambda backend: _store.get() or jaxs_own(backend)
@@ -187,7 +193,7 @@ def lower_exported(exported: jax.export.Exported, arguments: Sequence[Any]) -> j
 
     JAX loads it for any program on a CPU, which imports SciPy and takes a quarter of a second.
     """
-    _load_lapack_on_demand()
+    _patch_lapack_loading()
     token = _skips_lapack.set(b"lapack_" not in exported.mlir_module_serialized)
     try:
         return jax.jit(exported.call, keep_unused=True).lower(*arguments)
@@ -196,7 +202,8 @@ def lower_exported(exported: jax.export.Exported, arguments: Sequence[Any]) -> j
 
 
 @cache
-def _load_lapack_on_demand() -> None:
+def _patch_lapack_loading() -> None:
+    """The patch stays for the whole process, and changes nothing outside `lower_exported`."""
     module: Any = _export
     load = module._ensure_backends_initialized
     module._ensure_backends_initialized = lambda platforms: _skips_lapack.get() or load(platforms)

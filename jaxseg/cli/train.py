@@ -1,6 +1,7 @@
 """`jaxseg train`: turn the flags into a `TrainingJob`, and run it.
 
-`training/job.py` does the work.
+`training/job.py` does the work. `@recipe_flags` adds the flags that change the recipe, and hands
+them over as `overrides`. JAX is imported only after `on_hosts` has set up the devices.
 """
 
 import math
@@ -35,16 +36,23 @@ def train(
     rate: Annotated[
         list[str] | None, Option(help="A rate for named parameters, as encoder=1e-4. Repeatable.")
     ] = None,
-    weight_decay: Annotated[float, Option(min=0, help="AdamW's decay of kernels.")] = 0.01,
+    weight_decay: Annotated[
+        float, Option(min=0, help="AdamW's decay. Biases and norms get none.")
+    ] = 0.01,
     freeze: Annotated[
         list[str] | None, Option(help="Parameters to leave alone, by name. Repeatable.")
     ] = None,
     train_norms: Annotated[
-        bool, Option("--train-norms", help="Train batch norm even where it is frozen.")
+        bool,
+        Option(
+            "--train-norms", help="Train batch norm even where --freeze or the checkpoint froze it."
+        ),
     ] = False,
     loss: Annotated[
         str,
-        Option(help="dice, ce, focal or tversky, or several joined by +. For images, l1 or mse."),
+        Option(
+            help="dice, ce, focal or tversky, or several joined by +. For image targets, l1 or mse."
+        ),
     ] = "dice+ce",
     weight_maps: Annotated[
         Path | None, Option(help="A folder of weight maps: each pixel's weight in the loss.")
@@ -67,7 +75,12 @@ def train(
         bool, Option("--tensorboard", help="Write events in the run's folder.")
     ] = False,
     every: Annotated[
-        int | None, Option(min=1, help="Steps between validations and checkpoints.")
+        int | None,
+        Option(
+            min=1,
+            help="Steps between validations and checkpoints. Default: an epoch or a twentieth of "
+            "the run, whichever is longer, up to 1000.",
+        ),
     ] = None,
     monitor: Annotated[
         str, Option(help="Keep the best by dice, iou, foreground_accuracy, psnr or loss.")
@@ -114,13 +127,19 @@ def train(
         )
     if model and model.resolve() in (out.resolve(), out.resolve() / "model.jaxseg"):
         raise JaxsegError("The run would replace the model that it starts from. Choose another -o.")
-    size = options.parse_shape(crop, "--crop") if crop else None
-    levels = options.parse_shape(widths, "--widths") if widths else None
-    weights = None
+    crop_size = options.parse_shape(crop, "--crop") if crop else None
+    level_widths = options.parse_shape(widths, "--widths") if widths else None
+    parsed_class_weights = None
     if class_weights:
-        weights = tuple(_amount(w, "--class-weights 1,5") for w in class_weights.split(","))
-    named = (text.rpartition("=") for text in rate or ())
-    rates = {name: _amount(name and value, "--rate encoder=1e-4") for name, _, value in named}
+        parsed_class_weights = tuple(
+            _amount(w, "--class-weights 1,5") for w in class_weights.split(",")
+        )
+    rates = {}
+    for text in rate or ():
+        name, _, value = text.rpartition("=")
+        if not name:
+            raise JaxsegError("Cannot read --rate. Write it as in --rate encoder=1e-4.")
+        rates[name] = _amount(value, "--rate encoder=1e-4")
 
     with options.on_hosts(devices, mesh, coordinator, processes, process_id, slurm) as layout:
         import jax
@@ -134,7 +153,7 @@ def train(
         from jaxseg.training.schedule import Schedule
         from jaxseg.training.step import StepOptions
 
-        Run.check(out, overwrite)
+        Run.check_folder(out, overwrite)
         data = Data(
             images=images,
             masks=masks,
@@ -153,14 +172,14 @@ def train(
             weight_maps=weight_maps,
             holdout=Holdout.of(validation, seed, fold, validation_images, validation_masks),
             batch_size=batch_size,
-            crop=size,
+            crop=crop_size,
             flip=flip and augment != "none",
             augment=augment == "full",
             seed=seed,
         )
         learning = Learning(
             loss=loss,
-            class_weights=weights,
+            class_weights=parsed_class_weights,
             learning_rate=learning_rate,
             rates=rates,
             weight_decay=weight_decay,
@@ -178,9 +197,9 @@ def train(
             converted_from=model if model and not options.is_model_folder(model) else None,
             tensorboard=tensorboard,
         )
-        new = NewUNet(classes, spatial_dims, widths=levels, norm=norm, overrides=overrides)
+        new = NewUNet(classes, spatial_dims, widths=level_widths, norm=norm, overrides=overrides)
         start = options.open_model(model, trust, overrides, layout) if model else new
-        progress = job(start, layout).progress
+        progress = job.run(start, layout).progress
         if jax.process_index() == 0:
             print(f"Wrote {out / RUN_MODEL}, from step {progress.best_step or progress.step}.")
 

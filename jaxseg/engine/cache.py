@@ -39,7 +39,7 @@ class Cache:
         entry = self._entries.get(key)
         return None if entry is None else entry[0]
 
-    def recent(self, kind: type[T]) -> Iterator[T]:
+    def of_type(self, kind: type[T]) -> Iterator[T]:
         """The entries of one type, the last used first."""
         entries = reversed(list(self._entries.values()))
         return (value for value, _ in entries if isinstance(value, kind))

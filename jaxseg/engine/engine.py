@@ -1,8 +1,15 @@
 """The way in. `Predictor`, `fit`, validation and `SpatialParallel` each state a problem here.
 
-problem = Problem("square", lambda tensors, x: (pointwise([x], fn=jnp.square), ()), ...)
-call = Engine().call(problem)
-outputs, extras, saved = call.forward(tensors, x)
+An example:
+
+    def function(tensors, x):
+        return conv(x, tensors["kernel"]), ()  # The outputs, and extras such as running statistics.
+
+    call = Engine().call(Problem("conv", function, runtime, specs, maps=[spec_of(x)]))
+    outputs, extras, saved = call.forward(weights, x)  # `saved` is for `call.backward`.
+
+A problem gets either a program of its own, from `choose`, or a padded one that it shares with
+problems of other sizes, from `sharing`.
 """
 
 from collections.abc import Sequence
@@ -17,6 +24,7 @@ from jaxseg.engine.sharing import Sharing
 from jaxseg.engine.workload import Workload
 from jaxseg.graph.locality import Size
 
+# This makes a forward program and, only if gradients are wanted, a backward one.
 _FORWARD_AND_BACKWARD = Builder()
 
 
@@ -36,15 +44,16 @@ class Engine:
         """The way to run a problem now. It compiles if it must, and runs nothing.
 
         Args:
-            problem: The first of its size gets a program of its own. Later sizes may share one.
-            builder: Makes the candidate programs.
-            upcoming: Problems that are known to follow, and that the caller could run side by side
-                with this one. Knowing their sizes saves compiling.
+            problem: The first size to come gets a program of its own. Later sizes may share one.
+            builder: Makes the candidate programs. A problem must always come with the same one.
+            upcoming: Problems that are known to follow, such as a folder's next images. Knowing
+                their sizes saves compiling, and lets each device take an image of its own.
 
         Raises:
             DoesNotFit: No program fits the budget.
         """
         workload = self.workload(problem)
+        # Padding needs a graph to mask. An output that is streamed in chunks needs tiles.
         can_share = not (problem.no_graph or problem.chunks or self._has_own_program(problem))
         if can_share:
             call = self._sharing.call(workload, builder, list(map(self.workload, upcoming)))
@@ -53,8 +62,11 @@ class Engine:
         return Call(workload, self.choice(problem, builder).program())
 
     def call_beside(self, call: Call, problem: Problem) -> Call | None:
-        """A call for another problem in the same shared program, if that can serve it."""
-        programs = self.cache.recent(SharedProgram)
+        """A call that another device can run at the same time as `call`, in the same program.
+
+        It is None unless that program is shared, and can serve this problem too.
+        """
+        programs = self.cache.of_type(SharedProgram)
         shared = next((each for each in programs if each.choice.chosen is call.program), None)
         if shared is None or shared.family != problem.family:
             return None
@@ -67,7 +79,7 @@ class Engine:
 
         Args:
             problem: Its maps have the padded size.
-            sizes: The true size of each example. The call's sizing has a row for each.
+            sizes: The true size of each example. The program gets them as arguments.
             builder: Makes the candidate programs.
 
         Returns:
@@ -77,17 +89,18 @@ class Engine:
         return self.cache.get(key, lambda: MixedSizes(problem, builder, self.cache)).call(sizes)
 
     def choice(self, problem: Problem, builder: Builder = _FORWARD_AND_BACKWARD) -> Choice:
-        """The search for a program that is the problem's own."""
+        """The search for the problem's own program. It compiles nothing until it is asked."""
         workload = self.workload(problem)
         return self.cache.get(("choice", problem.key), lambda: Choice(workload, builder))
 
     def workload(self, problem: Problem) -> Workload:
-        return self.cache.get(("workload", problem.key), lambda: Workload(problem), GRAPH)
+        return self.cache.get(("workload", problem.key), lambda: Workload(problem), weight=GRAPH)
 
     def output_shapes(self, problem: Problem) -> list[tuple[int, ...]]:
         """The shape of each of a problem's outputs. Nothing is compiled."""
         workload = self.workload(problem)
-        # After the first size, the outline is the graph that is likely to be needed anyway.
+        # Either trace tells the shapes. Take the one that `call` will need, to trace only once: the
+        # outline if other sizes have come before, and otherwise the ordinary graph.
         may_share = not self._has_own_program(problem) and self._sharing.relatives(workload)
         outline = workload.outline if may_share else None
         return (outline or workload).output_shapes

@@ -36,7 +36,10 @@ Sizing = dict[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """A graph at one size, with even the row tables that change nothing at that size."""
+    """A graph at one size, traced so that it can be compared with those at other sizes.
+
+    An ordinary trace drops a pad or a crop that changes nothing at its size. This one keeps them.
+    """
 
     traced: Traced
 

@@ -47,7 +47,7 @@ class Sharing:
     ) -> Call | None:
         """A call of a shared program, old or new. None if the workload should have its own."""
         family = workload.problem.family
-        programs = [each for each in self._cache.recent(SharedProgram) if each.family == family]
+        programs = [each for each in self._cache.of_type(SharedProgram) if each.family == family]
         programs.sort(key=lambda shared: math.prod(shared.largest.size))
         size = np.array(workload.problem.size)
         for shared in programs:
@@ -84,7 +84,7 @@ class Sharing:
     def relatives(self, workload: Workload) -> list[Workload]:
         """The latest workloads that differ from this one only in their size."""
         family = workload.problem.family
-        others = (each for each in self._cache.recent(Workload) if each is not workload)
+        others = (each for each in self._cache.of_type(Workload) if each is not workload)
         relatives = (each for each in others if each.problem.family == family)
         return list(itertools.islice(relatives, _REMEMBERED))
 

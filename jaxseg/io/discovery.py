@@ -151,7 +151,7 @@ def _is_series(folder: Path) -> bool:
     files = [path for path in _visible(folder) if is_dicom(path)]
     if not files:
         return False
-    slides = {dicom.slide_uid(file) for file in files if not dicom.is_beside_scans(file)}
+    slides = {dicom.slide_uid(file) for file in files if not dicom.is_ancillary(file)}
     has_others = any(formats.format_of(path) not in (None, "dicom") for path in _visible(folder))
     return dicom.is_series(files) or (len(slides) == 1 and None not in slides and not has_others)
 
@@ -165,7 +165,7 @@ def _is_image(path: Path, stacks_slices: bool) -> bool:
         return not is_folder(path, stacks_slices)
     if formats.format_of(path) == "mrc" and formats.module("mrc").is_another_format(path):
         return False
-    return not dicom.is_beside_scans(path) if is_dicom(path) else bool(formats.suffix(path))
+    return not dicom.is_ancillary(path) if is_dicom(path) else bool(formats.suffix(path))
 
 
 def _images_in(folder: Path, stacks_slices: bool) -> list[Path]:

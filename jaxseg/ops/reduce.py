@@ -1,4 +1,16 @@
-"""Reductions over space. They work on the axes in place, because flattening them gathers."""
+"""Reductions over space. They work on the axes in place, because flattening them gathers.
+
+Each op has a class that tells the engine how to run it in parts. `graph.locality.Reduction`
+describes the methods. In tiles, they run in this order:
+
+1. On a device, `partial_result` reduces one tile.
+2. On the host, in float64, `term` puts each partial result in a form that adds up, `combiner` joins
+   the terms, and `result` finishes the total.
+3. In a backward pass, `contributors` gives each tile's share of the result, and `partial_cotangent`
+   gives the gradient of that tile's partial result.
+
+`on_padded` is the op in a program that many sizes share, where padding must not count.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +45,8 @@ class _OverAxes(Reduction):
         )
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return extreme
-        # Positions that tie share the gradient, so their number comes after the extremes.
+        # Positions that tie share the gradient, so the channels are the extremes and then the
+        # counts of ties. The host combines only the first half.
         ties = tile.masked(x == extreme, False).sum(axes, keepdims=True)
         return jnp.concatenate(
             [at_least_float32(extreme), ties.astype(at_least_float32(extreme).dtype)], axis=-1
@@ -106,15 +119,24 @@ def _for_sums(x: jax.Array) -> jax.Array:
 
 
 class _Moments(Reduction):
-    """A tile gives its mean and its squared distances from it. Plain sums are safe in float64."""
+    """The locality of `moments`.
+
+    A tile gives its mean and the sum of its squared distances from that, which float32 holds well.
+    The host turns them into plain sums of x and x², which are safe in float64.
+    """
 
     def partial_result(self, x: jax.Array, options: Keywords, tile: Tile) -> jax.Array:
         axes = tuple(range(1, x.ndim - 1))
         count = jnp.ones((), jnp.int32)
-        for axis, rows in enumerate(x.shape[1:-1]):
-            count *= tile.entry(tile.counted[axis].sum(1), axis) if axis in tile.counted else rows
+        for spatial_axis, rows in enumerate(x.shape[1:-1]):
+            if spatial_axis in tile.counted:
+                # The axis is cut, so only the rows that this tile owns count.
+                count *= tile.entry(tile.counted[spatial_axis].sum(1), spatial_axis)
+            else:
+                count *= rows
         x = tile.masked(at_least_float32(x), 0)
         mean = x.sum(axes, keepdims=True) / jnp.maximum(count, 1).astype(x.dtype)
+        # The distances sum to zero, so the mean's gradient through them is zero anyway.
         squares = tile.masked(jnp.square(x - jax.lax.stop_gradient(mean)), 0)
         squares = squares.sum(axes, keepdims=True)
         return jnp.concatenate([mean, squares], axis=-1)
@@ -134,8 +156,8 @@ class _Moments(Reduction):
         return np.concatenate([count * mean, squares + count * mean**2], axis=-1)
 
     def result(self, total: np.ndarray, count: int, options: Keywords) -> np.ndarray:
-        mean, power = np.split(total / count, 2, axis=-1)
-        return np.concatenate([mean, np.maximum(power - mean**2, 0)], axis=-1)
+        mean, mean_square = np.split(total / count, 2, axis=-1)
+        return np.concatenate([mean, np.maximum(mean_square - mean**2, 0)], axis=-1)
 
     def partial_cotangent(
         self,
@@ -161,8 +183,8 @@ def moments(x: jax.Array) -> jax.Array:
     """Each example's mean and variance over space, side by side along the channels.
 
     E[x²] - E[x]² takes one pass, but is tens of percent off when the mean is large. So it is taken
-    of the distances from a rough mean, that of every 16th row. No input can put that more than four
-    standard deviations from the true one.
+    of the distances from a rough mean, that of every 16th row. The mean of a sixteenth of any
+    data is within √15 standard deviations of the true one.
     """
     axes = tuple(range(1, x.ndim - 1))
     counts = shard_counts(x.ndim)
@@ -174,9 +196,11 @@ def moments(x: jax.Array) -> jax.Array:
         sample = jax.lax.slice_in_dim(x, 0, None, _SAMPLE_STRIDE, axis)
     rough = jax.lax.stop_gradient(jnp.mean(at_least_float32(sample), axes, keepdims=True))
     distances = x - rough
-    offset, power = (jnp.mean(d, axes, keepdims=True) for d in (distances, jnp.square(distances)))
-    variance = power - jnp.square(offset)
-    # Rounding can leave that of a constant map below zero.
+    offset, mean_square = (
+        jnp.mean(d, axes, keepdims=True) for d in (distances, jnp.square(distances))
+    )
+    variance = mean_square - jnp.square(offset)
+    # Rounding can leave a constant map's below zero. This clamps it, and keeps its gradient.
     variance -= jax.lax.stop_gradient(jnp.minimum(variance, 0))
     return constrain(jnp.concatenate([rough + offset, variance], axis=-1))
 
@@ -193,6 +217,9 @@ class _Projecting(Reduction):
 
     def size(self, extents: Sequence[Size], options: Keywords) -> Size:
         return tuple(len(table.index) for table in options["tables"])
+
+    # A padded program fixes only the output's size. It takes the matrices as arguments, each with
+    # a column for every padded row.
 
     def form(self, options: Keywords) -> Keywords:
         return {"size": self.size([], options)}
@@ -211,13 +238,19 @@ class _Projecting(Reduction):
 
 @op(locality=_Projecting())
 def project(x: jax.Array, *, tables: tuple[RowTable, ...]) -> jax.Array:
-    """Apply to each spatial axis a row table with few rows and many taps, as a matrix."""
+    """Apply to each spatial axis a row table with few rows and many taps, as a matrix.
+
+    An adaptive average pool to a few cells is such a table.
+    """
     return _projected(x, list(map(_dense, tables, x.shape[1:-1])))
 
 
 def _projected(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
+    """Each device multiplies its shard by its columns of the matrices, and the products are summed.
+
+    Left to itself, XLA gathers the map when its size does not divide the mesh.
+    """
     counts = shard_counts(x.ndim)
-    # Left to itself, XLA gathers the map when its size does not divide the mesh.
     axes = [name for name, count in zip(axis_names(x.ndim), counts, strict=True) if count > 1]
 
     def local_rows(rows: int, axis: int) -> Any:
@@ -247,7 +280,7 @@ def _dense(rows: RowTable, extent: int) -> np.ndarray:
 def _contract(x: jax.Array, matrices: Sequence[Any]) -> jax.Array:
     """Multiply each spatial axis by its matrix, in at least float32."""
     x = at_least_float32(x)
-    # Last axis first, so that a split along the first is summed when least is left.
+    # The first axis is the one most often split. It goes last, when the array is smallest.
     for axis, matrix in reversed(list(enumerate(matrices, start=1))):
         x = jnp.tensordot(x, jnp.asarray(matrix, x.dtype), (axis, 1), precision="highest")
         x = jnp.moveaxis(x, -1, axis)

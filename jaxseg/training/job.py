@@ -159,7 +159,7 @@ class TrainingJob:
     converted_from: Path | None = None
     tensorboard: bool = False
 
-    def __call__(self, start: Model | NewUNet, layout: Layout) -> Loop:
+    def run(self, start: Model | NewUNet, layout: Layout) -> Loop:
         """Check the data, train, and give the finished loop."""
         with ExitStack() as stack:
             board = reports.tensorboard(self.out / "tensorboard")

@@ -178,4 +178,4 @@ def test_the_cache_forgets_what_was_used_longest_ago():
     cache, made = Cache(), []
     for key in [key for other in range(1, 500) for key in (0, other)]:
         cache.get(key, partial(made.append, key))
-    assert made == list(range(500)) and 32 < len(list(cache.recent(object))) < 128
+    assert made == list(range(500)) and 32 < len(list(cache.of_type(object))) < 128

@@ -147,7 +147,7 @@ class ReversedPass:
         results, vjp = jax.vjp(
             targets,
             {n: loaded[n] for n in plan.loaded if n in self._varied},
-            {n: whole[n] for n in (*plan.given, *plan.constants) if n in self._varied},
+            {n: whole[n] for n in (*plan.loaded_whole, *plan.constants) if n in self._varied},
         )
         return vjp({number: cotangents[number] for number in results})
 

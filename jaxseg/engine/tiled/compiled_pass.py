@@ -42,7 +42,7 @@ class CompiledPass:
         self._traced = traced
         self._mesh = mesh
         self._spans = [plan.spans(axis, count) for axis, count in enumerate(plan.counts)]
-        self._inputs = [plan.graph.values[number] for number in (*plan.given, *plan.loaded)]
+        self._inputs = [plan.graph.values[number] for number in (*plan.loaded_whole, *plan.loaded)]
         self.loaded_specs = [self._stacked_spec(number) for number in plan.loaded]
         self.executable = self.compile(
             lambda index, whole, loaded: TileComputation(plan, index, whole).run(loaded),
@@ -68,7 +68,7 @@ class CompiledPass:
         def run_tiles(shared: Any, stacked: Any) -> Any:
             return on_each_device(on_device)(shared, stacked)
 
-        given = {number: spec_of(plan.graph.values[number]) for number in plan.given}
+        given = {number: spec_of(plan.graph.values[number]) for number in plan.loaded_whole}
         index = transfer.padded_spec((mesh.size, len(plan.counts)), np.int32, mesh)
         arguments = (dict(problem.tensors), given), (index, specs)
         with keeping_64_bits(self._inputs):
@@ -149,7 +149,8 @@ class CompiledPass:
         """What every tile reads, on the devices."""
         values = self.plan.graph.values
         given = {
-            n: np.asarray(on_host[n][whole_box(values[n].shape[:-1])]) for n in self.plan.given
+            n: np.asarray(on_host[n][whole_box(values[n].shape[:-1])])
+            for n in self.plan.loaded_whole
         }
         with keeping_64_bits(self._inputs):
             return tensors, transfer.replicated(given, self._mesh)

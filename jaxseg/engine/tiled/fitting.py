@@ -47,13 +47,13 @@ class Tiler:
         if not all(executable.fits(budget) for executable in self._epilogue.executables):
             return None
         limits = self._limits(budget)
-        rooms = [limits.device]
-        enough = (_CPU_TILES_FROM_DISK if limits.chunks else _CPU_TILES) // limits.devices
-        if limits.on_cpu and enough < limits.device:
+        rooms = [limits.device_bytes]
+        enough = (_CPU_TILES_FROM_DISK if limits.chunks else _CPU_TILES) // limits.device_count
+        if limits.on_cpu and enough < limits.device_bytes:
             rooms.insert(0, enough)
         for room in rooms:
-            is_roomy = _AMPLE * room <= limits.device
-            if passes := self._search(replace(limits, device=room), is_roomy):
+            is_roomy = _AMPLE * room <= limits.device_bytes
+            if passes := self._search(replace(limits, device_bytes=room), is_roomy):
                 return TiledProgram(self._workload, passes, self._epilogue)
         return None
 
@@ -67,9 +67,9 @@ class Tiler:
         else:
             host = host_memory() // 2
         return Limits(
-            device=budget - self._fixed_bytes,
-            host=least_over_hosts(host, runtime.devices),
-            devices=len(runtime.devices),
+            device_bytes=budget - self._fixed_bytes,
+            host_bytes=least_over_hosts(host, runtime.devices),
+            device_count=len(runtime.devices),
             on_cpu=runtime.on_cpu,
             chunks=problem.chunks or (),
             positions=math.inf if problem.chunks is None else _READ_FROM_DISK,
@@ -95,7 +95,7 @@ class Tiler:
 
     def _cut_until_it_fits(self, plan: Pass, limits: Limits) -> PassPrograms | None:
         """If no cut fits, this raises the correction for the next plan."""
-        budget = limits.device + self._fixed_bytes
+        budget = limits.device_bytes + self._fixed_bytes
         correction = self._correction
         while plan.cost < math.inf:
             programs = PassPrograms(plan, self._traced, self._mesh, is_measured=True)
@@ -103,7 +103,7 @@ class Tiler:
             executable = next(too_large, None)
             if executable is None:
                 return programs
-            used = max(executable.bytes_per_device - self._fixed_bytes, limits.device)
+            used = max(executable.bytes_per_device - self._fixed_bytes, limits.device_bytes)
             correction = 1.05 * used / plan.estimate
             plan = plan.cut_to_fit(limits, correction)
         self._correction = max(correction, 1.2 * self._correction)

@@ -20,6 +20,8 @@ from jaxseg.graph.locality import Local, Span
 
 # The numbers of tiles to try along an axis.
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 26, 32, 44, 64, 96, 128, 192, 256, 512, 1024)
+# A tile has at least this many rows of its largest value.
+_FEWEST_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,10 @@ class Prices:
     """Rough costs in floating-point operations. They only rank plans, all of which are exact.
 
     Attributes:
-        byte_moved: Of a byte that goes between the host and a device.
-        byte_computed: Of a byte that an op writes on a device.
-        round: Of starting one group of tiles.
-        compilation: Of compiling one pass.
+        byte_moved: The cost of moving a byte between the host and a device.
+        byte_computed: The cost of a byte that an op writes on a device.
+        round: The cost of starting a round, in which each device takes one tile.
+        compilation: The cost of compiling one pass.
     """
 
     byte_moved: float
@@ -48,16 +50,17 @@ class Limits:
     """What a plan must keep within.
 
     Attributes:
-        device: Bytes on each device for a tile's work, beside the weights.
-        host: Bytes on the host for the values that are held between passes.
-        chunks: The grid that the tiles of the result must lie on.
-        positions: The most positions of the input or the result in one tile.
+        device_bytes: The room on each device for a tile's work, beside the weights.
+        host_bytes: The room on the host for the values that are held between passes.
+        chunks: The chunk shape of a streamed output. Each tile must give whole chunks.
+        positions: The most pixels of the input or the result in one tile. It bounds what the host
+            reads from disk at once.
         backward: Each pass will also run in reverse, for a gradient.
     """
 
-    device: int
-    host: int
-    devices: int
+    device_bytes: int
+    host_bytes: int
+    device_count: int
     on_cpu: bool
     chunks: tuple[int, ...] = ()
     positions: float = math.inf
@@ -66,15 +69,19 @@ class Limits:
 
 @dataclass(frozen=True)
 class Pass:
-    """The fields from `targets` to `constants` hold the numbers of values.
+    """A part of the graph that runs on one tile after another. Values are given by their numbers.
+
+    Take conv, instance norm, conv. The first pass loads the input, computes the first conv, and has
+    the norm's statistics as its target. The second loads those statistics whole, and does the rest.
 
     Attributes:
         targets: What the pass gives: tiled values, and reductions of them.
         loaded: What it reads from the host, a tile at a time.
-        given: What it reads from the host whole.
+        loaded_whole: What it reads from the host whole, such as an earlier pass's statistics.
         computed: What it computes a tile at a time.
-        small: What it computes whole, for every tile.
+        computed_whole: Small values that it computes whole, again for every tile.
         constants: What it makes from the weights.
+        chunks: As in `Limits`.
         counts: Tiles along each spatial axis.
         cost: In `Prices`' terms. Infinite if no way of cutting it fits.
         estimate: The bytes that a tile will need.
@@ -83,9 +90,9 @@ class Pass:
     graph: Graph
     targets: tuple[int, ...]
     loaded: tuple[int, ...]
-    given: tuple[int, ...]
+    loaded_whole: tuple[int, ...]
     computed: tuple[int, ...]
-    small: tuple[int, ...]
+    computed_whole: tuple[int, ...]
     constants: tuple[int, ...]
     chunks: tuple[int, ...]
     counts: tuple[int, ...] = ()
@@ -116,40 +123,49 @@ class Pass:
         return trace_back(self.graph, self.computed, wanted, axis)
 
     def cut_to_fit(self, limits: Limits, correction: float = 1) -> "Pass":
-        """This pass in its cheapest tiles whose memory, times `correction`, is within limits."""
+        """This pass in its cheapest tiles whose memory is within the limits.
+
+        `correction` multiplies the estimate. `fitting` raises it if the compiler needs more.
+        """
         values = self.graph.values
         counts, elements = self._choices
         nbytes = elements * [values[number].dtype.itemsize for number in self._on_tile]
         incoming = nbytes[:, self._columns(self.loaded)].sum(axis=1)
         outgoing = nbytes[:, self._columns(self.targets)].sum(axis=1)
-        whole = sum(values[n].nbytes for n in (*self.given, *self.small, *self.constants))
+        whole = sum(
+            values[n].nbytes for n in (*self.loaded_whole, *self.computed_whole, *self.constants)
+        )
         # The next tile arrives, or the last one leaves, while this one is computed.
         in_flight = np.maximum(incoming, outgoing)
         memory = incoming + outgoing + in_flight + self._peak(nbytes) + whole
         if limits.backward:
-            # What was computed is kept, and what comes or goes has a cotangent.
+            # What was computed is kept, and what comes or goes has a cotangent. A whole value has
+            # one too, and its sum over the tiles.
             kept = nbytes[:, self._columns(self.computed)].sum(axis=1)
             memory += kept + incoming + outgoing + 2 * whole
 
         prices = CPU_PRICES if limits.on_cpu else GPU_PRICES
         tile_cost = elements @ self._flops() + prices.round
+        # Whole values count threefold, a rough price for making them again for every tile.
         tile_cost += prices.byte_computed * (nbytes.sum(axis=1) + 3 * whole)
         tile_cost += prices.byte_moved * (incoming + outgoing)
         # A backward pass computes the tile again, and then its gradients, which cost twice that.
         tile_cost *= 4 if limits.backward else 1
-        rounds = np.ceil(counts.prod(axis=1) / limits.devices)
+        rounds = np.ceil(counts.prod(axis=1) / limits.device_count)
         cost = rounds * tile_cost + prices.compilation
 
-        fits = memory * correction <= limits.device
+        fits = memory * correction <= limits.device_bytes
         if not limits.on_cpu:
             fits &= elements.max(axis=1) < MAX_GPU_ELEMENTS
+        # Value 0 is the image.
         for end in {0, *self.graph.results} & self._on_tile.keys():
             fits &= elements[:, self._on_tile[end]] / values[end].shape[-1] <= limits.positions
         cost = np.where(fits, cost, math.inf)
         best = int(cost.argmin())
         chosen = tuple(counts[best].tolist())
         result = replace(self, counts=chosen, cost=float(cost[best]), estimate=float(memory[best]))
-        vars(result)["_choices"] = self._choices  # They are slow to work out.
+        # The copy takes over this cached property, which is slow to work out.
+        vars(result)["_choices"] = self._choices
         return result
 
     @cached_property
@@ -168,7 +184,9 @@ class Pass:
         choices = []
         for axis in range(len(shapes[0]) - 2):
             longest = max(shape[axis + 1] for shape in shapes)
-            choices.append([count for count in _COUNTS if count == 1 or 4 * count <= longest])
+            choices.append(
+                [count for count in _COUNTS if count == 1 or _FEWEST_ROWS * count <= longest]
+            )
             spans = (self.spans(axis, count) for count in choices[-1])
             lengths = np.array([[by_value[n].length for n in self._on_tile] for by_value in spans])
             elements = (elements[:, None] * lengths).reshape(-1, len(shapes))
@@ -186,7 +204,10 @@ class Pass:
         return flops
 
     def _peak(self, nbytes: np.ndarray) -> np.ndarray:
-        """The most that the computed values hold at once, with a copy of each stencil's input."""
+        """The most that the computed values hold at once.
+
+        XLA may or may not copy a stencil's input to pad it, so half a copy is counted.
+        """
         values = self.graph.values
         last_reader = {source: n for n in self.computed for source in values[n].maps}
         live = np.zeros(len(nbytes))
@@ -210,14 +231,14 @@ def host_bytes(passes: Sequence[Pass], backward: bool = False) -> int:
         made.update(each.targets)
         held = [*(made & still_needed(passes[i:]))]
         if backward:
-            # Those values then have cotangents, and all that has been made is still there.
+            # Those values count twice, for their cotangents, and all that has been made stays.
             held += made
         most = max(most, sum(values[number].nbytes for number in held))
     return most
 
 
 def repeated_share(passes: Sequence[Pass]) -> float:
-    """Of the convolutions' work both ways, the share that overlap and recomputation add.
+    """The share of the convolutions' work, forward and backward, that is done more than once.
 
     A convolution's gradients cost twice what it does.
     """
@@ -232,13 +253,15 @@ def repeated_share(passes: Sequence[Pass]) -> float:
                 value = values[number]
                 needed[number] = 3 * flops * math.prod(value.shape)
                 positions = math.prod(each.counts) * math.prod(s[number].length for s in spans)
-                is_spared = number in each.targets and number not in read
-                # The backward pass computes it again, unless no gradient needs its result.
-                times = 3 if is_spared and not value.options.get("after") else 4
+                is_last = number in each.targets and number not in read
+                has_fused_activation = bool(value.options.get("after"))
+                # That is 1 forward, 2 for the gradients, and 1 to compute it again for them. No
+                # gradient needs the result of a pass's last op, unless through its activation.
+                times = 3 if is_last and not has_fused_activation else 4
                 done += times * flops * value.shape[0] * positions * value.shape[-1]
     return float(1 - sum(needed.values()) / done) if done else 0.0
 
 
 def still_needed(passes: Sequence[Pass]) -> set[int]:
     """The values that these passes read from the host."""
-    return {number for each in passes for number in (*each.loaded, *each.given)}
+    return {number for each in passes for number in (*each.loaded, *each.loaded_whole)}

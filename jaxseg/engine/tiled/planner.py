@@ -27,7 +27,7 @@ def plan_passes(graph: Graph, limits: Limits, correction: float = 1) -> list[Pas
         passes = _Planner(graph, limits, correction, holding).plan()
         if _cost(passes) in (0, math.inf) or (best and _cost(passes) > _cost(best)):
             break
-        if host_bytes(passes, limits.backward) <= limits.host:
+        if host_bytes(passes, limits.backward) <= limits.host_bytes:
             best = passes
     return best
 
@@ -102,9 +102,9 @@ class _Planner:
             self.graph,
             targets=tuple(targets),
             loaded=tuple(sorted(loaded)),
-            given=tuple(sorted(whole & self.from_tiles)),
+            loaded_whole=tuple(sorted(whole & self.from_tiles)),
             computed=tuple(sorted(by_rows - loaded)),
-            small=tuple(number for number in made_here if values[number].op),
+            computed_whole=tuple(number for number in made_here if values[number].op),
             constants=tuple(number for number in made_here if not values[number].op),
             chunks=self.limits.chunks,
         )
@@ -116,7 +116,7 @@ class _Planner:
             return []
         single = single.cut_to_fit(self.limits, self.correction)
         # With no limit there is no overlap, so that cost is the least that halving could reach.
-        ideal = single.cut_to_fit(replace(self.limits, device=2**62))
+        ideal = single.cut_to_fit(replace(self.limits, device_bytes=2**62))
         middle = self._middle(single, start, stop)
         if middle is None or single.cost <= 1.06 * ideal.cost < math.inf:
             return [single]

@@ -216,7 +216,7 @@ class TiledProgram(Program):
             plan = each.plan
             if each.backward:
                 self._add_zeros(
-                    gradients, [*plan.targets, *plan.loaded, *plan.given, *plan.constants]
+                    gradients, [*plan.targets, *plan.loaded, *plan.loaded_whole, *plan.constants]
                 )
                 each.backward.run(saved.tensors, on_host, saved.totals, gradients)
             for target in plan.targets:

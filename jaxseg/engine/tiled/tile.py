@@ -34,7 +34,7 @@ class TileComputation:
         self._values = plan.graph.values
         self._index = index
         self._spans = {axis: plan.spans(axis, n) for axis, n in enumerate(plan.counts) if n > 1}
-        self._whole = plan.graph.evaluate(whole, plan.small)
+        self._whole = plan.graph.evaluate(whole, plan.computed_whole)
 
     def run(self, loaded: Sequence[jax.Array]) -> list[jax.Array]:
         """For each target, the rows that this tile owns, or its partial result of a reduction."""

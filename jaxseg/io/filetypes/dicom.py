@@ -19,7 +19,7 @@ from jaxseg.errors import JaxsegError, notice
 from jaxseg.io.axes import ReadRequest
 from jaxseg.io.failures import damaged, reading
 from jaxseg.io.filetypes import dicom_stacks, slide
-from jaxseg.io.filetypes.dicom_stacks import DicomFrame, Stack, contents
+from jaxseg.io.filetypes.dicom_stacks import DicomFrame, Stack, cached_header
 from jaxseg.io.image import LPS_TO_RAS, Image, is_dicom
 from jaxseg.io.series import Entry
 
@@ -40,10 +40,10 @@ def is_series(files: list[Path]) -> bool:
     first_frames: list[DicomFrame] = []
     for file in files:
         try:
-            header = contents(file)
+            header = cached_header(file)
         except JaxsegError:
             # This raises if pydicom is missing. Any other fault is reported when the file is read.
-            dicom_stacks.library()
+            dicom_stacks.require_pydicom()
             continue
         if header.is_scan:
             first_frames.append(header.frames[0])
@@ -51,10 +51,10 @@ def is_series(files: list[Path]) -> bool:
     return max(slices_by_series.values(), default=0) > 1
 
 
-def is_beside_scans(file: Path) -> bool:
+def is_ancillary(file: Path) -> bool:
     """Whether a file is sound DICOM but no scan or slide, such as a treatment plan or a report."""
     try:
-        return not contents(file).is_scan and contents(file).slide is None
+        return not cached_header(file).is_scan and cached_header(file).slide is None
     except JaxsegError:
         return False
 
@@ -62,7 +62,7 @@ def is_beside_scans(file: Path) -> bool:
 def slide_uid(file: Path) -> str | None:
     """Return the series UID of the whole slide that a file belongs to, if it belongs to one."""
     try:
-        return contents(file).slide
+        return cached_header(file).slide
     except JaxsegError:
         return None
 
@@ -77,14 +77,14 @@ def slide_files(file: Path) -> list[Path]:
 
 
 def entries(path: Path, name: str, wanted: ReadRequest) -> list[Entry]:
-    """Each whole slide, and each regular stack of slices."""
+    """Each whole slide, and each stack of slices. An irregular one is refused when it is opened."""
     files = list(filter(is_dicom, sorted(path.glob("[!.]*")))) if path.is_dir() else [path]
-    slides = {uid: file for file in files if (uid := contents(file).slide) is not None}
+    slides = {uid: file for file in files if (uid := cached_header(file).slide) is not None}
     images = [
         Entry(partial(_slide, file, name, wanted), (uid,), f"a whole slide, UID {uid}")
         for uid, file in slides.items()
     ]
-    if slides and not any(contents(file).is_scan for file in files):
+    if slides and not any(cached_header(file).is_scan for file in files):
         return images
     for stack in dicom_stacks.stacks(_frames(path, name)):
         names = (stack.frames[0].series, stack.frames[0].title)
@@ -93,7 +93,7 @@ def entries(path: Path, name: str, wanted: ReadRequest) -> list[Entry]:
 
 
 def _slide(file: Path, name: str, wanted: ReadRequest) -> Image:
-    if any(contents(level).has_planes for level in slide_files(file)):
+    if any(cached_header(level).has_planes for level in slide_files(file)):
         notice("Of a slide's focal planes and optical paths, OpenSlide reads only one.")
     return slide.read(file, name, wanted)
 
@@ -110,16 +110,19 @@ def _read(stack: Stack, name: str, wanted: ReadRequest) -> Image:
     affine[:3, 3] = first.position
     spacing = {"X": across, "Y": down, "Z": float(np.linalg.norm(step))}
     rows, columns, colours = first.shape
+    axes = "XYT" if first.is_timed and count > 1 else "XYZ"
 
     def decode(box: Box) -> np.ndarray:
+        """Any box costs the whole volume. The image is not `chunked`, so it is read only once."""
         return _volume(stack, wanted).transpose(2, 1, 0, 3)[box]
 
     return Image(
-        name,
-        Lazy((columns, rows, count, colours), decode),
-        np.dtype(np.float32),  # Or an integer type, if no slice is rescaled.
-        ("XYT" if first.is_timed and count > 1 else "XYZ") + ("C" if colours > 1 else "-"),
-        "medical",
+        name=name,
+        stored=Lazy((columns, rows, count, colours), decode),
+        # The pixels come as integers if no slice is rescaled, which only decoding can tell.
+        dtype=np.dtype(np.float32),
+        axes=axes + ("C" if colours > 1 else "-"),  # A dash is an axis to leave out.
+        kind="medical",
         affine=LPS_TO_RAS @ affine,
         spacing=spacing if first.spacing else {},
         unit="mm" if first.spacing else None,
@@ -130,14 +133,14 @@ def _read(stack: Stack, name: str, wanted: ReadRequest) -> Image:
 def _frames(path: Path, name: str) -> list[DicomFrame]:
     """Collect the frames of one file, or of all the scans in a folder."""
     if not path.is_dir():
-        if not (header := contents(path)).frames:
+        if not (header := cached_header(path)).frames:
             raise JaxsegError(
                 f"{name} holds no image: it is DICOM of the kind {header.kind or 'unknown'!r}. "
                 "Give the folder of the scan's slices."
             )
         return list(header.frames)
     visible = sorted(file for file in path.iterdir() if not file.name.startswith("."))
-    headers = [contents(file) for file in visible if is_dicom(file)]
+    headers = [cached_header(file) for file in visible if is_dicom(file)]
     if others := sorted({header.kind or "unknown" for header in headers if not header.is_scan}):
         notice(f"Not slices, so left out of {name}: {printable(', '.join(others))}.")
     if not any(header.is_scan for header in headers):
@@ -174,11 +177,11 @@ def _volume(stack: Stack, wanted: ReadRequest) -> np.ndarray:
     planes: dict[int, np.ndarray] = {}
     for path, frames in by_file.items():
         with reading(printable(path)):
-            dataset = dicom_stacks.library().dcmread(path, force=True)
+            dataset = dicom_stacks.require_pydicom().dcmread(path, force=True)
             _check_mosaic(dataset, printable(path), wanted)
-            stored = _stored(dataset, printable(path))
+            stored = _raw_pixels(dataset, printable(path))
             planes |= {
-                depth: _values(stored[frame.index], frame, dataset) for depth, frame in frames
+                depth: _calibrated(stored[frame.index], frame, dataset) for depth, frame in frames
             }
     return np.stack([planes.pop(depth) for depth in range(len(stack.frames))])
 
@@ -194,9 +197,9 @@ def _check_mosaic(dataset: "Dataset", name: str, wanted: ReadRequest) -> None:
     notice("A Siemens mosaic is read as one picture. For a volume, convert it with dcm2niix.")
 
 
-def _stored(dataset: "Dataset", name: str) -> np.ndarray:
+def _raw_pixels(dataset: "Dataset", name: str) -> np.ndarray:
     """Decode a file's stored values as `(frames, rows, columns, samples)`. YCbCr comes as RGB."""
-    pydicom = dicom_stacks.library()
+    pydicom = dicom_stacks.require_pydicom()
     if not any(key in dataset for key in _PIXELS):
         raise damaged(name, "it ends before its pixels do")
     if not dataset.file_meta.get("TransferSyntaxUID"):
@@ -205,6 +208,7 @@ def _stored(dataset: "Dataset", name: str) -> np.ndarray:
         syntax = pydicom.uid.ImplicitVRLittleEndian if is_implicit else order
         dataset.file_meta.TransferSyntaxUID = syntax
     count = dicom_stacks.frame_count(dataset)
+    # pydicom trusts this tag, which some files lack or get wrong.
     dataset.add_new("NumberOfFrames", "IS", count)
     try:
         pixels = pydicom.pixels.pixel_array(dataset, allow_excess_frames=False)
@@ -222,7 +226,7 @@ def _decoded_by_itk(dataset: "Dataset", name: str) -> np.ndarray:
     """
     from jaxseg.io.filetypes.itk import library
 
-    pydicom = dicom_stacks.library()
+    pydicom = dicom_stacks.require_pydicom()
     sitk = library()
     bare = pydicom.Dataset({dataset[key].tag: dataset[key] for key in _LAYOUT if key in dataset})
     is_grey = dataset.SamplesPerPixel == 1
@@ -245,19 +249,20 @@ def _decoded_by_itk(dataset: "Dataset", name: str) -> np.ndarray:
         ) from error
 
 
-def _values(plane: np.ndarray, frame: DicomFrame, dataset: "Dataset") -> np.ndarray:
+def _calibrated(plane: np.ndarray, frame: DicomFrame, dataset: "Dataset") -> np.ndarray:
     """What stored numbers stand for, such as Hounsfield units. No display window is applied."""
-    tables = dicom_stacks.library().pixels
-    colours = dataset.get("PhotometricInterpretation")
+    lookups = dicom_stacks.require_pydicom().pixels
+    photometric = dataset.get("PhotometricInterpretation")
     plane = plane.astype(plane.dtype.newbyteorder("="), copy=False)
-    if colours == "PALETTE COLOR":
-        shown = tables.apply_color_lut(plane[..., 0], dataset)[..., :3]
+    if photometric == "PALETTE COLOR":
+        shown = lookups.apply_color_lut(plane[..., 0], dataset)[..., :3]
+        # An 8-bit image may have a 16-bit palette, and is still given as 8-bit colour.
         return (shown >> 8).astype(np.uint8) if shown.itemsize > plane.itemsize else shown
-    if colours == "MONOCHROME1" and plane.dtype.kind in "iu":
+    if photometric == "MONOCHROME1" and plane.dtype.kind in "iu":
         notice("Inverting MONOCHROME1 pixels, as ITK and viewers do, so that bone is bright.")
         plane = ~plane if plane.dtype.kind == "i" else 2**dataset.BitsStored - 1 - plane
     if dataset.get("ModalityLUTSequence"):
-        return tables.apply_modality_lut(plane, dataset)
+        return lookups.apply_modality_lut(plane, dataset)
     if (frame.slope, frame.intercept) == (1, 0):
         return plane
     return (plane * frame.slope + frame.intercept).astype(np.float32)

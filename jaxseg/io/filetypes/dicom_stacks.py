@@ -122,7 +122,7 @@ class Stack:
         return printable(", ".join(filter(None, parts)))
 
 
-def library() -> ModuleType:
+def require_pydicom() -> ModuleType:
     """Import pydicom, which is optional."""
     try:
         import pydicom
@@ -133,7 +133,7 @@ def library() -> ModuleType:
     return pydicom
 
 
-def contents(path: Path) -> Contents:
+def cached_header(path: Path) -> Contents:
     """Read what a file holds from its header. The answer is cached until the file changes."""
     status = path.stat()
     with reading(printable(path)):
@@ -142,7 +142,7 @@ def contents(path: Path) -> Contents:
 
 @lru_cache(4096)  # A folder is looked through once to find cases, and again to read one.
 def _contents(path: Path, *version: object) -> Contents:
-    header = library().dcmread(path, stop_before_pixels=True, force=True)
+    header = require_pydicom().dcmread(path, stop_before_pixels=True, force=True)
     sop_class = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
     kind = str(getattr(sop_class, "name", ""))
     if "Whole Slide" in kind:

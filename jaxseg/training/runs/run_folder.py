@@ -47,7 +47,7 @@ class Run:
         self.checkpoints = Checkpoints(self.folder / "checkpoints", settings)
 
     @staticmethod
-    def check(folder: Path, overwrite: bool) -> None:
+    def check_folder(folder: Path, overwrite: bool) -> None:
         """Refuse a folder in which a run would replace files that no run has made."""
         if folder.exists() and not folder.is_dir():
             raise JaxsegError(f"{folder} is a file. Name a folder for the run.")
@@ -63,7 +63,7 @@ class Run:
         """Keep other runs out of the folder."""
         if jax.process_index():
             return nullcontext()
-        self.check(self.folder, self._is_replacing)
+        self.check_folder(self.folder, self._is_replacing)
         return locked(self.folder, self.folder / ".jaxseg-lock")
 
     def open(self, shapes: TrainState) -> tuple[TrainState, Progress] | None:
