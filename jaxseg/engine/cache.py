@@ -6,40 +6,35 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# How much of the cache each kind of entry takes up.
-PROGRAM = 64
-GRAPH = 16
-TABLES = 1
-_CAPACITY = 96 * PROGRAM
+# The kinds of entry, and how many of each are kept. Each kind has its own room, so that a run over
+# many sizes, which makes a graph and tables for each, never pushes out a compiled program.
+PROGRAM = "program"
+GRAPH = "graph"
+TABLES = "tables"
+_CAPACITY = {PROGRAM: 64, GRAPH: 128, TABLES: 4096}
 
 
 class Cache:
-    """Holds some dozens of compiled programs, or the row tables of some thousands of sizes."""
+    """Holds some dozens of compiled programs, and the row tables of some thousands of sizes."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._total = 0
+        self._entries: dict[str, OrderedDict[Hashable, Any]] = {k: OrderedDict() for k in _CAPACITY}
 
-    def get(self, key: Hashable, make: Callable[[], T], weight: int = PROGRAM) -> T:
-        """The entry under a key. If there is none, `make` gives one, of this `weight`."""
-        entry = self._entries.get(key)
-        if entry is not None:
-            self._entries.move_to_end(key)
-            return entry[0]
-        value = make()
-        self._entries[key] = value, weight
-        self._total += weight
-        while self._total > _CAPACITY:
-            _, (_, freed) = self._entries.popitem(last=False)
-            self._total -= freed
-        return value
+    def get(self, key: Hashable, make: Callable[[], T], kind: str = PROGRAM) -> T:
+        """The entry under a key. If there is none, `make` gives one."""
+        entries = self._entries[kind]
+        if key not in entries:
+            entries[key] = make()
+            if len(entries) > _CAPACITY[kind]:
+                entries.popitem(last=False)
+        entries.move_to_end(key)
+        return entries[key]
 
-    def peek(self, key: Hashable) -> Any:
+    def peek(self, key: Hashable, kind: str = PROGRAM) -> Any:
         """The entry under a key, or None. Looking does not count as a use."""
-        entry = self._entries.get(key)
-        return None if entry is None else entry[0]
+        return self._entries[kind].get(key)
 
-    def of_type(self, kind: type[T]) -> Iterator[T]:
-        """The entries of one type, the last used first."""
-        entries = reversed(list(self._entries.values()))
-        return (value for value, _ in entries if isinstance(value, kind))
+    def of_type(self, cls: type[T], kind: str = PROGRAM) -> Iterator[T]:
+        """The entries of one class, the last used first."""
+        values = reversed(list(self._entries[kind].values()))
+        return (value for value in values if isinstance(value, cls))

@@ -29,10 +29,17 @@ _FORWARD_AND_BACKWARD = Builder()
 
 
 class Engine:
-    """Finds or makes the program for each of one caller's problems."""
+    """Finds or makes the program for each of one caller's problems.
+
+    Attributes:
+        is_repeatable: Whether gradients must not depend, even in their rounding, on which sizes
+            came
+            before. `call` then gives each size that has gradients a program of its own.
+    """
 
     def __init__(self) -> None:
         self.cache = Cache()
+        self.is_repeatable = False
         self._sharing = Sharing(self.cache)
 
     def call(
@@ -55,7 +62,7 @@ class Engine:
         workload = self.workload(problem)
         # Padding needs a graph to mask. An output that is streamed in chunks needs tiles.
         can_share = not (problem.no_graph or problem.chunks or self._has_own_program(problem))
-        if can_share:
+        if can_share and not (self.is_repeatable and problem.has_backward):
             call = self._sharing.call(workload, builder, list(map(self.workload, upcoming)))
             if call is not None:
                 return call
@@ -86,7 +93,7 @@ class Engine:
             None if the network cannot mask the padding, or would need tiles.
         """
         key = "mixed sizes", problem.key
-        return self.cache.get(key, lambda: MixedSizes(problem, builder, self.cache)).call(sizes)
+        return self.cache.get(key, lambda: MixedSizes(problem, self.cache)).call(sizes, builder)
 
     def choice(self, problem: Problem, builder: Builder = _FORWARD_AND_BACKWARD) -> Choice:
         """The search for the problem's own program. It compiles nothing until it is asked."""
@@ -94,7 +101,7 @@ class Engine:
         return self.cache.get(("choice", problem.key), lambda: Choice(workload, builder))
 
     def workload(self, problem: Problem) -> Workload:
-        return self.cache.get(("workload", problem.key), lambda: Workload(problem), weight=GRAPH)
+        return self.cache.get(("workload", problem.key), lambda: Workload(problem), GRAPH)
 
     def output_shapes(self, problem: Problem) -> list[tuple[int, ...]]:
         """The shape of each of a problem's outputs. Nothing is compiled."""

@@ -27,20 +27,19 @@ _SAMPLES = 32
 class MixedSizes:
     """The programs for batches that are padded to one problem's size."""
 
-    def __init__(self, problem: Problem, builder: Builder, cache: Cache) -> None:
+    def __init__(self, problem: Problem, cache: Cache) -> None:
         self._workload = Workload(problem)
-        self._builder = builder
         self._cache = cache
         self._programs: deque[SharedProgram] = deque(maxlen=_FORMS)
 
-    def call(self, sizes: Sequence[Size]) -> Call | None:
+    def call(self, sizes: Sequence[Size], builder: Builder) -> Call | None:
         """None if the padding of these examples cannot be masked, or no whole program fits."""
         serving = (shared for shared in self._programs if self._sizings(shared, sizes))
         shared = next(serving, None)
         # Finding that sizes cannot be served takes a trace of each, so that is remembered.
         refusal = "not served", self._workload.problem.key, frozenset(sizes)
-        if shared is None and not self._cache.peek(refusal):
-            shared = self._new_program(sizes)
+        if shared is None and not self._cache.peek(refusal, TABLES):
+            shared = self._new_program(sizes, builder)
         if shared is None:
             self._cache.get(refusal, lambda: True, TABLES)
             return None
@@ -62,7 +61,7 @@ class MixedSizes:
         sizings = [self._cache.get((shared.token, n), partial(make, n), TABLES) for n in sizes]
         return sizings if all(sizings) else []  # type: ignore[return-value]
 
-    def _new_program(self, sizes: Sequence[Size]) -> SharedProgram | None:
+    def _new_program(self, sizes: Sequence[Size], builder: Builder) -> SharedProgram | None:
         """A program for these sizes. It replaces any of the same form that they have outgrown."""
         problem = self._workload.problem
         traced = [outline_of(problem.resized(size)) for size in dict.fromkeys(sizes)]
@@ -77,8 +76,8 @@ class MixedSizes:
         largest = padded_outline(samples, problem.size)
         if largest is None:
             return None
-        new = program_serving(largest, samples, self._builder, examples=problem.maps[0].shape[0])
-        if new is None or not all(map(new.sizing, outlines)):
+        new = program_serving(largest, samples, builder, examples=problem.maps[0].shape[0])
+        if new is None or not self._sizings(new, sizes):
             return None
         if old is not None:
             self._programs.remove(old)

@@ -222,15 +222,19 @@ class PaddedGraph:
         source: Padded,
         result: Padded,
     ) -> jax.Array:
-        """Run an op. If it gets a gradient, pointwise functions read padding as `FINITE_FILL`."""
+        """Run an op. If it gets a gradient, it reads padding as `FINITE_FILL`.
+
+        Padding has a cotangent of zero, but zero times infinity is NaN, and a max pool leaves -inf.
+        """
         locality = value.locality
         assert locality is not None
         call = value.bound(arrays)
         if not self.largest.traced.problem.has_backward:
             return locality.on_padded(call, maps, value.options, source)
-        if type(locality) is Local:
-            batch = max(map(len, maps))
-            maps = [_finite(x, result) if len(x) == batch else x for x in maps]
+        # A pointwise op's maps may be broadcast, so it is the result that has their true size.
+        padded = result if type(locality) is Local else source
+        batch = max(map(len, maps))
+        maps = [_finite(x, padded) if len(x) == batch else x for x in maps]
         activation = value.options.get("after")
         if activation is None:
             return locality.on_padded(call, maps, value.options, source)

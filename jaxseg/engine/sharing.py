@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxseg.engine.cache import Cache
+from jaxseg.engine.cache import GRAPH, Cache
 from jaxseg.engine.call import Call
 from jaxseg.engine.choose import Builder
 from jaxseg.engine.enlarge import padded_outline
@@ -84,7 +84,7 @@ class Sharing:
     def relatives(self, workload: Workload) -> list[Workload]:
         """The latest workloads that differ from this one only in their size."""
         family = workload.problem.family
-        others = (each for each in self._cache.of_type(Workload) if each is not workload)
+        others = (each for each in self._cache.of_type(Workload, GRAPH) if each is not workload)
         relatives = (each for each in others if each.problem.family == family)
         return list(itertools.islice(relatives, _REMEMBERED))
 

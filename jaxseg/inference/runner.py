@@ -93,6 +93,8 @@ class NetworkRunner:
         self.precision = precision
         self.devices = self.runtime.devices
         self.engine = Engine()
+        # This is taken now, with the network's structure, since users can edit `model` later.
+        self._stored_graph = stored_graph_digest(self.model) if self.runtime.disk_cache else None
         # They go to the devices only when a program runs, so described GPUs can be planned for.
         self._weights = self._network.tensors_of(self.model)
         self._weights_mesh: Mesh | None = None
@@ -311,10 +313,6 @@ class NetworkRunner:
     @cached_property
     def _weight_specs(self) -> dict[str, Spec]:
         return {name: spec_of(array) for name, array in self._weights.items()}
-
-    @cached_property
-    def _stored_graph(self) -> str | None:
-        return stored_graph_digest(self.model) if self.runtime.disk_cache else None
 
 
 def gathers(model: nnx.Module, shape: Sequence[int]) -> list[str]:

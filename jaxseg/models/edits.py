@@ -108,6 +108,8 @@ def _edits(node: Any, blank: Any, path: GraphPath, seen: dict[int, str]) -> Iter
     elif isinstance(blank, nnx.Variable) and isinstance(node, nnx.Variable):
         if (first := seen.setdefault(id(node), name)) != name:
             yield f"{name} is tied to {first}"
+        if _is_read_by_own_code(node):
+            yield f"{name} has code of its own that gives its value"
         if (shape := jax.numpy.shape(node.get_value())) != blank.shape:
             yield f"{name} has the shape {shape}, and not {blank.shape}"
     elif not isinstance(node, type(blank)):
@@ -117,6 +119,14 @@ def _edits(node: Any, blank: Any, path: GraphPath, seen: dict[int, str]) -> Iter
         for key, expected in vars(blank).items():
             if key not in _UNCOMPARED and not key.startswith(("_pytree_", "__")):
                 yield from _edits(getattr(node, key, None), expected, (*path, key), seen)
+
+
+def _is_read_by_own_code(variable: nnx.Variable[Any]) -> bool:
+    """Whether a hook or a subclass comes between a weight and its readers, as in pruning."""
+    readers = ("get_value", "value", "__getitem__", "__jax_array__")
+    kind = type(variable)
+    is_overridden = any(getattr(kind, n, None) is not getattr(nnx.Param, n, None) for n in readers)
+    return is_overridden or "on_get_value" in variable.get_metadata()
 
 
 def _own_edits(node: Any, blank: Any, path: GraphPath) -> Iterator[str]:

@@ -53,6 +53,8 @@ class Loop:
         if schedule.patience and validation is None:
             raise JaxsegError("Early stopping needs validation data. Give some, or no patience.")
         self.trainer = trainer
+        # A run resumes bit for bit, though the new process has seen none of the earlier sizes.
+        trainer.engine.is_repeatable = run is not None
         self.feeds = feeds
         self.validation = validation
         self.schedule = schedule.for_labels(trainer.functions.compares_images)
@@ -327,7 +329,14 @@ class Loop:
             if self.fingerprint:
                 self.fingerprint.note_batch(source, index, batch)
             has_labels = has_labels or self._has_counted_labels(batch)
-            results = self.trainer.validate(batch)
+            try:
+                results = self.trainer.validate(batch)
+            except JaxsegError:
+                # The batch is refused, as when it does not fit. The steps so far are sound.
+                self._give_to_model(self.trainer.tensors())
+                if self._has_labels and self.progress.step > self._saved_step:
+                    self._save(publish=False)
+                raise
             if not all(np.isfinite(part["loss"]) for part in results):
                 raise self._not_finite(
                     "The validation loss", self.progress.step, self._cause(batch)

@@ -214,7 +214,8 @@ def _without_padding(batch: Batch) -> Batch:
         raise JaxsegError(
             f"A batch has examples of different sizes ({abbreviate(map(format_shape, sizes))}), "
             "and the padding that evens them out would change the result. It cannot be masked, "
-            "because this network's code depends on the input's size, or the step needs tiles. "
+            "because the step needs tiles, or the network's code reads the input's size or has a "
+            "backward method or a hook of its own. "
             "Give --batch-size 1, or a --crop that every example holds."
         )
     return batch.cropped(sizes[0])

@@ -59,6 +59,7 @@ class Network(nn.Module):
         self.head = conv(6, 2, 3, padding=1)
         self.guide = conv(1, 6, 1) if inputs == "a second image" else nn.Linear(3, 6)
         self.side = conv(6, 3, 1)
+        self.after_pool = conv(6, 6, 1)
 
     def forward(self, x, other=None):
         y = self.stem(x)
@@ -66,7 +67,8 @@ class Network(nn.Module):
             guide = self.guide(other)
             y = y + (guide if other.ndim > 2 else guide[(..., *[None] * (x.ndim - 2))])
         y = F.silu(self.norm(y))
-        coarse = self.deep(y).tanh()
+        pool = F.max_pool2d if x.ndim == 4 else F.max_pool3d
+        coarse = (self.deep(y) + self.after_pool(pool(y, 3, 2, 1))).tanh()
         mode = "bilinear" if x.ndim == 4 else "trilinear"
         logits = self.head(y + F.interpolate(coarse, y.shape[2:], mode=mode))
         if self.outputs == "one":

@@ -86,6 +86,30 @@ def test_a_unet_whose_settings_were_edited_is_not_run_from_the_cache(cache):
         check(model)
 
 
+class Pruned(nnx.Param):
+    def get_value(self, **options):
+        return pruned(self, super().get_value(**options))
+
+
+def pruned(_, weight):
+    return weight * (abs(weight) > 0.1)
+
+
+@pytest.mark.parametrize("kind", [Pruned, lambda weight: nnx.Param(weight, on_get_value=pruned)])
+def test_a_weight_that_is_read_by_its_own_code_is_not_run_from_the_cache(kind, cache):
+    model = small_unet(widths=(4,))
+    check(model)
+    model.encoder[0].conv2.weight = kind(model.encoder[0].conv2.weight[...])
+    check(model)
+
+
+def test_editing_a_predictors_model_stores_no_program_under_anothers_key(cache):
+    predictor = Predictor(small_unet(widths=(4,)), jax.devices()[:2])
+    predictor.model.encoder[0].activation = "gelu"
+    predictor.logits(X)
+    check(small_unet(widths=(4,), activation="gelu"))
+
+
 def test_a_program_that_cannot_be_exported_still_runs(cache):
     model = small_unet(widths=(4,))
     model.head = nnx.static(lambda x: activate(x, fn=lambda x: jax.pure_callback(np.tanh, x, x)))

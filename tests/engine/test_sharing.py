@@ -10,7 +10,7 @@ from PIL import Image
 import jaxseg
 from jaxseg import Predictor
 from jaxseg.engine import sharing
-from jaxseg.engine.cache import Cache
+from jaxseg.engine.cache import GRAPH, TABLES, Cache
 from jaxseg.engine.executable import Executable
 from jaxseg.graph.fingerprint import fingerprint
 from tests.helpers import error, gathered, picture, run_cli, small_unet
@@ -179,3 +179,13 @@ def test_the_cache_forgets_what_was_used_longest_ago():
     for key in [key for other in range(1, 500) for key in (0, other)]:
         cache.get(key, partial(made.append, key))
     assert made == list(range(500)) and 32 < len(list(cache.of_type(object))) < 128
+
+
+def test_the_graphs_and_tables_of_many_sizes_push_out_no_program():
+    cache = Cache()
+    program = cache.get("step", object)
+    for size in range(10_000):
+        cache.get(size, object, GRAPH)
+        cache.get(size, object, TABLES)
+    assert cache.peek("step") is program
+    assert cache.peek(0, GRAPH) is None and cache.peek(0, TABLES) is None

@@ -17,7 +17,7 @@ from jaxseg.training.batch import Batch
 from tests.converters.parallel.helpers import Small
 from tests.helpers import error, picture, small_unet
 from tests.torch_helpers import to_torch
-from tests.training.helpers import gradients, trainer, worst
+from tests.training.helpers import batch, gradients, tensors, trainer, worst
 
 pytestmark = pytest.mark.tiny
 
@@ -157,3 +157,70 @@ def test_validation_on_mixed_sizes_leaves_room_for_the_optimiser():
     model = small_unet(2, widths=(4,))
     parameters = sum(array.nbytes for array in jax.tree.leaves(nnx.state(model, nnx.Param)))
     assert bytes_with(optax.adam(1e-3)) - bytes_with(optax.sgd(1e-3)) >= 2 * parameters
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small = torch.nn.Conv2d(2, 2, 1)
+        self.large = torch.nn.Conv2d(2, 2, 1)
+
+    def forward(self, x):
+        return self.small(x) if x.shape[2] <= 36 else self.large(x)
+
+
+def test_each_branch_that_a_mixed_batch_takes_is_trained():
+    torch.manual_seed(0)
+    module = Branching()
+    model = jaxseg.from_torch(module, (2, 32, 32))
+    trained = trainer(model, jax.devices()[:1], loss=jaxseg.losses.cross_entropy)
+    trained.start()
+    optimizer = torch.optim.SGD(module.parameters(), 0.05)
+    for sizes in ([(30, 34), (32, 30)], [(44, 40), (42, 46)]):
+        examples = [picture((1, *size, 2)) for size in sizes]
+        trained.train(padded(examples, (48, 48)))
+        optimizer.zero_grad()
+        total = sum(loss_of(module(to_torch(x)), x) for x in examples)
+        (total / np.prod(sizes, axis=1).sum()).backward()
+        optimizer.step()
+    for name, parameter in module.named_parameters():
+        assert error(trained.tensors()[name], parameter.detach()) <= 1e-5
+
+
+class Rectified(torch.nn.Conv2d):
+    """No two traces of it have one form, since each has a new rule for its weight's gradient."""
+
+    def forward(self, x):
+        return F.conv2d(x, F.relu(self.weight), self.bias)
+
+
+def test_an_example_that_no_padded_program_serves_is_cropped():
+    torch.manual_seed(0)
+    module = Rectified(2, 2, 1)
+    model = jaxseg.from_torch(module, (2, 16, 24))
+    trained = trainer(model, jax.devices()[:1], loss=jaxseg.losses.cross_entropy)
+    trained.start()
+    x = picture((1, 11, 14, 2))
+    expected = loss_of(module(to_torch(x)), x).item() / 154
+    assert float(trained.train(padded([x], (16, 16))).loss) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_on_several_sizes_resumes_bit_for_bit(tmp_path):
+    def weights(*stops):
+        for steps in stops:
+            model = small_unet(1, widths=(4,))
+            jaxseg.fit(model, optax.sgd(0.1), batches, steps=steps, run=tmp_path / str(stops))
+        return tensors(model)
+
+    batches = [batch((1, *size, 1)) for size in [(32, 32), (34, 30)]]
+    np.testing.assert_equal(weights(1, 2), weights(2))
+
+
+def test_the_steps_before_a_validation_that_is_refused_are_kept(tmp_path):
+    model = jaxseg.from_torch(Averaging(2, 2, 1), (2, 16, 24))
+    before = tensors(model)
+    mixed = padded([picture((1, *size, 2)) for size in [(9, 11), (8, 10)]], (9, 11))
+    with pytest.raises(jaxseg.JaxsegError, match="--batch-size 1"):
+        jaxseg.fit(model, optax.sgd(0.1), [batch((1, 9, 11, 2))], validation=[mixed], run=tmp_path)
+    assert error(tensors(model)["bias"], before["bias"]) > 1e-3
+    assert any((tmp_path / "checkpoints").iterdir())

@@ -39,6 +39,19 @@ def test_thirty_crop_sizes_take_at_most_four_programs(runs):
     assert len(runs) == 30 and len(set(runs)) <= 4
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda net, x: F.instance_norm(F.max_pool2d(net.conv(x), 2)),
+        lambda net, x: x.mean() * F.conv2d(x.amax(3, keepdim=True), net.conv.weight[..., :1, :1]),
+    ],
+    ids=["a pool and a norm", "amax and a conv"],
+)
+def test_the_infinite_padding_of_a_maximum_reaches_no_gradient(tail, runs):
+    assert_same_run(at_each([(32, 32), (34, 30), (30, 33)]), *tiny_twins(tail))
+    assert len(set(runs)) == 2
+
+
 def skip(net, y):
     up = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear", align_corners=True)
     tall, wide = y.shape[2] - up.shape[2], y.shape[3] - up.shape[3]
