@@ -156,7 +156,7 @@ def test_a_run_is_replaced_only_once_the_new_one_has_a_checkpoint():
     before = contents()
     refusal = run(f"{TRAIN} --overwrite --memory 2KiB")
     assert refusal.code == 1 and contents() == before
-    memory = re.search(r"give --memory (\S+B)", refusal.err)[1]
+    memory = re.search(r"fits with --memory (\S+B)", refusal.err)[1]
     assert run(f"{TRAIN} --overwrite --memory {memory}").code == 0
     assert [path.name for path in Path("run/checkpoints").glob("step-*")] == ["step-00000002"]
 

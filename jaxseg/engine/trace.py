@@ -4,7 +4,7 @@ Tiles, programs for many sizes and estimates of memory are all made from that gr
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jaxseg.engine.problem import Problem
 from jaxseg.graph.graph import Arrays, Graph
-from jaxseg.graph.placeholder import recording_gradients
+from jaxseg.graph.placeholder import Placeholder, recording_gradients
 from jaxseg.ops.rewrites import emit
 
 
@@ -73,6 +73,27 @@ def trace(problem: Problem) -> Traced:
     with problem.runtime.tracing(mesh=None), recording_gradients(problem.has_backward):
         preparation = jax.make_jaxpr(record)(problem.unpacked_specs())
     return Traced(problem, graphs[0], preparation)
+
+
+def with_rewrites(problem: Problem) -> Problem:
+    """The problem whose whole program runs its graph too, with norms folded and activations fused.
+
+    Tiles and padded programs are made from the graph anyway.
+    """
+    if problem.no_graph:
+        return problem
+
+    def function(tensors: dict[str, Any], *maps: jax.Array) -> tuple[Any, Any]:
+        network = partial(problem.function, tensors)
+        if isinstance(maps[0], Placeholder):
+            return network(*maps)
+        try:
+            graph, constants = emit(network, *maps)
+        except Exception:  # A layer of the user's own may need real arrays, or raises again.
+            return network(*maps)
+        return graph.run(maps, constants)
+
+    return replace(problem, function=function)
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -26,6 +26,7 @@ from jaxseg.engine.problem import Problem, Spec, Tensors, spec_of
 from jaxseg.engine.program import Program
 from jaxseg.engine.runtime import Runtime
 from jaxseg.engine.tiled.program import Progress, Sink, TiledProgram
+from jaxseg.engine.trace import with_rewrites
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import Model, Outputs
 from jaxseg.models.edits import stored_graph_digest
@@ -308,7 +309,7 @@ class NetworkRunner:
             no_graph=self._network.no_graph,
             digest=digest([self._stored_graph, repr(wanted)]) if is_data else None,
         )
-        return averaged_over_flips(problem, wanted.flips)
+        return averaged_over_flips(with_rewrites(problem), wanted.flips)
 
     @cached_property
     def _weight_specs(self) -> dict[str, Spec]:

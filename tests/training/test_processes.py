@@ -31,7 +31,11 @@ import itertools, os, signal, sys
 from jaxseg._utils import atomic
 from jaxseg.cli import main
 nth, count, move = int(sys.argv.pop(1)), itertools.count(1), atomic.move
-atomic.move = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(count) == nth else move(*a)
+def move_or_die(source, target):
+    if not target.name.startswith("jaxseg-") and next(count) == nth:  # The cache's do not count.
+        os.kill(os.getpid(), signal.SIGKILL)
+    move(source, target)
+atomic.move = move_or_die
 main()
 """
 
