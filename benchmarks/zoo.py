@@ -106,7 +106,8 @@ def memory(model: Any, size: tuple[int, ...]) -> tuple[int, float, bool]:
     # Only this network's own maps of up to 1,024 positions are small enough to be gathered.
     maps = (value.shape for value in trace(four.workload.problem).graph.values if value.op)
     small = max((math.prod(s) for s in maps if math.prod(s[1:-1]) <= 1024), default=0)
-    found = gathered(four.executable.compiled, max(small / 1024, 1), weight_room=0)
+    # The widest halo is that of DeepLab's dilation of 36.
+    found = gathered(four.executable.compiled, max(small / 1024, 1), weight_room=0, halo_rows=36)
     return four.bytes_per_device, ratio, not found
 
 

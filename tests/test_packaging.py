@@ -128,7 +128,11 @@ def test_an_install_from_git_converts_and_predicts(repository, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA packages are for Linux")
 @pytest.mark.parametrize(
     ("extras", "cuda", "cudnn"),
-    [("cuda", 12, "9."), ("cuda13,convert", 13, "9."), ("pascal", 12, "9.10.")],
+    [
+        pytest.param("cuda", 12, "9.", marks=pytest.mark.exhaustive),
+        pytest.param("cuda13,convert", 13, "9.", marks=pytest.mark.exhaustive),
+        ("pascal", 12, "9.10."),
+    ],
 )
 def test_the_gpu_extras_resolve(wheel, extras, cuda, cudnn):
     # fast-deps reads each wheel's metadata without downloading the gigabytes around it.

@@ -447,7 +447,10 @@ GROUPS = {
 }
 
 
-@pytest.mark.parametrize("group", GROUPS)
+SLOW = {name: [pytest.mark.slow, pytest.mark.tiny] for name in ("attention", "gathering", "tokens")}
+
+
+@pytest.mark.parametrize("group", [pytest.param(name, marks=SLOW.get(name, ())) for name in GROUPS])
 def test_lowerings_match_pytorch(group):
     rows = GROUPS[group]
     traced, size = ((12, 10, 14), (9, 13, 11)) if group == "volumes" else ((32, 40), (37, 45))

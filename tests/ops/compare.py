@@ -67,7 +67,18 @@ def stored_summaries(expected):
     return stored[name]
 
 
-def check(ours, theirs, shape, mesh, weight_shapes=(), route="xla", x=None, limit=1e-5, room=1):
+def check(
+    ours,
+    theirs,
+    shape,
+    mesh,
+    weight_shapes=(),
+    route="xla",
+    x=None,
+    limit=1e-5,
+    room=1,
+    halo_rows=4,
+):
     """`ours` takes channels last, and `theirs` first. Both then take the weights."""
     rng = np.random.default_rng(0)
     x = picture(shape) if x is None else x
@@ -82,5 +93,5 @@ def check(ours, theirs, shape, mesh, weight_shapes=(), route="xla", x=None, limi
     for array, stored in zip(actual, stored_summaries(expected), strict=True):
         assert error(summary(array), stored) <= limit
     # A tiny map may be gathered.
-    found = gathered(compiled, math.inf if math.prod(shape[1:-1]) <= 1024 else 1, room)
+    found = gathered(compiled, math.inf if math.prod(shape[1:-1]) <= 1024 else 1, room, halo_rows)
     assert not found, found

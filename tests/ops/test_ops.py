@@ -38,7 +38,8 @@ def check_conv(
 
     outputs = options.pop("outputs", 8)
     weights = [(outputs, shape[-1] // groups, *stencil.size), (outputs,)]
-    check(ours, theirs, shape, mesh, weights, **options)
+    halo_rows = max(4, max(stencil.reach) - 1)
+    check(ours, theirs, shape, mesh, weights, halo_rows=halo_rows, **options)
 
 
 def check_transposed(

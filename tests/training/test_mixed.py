@@ -169,6 +169,7 @@ class Branching(torch.nn.Module):
         return self.small(x) if x.shape[2] <= 36 else self.large(x)
 
 
+@pytest.mark.slow
 def test_each_branch_that_a_mixed_batch_takes_is_trained():
     torch.manual_seed(0)
     module = Branching()
@@ -205,6 +206,7 @@ def test_an_example_that_no_padded_program_serves_is_cropped():
     assert float(trained.train(padded([x], (16, 16))).loss) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_on_several_sizes_resumes_bit_for_bit(tmp_path):
     def weights(*stops):
         for steps in stops:
@@ -216,6 +218,7 @@ def test_a_run_on_several_sizes_resumes_bit_for_bit(tmp_path):
     np.testing.assert_equal(weights(1, 2), weights(2))
 
 
+@pytest.mark.slow
 def test_the_steps_before_a_validation_that_is_refused_are_kept(tmp_path):
     model = jaxseg.from_torch(Averaging(2, 2, 1), (2, 16, 24))
     before = tensors(model)

@@ -24,7 +24,7 @@ def batches(*shape, classes=2):
 @pytest.mark.parametrize(
     ("encoder", "devices", "design"),
     [
-        pytest.param("narrow", 4, {}, id="narrow"),
+        pytest.param("narrow", 4, {}, id="narrow", marks=pytest.mark.exhaustive),
         pytest.param("resnet34", 4, {}, id="resnet34", marks=pytest.mark.exhaustive),
         pytest.param("resnet34", 6, ATTENTION, id="attention", marks=pytest.mark.exhaustive),
     ],
@@ -179,6 +179,7 @@ def test_an_architecture_search_with_two_optimisers():
     assert_same_run(loop, *twins(build))
 
 
+@pytest.mark.exhaustive
 def test_hugging_faces_trainer_on_a_segformer(tmp_path, runs):
     transformers = pytest.importorskip("transformers")
     config = transformers.SegformerConfig(

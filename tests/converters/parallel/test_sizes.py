@@ -79,8 +79,7 @@ def roots(net, y):
     "tail",
     [
         skip,
-        pyramid,
-        *(pytest.param(t, marks=pytest.mark.exhaustive) for t in (padded_to_eight, roots)),
+        *(pytest.param(t, marks=pytest.mark.exhaustive) for t in (pyramid, padded_to_eight, roots)),
     ],
 )
 def test_networks_that_follow_their_size_share_programs_too(tail, runs):
