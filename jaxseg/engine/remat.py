@@ -1,6 +1,8 @@
 """Rematerialisation for any model: its traced equations are cut into recomputed segments.
 
-Only what crosses a cut is kept for the backward pass. Working on the jaxpr serves a `UNet`, an
+Only what crosses a cut is kept for the backward pass, which computes each segment again. The level
+"layers" cuts after every *costly* equation, such as a convolution, and "blocks" keeps just those
+cuts that make the peak memory least. Working on the jaxpr serves a `UNet`, an
 imported graph and a user's own module alike.
 """
 
@@ -46,20 +48,26 @@ def rematerialised(
         jaxpr = traced.jaxpr
         values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
         values |= zip(jaxpr.invars, jax.tree.leaves((inputs, trained, rest)), strict=True)
-        count = len(jax.tree.leaves(inputs))
-        last = len(jax.tree.leaves((inputs, trained)))
-        varied = jaxpr.invars[0 if varies_inputs else count : last]
-        results = _Cutter(jaxpr, jaxpr.invars[:count], varied).run(level, values)
+        inputs_end = len(jax.tree.leaves(inputs))
+        trained_end = len(jax.tree.leaves((inputs, trained)))
+        varied = jaxpr.invars[0 if varies_inputs else inputs_end : trained_end]
+        results = _Cutter(jaxpr, jaxpr.invars[:inputs_end], varied).run(level, values)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return wrapped
 
 
 class _Cutter:
-    """A jaxpr's equations: the `main` ones, which depend on `inputs`, and the rest.
+    """A jaxpr's equations: the `main` ones, which depend on `inputs`, and the `side` ones.
 
-    The rest prepare weights and draw random masks. Each segment repeats those that it needs, so
-    their results are never kept.
+    The side ones prepare weights and draw random masks. Each segment repeats those that it needs,
+    so their results are never kept. A cut at position `i` lies just before `main[i]`.
+
+    Attributes:
+        made_at: For each variable of the main equations, the position of the one that makes it.
+        last_read_at: The position of the last one that reads it.
+        lifetimes: Those two positions and the bytes of each such variable.
+        costly_bytes: The bytes of each main equation's results if it is costly, and otherwise 0.
     """
 
     def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Var], varied: Sequence[Var]) -> None:
@@ -67,39 +75,46 @@ class _Cutter:
         self.recomputed: dict[Any, Callable[..., list[Any]]] = {}
         self.main: list[JaxprEqn] = []
         self.side: list[JaxprEqn] = []
-        self.born: dict[Var, int] = dict.fromkeys(inputs, -1)
+        self.made_at: dict[Var, int] = dict.fromkeys(inputs, -1)
         self.has_gradient = set(filter(_is_float, varied))
         for eqn in jaxpr.eqns:
             if not self.has_gradient.isdisjoint(_variables(eqn.invars)):
                 self.has_gradient.update(filter(_is_float, eqn.outvars))
-            if eqn.effects or any(var in self.born for var in _variables(eqn.invars)):
-                self.born |= dict.fromkeys(eqn.outvars, len(self.main))
+            if eqn.effects or any(var in self.made_at for var in _variables(eqn.invars)):
+                self.made_at |= dict.fromkeys(eqn.outvars, len(self.main))
                 self.main.append(eqn)
             else:
                 self.side.append(eqn)
-        self.last = {var: i for i, eqn in enumerate(self.main) for var in _variables(eqn.invars)}
-        self.last |= dict.fromkeys(_variables(jaxpr.outvars), len(self.main))
-        self.held = [(at, self.last.get(var, at), _bytes(var)) for var, at in self.born.items()]
-        self.made = np.array([sum(map(_bytes, e.outvars)) * _is_costly(e) for e in self.main])
+        self.last_read_at = {
+            var: i for i, eqn in enumerate(self.main) for var in _variables(eqn.invars)
+        }
+        self.last_read_at |= dict.fromkeys(_variables(jaxpr.outvars), len(self.main))
+        self.lifetimes = [
+            (at, self.last_read_at.get(var, at), _bytes(var)) for var, at in self.made_at.items()
+        ]
+        self.costly_bytes = np.array(
+            [sum(map(_bytes, e.outvars)) * _is_costly(e) for e in self.main]
+        )
 
     def run(self, level: str, values: dict[Var, Any]) -> list[Any]:
-        early, late = self._narrows()
-        layers = sorted({0, *early, len(self.main)})
-        cuts = layers if level == "layers" else self._blocks(sorted({*layers, *late}))
+        """Evaluate the jaxpr segment by segment. `values` has its arguments and constants."""
+        earliest, latest = self._bottlenecks()
+        layers = sorted({0, *earliest, len(self.main)})
+        cuts = layers if level == "layers" else self._block_cuts(sorted({*layers, *latest}))
         for start, stop in itertools.pairwise(cuts):
-            self._segment(start, stop, values)
+            self._run_segment(start, stop, values)
         return self._evaluate([], self.jaxpr.outvars, values)
 
-    def _segment(self, start: int, stop: int, values: dict[Var, Any]) -> None:
+    def _run_segment(self, start: int, stop: int, values: dict[Var, Any]) -> None:
         """Add to `values` what is needed later of the equations between two cuts."""
         eqns = self.main[start:stop]
-        wanted = [var for e in eqns for var in e.outvars if self.last.get(var, -1) >= stop]
-        closed, inputs = self._closed(eqns, wanted)
+        wanted = [var for e in eqns for var in e.outvars if self.last_read_at.get(var, -1) >= stop]
+        closed, inputs = self._with_side_equations(eqns, wanted)
         varied = [var for var in inputs if var in self.has_gradient]
         fixed = [var for var in inputs if var not in self.has_gradient]
 
-        def work(first: list[Any], second: list[Any]) -> list[Any]:
-            local = dict(zip([*varied, *fixed], [*first, *second], strict=True))
+        def work(varied_arrays: list[Any], fixed_arrays: list[Any]) -> list[Any]:
+            local = dict(zip([*varied, *fixed], [*varied_arrays, *fixed_arrays], strict=True))
             return self._evaluate(eqns, wanted, local)
 
         run = work
@@ -110,7 +125,9 @@ class _Cutter:
         results = run([values[var] for var in varied], [values[var] for var in fixed])
         values |= zip(wanted, results, strict=True)
 
-    def _closed(self, eqns: list[JaxprEqn], wanted: list[Any]) -> tuple[list[JaxprEqn], list[Var]]:
+    def _with_side_equations(
+        self, eqns: list[JaxprEqn], wanted: list[Any]
+    ) -> tuple[list[JaxprEqn], list[Var]]:
         """The equations, after the side ones that they need, and the variables that they read."""
         needed = dict.fromkeys(_variables([*wanted, *(var for e in eqns for var in e.invars)]))
         side = []
@@ -123,35 +140,43 @@ class _Cutter:
         return eqns, [var for var in needed if var not in made]
 
     def _evaluate(self, eqns: list[JaxprEqn], wanted: list[Any], values: dict[Var, Any]) -> Any:
-        eqns, inputs = self._closed(eqns, wanted)
+        eqns, inputs = self._with_side_equations(eqns, wanted)
         return run_equations(self.jaxpr, eqns, {var: values[var] for var in inputs}, wanted)
 
-    def _narrows(self) -> tuple[list[int], list[int]]:
+    def _bottlenecks(self) -> tuple[list[int], list[int]]:
         """After each costly equation, the first and the last place where fewest bytes are live."""
         change = np.zeros(len(self.main) + 2)
-        for born, last, nbytes in self.held:
-            change[born + 1] += nbytes
+        for made_at, last, nbytes in self.lifetimes:
+            change[made_at + 1] += nbytes
             change[last + 1] -= nbytes
         live = change.cumsum()
-        early = []
-        late = []
-        for start, stop in itertools.pairwise([*np.flatnonzero(self.made) + 1, len(self.main) + 1]):
+        earliest = []
+        latest = []
+        for start, stop in itertools.pairwise(
+            [*np.flatnonzero(self.costly_bytes) + 1, len(self.main) + 1]
+        ):
             # The slack is for a norm's statistics, which stay live but weigh nothing.
-            narrow = live[start:stop] <= live[start:stop].min() + self.made[start - 1] / 64
-            early.append(int(start + np.flatnonzero(narrow)[0]))
-            late.append(int(start + np.flatnonzero(narrow)[-1]))
-        return early, late
+            narrow = live[start:stop] <= live[start:stop].min() + self.costly_bytes[start - 1] / 64
+            earliest.append(int(start + np.flatnonzero(narrow)[0]))
+            latest.append(int(start + np.flatnonzero(narrow)[-1]))
+        return earliest, latest
 
-    def _blocks(self, places: list[int]) -> list[int]:
-        """The cuts that make the peak least: what is kept so far, plus one segment's results."""
+    def _block_cuts(self, places: list[int]) -> list[int]:
+        """The cuts, out of `places`, that make the peak memory least.
+
+        The peak is what the earlier segments have kept, plus one segment's results. Dynamic
+        programming tells whether a given peak can be met, and bisection finds the least.
+        """
         count = len(places)
-        kept = np.zeros((count, count))  # What a segment from i to j leaves for later ones.
-        for born, last, nbytes in self.held:
-            first, final = np.searchsorted(places, [born, last], side="right")
+        # `kept[i, j]` is what a segment from place i to place j leaves for later ones.
+        kept = np.zeros((count, count))
+        for made_at, last, nbytes in self.lifetimes:
+            first, final = np.searchsorted(places, [made_at, last], side="right")
             kept[:first, first:final] += nbytes
-        made = _COPIES * np.concatenate([[0], self.made.cumsum()])[places]
+        made = _COPIES * np.concatenate([[0], self.costly_bytes.cumsum()])[places]
 
         def within(peak: float) -> list[int] | None:
+            # `least[j]` is the least that is kept up to place j, with `previous[j]` the cut before.
             least = np.zeros(count)
             previous = np.zeros(count, int)
             for j in range(1, count):
@@ -169,8 +194,11 @@ class _Cutter:
         best = [places[0], places[-1]]
         for _ in range(12):
             middle = (low + high) / 2
-            found = within(middle)
-            low, high, best = (low, middle, found) if found else (middle, high, best)
+            if cuts := within(middle):
+                high = middle
+                best = cuts
+            else:
+                low = middle
         return best
 
 
@@ -188,9 +216,12 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
     def backward(saved: Any, cotangents: list[Any]) -> Any:
         varied, fixed = saved
         if platform() == "cpu":
-            some = min(varied, key=lambda array: array.size or math.inf)
-            used = partial(gradient, varied, fixed, cotangents)
-            return jax.lax.cond(opaque_true(some), used, lambda: varied), None
+            # XLA merges nothing across a branch whose condition it cannot know.
+            smallest = min(varied, key=lambda array: array.size or math.inf)
+            differentiate = partial(gradient, varied, fixed, cotangents)
+            return jax.lax.cond(opaque_true(smallest), differentiate, lambda: varied), None
+        # The barriers tie the recomputation to the cotangents' arrival, and end it before the next
+        # segment's. An integer's cotangent, of type float0, cannot pass through one.
         floats = [g if g.dtype != jax.dtypes.float0 else None for g in cotangents]
         varied, fixed, floats = jax.lax.optimization_barrier((varied, fixed, floats))
         tied = [g if f is None else f for f, g in zip(floats, cotangents, strict=True)]

@@ -66,7 +66,8 @@ class FolderRun:
 
     def run(self, tasks: Sequence[Task]) -> Generator[Outcome]:
         """Give an outcome for each task. One that fails does not stop the rest."""
-        # Runs on other images may share the folder. One on the same images starts where this does.
+        # The lock is on the first output and not on the folder, which runs on other images may
+        # share. A run on the same images has the same first output.
         first = next(iter(tasks[0].outputs.values()))
         with nullcontext() if jax.process_index() else locked(first):
             yield from self._run(self._remaining(tasks))
@@ -76,22 +77,22 @@ class FolderRun:
         tasks = [task for task in tasks if task.outputs]
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             unread = iter(tasks)
-            behind = None
-            ahead = reader.submit(self._read_several, unread)
-            while group := ahead.result():
-                ahead = reader.submit(self._read_several, unread)
+            writing = None
+            reading = reader.submit(self._read_several, unread)
+            while group := reading.result():
+                reading = reader.submit(self._read_several, unread)
                 calls = self._calls_for(group)
                 while group:
                     task, read = group.pop(0)
                     write = self._compute(task, read, calls.pop(read, None))
-                    if behind:
-                        yield behind.result()
-                    behind = writer.submit(_attempt, task, write)
-            if behind:
-                yield behind.result()
+                    if writing:
+                        yield writing.result()
+                    writing = writer.submit(_attempt, task, write)
+            if writing:
+                yield writing.result()
 
     def _remaining(self, tasks: Sequence[Task]) -> list[Task]:
-        """Without the outputs that are done. The first process looks, and tells the others."""
+        """The tasks without their finished outputs. The first process looks, and tells the rest."""
         needed = np.ones(sum(len(task.outputs) for task in tasks), bool)
         stale: list[str] = []
         if jax.process_index() == 0 and not self.overwrite:
@@ -123,6 +124,7 @@ class FolderRun:
         return [f"{printable(path)} {reason}" for path, reason in reasons.items() if reason]
 
     def _job(self, task: Task) -> records.Job:
+        """The digests of all that decides a task's outputs."""
         is_shared = task.case.inner or task.case.series
         digest_of = self._shared_digest if is_shared else tree_digest
         return self._run_digests | records.input_digests(task.case, digest_of)
@@ -153,7 +155,10 @@ class FolderRun:
         return group
 
     def _small_canvas(self, read: Read) -> Canvas | None:
-        """Several hosts might not read the same images, so they take one at a time."""
+        """The image's canvas, if it can be run together with others.
+
+        Several hosts might not read the same images ahead, so they take one at a time.
+        """
         canvas = None if read.exception() or jax.process_count() > 1 else read.result()[1]
         if canvas is None or math.prod(canvas.shape) > _SMALL_PIXELS:
             return None
@@ -178,7 +183,7 @@ class FolderRun:
         image = task.case.open(self.intake.wanted)
         self._check_pictures(task, image)
         is_streamed = streaming.suits(self.intake, image, task.outputs)
-        # Before the pixels are read, so that a change meanwhile makes the output stale.
+        # The digest is taken before the pixels are read, so a change meanwhile makes it stale.
         needs_job = task.in_folder or is_streamed or jax.process_count() > 1
         job = self._job(task) if needs_job else {}
         return image, None if is_streamed else prepare(self.intake, image), job

@@ -26,7 +26,7 @@ class Result:
     Attributes:
         moves: The changes of grid that led from the image to the network.
         is_decided: `output` holds classes, and not logits.
-        units: Of the image, for a recipe that decides nothing.
+        units: The image's range and type, for an output that is an image too.
     """
 
     recipe: Recipe
@@ -49,7 +49,7 @@ class Result:
         return self._restored(partial(postprocess.decide, self.recipe))
 
     def mask(self) -> Pixels:
-        """Or the network's image, if the recipe decides nothing."""
+        """The mask in its label values, or the network's image if the recipe decides nothing."""
         if self.recipe.decision == "none":
             assert self.units is not None
             return self._restored(partial(postprocess.output_image, self.units))
@@ -91,7 +91,7 @@ def grid_for(runner: NetworkRunner, recipe: Recipe, canvas: Canvas) -> WindowGri
         return grid
     if grid.slice_axis is not None:
         zoom.insert(grid.slice_axis, 1)
-    zoomed_moves(canvas.moves, zoom)  # Whatever it refuses, it does so before the work.
+    zoomed_moves(canvas.moves, zoom)  # This raises now what would be raised after the work.
     return replace(grid, zoom=tuple(zoom))
 
 
@@ -122,10 +122,12 @@ def infer(
     elif grid.enlarges or runner.output_size(batch.shape, rule) == canvas.shape:
         output = (decide() if decide else runner.decide(batch, rule))[0]
     elif canvas.moves and (move_for := canvas.moves[-1].for_output):
+        # The output is coarser than the input, and the recipe's last resize takes it straight back.
         output = postprocess.require_finite(runner.decide(batch, None)[0])
         moves = [*canvas.moves[:-1], move_for(output.shape[:-1])]
         return Result(recipe, moves, output, is_decided=False, units=canvas.units)
     else:
+        # The output has another size, so the input is mirrored outward or the output resized.
         output = covering(runner, batch.shape)(batch)[0]
         rule = None
     return Result.of(

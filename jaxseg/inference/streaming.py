@@ -23,8 +23,10 @@ from jaxseg.recipe import postprocess
 from jaxseg.recipe.preprocess import needs_whole_image
 from jaxseg.recipe.zoom import zoomed, zoomed_box
 
-STREAM_ABOVE = 2**23  # Pixels. A 4K frame is just under, and is quicker in one piece.
-_BOX_VALUES = 2**27  # Of input and output together, in one box of windows.
+# An image of more pixels than this is streamed. A 4K frame is just under, and quicker in one piece.
+STREAM_ABOVE = 2**23
+# A box of windows holds about this many numbers, input and output together.
+_BOX_VALUES = 2**27
 
 
 def suits(intake: Intake, image: Image, outputs: Mapping[str, Path]) -> bool:

@@ -37,7 +37,7 @@ class Outputs:
         return Outputs([y], {"": y})
 
     def nested(self) -> Any:
-        """As the source returns them."""
+        """The outputs in the tuples and dicts that the PyTorch model returns."""
         return assemble_outputs(json.loads(self.structure), self.named)
 
     def each(self, function: Callable[[Any], Any]) -> "Outputs":
@@ -134,7 +134,7 @@ class Model(nnx.Module):
         return 1
 
     def other_inputs(self, size: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
-        """What it takes beside an image of `(batch, *spatial)`."""
+        """The shapes and types of its further inputs, beside an image of `(batch, *spatial)`."""
         return []
 
     @property
@@ -168,7 +168,7 @@ class Model(nnx.Module):
 
 
 def at_any_size(model: Any, x: jax.Array, dtype: Any = None) -> jax.Array:
-    """Of `outputs_at_any_size`, the map that makes the mask."""
+    """Like `outputs_at_any_size`, but it gives only the map that makes the mask."""
     return outputs_at_any_size(model, [x], dtype).heads[0]
 
 

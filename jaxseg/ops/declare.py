@@ -35,7 +35,7 @@ def op(function: Any = None, /, *, locality: Locality | None = None, jit: bool =
 
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        # NumPy's arrays have 64 bits unasked. Any other was made so on purpose.
+        # A NumPy array has 64 bits by default, so only a JAX array's are taken to be meant.
         with keeping_64_bits([a for a in jax.tree.leaves(args) if not isinstance(a, np.ndarray)]):
             return run_or_record(*args, **options)
 
@@ -52,18 +52,24 @@ def op(function: Any = None, /, *, locality: Locality | None = None, jit: bool =
 def _result(
     run: Callable[..., Any], locality: Locality | None, args: Any, options: dict[str, Any]
 ) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and type of an op's result. An op with a locality is traced once for all sizes."""
+    """The shape and type of an op's result. An op with a locality is traced once for all sizes.
+
+    Its locality tells the spatial size, so tracing need only tell the channels and the type. Those
+    are remembered under a key that leaves the size out.
+    """
     leaves, structure = jax.tree.flatten(args)
     shapes = [tuple(leaf.shape) for leaf in leaves]
-    maps = len(jax.tree.leaves(args[:1]))
+    map_count = len(jax.tree.leaves(args[:1]))
     form = dict(options)
     size = None
-    if locality and {len(shape) for shape in shapes[:maps]} in ({4}, {5}):
-        extents = [shape[1:-1] for shape in shapes[:maps]]
+    if locality and {len(shape) for shape in shapes[:map_count]} in ({4}, {5}):
+        extents = [shape[1:-1] for shape in shapes[:map_count]]
         form = dict(locality.form(options))
         size = locality.size(extents, options)
         # Of a map's extents, all that decides whether the op takes it is which are broadcast.
-        shapes[:maps] = [(s[0], *(min(n, 2) for n in s[1:-1]), s[-1]) for s in shapes[:maps]]
+        shapes[:map_count] = [
+            (s[0], *(min(n, 2) for n in s[1:-1]), s[-1]) for s in shapes[:map_count]
+        ]
     dtypes = [leaf.dtype for leaf in leaves]
     has_64_bits = jax.enable_x64.value
     known = _known_results(run, structure, has_64_bits, *shapes, *dtypes, fingerprint(form))
@@ -82,7 +88,7 @@ def _result(
 
 @lru_cache(maxsize=4096)
 def _known_results(*key: Hashable) -> list[jax.ShapeDtypeStruct]:
-    """A place for the result of the op that `key` describes."""
+    """A list that the caller fills with the result's shape and type. It is empty at first."""
     return []
 
 
