@@ -11,6 +11,7 @@ from benchmarks import gpu
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gpu_run_saves_its_results_and_writes_none_from_a_cpu(tmp_path):
     pytest.importorskip("torch")
     out, names = tmp_path / "results.jsonl", ["3-D in", "8x16x16|float32|jaxseg", "16|tf32|PyTorch"]

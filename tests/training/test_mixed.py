@@ -220,10 +220,15 @@ def test_a_run_on_several_sizes_resumes_bit_for_bit(tmp_path):
 
 @pytest.mark.slow
 def test_the_steps_before_a_validation_that_is_refused_are_kept(tmp_path):
-    model = jaxseg.from_torch(Averaging(2, 2, 1), (2, 16, 24))
-    before = tensors(model)
+    torch.manual_seed(0)
+    module = Averaging(2, 2, 1)
+    model = jaxseg.from_torch(module, (2, 16, 24))
+    x, labels = batch((1, 9, 11, 2))
     mixed = padded([picture((1, *size, 2)) for size in [(9, 11), (8, 10)]], (9, 11))
+    options = {"loss": jaxseg.losses.cross_entropy, "validation": [mixed], "run": tmp_path}
     with pytest.raises(jaxseg.JaxsegError, match="--batch-size 1"):
-        jaxseg.fit(model, optax.sgd(0.1), [batch((1, 9, 11, 2))], validation=[mixed], run=tmp_path)
-    assert error(tensors(model)["bias"], before["bias"]) > 1e-3
-    assert any((tmp_path / "checkpoints").iterdir())
+        jaxseg.fit(model, optax.sgd(10.0), [(x, labels)], **options)
+    (loss_of(module(to_torch(x)), x) / 99).backward()
+    stepped = (module.weight - 10 * module.weight.grad).detach()
+    assert error(tensors(model)["weight"], stepped) <= 1e-5 < error(module.weight.detach(), stepped)
+    assert list((tmp_path / "checkpoints").glob("step-*"))

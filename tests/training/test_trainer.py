@@ -76,6 +76,7 @@ def test_recomputing_changes_no_gradient(level, platform, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.tiny
+@pytest.mark.exhaustive
 def test_a_budget_selects_recomputation_with_the_same_result():
     model, data, devices = small_unet(1, widths=(8, 8)), batch((1, 129, 131, 1)), jax.devices()[:4]
     plain = stepped(model, devices, data)

@@ -118,6 +118,7 @@ def test_every_family_gives_its_own_mask(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_folder_gives_its_own_mask_with_and_without_its_resize(tmp_path):
     module, processor = published("Segformer", tmp_path / "saved")
     Image.fromarray(data.chelsea()).save(tmp_path / "cat.png")
