@@ -106,6 +106,8 @@ class Recorder(TorchFunctionMode):
             tensors = tensors_in([*args, *kwargs.values()])
         if kind is _Kind.CONVOLUTION and not isinstance(tensors[0], Activation):
             return self._convolve(function, args, kwargs, tensors[0])
+        if function is _Tensor.__getitem__ and type(args[0]) is Activation and _is_crop(*args):
+            return self._crop(*args)
         if self._is_recorded(kind, tensors, kwargs):
             return self.record_call(function, args, kwargs)
         if kind is _Kind.ATTRIBUTE:
@@ -149,6 +151,20 @@ class Recorder(TorchFunctionMode):
         self.dispatcher.note_image(x)
         return self.record_call(function, args, kwargs)
 
+    def _crop(self, x: torch.Tensor, index: tuple[Any, ...]) -> torch.Tensor:
+        """Record a slice for each axis that has a bound, even one that keeps all of the axis.
+
+        PyTorch skips those, so `y[..., :height]` would be other ops at some sizes than at the rest,
+        and those sizes could not share a program.
+        """
+        has_ellipsis = index[0] is Ellipsis
+        slices = index[1:] if has_ellipsis else index
+        for axis, part in enumerate(slices, start=-len(slices) if has_ellipsis else 0):
+            if not _is_whole(part):
+                arguments = (x, axis, part.start or 0, part.stop)
+                x = self.record_call(torch.ops.aten.slice.Tensor, arguments, {})
+        return x
+
     def _outside(self, function: Any, args: Any, kwargs: Any, tensors: Sequence[Any]) -> Any:
         """Run a function that is no op, such as `numpy` or `backward`, in PyTorch."""
         is_assignment = function == _Tensor.data.__set__ and this_thread.recorder is self
@@ -191,6 +207,25 @@ class Recorder(TorchFunctionMode):
         if function is _Tensor.cuda:
             return _Tensor.to, (args[0], self.segment.home), {}
         return function, mapped(at_home, args), mapped(at_home, kwargs)
+
+
+def _is_crop(x: Activation, index: Any) -> bool:
+    """Whether an index is plain slices with some end, after a leading `...` if it has one."""
+    if type(index) is not tuple or not index:
+        return False
+    slices = index[1:] if index[0] is Ellipsis else index
+    if len(slices) > len(x.record.layout.shape) or any(type(s) is not slice for s in slices):
+        return False
+    is_plain = all(s.step is None and type(s.start) in (int, type(None)) for s in slices)
+    return (
+        is_plain
+        and all(type(s.stop) is int or _is_whole(s) for s in slices)
+        and not all(map(_is_whole, slices))
+    )
+
+
+def _is_whole(part: slice) -> bool:
+    return part.start is None and part.stop is None
 
 
 @contextmanager

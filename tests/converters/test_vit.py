@@ -58,4 +58,5 @@ def test_pretrained_dinov2_with_a_linear_head_is_exact():
     x = transform.resize(data.chelsea(), (518, 924)).astype("float32")[None]
     predictor = jaxseg.Predictor(model, jaxseg.make_mesh(height=2, width=2))
     assert error(predictor.logits(x), run(module, x)) <= 1e-4
-    assert gathered(predictor.lower(x.shape).compile()) == []
+    # A patch of 14 rows may lie across two shards.
+    assert gathered(predictor.lower(x.shape).compile(), halo_rows=13) == []
