@@ -19,6 +19,7 @@ from PIL import Image
 
 import jaxseg
 from benchmarks.references import Reference, copy_weights
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.sharding.devices import start
 
 Batch = tuple[np.ndarray, np.ndarray]
@@ -89,7 +90,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     module = Reference(2, 1, widths)
-    model = jaxseg.UNet(1, 2, widths=widths, rngs=None)
+    model = jaxseg.UNet(1, 2, widths=widths, rngs=UNDRAWN)
     copy_weights(module, model)
     ours: list[float] = []
     theirs: list[float] = []

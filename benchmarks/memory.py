@@ -9,6 +9,7 @@ import jax
 
 import jaxseg
 from benchmarks import report
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.sharding.gpus import described_gpus
 
 COUNTS = (1, 2, 4, 8)
@@ -19,7 +20,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="Rewrite the table in the docs.")
     arguments = parser.parse_args()
     jaxseg.use_cpu_devices(max(COUNTS))
-    model = jaxseg.UNet(3, 2, rngs=None)
+    model = jaxseg.UNet(3, 2, rngs=UNDRAWN)
     table = report.Table("Compiled for", "Halos", "1 device", *(f"{n} devices" for n in COUNTS[1:]))
     for name, halos in (("P40", "xla"), ("P40", "manual"), ("CPU", "manual")):
         cells = []

@@ -10,6 +10,7 @@ from torch import nn
 
 import jaxseg
 from jaxseg.models.base import named_weights
+from jaxseg.models.layers import UNDRAWN
 
 # By spatial axes: input channels, widths and norm.
 REFERENCES = {2: (3, (64, 128, 256, 512, 1024), "batch"), 3: (1, (32, 64, 128, 256), "instance")}
@@ -76,7 +77,7 @@ def copy_weights(module: nn.Module, model: jaxseg.UNet) -> None:
 
 def in_jaxseg(dims: int) -> jaxseg.UNet:
     channels, widths, norm = REFERENCES[dims]
-    model = jaxseg.UNet(channels, 2, dims, widths=widths, norm=norm, rngs=None)
+    model = jaxseg.UNet(channels, 2, dims, widths=widths, norm=norm, rngs=UNDRAWN)
     copy_weights(in_torch(dims), model)
     model.eval()
     return model

@@ -17,7 +17,7 @@ from jaxseg._utils.atomic import atomic
 from jaxseg._utils.formatting import abbreviate
 from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.models.base import Model, named_weights, require_model
+from jaxseg.models.base import Model, as_model, named_weights
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.store import checksum
 
@@ -41,7 +41,7 @@ def record(member: nnx.Module, stored: TorchWeights, renamed: Mapping[str, str])
 
 def state_dict(model: Model, fold: int | None = None) -> TorchWeights:
     """A model's weights as the original state dict. `fold` picks one member of an ensemble."""
-    source = require_model(model, "export").source
+    source = as_model(model).source
     member = _fold(model, fold)
     variables = named_weights(member)
     if "state_dict" not in source:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxseg.converters import to_torch as to_torch
     from jaxseg.converters.parallel.module import SpatialParallel as SpatialParallel
     from jaxseg.errors import JaxsegError as JaxsegError
+    from jaxseg.jaxpr.spatial import spatial as spatial
     from jaxseg.models import layers as layers
     from jaxseg.models.unet import UNet as UNet
     from jaxseg.ops.halo.target import halos as halos
@@ -40,6 +41,7 @@ _HOMES = {
     "load": "jaxseg.store",
     "make_mesh": "jaxseg.sharding.mesh",
     "save": "jaxseg.store",
+    "spatial": "jaxseg.jaxpr.spatial",
     "to_torch": "jaxseg.converters",
     "use_cpu_devices": "jaxseg.sharding.devices",
 }

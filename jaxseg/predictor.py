@@ -20,8 +20,7 @@ from jaxseg.inference.result import infer
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import find_cases, from_array
 from jaxseg.io.axes import Reading, parse_spacing
-from jaxseg.models.base import Model
-from jaxseg.recipe import Recipe
+from jaxseg.models.base import as_model
 from jaxseg.sharding.mesh import Layout
 
 
@@ -39,7 +38,7 @@ class Predictor:
     (48, 64)
 
     Args:
-        model: A `UNet`, a converted model, or any NNX module on channels-last arrays.
+        model: Any NNX module on channels-last arrays, such as a converted model.
         mesh: A mesh, or a list of devices to split where the halo is least. Default: the mesh
             that is set, or else all devices.
         memory: The most that each device may hold, such as "4GiB", weights included. Default: what
@@ -70,7 +69,7 @@ class Predictor:
     def logits(self, x: ArrayLike, *others: ArrayLike) -> Any:
         """The network's output for its input, `(*spatial, channels)` with or without a batch.
 
-        A model that was converted with several inputs or outputs takes or gives them all.
+        A model with several inputs or outputs takes or gives them all.
         """
         return self._runner.outputs(x, *others).nested()
 
@@ -96,19 +95,20 @@ class Predictor:
         `series` picks one of a file's several images, by its number or its name. `spacing` is the
         size of its pixels, such as "0.25um" or (2, 0.5, 0.5), if it has none or a wrong one.
         """
-        model: Any = self.model
+        model = as_model(self.model)
         if hasattr(image, "getexif"):
             image = _from_pillow(image)
         is_file = isinstance(image, str | os.PathLike)
-        if isinstance(model, Model):
+        if model.in_channels:
             intake = Intake.of(model)
         elif is_file:
             raise JaxsegError(
-                f"{type(model).__name__} does not say what it takes. Give it an array."
+                f"{type(self.model).__name__} does not say what it takes. Give it an array, or "
+                "save it with jaxseg.save and load that."
             )
         else:  # A module of the user's own takes the array as it is: (*spatial, channels), or 2-D.
             shape = np.shape(image) if np.ndim(image) > 2 else (*np.shape(image), 1)
-            intake = Intake(getattr(model, "recipe", Recipe()), len(shape) - 1, shape[-1])
+            intake = Intake(model.recipe, len(shape) - 1, shape[-1])
         sizes, unit = parse_spacing(spacing, "spacing")
         reading = Reading(None if series is None else str(series), spacing=sizes, unit=unit)
         intake = replace(intake, reading=reading)

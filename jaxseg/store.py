@@ -1,12 +1,13 @@
 """Saving and loading the model folder, which holds no pickle and no code.
 
-It has a JSON manifest, a JSON graph if the model was imported, and Orbax weights: one set for each
-fold, or member of an ensemble. docs/format.md describes it.
+It has a JSON manifest, a JSON graph unless the model is a `UNet`, and Orbax weights: one set for
+each fold, or member of an ensemble. docs/format.md describes it.
 """
 
 import json
 import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,39 +19,64 @@ from flax import nnx
 from jaxseg._utils.atomic import atomic
 from jaxseg._utils.config import read_config
 from jaxseg._utils.private_orbax import read_arrays, write_arrays
+from jaxseg.aten.schema import StoredModel
 from jaxseg.errors import JaxsegError
-from jaxseg.models.base import Model, named_weights, require_model
+from jaxseg.models.base import Model, as_model, named_weights
 from jaxseg.models.edits import arguments, first_edit, folds
 from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.imported import Imported
+from jaxseg.models.layers import UNDRAWN
+from jaxseg.models.saved import Saved, SavedProgram
 from jaxseg.models.unet import UNet
 from jaxseg.recipe import Recipe
 from jaxseg.sharding.transfer import fetch
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The name of the model in a training run's folder. `load` accepts the run's folder in its place.
 RUN_MODEL = "model.jaxseg"
 
 
-def save(model: nnx.Module, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write a model folder. It appears whole or not at all.
+def save(
+    model: nnx.Module,
+    path: str | os.PathLike[str],
+    *,
+    input_shape: Sequence[int] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write a model folder, which `load` opens without the model's code.
 
-    `load` gives the same function back. A model that has been edited in a way that the folder
-    cannot hold is refused. On many hosts, every process calls this and the first one writes.
+    It appears whole or not at all. On many hosts, every process calls this and the first writes.
 
     >>> import numpy as np, jaxseg
     >>> from flax import nnx
-    >>> jaxseg.save(jaxseg.UNet(3, 2, widths=(4, 8), rngs=nnx.Rngs(0)), "unet.jaxseg")
-    >>> jaxseg.load("unet.jaxseg")(np.ones((1, 9, 13, 3), np.float32)).shape
+    >>> jaxseg.save(nnx.Conv(3, 2, (3, 3), rngs=nnx.Rngs(0)), "conv.jaxseg", input_shape=(8, 8, 3))
+    >>> jaxseg.load("conv.jaxseg")(np.ones((1, 9, 13, 3), np.float32)).shape
     (1, 9, 13, 2)
+
+    Args:
+        model: Any NNX module on channels-last arrays.
+        path: The folder.
+        input_shape: `(*spatial, channels)` of an input that the model takes. It is traced there,
+            with sizes as open as its code allows. A `UNet` or a model that was loaded or converted
+            needs none, unless it has been edited.
+        overwrite: Whether to replace a folder that exists.
     """
-    model = require_model(model, "save")
-    if edit := first_edit(model):
+    if not isinstance(model, nnx.Module):
         raise JaxsegError(
-            f"Cannot save this {type(model).__name__}, since it would load as another network: "
-            f"{edit}. A model folder holds a UNet that its arguments describe, or a graph as it "
-            "was converted. Undo the edit, make it in PyTorch and convert that, or save "
-            "nnx.state(model) with Orbax."
+            f"Cannot save {type(model).__name__}: that takes a Flax NNX model. Convert a PyTorch "
+            "module with jaxseg.from_torch."
         )
+    if edit := first_edit(model):
+        if input_shape is None:
+            raise JaxsegError(
+                f"Cannot save this {type(model).__name__} without tracing it, since {edit}. Give "
+                "the shape of an input that it takes, channels-last and with no batch axis: "
+                "jaxseg.save(model, path, input_shape=(64, 96, 3))."
+            )
+        from jaxseg.models.open_sizes import with_open_sizes
+
+        model = with_open_sizes(model, input_shape)
+    model = as_model(model)
     members = folds(model)
     weights = [_host_weights(member) for member in members]
     if jax.process_index():
@@ -120,15 +146,13 @@ def model_folder(path: Path) -> Path:
 def _load_fold(folder: Path, manifest: dict[str, Any], fold: int) -> Model:
     model: Model
     if manifest["unet"] is not None:
-        model = UNet(**manifest["unet"], rngs=None)
+        model = UNet(**manifest["unet"], rngs=UNDRAWN)
     else:
-        from jaxseg.aten.schema import StoredModel
-        from jaxseg.models.imported import Imported
-
         data = read_config(folder / "graph.json")
         if zlib.crc32((folder / "graph.json").read_bytes()) != manifest["graph"]:
             raise JaxsegError("graph.json does not match its checksum")
-        model = Imported(StoredModel(data))
+        is_from_jax = "extents" in data
+        model = Saved(SavedProgram(data)) if is_from_jax else Imported(StoredModel(data))
     variables = named_weights(model)
     checksums = manifest["folds"][fold]
     if mismatched := sorted(set(variables) ^ set(checksums)):

@@ -13,6 +13,7 @@ import numpy as np
 import jaxseg
 from jaxseg.cli import main
 from jaxseg.models.base import named_weights
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.ops import cpu
 from jaxseg.ops.halo.target import tracing_for
 from jaxseg.sharding.hlo import collectives
@@ -77,7 +78,7 @@ def randomise(model, seed=0):
 
 def small_unet(in_channels=3, classes=2, spatial_dims=2, *, seed=0, widths=(4, 8, 8), **options):
     """A tiny `UNet` in eval mode."""
-    model = jaxseg.UNet(in_channels, classes, spatial_dims, rngs=None, widths=widths, **options)
+    model = jaxseg.UNet(in_channels, classes, spatial_dims, rngs=UNDRAWN, widths=widths, **options)
     model.eval()
     return randomise(model, seed)
 

@@ -15,6 +15,7 @@ import jaxseg
 from jaxseg import JaxsegError, layers, store
 from jaxseg.models.base import named_weights
 from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.recipe import Recipe
 from tests.fuzzing import corruptions, mutations
 from tests.helpers import error, picture, randomise, small_unet
@@ -78,7 +79,7 @@ def edited(model, path, value):
 
 
 def conv(*arguments, **options):
-    return randomise(layers.Conv(*arguments, rngs=None, **options), seed=5)
+    return randomise(layers.Conv(*arguments, rngs=UNDRAWN, **options), seed=5)
 
 
 def unet(**options):
@@ -91,7 +92,7 @@ def converted():
 
 class Preset(jaxseg.UNet):
     def __init__(self):
-        super().__init__(3, 2, widths=(4,), rngs=None)
+        super().__init__(3, 2, widths=(4,), rngs=UNDRAWN)
         self.note = "Nothing here changes what it computes."
 
 

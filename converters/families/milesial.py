@@ -22,6 +22,7 @@ from jaxseg.converters.loading.source import Rebuilt, Source
 from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import named_weights
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.models.unet import UNet
 from jaxseg.recipe import Recipe, Resize, UnitRange
 
@@ -213,7 +214,7 @@ def _flax_name(name: str) -> str:
 
 def _unet(module: MilesialUNet, sizes: dict[str, Any]) -> UNet:
     """A `UNet` with the module's weights."""
-    model = UNet(**sizes, up="transposed" if sizes["up_widths"] else "linear", rngs=None)
+    model = UNet(**sizes, up="transposed" if sizes["up_widths"] else "linear", rngs=UNDRAWN)
     tensors = {_flax_name(name): tensor for name, tensor in module.state_dict().items()}
     for name, variable in named_weights(model).items():
         variable.set_value(jax.device_put(tensors[name].numpy().astype(variable.get_value().dtype)))

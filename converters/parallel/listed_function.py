@@ -26,8 +26,8 @@ from jaxseg.converters.parallel.tape import LEAF, Number, line_name, mapped
 from jaxseg.engine.problem import Problem, spec_of
 from jaxseg.engine.runtime import Runtime
 from jaxseg.errors import JaxsegError, working
+from jaxseg.ops.emit import optimised
 from jaxseg.ops.pointwise import apply, cast
-from jaxseg.ops.rewrites import optimised
 
 # Outputs of up to this many numbers, such as running statistics, leave the devices together.
 _SMALL = 4096
@@ -126,8 +126,8 @@ class ListedFunction:
         context = Context(self.runtime.dtype if is_narrow else self._wide, _no_key)
         interpreter = Interpreter(graph, context, {None, *tensors}, bool(listing.trained))
 
-        def outputs(x: Any) -> tuple[list[Any], Any]:
-            results = interpreter([x, *maps[1:]], tensors, wanted)[0]
+        def outputs(*maps: Any) -> tuple[list[Any], Any]:
+            results = interpreter(maps, tensors, wanted)[0]
             arrays = [
                 cast(y.data, _in_jax(dtype, y.data.dtype), y.is_map)
                 for y, (_, _, dtype, _) in zip(results, listing.outputs, strict=True)
@@ -139,7 +139,7 @@ class ListedFunction:
             return [arrays[position] for position in self.apart], bundles
 
         try:
-            return optimised(outputs, maps[0])
+            return optimised(outputs, *maps)
         except JaxsegError as error:
             if error.__cause__ is None:
                 raise

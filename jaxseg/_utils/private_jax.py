@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax._src import compilation_cache, config
 from jax._src.export import _export
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
 _BACKEND_LOGGER = "jax._src.xla_bridge"
@@ -73,6 +73,27 @@ def traced_platform() -> str | None:
     """The platform of the mesh that is set, which JAX keeps even inside jit."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return None if device is None else device.platform
+
+
+def bind_equation(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The results of an equation on these operands, under the mesh that is set now."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These equations and, after each, those of the functions that it calls."""
+    for equation in equations:
+        yield equation
+        for jaxpr in jaxprs_in_params(equation.params):
+            yield from all_equations(jaxpr.eqns)
+
+
+def call_stack(equation: JaxprEqn) -> list[tuple[str, int]]:
+    """The file and the line of each call that led to an equation, the innermost first."""
+    traceback = equation.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
 def run_equations(

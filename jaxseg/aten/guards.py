@@ -41,6 +41,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": lambda *values: reduce(np.minimum, values),
     "max": lambda *values: reduce(np.maximum, values),
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
     "int": np.trunc,
     "float": np.float64,
     **{name: getattr(np, name) for name in ("abs", "round", "floor", "ceil", "trunc")},

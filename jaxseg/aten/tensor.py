@@ -137,7 +137,7 @@ class Map:
         return factors, [next(channel_axes) if f.axis is None else f.axis for f in factors]
 
 
-# A `Map`, or a plain array. While a graph is recorded, a `Placeholder` stands for the array.
+# A `Map`, or a plain array.
 Tensor = Map | jax.Array | np.ndarray
 
 
@@ -150,14 +150,18 @@ def plain(x: Tensor | None) -> Any:
     """The tensor as an array in PyTorch's order. It gathers a `Map`, and the user is told."""
     if not isinstance(x, Map):
         return x
+    if math.prod(x.data.shape[1:-1]) > 1:
+        x = Map(gather(x.data, why=current.get().where), x.groups)
+    return laid_out(x)
+
+
+def laid_out(x: Map) -> jax.Array:
+    """The array, transposed and reshaped to the tensor's own axes. XLA decides how it is split."""
     factors, array_axes = x.factors()
     unfolded_shape = (*x.data.shape[:-1], *(f.size for f in factors if f.axis is None))
     order = [*array_axes, *(axis for axis in range(len(unfolded_shape)) if axis not in array_axes)]
-    data = x.data
     shape = x.shape
-    if math.prod(data.shape[1:-1]) > 1:
-        data = gather(data, why=current.get().where)
-    return apply(data, fn=lambda a: a.reshape(unfolded_shape).transpose(order).reshape(shape))
+    return apply(x.data, fn=lambda a: a.reshape(unfolded_shape).transpose(order).reshape(shape))
 
 
 def conform(x: Tensor, groups: Sequence[FactorGroup], lead: int) -> Map:
@@ -346,7 +350,11 @@ def elementwise(fn: Callable[..., Any], *operands: Any, dtype: DTypeLike | None 
                 args[position] = types.operand(array)
             return types.result(fn(*args))
 
-    tensors = [operands[i] for i in tensor_positions]
+    return at_each_position(call, [operands[i] for i in tensor_positions])
+
+
+def at_each_position(call: Callable[..., Any], tensors: Sequence[Tensor]) -> Tensor:
+    """`call(*arrays)` on broadcast tensors, where `call` treats each number on its own."""
     maps = align(tensors) if tensors else None
     if maps is None:
         return apply(*tensors, fn=call)

@@ -31,7 +31,9 @@ def info(
 
     all_devices = start(devices)
     if model is not None:
-        print(options.open_model(model, trust, on=all_devices))
+        from jaxseg.models.base import facts_of
+
+        print(as_text(facts_of(options.open_model(model, trust, on=all_devices))))
     else:
         versions = [f"Python {platform.python_version()}"]
         for name in _PACKAGES:

@@ -231,6 +231,9 @@ class Choice:
             return (
                 f"tiles do not help {workload.estimate.gathers[0]}, which needs a whole activation"
             )
+        values = workload.traced.graph.values
+        if any(value.needs_whole_cotangent and not value.locality for value in values):
+            return "tiles do not help a custom gradient that reads more than one position at a time"
         weights = format_bytes(self._problem.tensor_bytes)
         return f"no tiles fit beside {weights} of weights{self._builder.beside_tiles()}"
 

@@ -17,7 +17,7 @@ from jaxseg.ops.pointwise import gather
 # The backward pass of a U-Net's finest level holds about this many maps, whatever it recomputes.
 _MAPS_AT_ONCE = 5
 # Gathering a map of up to this many positions costs too little to be worth a word.
-_TINY = 1024
+TINY = 1024
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Estimate:
     def of(traced: Traced) -> "Estimate":
         graph = traced.graph
         values = graph.values
-        gathered = (v for v in values if v.op is gather and math.prod(v.shape[1:-1]) > _TINY)
+        gathered = (v for v in values if v.op is gather and math.prod(v.shape[1:-1]) > TINY)
         return Estimate(
             output_shapes=[list(values[n].shape) for n in jax.tree.leaves(graph.outputs[0])],
             layer_bytes=max(_layer_bytes(graph, value) for value in values),

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxseg._utils.digests import digest
 from jaxseg.engine.problem import Problem
-from jaxseg.graph.placeholder import Placeholder
+from jaxseg.ops.emit import emit
 from jaxseg.ops.pointwise import pointwise
-from jaxseg.ops.rewrites import emit
+from jaxseg.ops.recording import is_recording
 from jaxseg.ops.row_tables import pick
 from jaxseg.sharding.annotate import constrain, shard_counts
 
@@ -36,7 +36,7 @@ def averaged_over_flips(problem: Problem, flips: Flips) -> Problem:
             return problem.function(tensors, *maps)[0]
 
         # A graph has no loops, and a loop is compiled far sooner than a copy for each flip.
-        needs_copies = isinstance(maps[0], Placeholder) or problem.has_backward
+        needs_copies = is_recording.value or problem.has_backward
         return (_mean_of_copies if needs_copies else _mean_in_a_loop)(network, maps, flips), ()
 
     return replace(
@@ -81,7 +81,7 @@ def _flipped(tree: Any, axes: tuple[int, ...]) -> Any:
 
     def flipped(x: jax.Array) -> jax.Array:
         for axis in (spatial + 1 for spatial in axes):
-            if isinstance(x, Placeholder) or shard_counts(x.ndim)[axis] > 1:
+            if is_recording.value or shard_counts(x.ndim)[axis] > 1:
                 x = pick(x, axis, np.arange(x.shape[axis])[::-1])
             else:
                 x = constrain(jnp.flip(x, axis))

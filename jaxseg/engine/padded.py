@@ -180,7 +180,7 @@ class PaddedGraph:
                     return traced.graph.values[number].run(arrays)
                 return self._run_op(number, arrays, tree["extents"], tree["tables"][number])
 
-            return traced.graph.run(maps, traced.constants(tensors).values(), apply)
+            return traced.graph.run(maps, traced.numbered_constants(tensors).values(), apply)
 
         specs = {name: Spec((examples, *a.shape[1:]), a.dtype) for name, a in sizing.items()}
         return replace(

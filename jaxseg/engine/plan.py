@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import jax
+
 from jaxseg._utils.formatting import as_html, as_text, format_shape
 from jaxseg.engine.call import Call
+from jaxseg.engine.estimate import TINY
 from jaxseg.engine.memory import format_bytes
+from jaxseg.engine.problem import Problem
 from jaxseg.engine.program import TILES
 from jaxseg.sharding.hlo import Collective, collectives
 from jaxseg.sharding.mesh import format_mesh
@@ -56,6 +60,8 @@ class Plan:
             reason += f". It is padded to {padded}, in a program that other sizes share"
         # Tiles have many programs, of which the largest stands for all.
         executables = [program.executable] if program.level == TILES else program.executables
+        exchanges = [c for each in executables for c in collectives(each.measured)]
+        named = estimate.gathers if estimate else []
         return Plan(
             input_shape=problem.maps[0].shape,
             output_shape=tuple(output_shape),
@@ -65,8 +71,8 @@ class Plan:
             bytes_per_device=program.bytes_per_device,
             budget=problem.runtime.budget,
             host_bytes=program.host_bytes,
-            collectives=_totals([c for each in executables for c in collectives(each.measured)]),
-            gathers=tuple(estimate.gathers if estimate else ()),
+            collectives=_totals(exchanges),
+            gathers=tuple(named or _gathered_by_xla(exchanges, problem)),
             halos=executables[0].halos,
             recomputed=program.repeated if problem.has_backward else None,
         )
@@ -91,7 +97,10 @@ class Plan:
         xla = self.halos["xla"]
         manual = self.halos["manual"]
         routes = f"{xla} convolution(s) get theirs from XLA's partitioner, and {manual} by hand"
-        facts.append(("Halos", routes if xla or manual else "none needed"))
+        if not (xla or manual):
+            has_others = "collective-permute" in self.collectives
+            routes = "only for ops other than convolutions" if has_others else "none needed"
+        facts.append(("Halos", routes))
         exchanges = [
             f"{total['count']} {kind} ({format_bytes(total['bytes'])})"
             for kind, total in self.collectives.items()
@@ -104,6 +113,24 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return as_html(self.facts())
+
+
+def _gathered_by_xla(exchanges: Sequence[Collective], problem: Problem) -> list[str]:
+    """What the compiled program gathers though no op says so, as it may for a user's own loss."""
+    weights = (math.prod(spec.shape) for spec in jax.tree.leaves(problem.unpacked_specs()))
+    # The gradient of a weight is summed over the devices, and a transposed conv pads its own.
+    largest_weight = 3 * max(weights, default=0)
+
+    def is_activation(each: Collective) -> bool:
+        size = math.prod(each.shape)
+        is_large = len(each.shape) > 2 and size > max(largest_weight, TINY * each.shape[-1])
+        return is_large and each.kind != "collective-permute" and "attention" not in each.origin
+
+    lines = (
+        f"{each.origin.rpartition('/')[2] or 'an op'}, for which XLA has chosen an {each.kind}"
+        for each in filter(is_activation, exchanges)
+    )
+    return list(dict.fromkeys(lines))
 
 
 def _totals(exchanges: Sequence[Collective]) -> dict[str, dict[str, int]]:

@@ -4,37 +4,28 @@ Tiles, programs for many sizes and estimates of memory are all made from that gr
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Var
+from jax.extend.core import Var
 
 from jaxseg.engine.problem import Problem
-from jaxseg.graph.graph import Arrays, Graph
-from jaxseg.graph.placeholder import Placeholder, recording_gradients
-from jaxseg.ops.rewrites import emit
+from jaxseg.graph.graph import Arrays
+from jaxseg.ops.emit import GraphFunction
 
 
 @dataclass(frozen=True, eq=False)
-class Traced:
-    """A problem's graph, whose outputs are the function's `(outputs, extras)`.
-
-    Attributes:
-        preparation: How the graph's constants are made from the tensors, as when a batch norm is
-            folded into a convolution's weight.
-    """
+class Traced(GraphFunction):
+    """A problem's graph, whose outputs are the function's `(outputs, extras)`."""
 
     problem: Problem
-    graph: Graph
-    preparation: ClosedJaxpr
 
-    def constants(self, tensors: Mapping[str, Any]) -> Arrays:
+    def numbered_constants(self, tensors: Mapping[str, Any]) -> Arrays:
         """Inside jit, the graph's constants, made from the unpacked tensors."""
-        leaves = jax.tree.leaves({name: tensors[name] for name in self.problem.tensors})
-        arrays = jax.core.eval_jaxpr(self.preparation.jaxpr, self.preparation.consts, *leaves)
+        arrays = self.constants({name: tensors[name] for name in self.problem.tensors})
         return dict(zip(self.graph.constants, arrays, strict=True))
 
     @cached_property
@@ -62,38 +53,10 @@ class Traced:
 
 
 def trace(problem: Problem) -> Traced:
-    """Call a problem's function on placeholders for its maps, and on abstract tensors."""
-    graphs = []
-
-    def record(tensors: dict[str, Any]) -> list[jax.Array]:
-        graph, constants = emit(partial(problem.function, tensors), *problem.maps)
-        graphs.append(graph)
-        return constants
-
-    with problem.runtime.tracing(mesh=None), recording_gradients(problem.has_backward):
-        preparation = jax.make_jaxpr(record)(problem.unpacked_specs())
-    return Traced(problem, graphs[0], preparation)
-
-
-def with_rewrites(problem: Problem) -> Problem:
-    """The problem whose whole program runs its graph too, with norms folded and activations fused.
-
-    Tiles and padded programs are made from the graph anyway.
-    """
-    if problem.no_graph:
-        return problem
-
-    def function(tensors: dict[str, Any], *maps: jax.Array) -> tuple[Any, Any]:
-        network = partial(problem.function, tensors)
-        if isinstance(maps[0], Placeholder):
-            return network(*maps)
-        try:
-            graph, constants = emit(network, *maps)
-        except Exception:  # A layer of the user's own may need real arrays, or raises again.
-            return network(*maps)
-        return graph.run(maps, constants)
-
-    return replace(problem, function=function)
+    """Record a problem's function on abstract tensors and maps."""
+    with problem.runtime.tracing(mesh=None):
+        recorded = GraphFunction.of(problem.function, problem.unpacked_specs(), problem.maps)
+    return Traced(recorded.graph, recorded.preparation, problem)
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -4,6 +4,7 @@ Each value has a number, which is its place in the list. `relu(conv(x, weight))`
 `x`, the constant `weight`, the convolution of values 0 and 1, and the activation of value 2.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,29 +14,24 @@ import jax
 import numpy as np
 
 from jaxseg.graph.locality import BoundOp, Keywords, Local, Locality, Reduction
-from jaxseg.graph.placeholder import Placeholder
 
 # The arrays of some values, by their numbers.
 Arrays = dict[int, Any]
 
 
-def history(outputs: Any) -> list[Placeholder]:
-    """The placeholders that `outputs` depend on, in the order in which they were made."""
-    seen: set[Placeholder] = set()
-    pending = jax.tree.leaves(outputs)
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Placeholder) and node not in seen:
-            seen.add(node)
-            pending.extend(jax.tree.leaves(node.args))
-    return sorted(seen, key=lambda node: node.serial)
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """One call of `jax.checkpoint` in a user's model, with its arguments."""
+
+    policy: Callable[..., Any] | None
+    prevent_cse: bool
 
 
 @dataclass(frozen=True)
 class Value:
     """The result of `op(*args, **options)`, where `args` holds other values' numbers.
 
-    Inputs and constants have no op.
+    Inputs and constants have no op. A backward pass computes again what lies in a `checkpoint`.
     """
 
     shape: tuple[int, ...]
@@ -43,6 +39,7 @@ class Value:
     op: Callable[..., Any] | None = None
     args: Any = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
 
     @property
     def inputs(self) -> list[int]:
@@ -60,6 +57,11 @@ class Value:
     @property
     def is_reduction(self) -> bool:
         return isinstance(self.locality, Reduction)
+
+    @property
+    def needs_whole_cotangent(self) -> bool:
+        """Whether its gradient is a user's rule, such as a clip, that cannot run in parts."""
+        return getattr(self.op, "needs_whole_cotangent", False)
 
     @property
     def slides(self) -> bool:
@@ -114,28 +116,6 @@ class Graph:
         """The numbers in `outputs`."""
         return jax.tree.leaves(self.outputs)
 
-    @staticmethod
-    def of(inputs: Sequence[Placeholder], outputs: Any) -> tuple["Graph", list[Any]]:
-        """The graph that leads from some placeholders to others, and its constants' arrays."""
-        nodes = [node for node in history(outputs) if node.op]
-        leaves = jax.tree.leaves([outputs, [node.args for node in nodes]])
-        constants = list({id(a): a for a in leaves if not isinstance(a, Placeholder)}.values())
-        sources = [*inputs, *constants]
-        numbers = {id(value): number for number, value in enumerate([*sources, *nodes])}
-
-        def numbered(tree: Any) -> Any:
-            return jax.tree.map(lambda value: numbers[id(value)], tree)
-
-        values = [Value(tuple(source.shape), source.dtype) for source in sources]
-        values += [Value(n.shape, n.dtype, n.op, numbered(n.args), n.options) for n in nodes]
-        graph = Graph(
-            tuple(values),
-            numbered(outputs),
-            inputs=range(len(inputs)),
-            constants=range(len(inputs), len(sources)),
-        )
-        return graph, constants
-
     def run(
         self,
         inputs: Sequence[Any],
@@ -144,8 +124,31 @@ class Graph:
     ) -> Any:
         """Compute the outputs. `evaluate` describes `apply`."""
         arrays = dict(enumerate([*inputs, *constants]))
-        arrays = self.evaluate(arrays, range(len(arrays), len(self.values)), apply)
+        ops = range(len(arrays), len(self.values))
+        for checkpoint, group in itertools.groupby(ops, lambda n: self.values[n].checkpoint):
+            if checkpoint is None:
+                arrays = self.evaluate(arrays, group, apply)
+            else:
+                arrays |= self._checkpointed(checkpoint, arrays, list(group), apply)
         return jax.tree.map(arrays.__getitem__, self.outputs)
+
+    def _checkpointed(
+        self,
+        checkpoint: Checkpoint,
+        arrays: Arrays,
+        numbers: Sequence[int],
+        apply: Callable[[int, Arrays], jax.Array] | None,
+    ) -> Arrays:
+        """Compute a run of values under `jax.checkpoint`, and give those that are read later."""
+        later = self.values[numbers[-1] + 1 :]
+        read = {*self.results, *(number for value in later for number in value.inputs)}
+
+        def compute() -> Arrays:
+            computed = self.evaluate(arrays, numbers, apply)
+            return {number: computed[number] for number in numbers if number in read}
+
+        policy = checkpoint.policy
+        return jax.checkpoint(compute, policy=policy, prevent_cse=checkpoint.prevent_cse)()
 
     def evaluate(
         self,

@@ -26,9 +26,8 @@ from jaxseg.engine.problem import Problem, Spec, Tensors, spec_of
 from jaxseg.engine.program import Program
 from jaxseg.engine.runtime import Runtime
 from jaxseg.engine.tiled.program import Progress, Sink, TiledProgram
-from jaxseg.engine.trace import with_rewrites
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.models.base import Model, Outputs
+from jaxseg.models.base import Outputs, as_model
 from jaxseg.models.edits import stored_graph_digest
 from jaxseg.models.functional import FunctionalModel
 from jaxseg.ops.pointwise import cast, pointwise
@@ -91,6 +90,7 @@ class NetworkRunner:
         self._network = FunctionalModel(model, "Predictor", modes=[False])
         self.model: Any = nnx.clone(model)
         self.model.eval()
+        self._described = as_model(self.model)
         self.precision = precision
         self.devices = self.runtime.devices
         self.engine = Engine()
@@ -201,7 +201,7 @@ class NetworkRunner:
 
     def _everything(self, other_inputs: int) -> _Wanted:
         """A model's only output comes from the same program as `decide` uses."""
-        return _Wanted(every_output=bool(other_inputs or getattr(self.model, "has_several", False)))
+        return _Wanted(every_output=bool(other_inputs or self._described.has_several))
 
     def _run(self, arrays: Sequence[ArrayLike], wanted: _Wanted) -> Any:
         inputs = _network_inputs(arrays)
@@ -233,15 +233,13 @@ class NetworkRunner:
     def _batched(self, shape: Sequence[int]) -> tuple[int, ...]:
         """An image's shape, with a batch axis. It is refused if the model cannot take it."""
         shape = tuple(int(extent) for extent in shape)
-        dims = getattr(self.model, "spatial_dims", None)
-        shape = (1, *shape) if len(shape) == (dims or 2) + 1 else shape
+        shape = (1, *shape) if len(shape) == self._described.spatial_dims + 1 else shape
         if len(shape) not in (4, 5) or min(shape) < 1:
             raise JaxsegError(
                 f"An input of shape {shape} is not an image or a volume. Give "
                 "(batch, *spatial, channels), with no empty axis."
             )
-        if isinstance(self.model, Model):
-            self.model.check_input(shape)
+        self._described.check_input(shape)
         return shape
 
     def _input_specs(
@@ -249,7 +247,7 @@ class NetworkRunner:
     ) -> list[Spec]:
         """Further inputs that are not given have the shapes that the model takes."""
         image = Spec(self._batched(shape), np.float32)
-        own = self.model.other_inputs(image.shape[:-1]) if isinstance(self.model, Model) else []
+        own = self._described.other_inputs(image.shape[:-1])
         if not other_shapes:
             return [image, *own]
         batch = () if len(shape) == image.ndim else (1,)
@@ -259,22 +257,20 @@ class NetworkRunner:
 
     def _fitted(self, inputs: list[Spec]) -> list[Spec]:
         """The inputs in a batch of a size that the model's graph holds for."""
-        if not isinstance(self.model, Model):
-            return inputs
         image, *others = inputs
         batch, *size, channels = image.shape
-        padded = self.model.fit_size(size)
+        padded = self._described.fit_size(size)
         if padded != tuple(size) and not self._told_of_padding:
             self._told_of_padding = True
             notice(
-                f"{self.model.why_padded(size)} Such inputs are padded with zeros at the end, here "
-                f"to {format_shape(padded)}, and the result is cropped."
+                f"{self._described.why_padded(size)} Such inputs are padded with zeros at the "
+                f"end, here to {format_shape(padded)}, and the result is cropped."
             )
-        fitted = self.model.fit_batch(batch, padded)
-        own = self.model.other_inputs((batch, *size))
+        fitted = self._described.fit_batch(batch, padded)
+        own = self._described.other_inputs((batch, *size))
         if fitted == batch or [x.shape for x in others] != [x.shape for x in own]:
             return inputs
-        pairs = zip(self.model.other_inputs((fitted, *size)), others, strict=True)
+        pairs = zip(self._described.other_inputs((fitted, *size)), others, strict=True)
         others = [Spec(wanted.shape, x.dtype) for wanted, x in pairs]
         return [Spec((fitted, *size, channels), image.dtype), *others]
 
@@ -306,10 +302,9 @@ class NetworkRunner:
             tensors=self._weight_specs | others,
             maps=maps,
             chunks=wanted.chunks,
-            no_graph=self._network.no_graph,
             digest=digest([self._stored_graph, repr(wanted)]) if is_data else None,
         )
-        return averaged_over_flips(with_rewrites(problem), wanted.flips)
+        return averaged_over_flips(problem, wanted.flips)
 
     @cached_property
     def _weight_specs(self) -> dict[str, Spec]:

@@ -1,12 +1,13 @@
-"""What every model that jaxseg can store has in common, and how any model is called."""
+"""What jaxseg asks of a model, with the answers for a module that says nothing of itself."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxseg._utils.formatting import as_html, as_text, format_shape
@@ -36,8 +37,33 @@ class Outputs:
     def of(y: Any) -> "Outputs":
         return Outputs([y], {"": y})
 
+    @staticmethod
+    def of_call(result: Any, model: nnx.Module, rank: int) -> "Outputs":
+        """What a Flax model returned. The first array with `rank` axes makes the mask."""
+        named: dict[str, Any] = {}
+
+        def structure(node: Any, path: tuple[str, ...]) -> Any:
+            if isinstance(node, tuple | list):
+                items = [structure(item, (*path, str(i))) for i, item in enumerate(node)]
+                return {"tuple" if isinstance(node, tuple) else "list": items}
+            if isinstance(node, Mapping):
+                return {"dict": [[key, structure(node[key], (*path, str(key)))] for key in node]}
+            if isinstance(node, int | float | str | None):
+                return {"value": node}
+            named[".".join(path)] = node
+            return ".".join(path)
+
+        nesting = json.dumps(structure(result, ()))
+        maps = [y for y in named.values() if getattr(y, "ndim", None) == rank]
+        if not maps or not all(hasattr(y, "ndim") for y in named.values()):
+            raise JaxsegError(
+                f"{type(model).__name__} must return an array of (batch, *spatial, classes), alone "
+                "or with other arrays in tuples, lists and dicts."
+            )
+        return Outputs(maps[:1], named, nesting)
+
     def nested(self) -> Any:
-        """The outputs in the tuples and dicts that the PyTorch model returns."""
+        """The outputs in the tuples and dicts that the model returns."""
         return assemble_outputs(json.loads(self.structure), self.named)
 
     def each(self, function: Callable[[Any], Any]) -> "Outputs":
@@ -57,7 +83,7 @@ jax.export.register_pytree_node_serialization(
 
 
 class Model(nnx.Module):
-    """A network built only from `ops`, so that it emits its graph when given a placeholder."""
+    """A network that says what it takes and gives, and has a recipe."""
 
     def __init__(self, in_channels: int, classes: int, spatial_dims: int) -> None:
         self.in_channels = in_channels
@@ -86,32 +112,6 @@ class Model(nnx.Module):
         else:
             super().__setattr__(name, value)
 
-    def facts(self) -> list[tuple[str, str]]:
-        """What `jaxseg info` and a notebook show."""
-        count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(self, nnx.Param)))
-        source = self.source
-        origin = [str(source[key]) for key in ("file", "family", "class") if key in source]
-        return [
-            ("Network", self.architecture()),
-            ("Input", f"{self.spatial_dims}-D, {self.in_channels} channel(s)"),
-            ("Output", f"{self.classes} channel(s)"),
-            ("Parameters", f"{count:,}"),
-            *([("Source", ", ".join(origin))] if origin else []),
-            ("Recipe", self.recipe.describe()),
-        ]
-
-    def architecture(self) -> str:
-        """The network in a line."""
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return as_text(self.facts())
-
-    __str__ = __repr__
-
-    def _repr_html_(self) -> str:
-        return as_html(self.facts())
-
     def __call__(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
@@ -123,7 +123,11 @@ class Model(nnx.Module):
         """Every output, from every input."""
         if len(inputs) > 1:
             raise JaxsegError(f"This model takes one input, not {len(inputs)}.")
-        return Outputs.of(self.in_precision(inputs[0], dtype))
+        return Outputs.of_call(self.in_precision(inputs[0], dtype), self, inputs[0].ndim)
+
+    def architecture(self) -> str:
+        """The network in a line."""
+        return type(self).__name__
 
     def digest(self) -> str:
         """What tells this network from another with the same weights, as its folder stores it."""
@@ -167,24 +171,95 @@ class Model(nnx.Module):
             raise JaxsegError(f"The network takes floats, not {dtype}. Scale and convert them.")
 
 
-def at_any_size(model: Any, x: jax.Array, dtype: Any = None) -> jax.Array:
-    """Like `outputs_at_any_size`, but it gives only the map that makes the mask."""
-    return outputs_at_any_size(model, [x], dtype).heads[0]
+class Constant(nnx.Variable):
+    """A tensor that the source computed with, but did not keep among its weights."""
 
 
-def outputs_at_any_size(model: Any, inputs: Sequence[jax.Array], dtype: Any = None) -> Outputs:
+_VARIABLES = {"parameter": nnx.Param, "buffer": nnx.BatchStat, "constant": Constant}
+
+
+def blank_tensors(held: Mapping[str, tuple[str, Sequence[int], Any]]) -> nnx.Dict:
+    """Variables of these kinds, shapes and types, whose zeros take no memory."""
+    return nnx.Dict(
+        {
+            name: _VARIABLES[kind](np.broadcast_to(np.zeros((), dtype), shape))
+            for name, (kind, shape, dtype) in held.items()
+        }
+    )
+
+
+def facts_of(model: Model) -> list[tuple[str, str]]:
+    """What `jaxseg info` shows."""
+    count = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    source = model.source
+    origin = [str(source[key]) for key in ("file", "family", "class") if key in source]
+    return [
+        ("Network", model.architecture()),
+        ("Input", f"{model.spatial_dims}-D, {model.in_channels} channel(s)"),
+        ("Output", f"{model.classes} channel(s)"),
+        ("Parameters", f"{count:,}"),
+        *([("Source", ", ".join(origin))] if origin else []),
+        ("Recipe", model.recipe.describe()),
+    ]
+
+
+class GraphModel(Model):
+    """A model that is a graph and a table of tensors. It has no layers, so it prints a summary."""
+
+    def __repr__(self) -> str:
+        return as_text(facts_of(self))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return as_html(facts_of(self))
+
+    def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
+        """Follow `nnx.view`."""
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+        return others
+
+
+class _AnyModule(Model):
+    """A view of any other module. It takes any input, unless it has these attributes itself.
+
+    `in_channels` and `classes` are 0, for unknown.
+    """
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(0, 0, getattr(module, "spatial_dims", 2))
+        if isinstance(recipe := getattr(module, "recipe", None), Recipe):
+            self.recipe = recipe
+        self.module = module
+
+    def outputs(self, inputs: Sequence[jax.Array], dtype: Any) -> Outputs:
+        x, *others = inputs
+        return Outputs.of_call(self.module(cast(x, dtype), *others), self.module, x.ndim)
+
+    def digest(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def has_several(self) -> bool:
+        return True
+
+    def check_input(self, shape: Sequence[int], dtype: Any = jnp.float32) -> None:
+        """The module's own code will refuse what it cannot take."""
+
+
+def as_model(module: nnx.Module) -> Model:
+    """Any NNX module, as something that answers a `Model`'s questions."""
+    return module if isinstance(module, Model) else _AnyModule(module)
+
+
+def outputs_at_any_size(model: Model, inputs: Sequence[jax.Array], dtype: Any = None) -> Outputs:
     """The outputs, with zeros added at the end of the images and cropped again if a size needs it.
 
     `dtype` is the type of the activations. Default: that of the first input.
     """
     x = inputs[0]
     dtype = x.dtype if dtype is None else dtype
-    if not isinstance(model, Model):
-        y = model(cast(x, dtype), *inputs[1:])
-        if getattr(y, "ndim", None) != x.ndim:
-            name = type(model).__name__
-            raise JaxsegError(f"{name} must return one array, (batch, *spatial, classes).")
-        return Outputs.of(y)
     given = x.shape[1:-1]
     fitted = model.fit_size(given)
     added = [(0, want - have) for want, have in zip(fitted, given, strict=True)]
@@ -197,22 +272,6 @@ def outputs_at_any_size(model: Any, inputs: Sequence[jax.Array], dtype: Any = No
 
     padded = [pad(each, added) if each.shape[1:-1] == given else each for each in inputs]
     return model.outputs(padded, dtype).each(cropped)
-
-
-def network_digest(model: nnx.Module) -> str:
-    """`Model.digest`, for any module. One of the user's own has only its name."""
-    return model.digest() if isinstance(model, Model) else type(model).__name__
-
-
-def require_model(model: nnx.Module, action: str) -> Model:
-    """Refuse, by name, a module of the user's own, whose graph jaxseg does not know."""
-    if not isinstance(model, Model):
-        raise JaxsegError(
-            f"Cannot {action} {type(model).__name__}: that takes a jaxseg.UNet or a converted "
-            "model. A module of your own can be sharded, run by Predictor and trained, and its "
-            "nnx.state can be saved with Orbax."
-        )
-    return model
 
 
 def named_weights(model: nnx.Module) -> dict[str, nnx.Variable]:

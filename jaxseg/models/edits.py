@@ -1,6 +1,6 @@
 """Whether a model's folder would give it back, or it has been edited beyond what one holds.
 
-A folder has a `UNet`'s arguments or a converted graph, and weights. So the network is built again
+A folder has a `UNet`'s arguments or a graph, and weights. So the network is built again
 from those, as `load` will build it, and compared with the model layer by layer.
 """
 
@@ -18,6 +18,7 @@ from jaxseg.models import layers
 from jaxseg.models.base import Model, weight_name
 from jaxseg.models.ensemble import Ensemble
 from jaxseg.models.imported import Imported
+from jaxseg.models.saved import Saved
 from jaxseg.models.unet import UNet, UNetConfig
 
 # These do not change what a network computes in eval mode, or are stored in their own way.
@@ -37,7 +38,7 @@ def first_edit(model: nnx.Module) -> str | None:
     if not isinstance(model, Model):
         return "it is a module of your own"
     members = folds(model)
-    if not members or not all(isinstance(member, UNet | Imported) for member in members):
+    if not members or not all(isinstance(member, UNet | Imported | Saved) for member in members):
         return "it is not made of UNets or converted models"
     blank = _blank(members[0])
     if not isinstance(model, Ensemble):
@@ -92,7 +93,9 @@ def _shared(values: set[Any], default: Any) -> Any:
 
 def _blank(model: Model) -> Model:
     if isinstance(model, UNet):
-        return UNet(**asdict(arguments(model)), rngs=None)
+        return UNet(**asdict(arguments(model)), rngs=layers.UNDRAWN)
+    if isinstance(model, Saved):
+        return Saved(model.program)
     assert isinstance(model, Imported)
     return Imported(model.program)
 

@@ -7,11 +7,11 @@ import jax
 from flax import nnx
 
 from jaxseg._utils.digests import digest
-from jaxseg.models.base import Model
+from jaxseg.models.base import GraphModel, Model
 from jaxseg.ops.pointwise import pointwise
 
 
-class Ensemble(Model):
+class Ensemble(GraphModel):
     """The mean of its members' logits."""
 
     def __init__(self, members: Sequence[Model]) -> None:

@@ -9,7 +9,9 @@ from flax import nnx
 from numpy.typing import DTypeLike
 
 from jaxseg.errors import JaxsegError
-from jaxseg.models.base import Model, Outputs, outputs_at_any_size, weight_name
+from jaxseg.jaxpr.spatial import call_split
+from jaxseg.models.base import Outputs, as_model, outputs_at_any_size, weight_name
+from jaxseg.ops.recording import may_differentiate
 
 
 class FunctionalModel:
@@ -23,14 +25,14 @@ class FunctionalModel:
     Attributes:
         names: The dotted name of each tensor, which for a converted model is PyTorch's.
         random_keys: For each tensor that is a random key, its kind. Those travel as plain integers.
-        no_graph: Why the engine cannot record the model as a graph of ops, if that is so.
     """
 
     def __init__(self, model: nnx.Module, caller: str, modes: Sequence[bool]) -> None:
         if not isinstance(model, nnx.Module):
             raise JaxsegError(
                 f"{caller} takes a Flax NNX model, not {type(model).__name__}. Open a model "
-                "folder with jaxseg.load, or convert a PyTorch module with jaxseg.from_torch."
+                "folder with jaxseg.load, convert a PyTorch module with jaxseg.from_torch, or call "
+                "any other JAX model from an nnx.Module that holds its weights."
             )
         self.model: Any = model
         self._structures = {}
@@ -42,9 +44,6 @@ class FunctionalModel:
         leaves = named_leaves(state)
         self.names = list(leaves)
         self.random_keys = {n: jax.random.key_impl(a) for n, a in leaves.items() if _is_key(a)}
-        self.no_graph = None
-        if not isinstance(model, Model):
-            self.no_graph = f"{type(model).__name__} is a module of your own, which has no graph"
 
     def apply(
         self,
@@ -52,8 +51,8 @@ class FunctionalModel:
         inputs: Sequence[jax.Array],
         train: bool,
         dtype: DTypeLike = jnp.float32,
-    ) -> tuple[Outputs, nnx.Module]:
-        """Call the model, with padding and cropping if its size needs that.
+    ) -> tuple[Outputs, dict[str, Any]]:
+        """Call the model as a graph of ops, with padding and cropping if its size needs that.
 
         Args:
             tensors: By name. Any that are not the model's are ignored.
@@ -62,18 +61,42 @@ class FunctionalModel:
             dtype: The type of the activations. With float32, they follow the image's own type.
 
         Returns:
-            Its outputs, and the model that gave them, whose buffers the call may have changed.
+            Its outputs, and its tensors as a call in train mode leaves them.
         """
-        model: Any = nnx.merge(self._structures[train], self.state_from(tensors), copy=True)
-        return outputs_at_any_size(model, inputs, None if dtype == jnp.float32 else dtype), model
+
+        def call(*inputs: jax.Array) -> tuple[Outputs, dict[str, Any]]:
+            outputs, after = self.call(
+                tensors, inputs, train, None if dtype == jnp.float32 else dtype
+            )
+            return outputs, after if train else {}
+
+        with may_differentiate(train):
+            return call_split(call, inputs, dtype)
+
+    def call(
+        self,
+        tensors: Mapping[str, Any],
+        inputs: Sequence[jax.Array],
+        train: bool,
+        dtype: DTypeLike | None = None,
+        pads: bool = True,
+    ) -> tuple[Outputs, dict[str, Any]]:
+        """As `apply`, but it runs the model's own code as it is."""
+        module = nnx.merge(self._structures[train], self.state_from(tensors), copy=True)
+        model = as_model(module)
+        if pads:
+            return outputs_at_any_size(model, inputs, dtype), self.tensors_of(module)
+        return model.outputs(inputs, inputs[0].dtype), self.tensors_of(module)
 
     def tensors_of(self, model: nnx.Module) -> dict[str, Any]:
         """The tensors of this model, or of a clone of it."""
         leaves = named_leaves(nnx.state(model))
-        return {
-            name: jax.random.key_data(leaves[name]) if name in self.random_keys else leaves[name]
-            for name in self.names
-        }
+        return {name: self._as_tensor(name, leaves[name]) for name in self.names}
+
+    def _as_tensor(self, name: str, leaf: Any) -> Any:
+        if name in self.random_keys:
+            return jax.random.key_data(leaf)
+        return leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
 
     def state_from(self, tensors: Mapping[str, Any]) -> nnx.State:
         """The reverse of `tensors_of`."""

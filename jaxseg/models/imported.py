@@ -15,20 +15,13 @@ from jaxseg.aten.context import Context
 from jaxseg.aten.interpreter import Interpreter
 from jaxseg.aten.schema import Mode, Ref, StoredGraph, StoredModel, TrainingRecord
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.placeholder import Placeholder, recording_gradients
-from jaxseg.models.base import Model, Outputs
+from jaxseg.models.base import GraphModel, Outputs, blank_tensors
+from jaxseg.ops import recording
+from jaxseg.ops.emit import optimised
 from jaxseg.ops.pointwise import cast
-from jaxseg.ops.rewrites import optimised
 
 
-class Constant(nnx.Variable):
-    """A tensor that the source computed with but did not keep in its state dict."""
-
-
-_VARIABLES = {"parameter": nnx.Param, "buffer": nnx.BatchStat, "constant": Constant}
-
-
-class Imported(Model):
+class Imported(GraphModel):
     """A PyTorch model, with its parameters and buffers under their own names and layouts.
 
     It starts with zeros for weights. `model.train()` and `model.eval()` choose between its modes,
@@ -39,11 +32,8 @@ class Imported(Model):
         super().__init__(program.traced[1], program.classes, len(program.traced) - 2)
         self.program = program
         self.use_running_average = True
-        self.tensors_by_name = nnx.Dict(
-            {
-                name: _VARIABLES[held.kind](np.broadcast_to(np.zeros((), held.dtype), held.shape))
-                for name, held in program.tensors.items()
-            }
+        self.tensors_by_name = blank_tensors(
+            {name: (held.kind, held.shape, held.dtype) for name, held in program.tensors.items()}
         )
         graphs = (*program.eval.graphs, *program.train.graphs)
         self.rngs = nnx.Rngs(dropout=0) if any(graph.is_random() for graph in graphs) else None
@@ -105,10 +95,9 @@ class Imported(Model):
                 f"In train mode this model would differ from PyTorch. {record.refusal} To predict "
                 "with it, call model.eval()."
             )
-        # A gradient's operands would only burden the tiles of a prediction.
-        differentiable = recording_gradients.value or not isinstance(x, Placeholder)
         graph = self._mode.graphs[number]
-        run = self._interpreter(graph, dtype, differentiable)
+        # A gradient's operands would only burden the tiles of a prediction.
+        run = self._interpreter(graph, dtype, recording.may_differentiate.value)
         heads = self._heads(graph)
         wanted = list(dict.fromkeys([*heads, *graph.outputs.values()]))
         tensors = {name: variable.get_value() for name, variable in self.tensors_by_name.items()}
@@ -167,12 +156,6 @@ class Imported(Model):
         branches = f", and {len(others)} more for other sizes" if others else ""
         size = format_shape(self.traced_size)
         return f"a graph of {len(first.nodes)} ops, captured at {size}{branches}"
-
-    def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
-        """Follow `nnx.view`."""
-        if use_running_average is not None:
-            self.use_running_average = use_running_average
-        return others
 
     def written_in_training(self) -> set[str]:
         """The tensors that a forward pass in train mode may change."""
@@ -236,11 +219,17 @@ class Imported(Model):
         """Whether every op of a graph accepts what it is given at a size."""
         run = self._interpreter(graph, np.float32, differentiable=False)
         run.context.key = lambda: jax.random.key(0)
-        tensors = {n: Placeholder(t.shape, t.dtype) for n, t in self.program.tensors.items()}
-        x = Placeholder((*size, self.in_channels), np.dtype(np.float32))
-        others = [Placeholder(other.shape, other.dtype) for other in self.other_inputs(size)]
+        held = self.program.tensors
+        tensors = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in held.values()]
+        inputs = [jax.ShapeDtypeStruct((*size, self.in_channels), np.float32)]
+        inputs += self.other_inputs(size)
+
+        def call(*arrays: jax.Array) -> None:
+            by_name = dict(zip(held, arrays[len(inputs) :], strict=True))
+            run(arrays[: len(inputs)], by_name, [graph.output])
+
         try:
-            run([x, *others], tensors, [graph.output])
+            recording.record(call, *inputs, *tensors)
         except JaxsegError:
             return False
         return True

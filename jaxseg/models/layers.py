@@ -1,8 +1,8 @@
-"""Layers that stay exact and sharded on any mesh, to build your own models from.
+"""PyTorch's layers for Flax models. They stay split on any mesh, without `jaxseg.spatial`.
 
 They take `(batch, *spatial, channels)` arrays, in 2-D or 3-D, and compute in the input's type.
-Arguments, defaults, parameter names and parameter layouts are PyTorch's. Elementwise functions
-such as `jax.nn.relu`, and `nnx.Dropout`, need nothing special.
+Arguments, defaults, parameter names and parameter layouts are PyTorch's. They mix freely with
+Flax's own layers.
 
 >>> import jax, numpy as np
 >>> from flax import nnx
@@ -26,17 +26,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.placeholder import Placeholder
-from jaxseg.ops import norm
-from jaxseg.ops.conv import conv, conv_transpose
-from jaxseg.ops.pool import adaptive_avg_pool, avg_pool, max_pool
-from jaxseg.ops.resize import resize
-from jaxseg.ops.row_tables import centre, pad
-from jaxseg.ops.shuffle import pixel_shuffle
+from jaxseg.jaxpr.named_layers import (
+    adaptive_avg_pool,
+    avg_pool,
+    batch_norm,
+    centre,
+    conv,
+    conv_transpose,
+    frozen_norm,
+    group_norm,
+    max_pool,
+    pad,
+    pixel_shuffle,
+    resize,
+)
+from jaxseg.ops.pointwise import annotate
 from jaxseg.ops.stencil import Sizes, Stencil
-from jaxseg.sharding import annotate
+from jaxseg.sharding.annotate import axis_names
 
 __all__ = [
     "BatchNorm",
@@ -55,23 +64,29 @@ __all__ = [
 ]
 
 
-def constrain(x: jax.Array) -> jax.Array:
-    """Tell XLA that `(batch, *spatial, channels)` is split over the mesh's axes, at any size.
+# In place of `rngs`, for a model whose weights are about to be replaced. Drawing them takes time.
+UNDRAWN: Any = object()
 
-    It is `jax.lax.with_sharding_constraint`, with `P("batch", "height", "width", None)` for images.
+
+def constrain(x: jax.Array, spec: PartitionSpec | None = None) -> jax.Array:
+    """Tell XLA how an activation is split over the mesh's axes.
+
+    It is `jax.lax.with_sharding_constraint`, at any size, and does nothing with no mesh set. The
+    default `spec` of an image is `P("batch", "height", "width", None)`.
     """
-    # A placeholder only records a graph. When that graph runs, each op annotates its own result.
-    return x if isinstance(x, Placeholder) else annotate.constrain(x)
+    return annotate(x, PartitionSpec(*axis_names(x.ndim)) if spec is None else spec)
 
 
 def _filled(shape: Sequence[int], value: float, dtype: type = np.float32) -> jax.Array:
     return jax.device_put(np.full(shape, value, dtype))
 
 
-def _uniform(shape: Sequence[int], fan_in: int, rngs: nnx.Rngs | None) -> nnx.Param:
-    """Initialise a weight as PyTorch does. With no `rngs` it is zeros that take no memory."""
-    if rngs is None:
+def _uniform(shape: Sequence[int], fan_in: int, rngs: nnx.Rngs) -> nnx.Param:
+    """Initialise a weight as PyTorch does."""
+    if rngs is UNDRAWN:
         return nnx.Param(np.broadcast_to(np.float32(0), shape))
+    if rngs is None:
+        raise JaxsegError("A layer needs rngs to draw its weights from, such as nnx.Rngs(0).")
     bound = fan_in**-0.5
     # The draw is flat and a power of two long, so that a model's many shapes share a few programs.
     count = math.prod(shape)
@@ -101,7 +116,7 @@ class Conv(nnx.Module):
     """A convolution. Given several inputs, it convolves their concatenation without building it.
 
     `padding` is a size, one for each axis, "same" or "valid". `padding_mode` is "zeros", "reflect",
-    "replicate" or "circular". With `rngs=None` the weights are zeros, to be replaced.
+    "replicate" or "circular".
     """
 
     def __init__(
@@ -117,7 +132,7 @@ class Conv(nnx.Module):
         bias: bool = True,
         padding_mode: str = "zeros",
         spatial_dims: int = 2,
-        rngs: nnx.Rngs | None,
+        rngs: nnx.Rngs,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
         self.stencil = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
@@ -154,7 +169,7 @@ class ConvTranspose(nnx.Module):
         groups: int = 1,
         bias: bool = True,
         spatial_dims: int = 2,
-        rngs: nnx.Rngs | None,
+        rngs: nnx.Rngs,
     ) -> None:
         _check_groups(groups, in_channels, out_channels)
         self.stencil = Stencil.of(spatial_dims, kernel_size, stride, padding, dilation)
@@ -193,14 +208,12 @@ class BatchNorm(nnx.Module):
         mean = _value(self.running_mean)
         variance = _value(self.running_var)
         if self.use_running_average:
-            return norm.frozen_norm(x, mean, variance, weight, bias, self.eps)
-        stats = norm.batch_moments(x)
-        count = norm.batch_count(x)
-        mean, variance = norm.running_averages(mean, variance, stats, count, self.momentum)
+            return frozen_norm(x, mean, variance, weight, bias, self.eps)
+        y, mean, variance = batch_norm(x, mean, variance, weight, bias, self.eps, self.momentum)
         self.running_mean.set_value(mean)
         self.running_var.set_value(variance)
         self.num_batches_tracked.set_value(_value(self.num_batches_tracked) + 1)
-        return norm.normalise(x, stats, weight, bias, self.eps)
+        return y
 
     def set_view(self, use_running_average: bool | None = None, **others: Any) -> dict[str, Any]:
         """Follow `nnx.view`."""
@@ -222,7 +235,7 @@ class GroupNorm(nnx.Module):
         self.bias = nnx.Param(_filled([channels], 0)) if affine else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return norm.group_norm(x, self.groups, _value(self.weight), _value(self.bias), self.eps)
+        return group_norm(x, self.groups, _value(self.weight), _value(self.bias), self.eps)
 
 
 class InstanceNorm(GroupNorm):

@@ -1,7 +1,8 @@
 """How a network's output lies on its input, read from its graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,10 +10,12 @@ from flax import nnx
 
 from jaxseg.graph.graph import Graph
 from jaxseg.graph.locality import Local, Span
-from jaxseg.models.base import Model, at_any_size
-from jaxseg.ops.rewrites import emit
+from jaxseg.models.base import as_model
+from jaxseg.models.functional import FunctionalModel
+from jaxseg.ops.emit import GraphFunction, SideEffect
+from jaxseg.ops.recording import in_plain_form
 
-# How much larger an input a module with no graph is tried on.
+# How much larger an input a network is tried on, if its graph does not tell.
 _GROWTH = 64
 
 
@@ -37,11 +40,10 @@ def output_geometry(model: nnx.Module, shape: Sequence[int]) -> OutputGeometry:
     size, graph = _trace(model, shape)
     if (size > given).any() or (size == given).all():
         return OutputGeometry(tuple(size.tolist()), loses_border=False)
-    if graph is None:
+    spacing = np.array([_spacing(graph, axis) if graph else np.nan for axis in range(len(given))])
+    if np.isnan(spacing).any():
         larger, _ = _trace(model, (shape[0], *(given + _GROWTH).tolist(), shape[-1]))
         spacing = _GROWTH / np.maximum(larger - size, 1)
-    else:
-        spacing = np.array([_spacing(graph, axis) for axis in range(len(given))])
     # Pixels that are one apart leave a border. Those that are `given / size` apart leave none.
     is_nearer_one = abs(spacing - 1) <= abs(spacing - given / size)
     return OutputGeometry(tuple(size.tolist()), bool(is_nearer_one[size < given].all()))
@@ -49,20 +51,21 @@ def output_geometry(model: nnx.Module, shape: Sequence[int]) -> OutputGeometry:
 
 def _trace(model: nnx.Module, shape: Sequence[int]) -> tuple[np.ndarray, Graph | None]:
     """The output's spatial size, and the graph if the model has one."""
-    graphs = []
+    network = FunctionalModel(model, "Training", modes=[False])
+    described = as_model(model)
+    batch = described.fit_batch(shape[0], described.fit_size(shape[1:-1]))
+    x = jax.ShapeDtypeStruct((batch, *shape[1:]), np.float32)
 
-    def call(model: nnx.Module, x: jax.Array) -> jax.Array:
-        if not isinstance(model, Model):
-            return at_any_size(model, x)
-        graph, _ = emit(lambda x: at_any_size(model, x), x)
-        graphs.append(graph)
-        return jax.numpy.zeros(graph.values[graph.outputs].shape)
+    def logits(tensors: Mapping[str, Any], x: jax.Array) -> jax.Array:
+        return network.apply(tensors, [x], train=False)[0].heads[0]
 
-    if isinstance(model, Model):
-        shape = (model.fit_batch(shape[0], model.fit_size(shape[1:-1])), *shape[1:])
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        y = nnx.eval_shape(call, model, jax.ShapeDtypeStruct(tuple(shape), np.float32))
-    return np.array(y.shape[1:-1]), next(iter(graphs), None)
+    with in_plain_form():
+        tensors = jax.eval_shape(lambda: network.tensors_of(model))
+        try:
+            graph = GraphFunction.of(logits, tensors, [x]).graph
+        except SideEffect:
+            return np.array(jax.eval_shape(logits, tensors, x).shape[1:-1]), None
+    return np.array(graph.values[graph.outputs].shape[1:-1]), graph
 
 
 def _spacing(graph: Graph, axis: int) -> float:

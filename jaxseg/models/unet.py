@@ -1,10 +1,10 @@
 """The U-Net of Ronneberger, Fischer and Brox (2015), in 2-D and 3-D.
 
 It is written for the whole image, and says nothing of devices but `constrain`, which annotates an
-activation with the mesh's axes: `P("batch", "height", "width", None)` for an image. On
-accelerators, XLA's partitioner (GSPMD) then gives each device its shard of every convolution, and
-inserts the exchange of halos between neighbours. On CPU devices the layers exchange their own halos
-by default, which lets them use faster kernels. `jaxseg.halos` chooses between the two.
+activation with the mesh's axes in `SPLIT`. On accelerators, XLA's partitioner (GSPMD) then gives
+each device its shard of every convolution, and inserts the exchange of halos between neighbours. On
+CPU devices the layers exchange their own halos by default, which lets them use faster kernels.
+`jaxseg.halos` chooses between the two.
 """
 
 import math
@@ -15,13 +15,19 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
 from jaxseg._utils.digests import digest
 from jaxseg._utils.formatting import format_shape
 from jaxseg.errors import JaxsegError
 from jaxseg.models import layers
 from jaxseg.models.base import Model
-from jaxseg.ops.pointwise import activate
+
+# The mesh axis that splits each axis of an activation, by its number of axes.
+SPLIT = {
+    4: P("batch", "height", "width", None),
+    5: P("batch", "depth", "height", "width", None),
+}
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -89,7 +95,7 @@ class Block(nnx.Module):
         widths: Sequence[int],
         stride: int,
         config: UNetConfig,
-        rngs: nnx.Rngs | None,
+        rngs: nnx.Rngs,
     ) -> None:
         middle, outputs = widths
         conv = partial(
@@ -110,8 +116,8 @@ class Block(nnx.Module):
         return self._finish(self.conv2(x), self.norm2)
 
     def _finish(self, x: jax.Array, norm: Callable[[jax.Array], jax.Array] | None) -> jax.Array:
-        x = activate(x if norm is None else norm(x), fn=_ACTIVATIONS[self.activation])
-        return layers.constrain(x)
+        x = _ACTIVATIONS[self.activation](x if norm is None else norm(x))
+        return layers.constrain(x, SPLIT[x.ndim])
 
 
 class UNet(Model):
@@ -141,7 +147,7 @@ class UNet(Model):
         classes: int,
         spatial_dims: int = 2,
         *,
-        rngs: nnx.Rngs | None,
+        rngs: nnx.Rngs,
         widths: Sequence[int] = (64, 128, 256, 512, 1024),
         norm: str | None = "batch",
         activation: str = "relu",
@@ -193,14 +199,16 @@ class UNet(Model):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Replacing the head is the usual way to change the number of classes.
-        if name == "head" and hasattr(self, "head") and isinstance(value, layers.Conv):
+        if name == "head" and isinstance(value, layers.Conv):
             self.classes = value.weight.shape[0]
+        elif name == "head":
+            self.classes = getattr(value, "out_features", self.classes)
         super().__setattr__(name, value)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         self.check_input(x.shape, x.dtype)
         config = self.config
-        x = layers.constrain(x)  # Split over the mesh. Every layer keeps it so.
+        x = layers.constrain(x, SPLIT[x.ndim])  # Split over the mesh. Every layer keeps it so.
         skips = []
         for level, block in enumerate(self.encoder):
             if level and config.down == "pool":
@@ -215,7 +223,12 @@ class UNet(Model):
             size = (skip if config.padding == "same" else x).shape[1:-1]
             # The block's first conv reads both inputs, as if they were concatenated.
             x = block(layers.centre(skip, size), layers.centre(x, size))
-        return layers.constrain(self.head(x))
+        return layers.constrain(self.head(x), SPLIT[x.ndim])
+
+    @property
+    def has_several(self) -> bool:
+        """A subclass may give anything."""
+        return type(self).__call__ is not UNet.__call__
 
     def digest(self) -> str:
         return digest(asdict(self.config))

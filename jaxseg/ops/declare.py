@@ -1,18 +1,17 @@
-"""Declaring an op. It runs on arrays, and records itself when it is given a placeholder."""
+"""Declaring an op. It runs on arrays, or becomes one equation of a `recording`."""
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial, wraps
 from inspect import Parameter, signature
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import jax
 import numpy as np
 
 from jaxseg.graph.fingerprint import fingerprint
 from jaxseg.graph.locality import Locality
-from jaxseg.graph.placeholder import Placeholder
-from jaxseg.ops.halo.target import tracing_for
 from jaxseg.ops.numerics import keeping_64_bits
+from jaxseg.ops.recording import in_plain_form, is_recording, recorded
 from jaxseg.sharding.annotate import eager_safe
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,16 +20,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 @overload
 def op(function: F, /) -> F: ...
 @overload
-def op(*, locality: Locality | None = None, jit: bool = True) -> Callable[[F], F]: ...
-def op(function: Any = None, /, *, locality: Locality | None = None, jit: bool = True) -> Any:
+def op(
+    *, locality: Locality | None = None, jit: bool = True, needs_whole_cotangent: bool = False
+) -> Callable[[F], F]: ...
+def op(
+    function: Any = None,
+    /,
+    *,
+    locality: Locality | None = None,
+    jit: bool = True,
+    needs_whole_cotangent: bool = False,
+) -> Any:
     """Declare an op. Positional arguments hold arrays, and keyword-only ones are static.
 
     Args:
         locality: How it works on tiles. With none, it needs its inputs whole.
         jit: False for an op that is given a function, for each of which a jit would compile anew.
+        needs_whole_cotangent: True if its gradient is not the sum of those of a cotangent's parts.
     """
     if function is None:
-        return partial(op, locality=locality, jit=jit)
+        return partial(op, locality=locality, jit=jit, needs_whole_cotangent=needs_whole_cotangent)
     run = jitted(function) if jit else function
 
     @wraps(function)
@@ -40,12 +49,17 @@ def op(function: Any = None, /, *, locality: Locality | None = None, jit: bool =
             return run_or_record(*args, **options)
 
     def run_or_record(*args: Any, **options: Any) -> Any:
-        if not any(isinstance(leaf, Placeholder) for leaf in jax.tree.leaves(args)):
+        if not is_recording.value:
             return run(*args, **options)
-        shape, dtype = _result(run, locality, args, options)
-        return Placeholder(shape, dtype, call, args, options)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+        if locality is None and not is_traced:
+            # NumPy's arrays may then stay NumPy's, and so be known while tracing.
+            with is_recording(False):
+                return run(*args, **options)
+        result = jax.ShapeDtypeStruct(*_result(run, locality, args, options))
+        return recorded(call, args, options, result)
 
-    cast(Any, call).locality = locality
+    vars(call).update(locality=locality, needs_whole_cotangent=needs_whole_cotangent)
     return call
 
 
@@ -76,8 +90,7 @@ def _result(
     if not known:
         given = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
         # Tracing the plain form for no mesh is quicker, and gives the same shape.
-        no_mesh = jax.sharding.AbstractMesh((), ())
-        with jax.sharding.use_abstract_mesh(no_mesh), tracing_for("gpu", "xla"):
+        with in_plain_form():
             result = jax.eval_shape(partial(run, **options), *given)
         if size not in (None, result.shape[1:-1]):  # It ignores one of its maps.
             return result.shape, result.dtype

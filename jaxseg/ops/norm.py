@@ -74,17 +74,17 @@ def batch_moments(x: jax.Array) -> jax.Array:
             "Batch norm in training needs more than one value a channel, but its input is "
             f"{x.shape}. Use a larger batch or input, or put the model in eval mode."
         )
-    if keeps_row_tables(x):
-        return apply(moments(x), _positions(x), fn=_over_batch)
+    if keeps_row_tables():
+        return apply(moments(x), positions(x), fn=_over_batch)
     return apply(moments(x), fn=_over_batch)
 
 
 def batch_count(x: jax.Array) -> jax.Array | int:
     """Count the values behind each of `batch_moments`."""
-    return apply(_positions(x), fn=jnp.sum) if keeps_row_tables(x) else math.prod(x.shape[:-1])
+    return apply(positions(x), fn=jnp.sum) if keeps_row_tables() else math.prod(x.shape[:-1])
 
 
-def _positions(x: jax.Array) -> jax.Array:
+def positions(x: jax.Array) -> jax.Array:
     """Count each example's positions in the graph, for a program that serves many sizes."""
     ones = pointwise([x], fn=lambda x: jnp.ones((*x.shape[:-1], 1), jnp.int32))
     return reduce_space(ones, axes=tuple(range(1, x.ndim - 1)), how="sum")
@@ -128,6 +128,21 @@ def _running_average(
     unbiasing = count / (count - 1) if half else 1
     observed = jax.lax.stop_gradient(stats).reshape(-1, 2, len(old)).mean(axis=0)[half]
     return ((1 - momentum) * old + momentum * observed * unbiasing).astype(old.dtype)
+
+
+def batch_norm(
+    x: jax.Array,
+    mean: jax.Array,
+    variance: jax.Array,
+    weight: Vector,
+    bias: Vector,
+    eps: float,
+    momentum: float,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Batch norm in train mode, and its running mean and variance afterwards."""
+    stats = batch_moments(x)
+    averages = running_averages(mean, variance, stats, batch_count(x), momentum)
+    return normalise(x, stats, weight, bias, eps), *averages
 
 
 def frozen_norm(

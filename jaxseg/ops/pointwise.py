@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jaxseg.graph.fingerprint import Alike
 from jaxseg.graph.locality import Local
 from jaxseg.ops.declare import jitted, op
-from jaxseg.sharding.annotate import constrain, replicate
+from jaxseg.sharding.annotate import constrain, constrain_to, mesh_sizes, replicate
 
 
 @op(locality=Local(), jit=False)
@@ -60,6 +61,16 @@ def cast(x: jax.Array, dtype: Any, is_map: bool | None = None) -> jax.Array:
 
 def _as_type(x: jax.Array, dtype: Any) -> jax.Array:
     return x.astype(dtype)
+
+
+def annotate(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """`jax.lax.with_sharding_constraint`, at any size, on any mesh or on none."""
+    return _annotate(x, spec=spec) if max(mesh_sizes().values(), default=1) > 1 else x
+
+
+@op(locality=Local())
+def _annotate(x: jax.Array, *, spec: PartitionSpec) -> jax.Array:
+    return constrain_to(x, spec)
 
 
 @op

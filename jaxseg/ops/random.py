@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend.random import threefry2x32_p
 from jaxseg.graph.locality import BoundOp, Keywords, Local, Padded, Tile
 from jaxseg.ops.declare import op
 from jaxseg.ops.pointwise import activate
+from jaxseg.sharding.annotate import constrain
 from jaxseg.sharding.halo import along
 
 
@@ -22,6 +24,10 @@ class _Drawing(Local):
     high and the low 32 bits of each, and so draws the same numbers.
     """
 
+    def _axes(self, ndim: int, options: Keywords) -> Sequence[int]:
+        """The array axes after the batch, from the slowest in the flat array to the fastest."""
+        return options.get("axes") or range(1, ndim)
+
     def on_padded(
         self, call: BoundOp, maps: Sequence[jax.Array], options: Keywords, padded: Padded
     ) -> jax.Array:
@@ -31,11 +37,12 @@ class _Drawing(Local):
             dtype = np.uint64 if is_long else np.uint32
             extents = [*padded.extents.astype(dtype), dtype(x.shape[-1])]
             place = jnp.zeros(x.shape, dtype)
-            for axis, extent in enumerate(extents, start=1):
-                place = place * extent + jax.lax.broadcasted_iota(dtype, x.shape, axis)
+            for axis in self._axes(x.ndim, options):
+                place = place * extents[axis - 1] + jax.lax.broadcasted_iota(dtype, x.shape, axis)
             # The examples lie end to end, each with its own size.
             sizes = jnp.broadcast_to(math.prod(extents), (len(x), *(1,) * (x.ndim - 1)))
-            place += jnp.cumsum(sizes, axis=0, dtype=dtype) - sizes
+            if not options.get("has_key_each"):
+                place += jnp.cumsum(sizes, axis=0, dtype=dtype) - sizes
             high = (place >> 32).astype(np.uint32) if is_long else jnp.zeros_like(place)
             low = place.astype(np.uint32)
         return call(maps, {**options, "places": (high, low)})
@@ -46,10 +53,12 @@ class _Drawing(Local):
         (x,) = maps
         shape = (len(x), *tile.extents, x.shape[-1])
         high = low = jnp.zeros(x.shape, np.uint32)
-        for axis, extent in enumerate(shape):
+        order = [*([] if options.get("has_key_each") else [0]), *self._axes(x.ndim, options)]
+        for position, axis in enumerate(order):
             span = tile.given.get(axis - 1)
-            rows = np.arange(extent) if span is None else span.rows.clip(0)
-            offsets = rows.astype(np.uint64) * np.uint64(math.prod(shape[axis + 1 :]))
+            rows = np.arange(shape[axis]) if span is None else span.rows.clip(0)
+            stride = math.prod(shape[later] for later in order[position + 1 :])
+            offsets = rows.astype(np.uint64) * np.uint64(stride)
             words = [(offsets >> np.uint64(32)).astype(np.uint32), offsets.astype(np.uint32)]
             if span is not None:
                 words = [tile.entry(table, axis - 1) for table in words]  # type: ignore[misc]
@@ -70,6 +79,35 @@ def uniform_like(x: jax.Array, key: jax.Array, *, dtype: Any, places: Any = None
     if dtype == np.float64:
         return ((first.astype(np.uint64) << 32 | second) >> 12).astype(dtype) * 2.0**-52
     return ((first ^ second) >> 9).astype(dtype) * 2.0**-23
+
+
+@op(locality=_Drawing(), jit=False)
+def bits_like(
+    x: jax.Array,
+    keys: jax.Array,
+    *,
+    dtype: Any,
+    axes: tuple[int, ...],
+    has_key_each: bool,
+    places: Any = None,
+) -> jax.Array:
+    """`jax.random.bits` in the shape of a map, drawn as if its axes after the batch were `axes`.
+
+    `keys` is the data of a Threefry key or, if it `has_key_each`, of one for each example.
+    """
+    if places is None:
+        key = jax.random.wrap_key_data(keys, impl="threefry2x32")
+        shape = [x.shape[axis] for axis in axes]
+        if has_key_each:
+            bits = jax.vmap(partial(jax.random.bits, shape=shape, dtype=dtype))(key)
+        else:
+            bits = jax.random.bits(key, (len(x), *shape), dtype)
+        return constrain(bits.transpose(np.argsort([0, *axes])))
+    halves = [jnp.broadcast_to(along(keys[..., half], 0, x.ndim), x.shape) for half in range(2)]
+    first, second = threefry2x32_p.bind(*halves, *places)
+    return (
+        first.astype(dtype) << 32 | second if dtype == np.uint64 else (first ^ second).astype(dtype)
+    )
 
 
 def normal_like(x: jax.Array, key: jax.Array, *, dtype: Any) -> jax.Array:

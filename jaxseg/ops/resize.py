@@ -52,7 +52,7 @@ def resize(
     # Shrink first, and grow the outermost axis last, to keep the intermediate results small.
     order = sorted(range(len(size)), key=lambda i: (size[i] / spatial[i], -i))
     # Sizes that share a program must resize their axes in one order, so there it is fixed.
-    for axis in reversed(range(len(size))) if keeps_row_tables(x) else order:
+    for axis in reversed(range(len(size))) if keeps_row_tables() else order:
         input_rows = spatial[axis]
         output_rows = size[axis]
         if input_rows == output_rows and mode != "cubic":

@@ -6,9 +6,8 @@ XLA's own forms of these ops gather the whole array, and on jax 0.10 give a wron
 mesh. Here each device fetches only the rows that its own outputs read.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +18,15 @@ import numpy as np
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.locality import BoundOp, Keywords, Local, Padded, Size, Span, Tile, below
-from jaxseg.graph.placeholder import Placeholder
 from jaxseg.ops.declare import op
+from jaxseg.ops.recording import is_recording
 from jaxseg.ops.stencil import checked_rows
 from jaxseg.sharding.annotate import axis_names, constrain, shard_counts
 from jaxseg.sharding.halo import along, for_this_device, on_shards, split_by_device, take_rows
 
 # How far the rows that a device reads may move between the sizes that share a program.
 _DRIFT = 8
-_is_keeping = ContextVar("jaxseg_keeps_row_tables", default=False)
+_is_keeping = jax.make_user_context(False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +243,7 @@ def _repeats(index: np.ndarray) -> bool:
 def pick(x: jax.Array, axis: int, index: Any, fill: float = 0) -> jax.Array:
     """The rows `index` along an array axis, with `fill` for -1."""
     index = np.asarray(index, np.int64)
-    if np.array_equal(index, np.arange(x.shape[axis])) and not keeps_row_tables(x):
+    if np.array_equal(index, np.arange(x.shape[axis])) and not keeps_row_tables():
         return x
     if not len(index):
         raise JaxsegError(
@@ -253,19 +252,14 @@ def pick(x: jax.Array, axis: int, index: Any, fill: float = 0) -> jax.Array:
     return apply_row_table(x, axis=axis, rows=RowTable(index[:, None], fill=fill))
 
 
-@contextmanager
-def keeping_row_tables() -> Iterator[None]:
+def keeping_row_tables() -> AbstractContextManager[None]:
     """Record even the row tables that change nothing, so that graphs of all sizes are alike."""
-    token = _is_keeping.set(True)
-    try:
-        yield
-    finally:
-        _is_keeping.reset(token)
+    return _is_keeping(True)
 
 
-def keeps_row_tables(x: object) -> bool:
-    """Whether `x` is being recorded inside `keeping_row_tables`."""
-    return _is_keeping.get() and isinstance(x, Placeholder)
+def keeps_row_tables() -> bool:
+    """Whether ops are being recorded inside `keeping_row_tables`."""
+    return bool(_is_keeping.value and is_recording.value)
 
 
 def unchanged(x: jax.Array, axis: int) -> jax.Array:

@@ -6,6 +6,7 @@ rest. With no mesh set, all of this does nothing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -48,6 +49,14 @@ def mesh_sizes() -> dict[str, int]:
         if kind == AxisType.Auto:
             sizes[name] = size
     return sizes
+
+
+def mesh_of_one_device() -> AbstractContextManager[object]:
+    """Unless a mesh is set, trace for one that splits nothing. A model's annotations need one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = jax.sharding.AbstractMesh((1,) * len(AXES), AXES, (AxisType.Auto,) * len(AXES))
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def spec_for(counts: Sequence[int]) -> PartitionSpec:
@@ -94,6 +103,21 @@ def _annotated(x: jax.Array, should_split: Callable[[int, int], bool]) -> jax.Ar
 def constrain(x: jax.Array) -> jax.Array:
     """Keep `(batch, *spatial, channels)` split over the mesh, at any size."""
     return _annotated(x, lambda extent, count: extent > 1)
+
+
+def constrain_to(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Annotate with a spec, less any axis that the mesh lacks or that has only one row to split."""
+    sizes = mesh_sizes()
+
+    def present(names: Any, extent: int) -> Any:
+        if names is PartitionSpec.UNCONSTRAINED:
+            return names
+        listed = names if isinstance(names, tuple) else (names,)
+        return tuple(name for name in listed if sizes.get(name, 1) > 1 < extent) or None
+
+    if max(sizes.values(), default=1) == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*map(present, spec, x.shape)))
 
 
 def replicate(x: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxseg._utils.digests import array_digest, digest
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.models.base import Model, network_digest
+from jaxseg.models.base import Model, as_model
 from jaxseg.models.edits import first_edit
 from jaxseg.sharding.mesh import Layout
 from jaxseg.training.data.loader import BatchSource
@@ -138,7 +138,7 @@ def fit(
     folder = None
     if run is not None:
         settings = {
-            NETWORK: network_digest(model),
+            NETWORK: as_model(model).digest(),
             "monitor": monitor,
             "ignore": ignore,
             "having validation": held_out is not None,
@@ -155,7 +155,8 @@ def fit(
         if isinstance(model, Model) and (edit := first_edit(model)):
             notice(
                 f"{folder.folder} will have checkpoints but no model folder, which cannot hold "
-                f"this model: {edit}. The same call gives the model the run's weights."
+                f"this model: {edit}. The same call gives the model the run's weights, and "
+                "jaxseg.save stores it, given an input_shape."
             )
     loop.callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, loop.callbacks)):

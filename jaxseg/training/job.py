@@ -23,7 +23,7 @@ from jaxseg.io.axes import Reading, ReadRequest
 from jaxseg.io.containers import split_path
 from jaxseg.io.formats import stem
 from jaxseg.io.sources import source_files
-from jaxseg.models.base import Model, network_digest
+from jaxseg.models.base import Model
 from jaxseg.models.unet import UNet
 from jaxseg.recipe import Normalize, Recipe
 from jaxseg.recipe.overrides import Overrides
@@ -265,7 +265,7 @@ class TrainingJob:
         files = [(p.image.name, own[0].shape, len(own)) for p, own in folders.examples.items()]
         settings = {
             "the model that it began from": _digest(list(map(checksum, network.read().values()))),
-            NETWORK: self._network_digest(network.model),
+            NETWORK: self._network.model.digest(),
             RECIPE: network.model.recipe.to_json(),
             "the images": _digest(files),
             "the images' contents": _contents([f for p in pairs for f in p.image.files]),
@@ -303,7 +303,7 @@ class TrainingJob:
     def _network_digest(self, model: Model) -> str:
         """A later release may convert a checkpoint to another graph, so that goes by its bytes."""
         source = self.converted_from
-        return network_digest(model) if source is None else content_digest([source])
+        return model.digest() if source is None else content_digest([source])
 
 
 def _contents(paths: Sequence[Path]) -> str:

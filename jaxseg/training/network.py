@@ -15,7 +15,7 @@ from jaxseg._utils.formatting import abbreviate
 from jaxseg.aten.schema import TrainingRecord
 from jaxseg.engine.problem import Tensors
 from jaxseg.errors import JaxsegError, notice
-from jaxseg.models.base import Model, Outputs, weight_name
+from jaxseg.models.base import Outputs, as_model, weight_name
 from jaxseg.models.functional import FunctionalModel, named_leaves
 from jaxseg.models.imported import Imported
 from jaxseg.models.output_geometry import OutputGeometry, output_geometry
@@ -23,6 +23,7 @@ from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import cast, pointwise
 from jaxseg.ops.resize import resize
 from jaxseg.ops.row_tables import centre
+from jaxseg.recipe import Recipe
 from jaxseg.sharding.transfer import fetch
 
 # Names with `*` for any text. A name also stands for everything under it.
@@ -67,9 +68,13 @@ class TrainableModel(FunctionalModel):
         }
 
     @property
+    def _recipe(self) -> Recipe:
+        return as_model(self.model).recipe
+
+    @property
     def gives_images(self) -> bool:
         """Whether its recipe says that its outputs are values, and not classes."""
-        return isinstance(self.model, Model) and self.model.recipe.decision == "none"
+        return self._recipe.decision == "none"
 
     def read(self) -> dict[str, np.ndarray]:
         """A copy of the model's tensors, on the host."""
@@ -106,15 +111,15 @@ class TrainableModel(FunctionalModel):
     def logits(
         self, tensors: Tensors, inputs: Sequence[jax.Array], train: bool, dtype: DTypeLike
     ) -> tuple[Outputs, dict[str, jax.Array]]:
-        """The outputs, whose heads are logits, and the tensors as the call leaves them."""
-        outputs, model = self.apply(tensors, inputs, train, dtype)
+        """The outputs, whose heads are logits, and the tensors as training leaves them."""
+        outputs, after = self.apply(tensors, inputs, train, dtype)
         self.outputs = outputs.heads[0].shape[-1]
         heads = [pointwise([y], fn=partial(self._as_logits, train=train)) for y in outputs.heads]
         named = {
             name: cast(y, jnp.float32) if y.dtype.name in ("bfloat16", "float16") else y
             for name, y in outputs.named.items()
         }
-        return Outputs(heads, named, outputs.structure), self.tensors_of(model)
+        return Outputs(heads, named, outputs.structure), after
 
     def unreached(self, shape: Sequence[int]) -> set[str]:
         """The parameters that PyTorch gives no gradient at this input shape, and so never steps."""
@@ -139,16 +144,16 @@ class TrainableModel(FunctionalModel):
     def _as_logits(self, y: jax.Array, train: bool) -> jax.Array:
         """Undo a sigmoid or softmax that the network ends in."""
         y = at_least_float32(y)
-        if not isinstance(self.model, Model) or self.gives_images:
+        if self.gives_images:
             return y
-        activated = self.model.recipe.activated
+        activated = self._recipe.activated
         for record in self._records().values():
             if train and record.activated is not None:
                 activated = record.activated
         if not activated:
             return y
         log = jnp.log(y + 1e-12)
-        is_softmax = self.model.recipe.decision == "argmax" and y.shape[-1] > 1
+        is_softmax = self._recipe.decision == "argmax" and y.shape[-1] > 1
         return log if is_softmax else log - jnp.log(jnp.maximum(1 - y, 1e-12))
 
     def _records(self) -> dict[str, TrainingRecord]:

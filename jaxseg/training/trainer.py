@@ -188,7 +188,6 @@ class Trainer:
                 trained=trained,
                 sharded=self._weights_layout if self.layout.split else None,
                 reserved=self._reserved_bytes(),
-                no_graph=self.network.no_graph,
             )
 
         return self.engine.cache.get(("problem", name, structure, *specs), make, TABLES)

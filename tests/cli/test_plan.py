@@ -7,6 +7,7 @@ import pytest
 
 import jaxseg
 from jaxseg.inference import selftest
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.sharding import devices
 from jaxseg.sharding.gpus import compiler_options, described_gpus
 from jaxseg.sharding.hlo import largest_tensor
@@ -106,7 +107,7 @@ def reference(up):
     """The 2-D reference as milesial builds it. With linear upsampling, the way up is narrower."""
     down = [(w, w) for w in (64, 128, 256, 512, 512)]
     narrow = [*down, (512, 256), (256, 128), (128, 64), (64, 64)]
-    return jaxseg.UNet(3, 2, rngs=None, up=up, block_widths=narrow if up == "linear" else None)
+    return jaxseg.UNet(3, 2, rngs=UNDRAWN, up=up, block_widths=narrow if up == "linear" else None)
 
 
 @pytest.mark.slow
@@ -157,7 +158,7 @@ def test_manual_halos_are_the_lever_before_tiles():
     ("dims", "memory"), [pytest.param(2, 1, marks=pytest.mark.exhaustive), (2, 2), (3, 2)]
 )
 def test_the_references_fit_small_budgets(dims, memory):
-    solid = jaxseg.UNet(1, 2, 3, rngs=None, widths=(32, 64, 128, 256), norm="instance")
+    solid = jaxseg.UNet(1, 2, 3, rngs=UNDRAWN, widths=(32, 64, 128, 256), norm="instance")
     model, shape = (
         (reference("transposed"), (2160, 3840, 3)) if dims == 2 else (solid, (200, 300, 300, 1))
     )

@@ -21,7 +21,7 @@ from jaxseg.engine.tiled.fitting import Tiler
 from jaxseg.engine.tiled.planner import plan_passes
 from jaxseg.engine.workload import Workload
 from jaxseg.ops import attention, conv, norm, pointwise, pool, random, reduce, roll, shuffle
-from jaxseg.ops.rewrites import emit
+from jaxseg.ops.emit import emit
 from jaxseg.ops.stencil import Stencil
 from tests.helpers import error, gathered, picture
 

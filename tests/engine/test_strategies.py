@@ -13,6 +13,7 @@ from jaxseg.engine import memory as budget
 from jaxseg.engine.tiled import fitting
 from jaxseg.engine.whole import WholeProgram
 from jaxseg.inference.runner import NetworkRunner
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.sharding.hlo import bytes_per_device
 from tests.helpers import error, picture, small_unet
 
@@ -151,7 +152,7 @@ def test_the_memory_that_a_refusal_names_is_enough():
 def test_a_users_module_is_refused_by_name_with_a_device_count():
     class Mine(nnx.Module):
         def __init__(self):
-            self.conv = layers.Conv(3, 8, 3, padding=1, rngs=None)
+            self.conv = layers.Conv(3, 8, 3, padding=1, rngs=UNDRAWN)
 
         def __call__(self, x):
             return self.conv(x)

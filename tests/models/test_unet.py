@@ -10,8 +10,8 @@ import jaxseg
 from jaxseg import JaxsegError, Predictor, layers
 from jaxseg.models.base import named_weights
 from jaxseg.ops.conv import conv
+from jaxseg.ops.emit import emit
 from jaxseg.ops.pointwise import activate, affine
-from jaxseg.ops.rewrites import emit
 from jaxseg.sharding.hlo import collectives
 from tests.helpers import error, gathered, picture, small_unet
 

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxseg
 from jaxseg.models.base import weight_name
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.ops import cpu
 from jaxseg.ops.conv import conv as convolve
 from jaxseg.ops.halo.route import Layer, Route, choose_route
@@ -108,7 +109,7 @@ def test_xla_inserts_the_permutes_and_the_gradients_are_pytorchs(size):
 @pytest.mark.parametrize("halos", ["auto", "manual"])
 @pytest.mark.parametrize("devices", [1, 2])
 def test_an_export_for_cuda_from_a_cpu_has_convolutions_and_not_the_cpus_kernels(halos, devices):
-    layer = jaxseg.layers.Conv(4, 4, 3, padding=1, rngs=None)
+    layer = jaxseg.layers.Conv(4, 4, 3, padding=1, rngs=UNDRAWN)
     x, function = jax.ShapeDtypeStruct((1, 16, 16, 4), np.float32), jax.jit(lambda x: layer(x))
     mesh = jaxseg.make_mesh(height=devices)
     with jax.set_mesh(mesh), jaxseg.halos(halos), cpu.at_any_size(True):

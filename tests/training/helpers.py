@@ -7,6 +7,7 @@ from flax import nnx
 from PIL import Image
 
 from jaxseg import layers
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.training.batch import Batch
 from jaxseg.training.network import TrainableModel
 from jaxseg.training.param_groups import grouped
@@ -20,10 +21,10 @@ class Own(nnx.Module):
     """A user's own module, which compiles in a moment."""
 
     def __init__(self, dropout=0.0, classes=2):
-        self.stem = layers.Conv(1, 4, 3, padding="same", bias=False, rngs=None)
+        self.stem = layers.Conv(1, 4, 3, padding="same", bias=False, rngs=UNDRAWN)
         self.norm = layers.BatchNorm(4)
         self.drop = nnx.Dropout(dropout, rngs=nnx.Rngs(dropout=1))
-        self.head = layers.Conv(4, classes, 1, rngs=None)
+        self.head = layers.Conv(4, classes, 1, rngs=UNDRAWN)
         randomise(self)
 
     def __call__(self, x):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import jaxseg
 from benchmarks.references import Reference, copy_weights
 from jaxseg.engine.plan import Plan
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.training.batch import Batch
 from tests.converters.parallel.helpers import Small
 from tests.helpers import error, picture, small_unet
@@ -42,7 +43,7 @@ def loss_of(logits, x):
 def unet(dims):
     module = Reference(dims, 2, (2, 4)).double()
     norm = "batch" if dims == 2 else "instance"
-    model = jaxseg.UNet(2, 2, dims, widths=(2, 4), norm=norm, rngs=None)
+    model = jaxseg.UNet(2, 2, dims, widths=(2, 4), norm=norm, rngs=UNDRAWN)
     copy_weights(module, model)
     return module, model
 

@@ -16,6 +16,7 @@ from torch import nn
 import jaxseg
 from benchmarks.references import Reference, copy_weights
 from jaxseg.engine.tiled.planner import plan_passes
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.training.batch import Batch
 from tests.helpers import gathered, picture
 from tests.torch_helpers import calibrate, to_torch
@@ -80,7 +81,7 @@ def reference(name, dtype):
     module = calibrate(build(), traced).to(getattr(torch, dtype))
     if isinstance(module, Reference):
         dims, norm = (2, "batch") if len(shape) == 4 else (3, "instance")
-        model = jaxseg.UNet(shape[-1], 2, dims, widths=(4, 8), norm=norm, rngs=None)
+        model = jaxseg.UNet(shape[-1], 2, dims, widths=(4, 8), norm=norm, rngs=UNDRAWN)
         copy_weights(module, model)
     else:
         model = jaxseg.from_torch(module, traced)

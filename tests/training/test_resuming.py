@@ -18,6 +18,7 @@ import jaxseg
 from jaxseg import layers
 from jaxseg._utils import private_orbax
 from jaxseg.errors import JaxsegError
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.training.runs import fingerprint
 from tests.helpers import randomise, small_unet
 from tests.training.helpers import Own, batch, tensors, worst
@@ -158,7 +159,7 @@ def test_a_schedule_may_be_stretched_and_a_runs_own_model_goes_on(monkeypatch):
         return optax.inject_hyperparams(optax.sgd)(optax.cosine_decay_schedule(0.1, steps))
 
     model = small_unet(1, widths=(4,))
-    model.head = randomise(layers.Conv(4, 3, 1, rngs=None))
+    model.head = randomise(layers.Conv(4, 3, 1, rngs=UNDRAWN))
     fit(model, decaying(2))
     monkeypatch.setattr(fingerprint, "_left_in_models", set())
     with pytest.raises(JaxsegError, match="the optimiser"):

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxseg
 from jaxseg.engine.remat import LEVELS, rematerialised
+from jaxseg.models.layers import UNDRAWN
 from jaxseg.ops.cpu import at_any_size
 from jaxseg.sharding.gpus import described_gpus
 from jaxseg.training.batch import Batch
@@ -146,7 +147,7 @@ def test_an_overflow_halves_the_scale_and_skips_the_step():
     [("float32", 4.24), pytest.param("bfloat16", 2.25, marks=pytest.mark.exhaustive)],
 )
 def test_the_3d_reference_fits_four_cards(precision, documented):
-    model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
+    model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=UNDRAWN)
     options = {"memory": "5.5GiB", "precision": precision}
     trained = trainer(model, described_gpus("a100", 4), optax.adam(1e-3), **options)
     shapes = (jax.ShapeDtypeStruct((1, 200, 300, 300, 1), kind) for kind in ("float32", "int32"))
@@ -161,7 +162,7 @@ def test_the_3d_reference_fits_four_cards(precision, documented):
 @pytest.mark.exhaustive
 def test_the_3d_reference_fits_four_cpu_devices():
     """A halo's gradient, held at its block's full size, would add 0.43 GiB. A block has eight."""
-    model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=None)
+    model = jaxseg.UNet(1, 2, 3, widths=(32, 64, 128, 256), norm="instance", rngs=UNDRAWN)
     trained = trainer(model, jax.devices()[:4], optax.adam(1e-3))
     shapes = (jax.ShapeDtypeStruct((1, 184, 280, 280, 1), kind) for kind in ("float32", "int32"))
     assert trained.whole_step(Batch(*shapes), "blocks").bytes_per_device < 4.2 * GIB

@@ -43,7 +43,7 @@ def take(x: Tensor, dim: int, rows: ArrayLike, fill: float = 0) -> Tensor:
     rows = np.asarray(rows, np.int64)
     array_axis = spatial_axis(x, axis)
     # A program that serves many sizes needs the op even where it changes nothing at this size.
-    needs_table = isinstance(x, Map) and array_axis is not None and keeps_row_tables(x.data)
+    needs_table = isinstance(x, Map) and array_axis is not None and keeps_row_tables()
     if np.array_equal(rows, np.arange(x.shape[axis])) and not needs_table:
         return x
     if not len(rows) or not math.prod(x.shape):

@@ -15,9 +15,7 @@ from jaxseg.aten.lowerings.reductions import mean_and_variance, reduce, vector_n
 from jaxseg.aten.lowerings.table import lowers
 from jaxseg.aten.spatial_view import Spatial
 from jaxseg.aten.tensor import Map, Tensor, elementwise, for_sums, local, plain, reshape
-from jaxseg.graph.placeholder import Placeholder
 from jaxseg.ops import norm
-from jaxseg.ops.pointwise import apply
 from jaxseg.ops.reduce import moments
 
 
@@ -55,11 +53,6 @@ def batch_norm(
         stats = norm.batch_moments(view.data)
         data = norm.normalise(view.data, stats, weight, bias, eps)
         mean, variance = _updated(stats, mean, variance, norm.batch_count(view.data), momentum)
-    elif any(isinstance(a, Placeholder) for a in (weight, bias, mean, variance)):
-        # The statistics were computed in the graph, so they cannot be folded as constants.
-        stats = apply(mean, variance, fn=lambda m, v: jnp.concatenate([m, v]))
-        stats = plain(reshape(stats, (*(1,) * view.lead, -1)))
-        data = norm.normalise(view.data, stats, weight, bias, eps)
     else:
         data = norm.frozen_norm(view.data, mean, variance, weight, bias, eps)
     return reshape(Map(data, view.groups), x.shape), mean, variance

@@ -62,7 +62,7 @@ class CompiledPass:
             tensors, given = shared
             index, tiles = stacked
             return on_tile(
-                index[0], self._traced.constants(problem.unpacked(tensors)) | given, tiles
+                index[0], self._traced.numbered_constants(problem.unpacked(tensors)) | given, tiles
             )
 
         def run_tiles(shared: Any, stacked: Any) -> Any:

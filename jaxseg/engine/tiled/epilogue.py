@@ -63,6 +63,17 @@ class Epilogue:
         if traced.problem.trained:
             self._to_tensors = self._compile(self._trace_to_tensors, self._varied_constants)
 
+    @property
+    def has_rule_for_whole_maps(self) -> bool:
+        """Whether every tile would apply a user's gradient rule to its own part of a cotangent."""
+        graph = self._traced.graph
+        read = set(self.tiled_graph.results)
+        for number in reversed(range(len(graph.values))):
+            if number in read:
+                read.update(graph.values[number].inputs)
+        whole = read.intersection(self._traced.varied) - self.maps
+        return any(graph.values[number].needs_whole_cotangent for number in whole)
+
     def forward(self, tensors: Tensors, on_host: Arrays) -> Arrays:
         """Compute the targets."""
         if not self.targets:
@@ -111,7 +122,7 @@ class Epilogue:
         return {number: arrays[number] for number in wanted}
 
     def _constants_from(self, tensors: dict[str, jax.Array]) -> Arrays:
-        return self._traced.constants(self._traced.problem.unpacked(tensors))
+        return self._traced.numbered_constants(self._traced.problem.unpacked(tensors))
 
     def _trace_forward(self, tensors: dict[str, jax.Array], given: Arrays) -> Arrays:
         return self._evaluate(self._constants_from(tensors) | given, self.targets)
@@ -135,7 +146,7 @@ class Epilogue:
         unpacked = problem.unpacked(tensors)
 
         def varied_constants(trained: dict[str, Any]) -> Arrays:
-            constants = self._traced.constants(unpacked | trained)
+            constants = self._traced.numbered_constants(unpacked | trained)
             return {number: constants[number] for number in cotangents}
 
         _, vjp = jax.vjp(varied_constants, {name: unpacked[name] for name in problem.trained})

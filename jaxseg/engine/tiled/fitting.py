@@ -46,6 +46,8 @@ class Tiler:
         """A program of which no part holds more than `budget` on a device, if there is one."""
         if not all(executable.fits(budget) for executable in self._epilogue.executables):
             return None
+        if self._epilogue.has_rule_for_whole_maps:
+            return None
         limits = self._limits(budget)
         rooms = [limits.device_bytes]
         enough = (_CPU_TILES_FROM_DISK if limits.chunks else _CPU_TILES) // limits.device_count

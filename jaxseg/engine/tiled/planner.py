@@ -63,7 +63,8 @@ class _Planner:
     def _forced_ends(self) -> Iterator[int]:
         """The values after which a pass must end.
 
-        A value that reads a statistic, or all of a map, must wait for the pass that makes it.
+        A value that reads a statistic, or all of a map, must wait for the pass that makes it. One
+        that needs its whole cotangent ends a pass, so that the host adds up that cotangent's parts.
         """
         # For each value, the last one that a finished pass must have given before it is computed.
         waits_for: dict[int, int] = {}
@@ -75,6 +76,9 @@ class _Planner:
             waits_for[number] = max(awaited, default=0)
             if number in self.from_tiles and waits_for[number] > end:
                 end = number - 1
+                yield end
+            if number in self.tiled and value.needs_whole_cotangent:
+                end = number
                 yield end
 
     def _one_pass(self, start: int, stop: int, needed: set[int]) -> Pass | None:
@@ -89,7 +93,8 @@ class _Planner:
         whole = set[int]()
         for number in range(stop, -1, -1):
             value = values[number]
-            is_held = number <= start and value.nbytes <= self.holding
+            can_be_held = value.nbytes <= self.holding or value.needs_whole_cotangent
+            is_held = number <= start and can_be_held
             if number in by_rows and (is_held or number in self.graph.inputs):
                 loaded.add(number)
             elif number in by_rows:

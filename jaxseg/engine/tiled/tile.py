@@ -71,6 +71,8 @@ class TileComputation:
         extents = self._values[value.maps[0]].shape[1:-1]
         inside = {axis: span.inside(extents[axis]) for axis, span in given.items()}
         tile = Tile(self._index, extents, given, counted=inside, wanted=wanted)
+        if value.needs_whole_cotangent:
+            tile = self._owned(value.maps[0])
         maps = [self._read(source, rows_of(source), tiles) for source in value.maps]
         return value.locality.on_tile(value.bound(self._whole), maps, value.options, tile)
 
@@ -87,15 +89,20 @@ class TileComputation:
         plan = self._plan
         value = self._values[target]
         source = plan.source(target)
-        owned = {axis: plan.owned(source, axis, plan.counts[axis]) for axis in self._spans}
-        x = self._read(source, owned, tiles)
+        tile = self._owned(source)
+        x = self._read(source, tile.given, tiles)
         if not isinstance(value.locality, Reduction):
             return x
+        return value.locality.partial_result(x, value.options, tile)
+
+    def _owned(self, source: int) -> Tile:
+        """The rows of a value that this tile is responsible for."""
+        plan = self._plan
+        owned = {axis: plan.owned(source, axis, plan.counts[axis]) for axis in self._spans}
         # Spans are all as long as the longest, so a short one runs on into the next tile.
         ends = {axis: plan.edges(source, axis, plan.counts[axis])[1:, None] for axis in owned}
         counted = {axis: span.rows < ends[axis] for axis, span in owned.items()}
-        tile = Tile(self._index, self._values[source].shape[1:-1], owned, counted, wanted={})
-        return value.locality.partial_result(x, value.options, tile)
+        return Tile(self._index, self._values[source].shape[1:-1], owned, counted, wanted=owned)
 
 
 class Total:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxseg.errors import JaxsegError
-from jaxseg.graph.placeholder import Placeholder
 from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import apply, pointwise
+from jaxseg.ops.recording import is_recording
 from jaxseg.ops.reduce import reduce_space
 from jaxseg.sharding.annotate import constrain
 
@@ -100,7 +100,7 @@ def from_sums(
     `terms` treats each position on its own. So devices exchange only the sums, and so do tiles.
     """
     axes = tuple(range(maps[0].ndim - 1))  # Flattening these axes first would gather.
-    if not isinstance(maps[0], Placeholder):
+    if not is_recording.value or maps[0].ndim not in (4, 5):
         return finish(*(term.sum(axes) for term in terms(*map(jnp.asarray, maps))))
     # A graph is being recorded, perhaps for tiles, so this must be built from ops that declare how
     # they tile. All the terms go through one sum, side by side as channels.

@@ -1,0 +1,102 @@
+"""The walk over a jaxpr. It hands each equation to its rule, and gathers for one that has none."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+
+from jaxseg.aten.context import Context
+from jaxseg.aten.tensor import Map, Tensor, conform, plain
+from jaxseg.jaxpr import known
+from jaxseg.jaxpr.rules import find
+from jaxseg.jaxpr.rules.table import Site
+from jaxseg.jaxpr.source_lines import source_of
+from jaxseg.jaxpr.values import Value, has_map, tensor
+from jaxseg.ops.recording import run_equation
+
+
+class Reader:
+    """Reads jaxprs while its `context` is current.
+
+    Args:
+        dtype: The type that float32 convolutions and products compute in.
+        keeps_checkpoints: Whether ops remember the `jax.checkpoint` that they lie in.
+
+    Attributes:
+        sums: By the identity of its array, each sum over a map, with that map and the axes.
+    """
+
+    def __init__(self, dtype: Any = jnp.float32, keeps_checkpoints: bool = False) -> None:
+        self.dtype = jnp.dtype(dtype)
+        self.keeps_checkpoints = keeps_checkpoints
+        self.context = Context(dtype, _no_key)
+        self.sums: dict[int, tuple[jax.Array, Map, Sequence[int]]] = {}
+        # The equation that is being read, after the calls that led to it.
+        self._calls: list[JaxprEqn] = []
+
+    def anew(self) -> "Reader":
+        """A reader like this one, for another trace."""
+        reader = Reader(self.dtype)
+        reader._calls = list(self._calls)
+        return reader
+
+    def read(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
+        """The results of a jaxpr, with constants or without."""
+        jaxpr = getattr(closed, "jaxpr", closed)
+        constants = map(known.as_known, getattr(closed, "consts", ()))
+        values: dict[Var, Value] = dict(zip(jaxpr.constvars, constants, strict=True))
+        values.update(zip(jaxpr.invars, operands, strict=True))
+
+        def value_of(atom: Any) -> Value:
+            return values[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype)
+
+        for equation, following in zip(jaxpr.eqns, [*jaxpr.eqns[1:], None], strict=False):
+            self._calls.append(equation)
+            site = Site(self, equation, following)
+            results = self._equation(site, list(map(value_of, equation.invars)))
+            values.update(zip(equation.outvars, results, strict=True))
+            self._calls.pop()
+        return list(map(value_of, jaxpr.outvars))
+
+    def _equation(self, site: Site, operands: list[Value]) -> Sequence[Value]:
+        equation = site.equation
+        reads_map = any(map(has_map, operands))
+        if reads_map:
+            self.context.where = source_of(self._calls)
+        rule = find(equation)
+        results = None
+        is_empty = any(0 in getattr(v.aval, "shape", ()) for v in equation.outvars)
+        if rule and (reads_map or rule.reads_any) and not is_empty:
+            results = rule.function(site, *operands)
+        if results is None:
+            return _whole(equation, list(map(tensor, operands)))
+        return results if isinstance(results, list) else [results]
+
+
+def _whole(equation: JaxprEqn, operands: Sequence[Tensor]) -> list[Value]:
+    """Run an equation as it is, on whole arrays. Any feature map is gathered first."""
+    arrays = list(map(plain, operands))
+    if all(map(known.is_known, arrays)) and _can_be_known(equation):
+        return list(known.compute_now(run_equation, equation, arrays))
+    layouts = {x.shape: x for x in operands if isinstance(x, Map)}
+
+    def split_again(y: Any) -> Value:
+        like = layouts.get(getattr(y, "shape", None))
+        return y if like is None else conform(y, like.groups, like.lead)
+
+    return list(map(split_again, run_equation(equation, arrays)))
+
+
+def _can_be_known(equation: JaxprEqn) -> bool:
+    if equation.effects or any(jaxprs_in_params(equation.params)) or not equation.invars:
+        return False
+    results = [var.aval for var in equation.outvars]
+    return all(known.has_numpy_type(y) and math.prod(y.shape) <= known.LARGEST for y in results)
+
+
+def _no_key() -> jax.Array:
+    raise AssertionError("A jaxpr holds its own random keys.")

@@ -1,0 +1,187 @@
+"""Calling any JAX function so that its feature maps stay split over the mesh."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.extend.core import ClosedJaxpr, Var
+
+from jaxseg._utils.private_jax import all_equations
+from jaxseg.jaxpr.layout import MAP_RANKS, as_array, channels_last
+from jaxseg.jaxpr.reader import Reader
+from jaxseg.jaxpr.values import tensor
+from jaxseg.ops.emit import optimised
+from jaxseg.ops.recording import is_recording, op_primitive, record, run_equation
+from jaxseg.sharding.annotate import mesh_of_one_device
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def spatial(fn: F) -> F:
+    """Make a JAX function of channels-last arrays run split over the mesh, with the same answer.
+
+    Its convolutions, pools, norms, resizes and pads are replaced by forms that exchange only halos.
+    The result works inside `jit`, `grad` and `vmap`, and is the same on any mesh or with none.
+
+    >>> import jax, numpy as np, jaxseg
+    >>> def halve(x):
+    ...     return jax.image.resize(x, (1, x.shape[1] // 2, x.shape[2] // 2, 3), "linear")
+    >>> with jax.set_mesh(jaxseg.make_mesh()):
+    ...     jax.jit(jaxseg.spatial(halve))(np.ones((1, 64, 48, 3), np.float32)).shape
+    (1, 32, 24, 3)
+
+    Args:
+        fn: Any function or model. Its arguments and results may be any trees. NNX modules among
+            them, and `fn` if it is one, keep what the call changes in them.
+    """
+    if not callable(fn):
+        raise TypeError(f"jaxseg.spatial takes a function or a model, not {type(fn).__name__}.")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _Invocation(fn, args, kwargs).run()
+
+    return cast(F, wraps(fn, updated=())(call))
+
+
+def call_split(
+    function: Callable[..., Any], inputs: Sequence[Any], dtype: Any = jnp.float32
+) -> Any:
+    """`function(*inputs)`, by way of its graph of ops.
+
+    Args:
+        function: Gives a tree of arrays. It may close over weights.
+        inputs: Those with as many axes as the first are feature maps.
+        dtype: The type that its float32 convolutions and products compute in.
+    """
+    closed, structure = _record(function, inputs)
+    is_map = [x.ndim == inputs[0].ndim for x in inputs]
+    return structure.unflatten(_run(closed, inputs, is_map, dtype))
+
+
+def _record(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[ClosedJaxpr, Any]:
+    with mesh_of_one_device():
+        return record(function, *inputs)
+
+
+def _run(
+    closed: ClosedJaxpr, inputs: Sequence[Any], is_map: Sequence[bool], dtype: Any
+) -> list[Any]:
+    """The results of a recording. Only the inputs for which `is_map` holds are the graph's."""
+    positions = [position for position, flag in enumerate(is_map) if flag]
+    reader = Reader(dtype, keeps_checkpoints=not (is_recording.value or closed.effects))
+
+    def read(*maps: jax.Array) -> list[Any]:
+        by_position = dict(zip(positions, maps, strict=True))
+        if _is_made_of_ops(closed):
+            return _replayed(closed, [by_position.get(n, x) for n, x in enumerate(inputs)])
+        operands = [
+            channels_last(by_position[n]) if n in by_position else x for n, x in enumerate(inputs)
+        ]
+        with reader.context.as_current():
+            return [as_array(tensor(value)) for value in reader.read(closed, operands)]
+
+    maps = [inputs[position] for position in positions]
+    # A graph has no place for a side effect, such as a print.
+    return read(*maps) if closed.effects else optimised(read, *maps)
+
+
+def _is_made_of_ops(closed: ClosedJaxpr) -> bool:
+    """Whether only ops read what depends on the inputs, as in a converted model."""
+    reached = set(closed.jaxpr.invars)
+    for equation in closed.jaxpr.eqns:
+        if any(isinstance(atom, Var) and atom in reached for atom in equation.invars):
+            if equation.primitive is not op_primitive:
+                return False
+            reached.update(equation.outvars)
+    return len(reached) > len(closed.jaxpr.invars)
+
+
+def _replayed(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
+
+    def array_of(atom: Any) -> Any:
+        return arrays[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype)
+
+    for equation in jaxpr.eqns:
+        results = run_equation(equation, list(map(array_of, equation.invars)))
+        arrays.update(zip(equation.outvars, results, strict=True))
+    return list(map(array_of, jaxpr.outvars))
+
+
+class _Invocation:
+    """One call of a `spatial` function. Its arrays are traced, and all else is passed as it is."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
+        # A method is called on the copy of its module that is traced.
+        owner = getattr(fn, "__self__", None)
+        if _is_stateful(owner):
+            args = (owner, *args)
+            fn = cast(Any, fn).__func__
+        elif _is_stateful(fn):
+            args = (fn, *args)
+            fn = type(fn).__call__
+        self._fn = fn
+        self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+        self._direct = {id(argument) for argument in (*args, *kwargs.values())}
+        self._modules = list(filter(_is_stateful, self._leaves))
+        self._results: Any = None
+
+    def run(self) -> Any:
+        arrays = list(filter(_is_array, self._leaves))
+        closed, structure = _record(self._traced, arrays)
+        results = _run(closed, arrays, self._which_are_maps(closed, arrays), jnp.float32)
+        outputs, changes = structure.unflatten(results)
+        variables = self._variables(self._modules)
+        for position, value in changes.items():
+            variables[position].set_raw_value(value)
+        others, result_structure = self._results
+        given = iter(outputs)
+        return result_structure.unflatten(next(given) if x is None else x for x in others)
+
+    def _traced(self, *arrays: jax.Array) -> tuple[list[Any], dict[int, Any]]:
+        """The arrays that the function gives, and the new values of the variables that it sets."""
+        modules = nnx.merge(*nnx.split(self._modules), copy=True)
+        variables = self._variables(modules)
+        before = [variable.get_raw_value() for variable in variables]
+        copies = iter(modules)
+        tracers = iter(arrays)
+        leaves = [
+            next(copies) if _is_stateful(leaf) else next(tracers) if _is_array(leaf) else leaf
+            for leaf in self._leaves
+        ]
+        args, kwargs = self._structure.unflatten(leaves)
+        results, structure = jax.tree.flatten(self._fn(*args, **kwargs))
+        self._results = [None if _is_array(y) else y for y in results], structure
+        after = (variable.get_raw_value() for variable in variables)
+        changes = {n: value for n, value in enumerate(after) if value is not before[n]}
+        return list(filter(_is_array, results)), changes
+
+    @staticmethod
+    def _variables(modules: list[Any]) -> list[nnx.Variable[Any]]:
+        return [node for _, node in nnx.iter_graph(modules) if isinstance(node, nnx.Variable)]
+
+    def _which_are_maps(self, closed: ClosedJaxpr, arrays: Sequence[Any]) -> list[bool]:
+        """Tell images from weights. A wrong guess costs memory, and never changes the answer."""
+        equations = all_equations(closed.jaxpr.eqns)
+        convs = (e for e in equations if e.primitive.name == "conv_general_dilated")
+        kernels = {tuple(sorted(conv.invars[1].aval.shape)) for conv in convs}
+        ranks = {len(shape) for shape in kernels}.intersection(MAP_RANKS) or MAP_RANKS
+        could_be = [x.ndim in ranks and tuple(sorted(x.shape)) not in kernels for x in arrays]
+        # Weights mostly come in a tree, and images on their own.
+        is_direct = [
+            flag and id(x) in self._direct for flag, x in zip(could_be, arrays, strict=True)
+        ]
+        return is_direct if any(is_direct) else could_be
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+def _is_stateful(value: object) -> bool:
+    return isinstance(value, nnx.Module | nnx.Rngs | nnx.RngStream | nnx.Variable)
