@@ -19,6 +19,7 @@ from jaxseg.converters.loading.state_dicts import TorchWeights
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.models.base import Model, as_model, named_weights
 from jaxseg.models.ensemble import Ensemble
+from jaxseg.models.saved import Saved
 from jaxseg.store import checksum
 
 
@@ -44,6 +45,8 @@ def state_dict(model: Model, fold: int | None = None) -> TorchWeights:
     source = as_model(model).source
     member = _fold(model, fold)
     variables = named_weights(member)
+    if isinstance(member, Saved):
+        notice("This model was saved from Flax, so its tensors have Flax's names and layouts.")
     if "state_dict" not in source:
         return {name: _tensor(variable) for name, variable in variables.items()}
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import jax
@@ -12,6 +12,9 @@ import numpy as np
 
 import jaxseg
 from jaxseg.cli import main
+from jaxseg.engine.tiled.fitting import Tiler
+from jaxseg.engine.tiled.planner import plan_passes
+from jaxseg.engine.workload import Workload
 from jaxseg.models.base import named_weights
 from jaxseg.models.layers import UNDRAWN
 from jaxseg.ops import cpu
@@ -117,6 +120,16 @@ def gathered(compiled, channels=1, weight_room=3, halo_rows=4):
         return size <= (summed if is_sum else small) or "attention" in each.origin
 
     return [each for each in collectives(compiled) if not is_allowed(each)]
+
+
+def in_tiles(problem, monkeypatch):
+    """A 2-D problem's program with 3×2 tiles in every pass, if it can have tiles."""
+
+    def cut(*arguments):
+        return [replace(plan, counts=(3, 2)) for plan in plan_passes(*arguments)]
+
+    monkeypatch.setattr("jaxseg.engine.tiled.fitting.plan_passes", cut)
+    return Tiler(Workload(problem)).within(2**30)
 
 
 @contextlib.contextmanager

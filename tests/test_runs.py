@@ -26,7 +26,6 @@ from jaxseg.engine import memory as budget
 from jaxseg.errors import JaxsegError, notice
 from jaxseg.inference import streaming
 from jaxseg.inference.resume import PartialOutput
-from jaxseg.models.base import network_digest
 from jaxseg.training.trainer import Trainer
 from tests.helpers import picture, run_cli, small_unet
 from tests.training.helpers import Own, batch, tensors, worst, write_pairs
@@ -123,9 +122,7 @@ def test_a_released_run_of_the_command_resumes():
 
 
 def test_the_digests_that_checkpoints_store_never_change():
-    found = {
-        path.stem: network_digest(jaxseg.load(path)) for path in FIXTURES.glob("*/v1-*.jaxseg")
-    }
+    found = {path.stem: jaxseg.load(path).digest() for path in FIXTURES.glob("*/v1-*.jaxseg")}
     assert found == {"v1-graph": "3f9e2adc93cc7d9b", "v1-unet": "2d328ef943bc11cc"}
 
 

@@ -320,7 +320,12 @@ def align(tensors: Sequence[Tensor], free: int | None = None) -> list[Map] | Non
     return [conform(x, groups_for(x), lead) for x in tensors]
 
 
-def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[FactorGroup]) -> Map:
+def locally(
+    fn: Callable[..., Any],
+    maps: Sequence[Map],
+    groups: Sequence[FactorGroup],
+    op: Callable[..., Any] = pointwise,
+) -> Map:
     """Call `fn` at each position of aligned maps, with the channels unfolded.
 
     `fn` gets arrays of shape `(batch, *spatial, *unfolded)`, and `groups` describes its result.
@@ -331,7 +336,7 @@ def locally(fn: Callable[..., Any], maps: Sequence[Map], groups: Sequence[Factor
     def unfolded(*arrays: jax.Array) -> jax.Array:
         return _fold(fn(*map(_unfold, arrays, sizes)), lead)
 
-    return Map(pointwise([x.data for x in maps], fn=unfolded), tuple(groups))
+    return Map(op([x.data for x in maps], fn=unfolded), tuple(groups))
 
 
 def elementwise(fn: Callable[..., Any], *operands: Any, dtype: DTypeLike | None = None) -> Tensor:
@@ -367,10 +372,16 @@ def at_each_position(call: Callable[..., Any], tensors: Sequence[Tensor]) -> Ten
     return locally(call, maps, groups)
 
 
-def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: int) -> Tensor:
+def along(
+    fn: Callable[..., Any],
+    tensors: Sequence[Tensor],
+    axis: int,
+    size: int,
+    op: Callable[..., Any] = pointwise,
+) -> Tensor:
     """Call `fn(*arrays, axis=...)`, which works along one PyTorch axis and leaves it with `size`.
 
-    The tensors are gathered unless that axis is local.
+    The tensors are gathered unless that axis is local. `op` is the one that calls `fn` on maps.
     """
     maps = align(tensors, free=axis)
     if maps is None:
@@ -380,9 +391,9 @@ def along(fn: Callable[..., Any], tensors: Sequence[Tensor], axis: int, size: in
     if not size:
         return jnp.zeros(Map(first.data, groups).shape, first.dtype)
     if all(x.unfolded[axis] == x.data.shape[-1] for x in maps):
-        return Map(pointwise([x.data for x in maps], fn=lambda *a: fn(*a, axis=-1)), groups)
+        return Map(op([x.data for x in maps], fn=lambda *a: fn(*a, axis=-1)), groups)
     array_axis = first.lead + axis
-    return locally(lambda *arrays: fn(*arrays, axis=array_axis), maps, groups)
+    return locally(lambda *arrays: fn(*arrays, axis=array_axis), maps, groups, op)
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:

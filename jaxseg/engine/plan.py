@@ -121,10 +121,15 @@ def _gathered_by_xla(exchanges: Sequence[Collective], problem: Problem) -> list[
     # The gradient of a weight is summed over the devices, and a transposed conv pads its own.
     largest_weight = 3 * max(weights, default=0)
 
+    kinds = {"all-gather", "all-to-all"}
+    # XLA may gather by a sum. But it also sums shards, to even out a batch that is split unevenly.
+    if problem.maps[0].shape[0] % problem.mesh.shape["batch"] == 0:
+        kinds.add("all-reduce")
+
     def is_activation(each: Collective) -> bool:
         size = math.prod(each.shape)
         is_large = len(each.shape) > 2 and size > max(largest_weight, TINY * each.shape[-1])
-        return is_large and each.kind != "collective-permute" and "attention" not in each.origin
+        return is_large and each.kind in kinds and "attention" not in each.origin
 
     lines = (
         f"{each.origin.rpartition('/')[2] or 'an op'}, for which XLA has chosen an {each.kind}"

@@ -21,7 +21,7 @@ from jaxseg.inference.prepare import Intake
 from jaxseg.inference.runner import NetworkRunner
 from jaxseg.io import Case
 from jaxseg.io.sources import source_files
-from jaxseg.models.base import named_weights, network_digest
+from jaxseg.models.base import as_model, named_weights
 
 FOLDER = ".jaxseg-records"
 
@@ -34,7 +34,7 @@ def run_digests(runner: NetworkRunner, intake: Intake) -> Job:
     weights = named_weights(runner.model).items()
     arrays = {name: array_digest(np.asarray(variable[...])) for name, variable in weights}
     return {
-        "model": digest([network_digest(runner.model), arrays]),
+        "model": digest([as_model(runner.model).digest(), arrays]),
         "recipe": digest(intake.recipe.to_json()),
         "precision": runner.precision,
         "way of reading the input": digest([intake.axes, asdict(intake.reading)]),

@@ -12,27 +12,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jaxseg._utils.private_jax import bind_equation
 
 # Primitives that are linear in all their operands together, and those that are in any one of them.
-_SUMS = frozenset(
-    [
-        "add",
-        "add_any",
-        "sub",
-        "neg",
-        "convert_element_type",
-        "copy",
-        "reshape",
-        "squeeze",
-        "transpose",
-        "broadcast_in_dim",
-        "slice",
-        "rev",
-        "split",
-        "concatenate",
-        "stack",
-        "unstack",
-        "reduce_sum",
-    ]
-)
+_SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type", "copy"}
+_SUMS |= {"reshape", "squeeze", "transpose", "broadcast_in_dim"}
+_SUMS |= {"slice", "rev", "split", "concatenate", "stack", "unstack"}
 _PRODUCTS = frozenset(["mul", "dot_general", "conv_general_dilated"])
 
 

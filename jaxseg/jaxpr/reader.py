@@ -16,6 +16,7 @@ from jaxseg.jaxpr.rules import find
 from jaxseg.jaxpr.rules.table import Site
 from jaxseg.jaxpr.source_lines import source_of
 from jaxseg.jaxpr.values import Value, has_map, tensor
+from jaxseg.ops.emit import NoGraph
 from jaxseg.ops.recording import run_equation
 
 
@@ -25,12 +26,20 @@ class Reader:
     Args:
         dtype: The type that float32 convolutions and products compute in.
         keeps_checkpoints: Whether ops remember the `jax.checkpoint` that they lie in.
+        has_borrowed_mesh: Whether the jaxpr was traced for a mesh that it will not run on. A
+            function in it then cannot be called as it is, and has to be read.
 
     Attributes:
         sums: By the identity of its array, each sum over a map, with that map and the axes.
     """
 
-    def __init__(self, dtype: Any = jnp.float32, keeps_checkpoints: bool = False) -> None:
+    def __init__(
+        self,
+        dtype: Any = jnp.float32,
+        keeps_checkpoints: bool = False,
+        has_borrowed_mesh: bool = False,
+    ) -> None:
+        self.has_borrowed_mesh = has_borrowed_mesh
         self.dtype = jnp.dtype(dtype)
         self.keeps_checkpoints = keeps_checkpoints
         self.context = Context(dtype, _no_key)
@@ -40,7 +49,7 @@ class Reader:
 
     def anew(self) -> "Reader":
         """A reader like this one, for another trace."""
-        reader = Reader(self.dtype)
+        reader = Reader(self.dtype, has_borrowed_mesh=self.has_borrowed_mesh)
         reader._calls = list(self._calls)
         return reader
 
@@ -67,14 +76,18 @@ class Reader:
         reads_map = any(map(has_map, operands))
         if reads_map:
             self.context.where = source_of(self._calls)
+        shapes = [getattr(var.aval, "shape", ()) for var in equation.outvars]
+        if shapes and all(0 in shape for shape in shapes) and not equation.effects:
+            return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in equation.outvars]
         rule = find(equation)
         results = None
-        is_empty = any(0 in getattr(v.aval, "shape", ()) for v in equation.outvars)
-        if rule and (reads_map or rule.reads_any) and not is_empty:
+        if rule and (reads_map or rule.reads_any):
             results = rule.function(site, *operands)
-        if results is None:
-            return _whole(equation, list(map(tensor, operands)))
-        return results if isinstance(results, list) else [results]
+        if results is not None:
+            return results if isinstance(results, list) else [results]
+        if self.has_borrowed_mesh and any(jaxprs_in_params(equation.params)):
+            raise NoGraph(f"it needs a mesh, and has a {source_of(self._calls)}")
+        return _whole(equation, list(map(tensor, operands)))
 
 
 def _whole(equation: JaxprEqn, operands: Sequence[Tensor]) -> list[Value]:

@@ -57,36 +57,44 @@ def call_split(
         inputs: Those with as many axes as the first are feature maps.
         dtype: The type that its float32 convolutions and products compute in.
     """
-    closed, structure = _record(function, inputs)
-    is_map = [x.ndim == inputs[0].ndim for x in inputs]
-    return structure.unflatten(_run(closed, inputs, is_map, dtype))
+    return _Recording(function, inputs).run([x.ndim == inputs[0].ndim for x in inputs], dtype)
 
 
-def _record(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[ClosedJaxpr, Any]:
-    with mesh_of_one_device():
-        return record(function, *inputs)
+class _Recording:
+    """A function's jaxpr, for some inputs."""
 
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        self._inputs = inputs
+        self._has_borrowed_mesh = False
+        try:
+            self.closed, self._structure = record(function, *inputs)
+        except (RuntimeError, ValueError):
+            # The engine records with no mesh, but a model's own annotations need one.
+            if not (is_recording.value and jax.sharding.get_abstract_mesh().empty):
+                raise
+            self._has_borrowed_mesh = True
+        if self._has_borrowed_mesh:
+            with mesh_of_one_device():
+                self.closed, self._structure = record(function, *inputs)
 
-def _run(
-    closed: ClosedJaxpr, inputs: Sequence[Any], is_map: Sequence[bool], dtype: Any
-) -> list[Any]:
-    """The results of a recording. Only the inputs for which `is_map` holds are the graph's."""
-    positions = [position for position, flag in enumerate(is_map) if flag]
-    reader = Reader(dtype, keeps_checkpoints=not (is_recording.value or closed.effects))
+    def run(self, is_map: Sequence[bool], dtype: Any) -> Any:
+        """The function's results. Only the inputs for which `is_map` holds are the graph's."""
+        closed = self.closed
+        positions = [position for position, flag in enumerate(is_map) if flag]
+        keeps_checkpoints = not (is_recording.value or closed.effects)
+        reader = Reader(dtype, keeps_checkpoints, self._has_borrowed_mesh)
 
-    def read(*maps: jax.Array) -> list[Any]:
-        by_position = dict(zip(positions, maps, strict=True))
-        if _is_made_of_ops(closed):
-            return _replayed(closed, [by_position.get(n, x) for n, x in enumerate(inputs)])
-        operands = [
-            channels_last(by_position[n]) if n in by_position else x for n, x in enumerate(inputs)
-        ]
-        with reader.context.as_current():
-            return [as_array(tensor(value)) for value in reader.read(closed, operands)]
+        def read(*maps: jax.Array) -> list[Any]:
+            arrays = dict(enumerate(self._inputs)) | dict(zip(positions, maps, strict=True))
+            if _is_made_of_ops(closed) and not self._has_borrowed_mesh:
+                return _replayed(closed, list(arrays.values()))
+            operands = [channels_last(x) if n in positions else x for n, x in arrays.items()]
+            with reader.context.as_current():
+                return [as_array(tensor(value)) for value in reader.read(closed, operands)]
 
-    maps = [inputs[position] for position in positions]
-    # A graph has no place for a side effect, such as a print.
-    return read(*maps) if closed.effects else optimised(read, *maps)
+        maps = [self._inputs[position] for position in positions]
+        # A graph has no place for a side effect, such as a print.
+        return self._structure.unflatten(read(*maps) if closed.effects else optimised(read, *maps))
 
 
 def _is_made_of_ops(closed: ClosedJaxpr) -> bool:
@@ -128,15 +136,16 @@ class _Invocation:
         self._fn = fn
         self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
         self._direct = {id(argument) for argument in (*args, *kwargs.values())}
-        self._modules = list(filter(_is_stateful, self._leaves))
+        self._stateful = list(filter(_is_stateful, self._leaves))
         self._results: Any = None
 
     def run(self) -> Any:
         arrays = list(filter(_is_array, self._leaves))
-        closed, structure = _record(self._traced, arrays)
-        results = _run(closed, arrays, self._which_are_maps(closed, arrays), jnp.float32)
-        outputs, changes = structure.unflatten(results)
-        variables = self._variables(self._modules)
+        recording = _Recording(self._traced, arrays)
+        outputs, changes = recording.run(
+            self._which_are_maps(recording.closed, arrays), jnp.float32
+        )
+        variables = self._variables(self._stateful)
         for position, value in changes.items():
             variables[position].set_raw_value(value)
         others, result_structure = self._results
@@ -145,7 +154,7 @@ class _Invocation:
 
     def _traced(self, *arrays: jax.Array) -> tuple[list[Any], dict[int, Any]]:
         """The arrays that the function gives, and the new values of the variables that it sets."""
-        modules = nnx.merge(*nnx.split(self._modules), copy=True)
+        modules = nnx.merge(*nnx.split(self._stateful), copy=True)
         variables = self._variables(modules)
         before = [variable.get_raw_value() for variable in variables]
         copies = iter(modules)

@@ -18,7 +18,7 @@ from jaxseg.aten.context import current
 from jaxseg.aten.tensor import Factor, Map, Tensor, at_each_position, reshape
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.formula import Formula, Operand, Step
-from jaxseg.jaxpr.layout import take, with_channels_spread
+from jaxseg.jaxpr.layout import has_channels_in_space, take, with_channels_spread
 from jaxseg.ops.pointwise import activate
 from jaxseg.ops.random import bits_like
 
@@ -102,13 +102,20 @@ def compact(value: Value) -> Value:
 
 
 @dataclass(frozen=True, eq=False)
-class Shuffle(Deferred):
-    """A reshape that has merged channels into a spatial axis. A further reshape may undo that."""
+class Reshape(Deferred):
+    """A reshape that a further one may undo, such as one that merges channels into space."""
 
-    source: Map
+    source: Value
+
+    @cached_property
+    def regrouped(self) -> Tensor:
+        """The result, with any such channels still among the array's channels."""
+        return reshape(tensor(self.source), self.shape)
 
     def _compute(self) -> Tensor:
-        return with_channels_spread(self.source)
+        x = self.regrouped
+        is_shuffle = isinstance(x, Map) and has_channels_in_space(x.groups)
+        return with_channels_spread(x) if isinstance(x, Map) and is_shuffle else x
 
 
 @dataclass(frozen=True, eq=False)

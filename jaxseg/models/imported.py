@@ -12,7 +12,7 @@ from jaxseg._utils.digests import digest
 from jaxseg._utils.formatting import format_shape
 from jaxseg.aten import guards, paths
 from jaxseg.aten.context import Context
-from jaxseg.aten.interpreter import Interpreter
+from jaxseg.aten.interpreter import Interpreter, Output
 from jaxseg.aten.schema import Mode, Ref, StoredGraph, StoredModel, TrainingRecord
 from jaxseg.errors import JaxsegError
 from jaxseg.models.base import GraphModel, Outputs, blank_tensors
@@ -96,13 +96,20 @@ class Imported(GraphModel):
                 "with it, call model.eval()."
             )
         graph = self._mode.graphs[number]
-        # A gradient's operands would only burden the tiles of a prediction.
-        run = self._interpreter(graph, dtype, recording.may_differentiate.value)
         heads = self._heads(graph)
         wanted = list(dict.fromkeys([*heads, *graph.outputs.values()]))
         tensors = {name: variable.get_value() for name, variable in self.tensors_by_name.items()}
-        results, written = optimised(lambda x: run([x, *others], tensors, wanted), x)
+
+        def run(x: jax.Array) -> tuple[list[Output], dict[str, Any], nnx.State]:
+            # A variable may be changed only in the trace that made it.
+            rngs = nnx.clone(self.rngs) if is_training else None
+            # A gradient's operands would only burden the tiles of a prediction.
+            interpreter = self._interpreter(graph, dtype, recording.may_differentiate.value, rngs)
+            return *interpreter([x, *others], tensors, wanted), nnx.state([rngs], nnx.RngCount)
+
+        results, written, counts = optimised(run, x)
         if is_training:
+            nnx.update([self.rngs], counts)
             for name, value in written.items():
                 self.tensors_by_name[name].set_value(cast(value, tensors[name].dtype, is_map=False))
         arrays = {ref: output.array for ref, output in zip(wanted, results, strict=True)}
@@ -138,10 +145,11 @@ class Imported(GraphModel):
             inputs.append(jax.ShapeDtypeStruct(shape, other.dtype))
         return inputs
 
-    def _interpreter(self, graph: StoredGraph, dtype: Any, differentiable: bool) -> Interpreter:
+    def _interpreter(
+        self, graph: StoredGraph, dtype: Any, differentiable: bool, rngs: nnx.Rngs | None = None
+    ) -> Interpreter:
         def key() -> jax.Array:
-            assert self.rngs is not None
-            return jax.random.key(0) if self.use_running_average else self.rngs.dropout()
+            return jax.random.key(0) if rngs is None else rngs.dropout()
 
         held = self.program.tensors
         parameters = {name for name in held if held[name].kind == "parameter"}
@@ -218,7 +226,6 @@ class Imported(GraphModel):
     def _traces(self, graph: StoredGraph, size: Sequence[int]) -> bool:
         """Whether every op of a graph accepts what it is given at a size."""
         run = self._interpreter(graph, np.float32, differentiable=False)
-        run.context.key = lambda: jax.random.key(0)
         held = self.program.tensors
         tensors = [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in held.values()]
         inputs = [jax.ShapeDtypeStruct((*size, self.in_channels), np.float32)]

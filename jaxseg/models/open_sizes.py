@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -120,7 +121,7 @@ class _Tracing:
 
     def _takes(self, size: Sequence[Any]) -> bool:
         try:
-            self._jaxpr(size, train=False, names_layers=any(map(jax.export.is_symbolic_dim, size)))
+            self._jaxpr(size, train=False)
         except Exception:
             return False
         return True
@@ -142,9 +143,7 @@ class _Tracing:
         constraints = [f"{name} >= {axis.least}" for name, axis in axes if axis.least > 1]
         return tuple(jax.export.symbolic_shape(", ".join(sizes), constraints=constraints))
 
-    def _jaxpr(
-        self, size: Sequence[Any], train: bool, names_layers: bool = True
-    ) -> tuple[Any, Outputs, list[str]]:
+    def _jaxpr(self, size: Sequence[Any], train: bool) -> tuple[Any, Outputs, list[str]]:
         """The jaxpr from an image and the tensors to the outputs and the tensors that change."""
         names = self._network.names
         details: list[Any] = []
@@ -157,7 +156,7 @@ class _Tracing:
             return [*outputs.named.values(), *(after[name] for name in written)]
 
         x = jax.ShapeDtypeStruct((*size, self._channels), np.float32)
-        with in_plain_form(), mesh_of_one_device(), is_naming(names_layers):
+        with _tracing_at(size):
             closed = jax.make_jaxpr(call)(x, *self._tensors.values())
         return closed, *details
 
@@ -210,7 +209,7 @@ class _Tracing:
     def _mode(self, writer: Writer, size: Sequence[Any], train: bool) -> tuple[dict[str, Any], int]:
         """One mode as JSON, and the channels of its main output."""
         closed, outputs, written = self._jaxpr(size, train)
-        with in_plain_form(), mesh_of_one_device(), is_naming(True):
+        with _tracing_at(size):
             graph = writer.graph(closed)
         mode = {
             "graph": graph,
@@ -253,6 +252,14 @@ class _Tracing:
         sizes = [(1, *self._size)] * (shrink == 1)
         sizes += [(1, *round_size), (2 if batch.step else 1, *odd_size)]
         return list(dict.fromkeys(sizes))
+
+
+@contextmanager
+def _tracing_at(size: Sequence[Any]) -> Iterator[None]:
+    """At a size that is known, jaxseg's own layers can be written out as JAX's ops."""
+    is_open = any(map(jax.export.is_symbolic_dim, size[1:]))
+    with in_plain_form(), mesh_of_one_device(), is_naming(is_open):
+        yield
 
 
 def _around(extent: int, step: int) -> Extents:

@@ -12,7 +12,7 @@ from jaxseg.graph.graph import Graph
 from jaxseg.graph.locality import Local, Span
 from jaxseg.models.base import as_model
 from jaxseg.models.functional import FunctionalModel
-from jaxseg.ops.emit import GraphFunction, SideEffect
+from jaxseg.ops.emit import GraphFunction, NoGraph
 from jaxseg.ops.recording import in_plain_form
 
 # How much larger an input a network is tried on, if its graph does not tell.
@@ -63,7 +63,7 @@ def _trace(model: nnx.Module, shape: Sequence[int]) -> tuple[np.ndarray, Graph |
         tensors = jax.eval_shape(lambda: network.tensors_of(model))
         try:
             graph = GraphFunction.of(logits, tensors, [x]).graph
-        except SideEffect:
+        except NoGraph:
             return np.array(jax.eval_shape(logits, tensors, x).shape[1:-1]), None
     return np.array(graph.values[graph.outputs].shape[1:-1]), graph
 

@@ -21,7 +21,7 @@ from jaxseg.ops.recording import is_recording, op_primitive, record, run_equatio
 from jaxseg.ops.rewrites import optimise
 
 
-class SideEffect(JaxsegError):
+class NoGraph(JaxsegError):
     """A function does something that a graph has no place for."""
 
 
@@ -37,7 +37,7 @@ def emit(function: Callable[..., Any], *inputs: Any) -> tuple[Graph, list[Any]]:
     """
     closed, structure = record(function, *inputs)
     if closed.effects:
-        raise SideEffect("it has a side effect, such as a print or a callback")
+        raise NoGraph("it has a side effect, such as a print or a callback")
     with is_recording(False):
         draft, results = _drafted(closed)
         optimise(draft, results)

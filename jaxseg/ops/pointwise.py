@@ -12,12 +12,22 @@ from jaxseg.graph.fingerprint import Alike
 from jaxseg.graph.locality import Local
 from jaxseg.ops.declare import jitted, op
 from jaxseg.sharding.annotate import constrain, constrain_to, mesh_sizes, replicate
+from jaxseg.sharding.halo import on_shards
 
 
 @op(locality=Local(), jit=False)
 def pointwise(maps: Sequence[jax.Array], *shared: Any, fn: Callable[..., jax.Array]) -> jax.Array:
     """`fn(*maps, *shared)`, where `fn` may mix channels but not positions. Maps may broadcast."""
     return constrain(fn(*maps, *shared))
+
+
+@op(locality=Local(), jit=False)
+def pointwise_on_shards(maps: Sequence[jax.Array], *, fn: Callable[..., jax.Array]) -> jax.Array:
+    """As `pointwise`, for maps of one size and a function that XLA cannot partition.
+
+    XLA gathers for a sort of the channels, and may abort on its gradient.
+    """
+    return on_shards(lambda shards: fn(*shards), maps[0].shape[1:-1], maps)
 
 
 @op(locality=Local(), jit=False)

@@ -265,7 +265,7 @@ class TrainingJob:
         files = [(p.image.name, own[0].shape, len(own)) for p, own in folders.examples.items()]
         settings = {
             "the model that it began from": _digest(list(map(checksum, network.read().values()))),
-            NETWORK: self._network.model.digest(),
+            NETWORK: self._network_digest(network.model),
             RECIPE: network.model.recipe.to_json(),
             "the images": _digest(files),
             "the images' contents": _contents([f for p in pairs for f in p.image.files]),

@@ -1,6 +1,7 @@
 import copy
 from collections import OrderedDict
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -120,6 +121,8 @@ def test_a_fresh_unet_loads_into_the_same_layers_in_pytorch():
     networks.assert_exact(model, forward, SHAPE)
 
 
-def test_a_users_own_module_is_refused_by_name():
-    with pytest.raises(jaxseg.JaxsegError, match="Cannot export Linear"):
-        jaxseg.to_torch(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+def test_a_module_of_jaxsegs_layers_gives_pytorchs_names_and_layouts():
+    layer = jaxseg.layers.Conv(2, 3, 1, rngs=nnx.Rngs(0))
+    theirs = torch.nn.Conv2d(2, 3, 1)
+    theirs.load_state_dict(jaxseg.to_torch(layer))
+    np.testing.assert_array_equal(theirs.weight.detach(), layer.weight[...])

@@ -1,7 +1,6 @@
 """Every op that declares a locality gives, in tiles and on padded maps, what it gives whole."""
 
 import pkgutil
-from dataclasses import replace
 from importlib import import_module
 
 import jax
@@ -17,15 +16,25 @@ from jaxseg.engine.padded import outline_of
 from jaxseg.engine.problem import Problem, spec_of
 from jaxseg.engine.runtime import Runtime
 from jaxseg.engine.shared import SharedProgram
-from jaxseg.engine.tiled.fitting import Tiler
-from jaxseg.engine.tiled.planner import plan_passes
-from jaxseg.engine.workload import Workload
-from jaxseg.ops import attention, conv, norm, pointwise, pool, random, reduce, roll, shuffle
+from jaxseg.graph.locality import Locality
+from jaxseg.ops import (
+    attention,
+    conv,
+    norm,
+    own_gradient,
+    pointwise,
+    pool,
+    random,
+    reduce,
+    roll,
+    shuffle,
+)
 from jaxseg.ops.emit import emit
 from jaxseg.ops.stencil import Stencil
-from tests.helpers import error, gathered, picture
+from tests.helpers import error, gathered, in_tiles, picture
 
 X = picture((2, 37, 29, 4))
+KEY = np.array([3, 5], np.uint32)
 KERNEL, VECTOR, KEYS = picture((3, 4, 3, 5)), picture((4,)), picture((2, 5, 4))
 
 
@@ -81,6 +90,13 @@ OPS = {
     "tied maxima": tied,
     "roots and logarithms": steep,
     "noise": lambda x: minus(x, random.normal_like(x, jax.random.key(3), dtype=x.dtype)),
+    "bits": lambda x: pointwise.pointwise(
+        [x, random.bits_like(x, KEY, dtype=np.uint8, axes=(3, 1, 2), has_key_each=False)],
+        fn=jnp.multiply,
+    ),
+    "annotation": layers.constrain,
+    "on shards": lambda x: pointwise.pointwise_on_shards([x], fn=jnp.sort),
+    "in one piece": lambda x: own_gradient.pointwise_in_one_piece([x], fn=jnp.sin),
     "adaptive pool": lambda x: layers.resize(layers.adaptive_avg_pool(x, 3), x.shape[1:-1]),
 }
 
@@ -91,14 +107,6 @@ def problem_of(name, runtime, x=X, **fields):
 
     scale = jax.ShapeDtypeStruct(VECTOR.shape, x.dtype)
     return Problem(name, function, runtime, {"scale": scale}, [spec_of(x)], **fields)
-
-
-def in_tiles(problem, monkeypatch):
-    def cut(*arguments):
-        return [replace(plan, counts=(3, 2)) for plan in plan_passes(*arguments)]
-
-    monkeypatch.setattr("jaxseg.engine.tiled.fitting.plan_passes", cut)
-    return Tiler(Workload(problem)).within(2**30)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -158,8 +166,9 @@ def test_a_padded_map_gives_the_true_sizes_answer_whatever_pads_it(name, takes_a
 def test_every_op_with_a_locality_has_a_row():
     names = (found.name for found in pkgutil.walk_packages(jaxseg.ops.__path__, "jaxseg.ops."))
     members = (member for name in names for member in vars(import_module(name)).values())
-    declared = {m for m in members if callable(m) and getattr(m, "locality", None)}
-    graphs = (emit(function, X)[0] for function in OPS.values())
+    declared = {m for m in members if isinstance(getattr(m, "locality", None), Locality)}
+    with jax.set_mesh(jaxseg.make_mesh()):
+        graphs = [emit(function, X)[0] for function in OPS.values()]
     assert len(declared) > 10 and declared <= {
         value.op for graph in graphs for value in graph.values
     }

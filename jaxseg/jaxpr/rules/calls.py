@@ -23,8 +23,10 @@ _LONGEST_LOOP = 256
 
 
 @reads(op_primitive.name, "shard_map", reads_any=True)
-def split_already(site: Site, *operands: Value) -> list[Value]:
+def split_already(site: Site, *operands: Value) -> list[Value] | None:
     """One of jaxseg's ops, or a user's own work on shards, is given its arrays as they are."""
+    if site.name == "shard_map" and site.reader.has_borrowed_mesh:
+        return None
     results = run_equation(site.equation, [as_array(tensor(x)) for x in operands])
     call = site.params.get("call")
     gives_maps = any(map(has_map, operands)) or bool(call and call.op.locality)
@@ -41,6 +43,12 @@ def sharding_constraint(site: Site, value: Value) -> Value:
     return Map(annotate(x.data, spec), x.groups)
 
 
+@reads("reshard", reads_any=True)
+def reshard(site: Site, value: Value) -> Value:
+    """It sets the explicit sharding in an array's type, and jaxseg's meshes have none."""
+    return value
+
+
 @reads("jit", "closed_call", reads_any=True)
 def call(site: Site, *operands: Value) -> Value | list[Value] | None:
     if arguments := resize_arguments(site.equation):
@@ -51,7 +59,8 @@ def call(site: Site, *operands: Value) -> Value | list[Value] | None:
     largest = max((math.prod(x.shape) for x in operands), default=0)
     grows = any(math.prod(var.aval.shape) > largest for var in site.equation.outvars)
     is_plain = not any(isinstance(x, Deferred | Map) for x in operands)
-    if is_plain and not grows and not all(map(known.is_known, operands)):
+    is_known = all(map(known.is_known, operands))
+    if is_plain and not (grows or is_known or site.reader.has_borrowed_mesh):
         return None
     return site.reader.read(site.params.get("jaxpr") or site.params["call_jaxpr"], operands)
 

@@ -13,7 +13,6 @@ same pair for a tile or a padded map. Which op they become depends on what they 
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -211,13 +210,13 @@ def _is_by_position(graph: Graph) -> bool:
     return not (graph.outputs == graph.results[0] and summed) if graph.results else True
 
 
-@dataclass(frozen=True, eq=False)
 class _WithRule:
     """A function of maps and then weights, whose gradient is another graph."""
 
-    forward: GraphFunction
-    backward: GraphFunction
-    map_count: int
+    def __init__(self, forward: GraphFunction, backward: GraphFunction, map_count: int) -> None:
+        self.forward = forward
+        self.backward = backward
+        self.map_count = map_count
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         function = jax.custom_vjp(lambda maps, others: self.forward(others, maps))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.rules.arithmetic import combined
-from jaxseg.jaxpr.rules.shapes import inside, reshaped, transposed, where
+from jaxseg.jaxpr.rules.shapes import inside, reshaped, spread_over, transposed, where
 from jaxseg.jaxpr.rules.table import Site, reads
 from jaxseg.jaxpr.values import Selection, Value, compact, has_map, tensor
 
@@ -114,11 +114,7 @@ def _updated(x: Value, update: Value, corner: Sequence[int]) -> Value:
     result = compact(update)
     for axis, rows in tables.items():
         result = where(inside(rows, axis, x), result, x) if (rows < 0).any() else result
-    return combined(_first, [result, x], x.shape, x.dtype)
-
-
-def _first(x: jnp.ndarray, like: jnp.ndarray) -> jnp.ndarray:
-    return jnp.broadcast_to(x, like.shape)
+    return spread_over(result, x)
 
 
 @reads("scatter", *_UPDATES)

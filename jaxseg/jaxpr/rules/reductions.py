@@ -14,7 +14,7 @@ from jaxseg.jaxpr.formula import Arithmetic
 from jaxseg.jaxpr.rules.table import Reading, Site, reads
 from jaxseg.jaxpr.values import Value, tensor
 from jaxseg.ops.norm import positions
-from jaxseg.ops.pointwise import cast, pointwise
+from jaxseg.ops.pointwise import cast, pointwise, pointwise_on_shards
 from jaxseg.ops.reduce import reduce_space
 from jaxseg.ops.row_tables import keeps_row_tables
 
@@ -99,11 +99,11 @@ def along_one_axis(site: Site, *operands: Value) -> list[Tensor]:
     arrays = list(map(tensor, operands))
     results = range(len(site.equation.outvars))
     fns = (partial(_along_one_axis, Arithmetic.of(site.equation), name, index) for index in results)
-    return [along(fn, arrays, axis, site.shape[axis]) for fn in fns]
+    op = pointwise_on_shards if site.name == "sort" else pointwise
+    return [along(fn, arrays, axis, site.shape[axis], op) for fn in fns]
 
 
 def _along_one_axis(op: Arithmetic, name: str, index: int, *arrays: Any, axis: int) -> jax.Array:
-    arrays = tuple(jnp.broadcast_arrays(*arrays))
     results = op.primitive.bind(*arrays, **dict(op.parameters) | {name: axis % arrays[0].ndim})
     return results[index] if op.primitive.multiple_results else results
 
@@ -112,7 +112,9 @@ def _along_one_axis(op: Arithmetic, name: str, index: int, *arrays: Any, axis: i
 def top_k(site: Site, value: Value) -> list[Tensor]:
     count = site.params["k"]
     fns = (partial(_top_k, count=count, index=index) for index in range(2))
-    return [along(fn, [tensor(value)], site.params["axis"], count) for fn in fns]
+    return [
+        along(fn, [tensor(value)], site.params["axis"], count, pointwise_on_shards) for fn in fns
+    ]
 
 
 def _top_k(x: jax.Array, axis: int, count: int, index: int) -> jax.Array:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,8 +17,9 @@ from jaxseg.jaxpr.rules.arithmetic import combined
 from jaxseg.jaxpr.rules.table import Site, reads
 from jaxseg.jaxpr.values import (
     Broadcast,
+    Reshape,
     Selection,
-    Shuffle,
+    Shape,
     Value,
     broadcast,
     compact,
@@ -29,21 +31,47 @@ from jaxseg.sharding.halo import along
 
 
 def _unshuffled(value: Value) -> Tensor:
-    return value.source if isinstance(value, Shuffle) else tensor(value)
+    return value.regrouped if isinstance(value, Reshape) else tensor(value)
 
 
 def _shuffled_later(x: Tensor) -> Value:
     is_shuffle = isinstance(x, Map) and has_channels_in_space(x.groups)
-    return Shuffle(x.shape, x.dtype, x) if isinstance(x, Map) and is_shuffle else x
+    return Reshape(x.shape, x.dtype, x) if is_shuffle else x
 
 
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
-    if tuple(shape) == value.shape:
+    shape = tuple(shape)
+    if isinstance(value, Reshape) and isinstance(value.source, Selection):
+        value = value.source
+    if shape == value.shape:
         return value
-    if not has_map(value) and math.prod(compact(value).shape) == 1:
-        return broadcast(tensor(compact(value)).reshape(()), shape)  # type: ignore[union-attr]
+    if isinstance(value, Selection):
+        return Reshape(shape, value.dtype, value)
+    if isinstance(value, Broadcast) and (smaller := _before_broadcast(value, shape)) is not None:
+        return broadcast(reshaped(value.source, smaller), shape)
     x = _unshuffled(value)
     return _shuffled_later(tensors.reshape(x, shape)) if isinstance(x, Map) else x.reshape(shape)
+
+
+def _before_broadcast(value: Broadcast, shape: Shape) -> Shape | None:
+    """What to reshape a broadcast's source to, unless `shape` mixes repeated axes with others."""
+    if not value.source.shape:
+        return ()
+    pairs = zip(value.shape, value.source.shape, strict=True)
+    runs = itertools.groupby((pair for pair in pairs if pair[0] > 1), key=lambda pair: pair[1] == 1)
+    pending = [(repeats, math.prod(extent for extent, _ in run)) for repeats, run in runs]
+    smaller = []
+    for extent in shape:
+        if extent == 1:
+            smaller.append(1)
+            continue
+        repeats, left = pending.pop(0)
+        if left % extent:
+            return None
+        smaller.append(1 if repeats else extent)
+        if left > extent:
+            pending.insert(0, (repeats, left // extent))
+    return tuple(smaller)
 
 
 @reads("reshape", "squeeze", reads_any=True)
@@ -106,7 +134,24 @@ def joined(parts: Sequence[Value], axis: int) -> Value | None:
         return None
     if not all(map(is_local, groups)):
         return _joined_by_masks(parts, axis)
+    like = next((x for x in selections if has_map(x.source)), None)
+    if like is not None:
+        one_channel = like.at(axis, np.zeros(1, int))
+        parts = [
+            spread_over(x, one_channel) if _is_spread(x) and not has_map(x) else x for x in parts
+        ]
     return cat([tensor(_with_row_tables(part)) for part in parts], axis)
+
+
+def spread_over(value: Value, like: Value) -> Value:
+    """A value that was broadcast, as a map like another, so that it is never built whole."""
+    return combined(
+        _first, [value, like], np.broadcast_shapes(value.shape, like.shape), value.dtype
+    )
+
+
+def _first(x: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, like.shape))
 
 
 def _is_spread(part: Value) -> bool:

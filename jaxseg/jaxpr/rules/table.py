@@ -21,6 +21,7 @@ class Reading(Protocol):
 
     dtype: Any
     keeps_checkpoints: bool
+    has_borrowed_mesh: bool
     context: Context
     sums: dict[int, Any]
 

@@ -97,7 +97,7 @@ _SCATTER = "dimension_numbers mode unique_indices"
 PRIMITIVES = {
     **{name: Replay(getattr(lax, name)) for name in ELEMENTWISE if hasattr(lax, name)},
     **{name: Replay(getattr(lax, f"bitwise_{name}")) for name in ("and", "or", "xor", "not")},
-    **{name: Replay(_identity) for name in ("copy", "name", "sharding_constraint")},
+    **{name: Replay(_identity) for name in ("copy", "name", "reshard", "sharding_constraint")},
     # Some versions of JAX have these, and a model that they saved must open in the others.
     "sinpi": Replay(getattr(lax, "sinpi", lambda x: jnp.sin(np.pi * x))),
     "cospi": Replay(getattr(lax, "cospi", lambda x: jnp.cos(np.pi * x))),

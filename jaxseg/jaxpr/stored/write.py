@@ -20,22 +20,9 @@ from jaxseg.jaxpr.stored.primitives import PRIMITIVES
 from jaxseg.ops.stencil import Stencil
 
 # These parameters say how to compute a result, or are implied by the others.
-_HINTS = frozenset(
-    [
-        "sharding",
-        "out_sharding",
-        "layout",
-        "context_mesh",
-        "unconstrained_dims",
-        "precision",
-        "accuracy",
-        "weak_type",
-        "name",
-        "indices_are_sorted",
-        "unique_indices",
-        "update_consts",
-    ]
-)
+_HINTS = {"precision", "accuracy", "weak_type", "name", "update_consts"}
+_HINTS |= {"indices_are_sorted", "unique_indices", "layout", "unconstrained_dims"}
+_HINTS |= {"sharding", "out_sharding", "dst_sharding", "concrete_mesh", "context_mesh"}
 
 
 class CannotStore(JaxsegError):
@@ -155,7 +142,7 @@ class Writer:
 
     def _encoded(self, value: Any) -> Any:
         """An option as JSON."""
-        if isinstance(value, Enum):
+        if isinstance(value, Enum) or hasattr(value, "key_shape"):  # That is a kind of random key.
             return value.name
         if isinstance(value, np.generic):
             return self._encoded(value.item())
@@ -175,6 +162,4 @@ class Writer:
             return {"stencil": self._encoded(list(vars(value).values()))}
         if hasattr(value, "eqns"):
             return {"graph": self.graph(value)}
-        if hasattr(value, "key_shape"):  # It is a kind of random key.
-            return value.name
         raise self._refusal()
