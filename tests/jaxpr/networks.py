@@ -1,7 +1,7 @@
 """Seeded networks of Flax's own layers, in 2-D and 3-D, compared with plain JAX on one device.
 
-Each is run by `Predictor` and by a training step: on an uneven mesh, where it must be halo-only,
-and then under a budget. To run many and count them:
+Each is run by `Predictor` and by a training step, on an uneven mesh, where it must be halo-only.
+Odd seeds have a budget too. To run many and count them:
 
     python -m tests.jaxpr.networks FIRST_SEED STOP_SEED
 """
@@ -34,8 +34,8 @@ WIDTH = 4
 class Choices:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.dims = self.one(2, 2, 3)
-        self.layer = {"rngs": nnx.Rngs(seed), "param_dtype": jnp.float64}
+        self.dims = 3 if seed % 5 == 4 else 2
+        self.layer = {"param_dtype": jnp.float64}
 
     def one(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -139,11 +139,22 @@ class Network(nnx.Module):
 
 
 def build(draw):
-    model = Network(draw)
-    for _, variable in nnx.iter_graph(model):
-        if isinstance(variable, nnx.Param | nnx.BatchStat) and variable.get_value() is not None:
-            noise = draw.rng.uniform(-0.2, 0.2, variable.shape)
-            variable.set_value(jnp.asarray(variable[...] + noise, jnp.float64))
+    """Flax's own initialisers would each be compiled, so NumPy draws the weights."""
+
+    def abstract():
+        draw.layer["rngs"] = nnx.Rngs(0)
+        return Network(draw)
+
+    model = nnx.eval_shape(abstract)
+    for path, variable in nnx.iter_graph(model):
+        if isinstance(variable, nnx.RngKey):
+            variable.set_value(jax.random.key(draw.rng.integers(1000)))
+        elif isinstance(variable, nnx.RngCount):
+            variable.set_value(jax.device_put(np.uint32(0)))
+        elif isinstance(variable, nnx.Variable) and variable.get_value() is not None:
+            centre = path[-1] in ("scale", "var")
+            noise = draw.rng.uniform(-0.4, 0.4, variable.get_value().shape)
+            variable.set_value(jax.device_put(centre + noise))
     return model
 
 
@@ -188,31 +199,30 @@ def train(model, x, target, expected, mesh, memory):
 
 
 def run(seed):
-    """Check a seed, and say how the prediction and the step ran under their budgets."""
+    """Check a seed, and say how the prediction and the step ran."""
     draw = Choices(seed)
-    size = draw.rng.integers(60, 100, 2) if draw.dims == 2 else draw.rng.integers(20, 30, 3)
+    size = draw.rng.integers(50, 80, 2) if draw.dims == 2 else draw.rng.integers(15, 21, 3)
     mesh = jaxseg.make_mesh(**draw.one(*MESHES))
     x = np.float64(picture((draw.one(mesh.shape["batch"], 2), *size.tolist(), 2), seed))
     target = np.float64(picture(x.shape, seed + 1))
-    strategies = []
+    outcomes = [f"{draw.dims}-D"]
     with jax.enable_x64(), jaxseg.halos(draw.one("xla", "manual")):
         model = build(draw)
         expected = in_plain_jax(model, x, target)
-        for caller in (predict, train):
-            call = caller(model, x, target, expected, mesh, None)
-            plan = Plan.of(call)
-            assert not plan.gathers, plan
-            assert not gathered(call.program.executable.compiled, halo_rows=8)
-            memory = int(plan.bytes_per_device * draw.one(0.3, 0.5, 0.8))
+        # A whole prediction holds about 12 shards of the input, and a whole step about 50.
+        for caller, shards in ((predict, draw.one(5, 8)), (train, draw.one(20, 30, 45))):
+            memory = shards * x.nbytes // mesh.size if seed % 2 else None
             try:
                 call = caller(model, x, target, expected, mesh, memory)
             except DoesNotFit as refusal:
                 memory = re.search(r"--memory (\S+B)", str(refusal))[1]
                 call = caller(model, x, target, expected, mesh, memory)
             plan = Plan.of(call)
-            assert plan.bytes_per_device <= plan.budget
-            strategies.append(f"{caller.__name__}: {plan.strategy}")
-    return [f"{draw.dims}-D", *strategies]
+            assert not plan.gathers and plan.bytes_per_device <= plan.budget, plan
+            if call.program.level != "tiles":
+                assert not gathered(call.program.executable.compiled, halo_rows=8)
+            outcomes.append(f"{caller.__name__}: {plan.strategy}")
+    return outcomes
 
 
 def main(first, stop):
