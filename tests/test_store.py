@@ -47,8 +47,8 @@ def test_orbax_itself_reads_the_weights():
 @pytest.mark.parametrize(
     ("version", "kind"), [(1, "unet"), *((n + 1, "graph") for n in range(store.FORMAT_VERSION))]
 )
-def test_every_format_version_gives_pytorchs_logits(version, kind):
-    """The fixtures were written by their version, and the logits beside them by PyTorch."""
+def test_every_format_version_gives_its_sources_logits(version, kind):
+    """The fixtures were written by their version, and the logits beside them by PyTorch or Flax."""
     model = jaxseg.load(FIXTURES / f"v{version}-{kind}.jaxseg")
     expected = np.load(FIXTURES / f"v{version}-{kind}.npz")
     predictor = jaxseg.Predictor(model, jaxseg.make_mesh(height=2, width=2))
@@ -66,8 +66,8 @@ def test_nothing_is_replaced_unless_asked(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["m"]
 
 
-def test_a_users_module_is_refused_by_name(tmp_path):
-    with pytest.raises(JaxsegError, match="Cannot save Linear"):
+def test_a_users_module_needs_an_input_shape(tmp_path):
+    with pytest.raises(JaxsegError, match=r"Linear without tracing it.*input_shape="):
         jaxseg.save(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), tmp_path / "m")
 
 
@@ -166,8 +166,8 @@ def test_an_edit_that_arguments_can_express_is_saved(tmp_path, make):
         (with_a_cut_tensor, "has the shape"),
     ],
 )
-def test_any_other_edit_is_refused_by_name(tmp_path, make, cause):
-    with pytest.raises(JaxsegError, match=f"would load as another network: .*{cause}"):
+def test_any_other_edit_is_named_and_needs_an_input_shape(tmp_path, make, cause):
+    with pytest.raises(JaxsegError, match=f"without tracing it, since .*{cause}"):
         jaxseg.save(make(), tmp_path / "m")
     assert not list(tmp_path.iterdir())
 

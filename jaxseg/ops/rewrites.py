@@ -4,6 +4,7 @@ Each takes a value, the draft that holds it, and how many readers each value has
 itself, or a replacement.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from jaxseg.graph.draft import Draft
 from jaxseg.graph.graph import Value
 from jaxseg.ops.conv import conv
 from jaxseg.ops.pointwise import activate, affine, concat
+from jaxseg.ops.shuffle import depth_to_space
 
 
 def _absorbing_conv(value: Value, draft: Draft, readers: Counter[int]) -> Value | None:
@@ -42,6 +44,29 @@ def _folded(
 ) -> tuple[jax.Array, jax.Array]:
     weight = weight * scale.reshape(-1, *(1,) * (weight.ndim - 1))
     return weight, shift if bias is None else bias * scale + shift
+
+
+def fold_norm_through_shuffle(value: Value, draft: Draft, readers: Counter[int]) -> Value:
+    """The same for a transposed conv, which is a conv and then a pixel shuffle."""
+    if value.op is not affine or not draft.constants.keys() >= set(value.others):
+        return value
+    shuffle = draft.values[value.maps[0]]
+    is_free = readers[value.maps[0]] == 1 and shuffle.checkpoint is value.checkpoint
+    if shuffle.op is not depth_to_space or not is_free:
+        return value
+
+    def for_each_phase(vector: int) -> int:
+        by_group = draft.constants[vector].reshape(shuffle.options["groups"], 1, -1)
+        phases = math.prod(shuffle.options["factors"])
+        return draft.add_constant(jnp.tile(by_group, (1, phases, 1)).ravel())
+
+    (source,) = shuffle.maps
+    early = replace(value, args=(source, *map(for_each_phase, value.others)))
+    folded = fold_norm(early, draft, readers)
+    if folded is early:
+        return value
+    draft.values[source] = folded
+    return shuffle
 
 
 def fuse_activation(value: Value, draft: Draft, readers: Counter[int]) -> Value:
@@ -74,7 +99,7 @@ def skip_concat(value: Value, draft: Draft, readers: Counter[int]) -> Value:
     return replace(value, args=(sorted(parts), weight, bias))
 
 
-REWRITES = (fold_norm, fuse_activation, skip_concat)
+REWRITES = (fold_norm, fold_norm_through_shuffle, fuse_activation, skip_concat)
 
 
 def optimise(draft: Draft, outputs: Any) -> None:

@@ -3,9 +3,12 @@
 import json
 
 import jax
+import numpy as np
 import pytest
+from flax import nnx
 
 import jaxseg
+from benchmarks.plain_flax import PlainUNet
 from jaxseg.inference import selftest
 from jaxseg.models.layers import UNDRAWN
 from jaxseg.sharding import devices
@@ -132,6 +135,18 @@ def test_the_reference_at_4k_takes_what_the_docs_say(gpu, count, halos, document
     assert f"| {documented:.2f} |" in (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
     who = "xla" if gpu and halos == "auto" else "manual"
     assert plan.halos[who] == sum(plan.halos.values()) == (18 if count > 1 else 0)
+
+
+@pytest.mark.slow
+@needs_gpu_compiler
+def test_the_reference_in_flaxs_own_layers_takes_as_little():
+    abstract = nnx.eval_shape(lambda: PlainUNet(nnx.Rngs(0)))
+    model = jax.tree.map(lambda a: np.broadcast_to(np.float32(0), a.shape), abstract)
+    plan = jaxseg.Predictor(model, described_gpus("p40", 4), memory="20GiB").plan(FRAME)
+    assert plan.bytes_per_device / GIB <= 1.1 * 1.76
+    assert plan.halos == {"xla": 18, "manual": 0} and set(plan.collectives) == {
+        "collective-permute"
+    }
 
 
 @pytest.mark.slow

@@ -149,17 +149,16 @@ def test_the_memory_that_a_refusal_names_is_enough():
     assert plan.bytes_per_device <= budget.parse_memory(memory)
 
 
-def test_a_users_module_is_refused_by_name_with_a_device_count():
+def test_a_module_with_no_graph_is_refused_with_the_cause_and_a_device_count():
     class Mine(nnx.Module):
         def __init__(self):
             self.conv = layers.Conv(3, 8, 3, padding=1, rngs=UNDRAWN)
 
         def __call__(self, x):
+            jax.debug.callback(lambda mean: None, x.mean())
             return self.conv(x)
 
-    with pytest.raises(
-        JaxsegError, match=r"Mine is a module of your own.*about (\d+) devices"
-    ) as refusal:
+    with pytest.raises(JaxsegError, match=r"has a side effect.*about (\d+) devices") as refusal:
         Predictor(Mine(), jax.devices()[:1], memory="1MiB").plan((1, 200, 200, 3))
     count = int(re.search(r"about (\d+)", str(refusal.value))[1])
     assert Predictor(Mine(), jax.devices()[:count], memory="1MiB").plan((1, 200, 200, 3))

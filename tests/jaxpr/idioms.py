@@ -147,6 +147,10 @@ SPLIT = {
     "conv that crops": lambda x: conv(x, padding=[(-1, 2), (3, -2)]),
     "grouped conv": lambda x: conv(x, groups=2, outputs=6),
     "transposed conv": lambda x: lax.conv_transpose(x, weights(x, 3, 4, 4, 2), (2, 3), "SAME"),
+    "transposed conv and norm": lambda x: (
+        (conv(x, (2, 2), padding=[(1, 1)] * 2, groups=2, lhs_dilation=(2, 2)) + weights(x, 4))
+        * weights(x, 1, 4)
+    ),
     "transposed, grouped and strided": lambda x: conv(
         x, (3, 2), (2, 1), [(0, 4), (2, -1)], 2, lhs_dilation=(3, 2), rhs_dilation=(2, 1)
     ),

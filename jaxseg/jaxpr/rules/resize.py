@@ -6,6 +6,7 @@ The call's arguments are not in its equation, so they are found by tracing each 
 
 import itertools
 import math
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -37,8 +38,10 @@ def resize_arguments(equation: JaxprEqn) -> tuple[str, bool] | None:
     steps = _steps([equation])
     for method, antialias in itertools.product(_RADII, (True, False)):
         candidate = partial(jax.image.resize, shape=shape, method=method, antialias=antialias)
-        if _steps(jax.make_jaxpr(candidate)(given).eqns) == steps:
-            return method, antialias
+        # At an open size, one method may need to know more of it than another.
+        with suppress(jax.errors.InconclusiveDimensionOperation):
+            if _steps(jax.make_jaxpr(candidate)(given).eqns) == steps:
+                return method, antialias
     return None
 
 
