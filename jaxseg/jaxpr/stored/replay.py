@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import jax
@@ -73,7 +74,9 @@ def _call(name: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     if name in _CALLS:
         return _CALLS[name](*operands, **options)
     if layer := LAYERS.get(name.removeprefix("jaxseg::")):
-        return layer(**options)
+        # An op takes its arrays by position.
+        arguments = signature(layer).bind(**options)
+        return layer(*arguments.args, **arguments.kwargs)
     raise JaxsegError(f"The model has the op {name[:80]!r}, which is unknown. Upgrade jaxseg.")
 
 
