@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax._src import compilation_cache, config
 from jax._src.export import _export
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
 _BACKEND_LOGGER = "jax._src.xla_bridge"
@@ -80,14 +80,6 @@ def bind_equation(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
-
-
-def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """These equations and, after each, those of the functions that it calls."""
-    for equation in equations:
-        yield equation
-        for jaxpr in jaxprs_in_params(equation.params):
-            yield from all_equations(jaxpr.eqns)
 
 
 def call_stack(equation: JaxprEqn) -> list[tuple[str, int]]:

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxseg._utils.jaxprs import body_of, type_of, walk
 from jaxseg._utils.private_jax import bind_equation
 
 # Primitives that are linear in all their operands together, and those that are in any one of them.
@@ -21,7 +22,7 @@ _PRODUCTS = frozenset(["mul", "dot_general", "conv_general_dilated"])
 def varied_operands(equation: JaxprEqn) -> tuple[int, ...]:
     """The positions of the operands that its rule gives a gradient."""
     operands = list(enumerate(equation.invars))[equation.params["num_consts"] :]
-    return tuple(n for n, atom in operands if jnp.issubdtype(atom.aval.dtype, jnp.inexact))
+    return tuple(n for n, atom in operands if jnp.issubdtype(type_of(atom).dtype, jnp.inexact))
 
 
 def tangent_of(equation: JaxprEqn) -> ClosedJaxpr | None:
@@ -58,7 +59,7 @@ def _of_varied(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[Callable[..
 
 
 def _traced(function: Callable[..., Any], atoms: Sequence[Any]) -> ClosedJaxpr | None:
-    specs = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+    specs = [jax.ShapeDtypeStruct(type_of(atom).shape, type_of(atom).dtype) for atom in atoms]
     try:
         with jax.sharding.use_abstract_mesh(_mesh_of(atoms)):
             return jax.make_jaxpr(function)(*specs)
@@ -84,25 +85,18 @@ def dependences(backward: ClosedJaxpr, linear_in: int) -> list[Dependence]:
     """How each result of a backward pass depends on its operand at the position `linear_in`."""
     given = [Dependence.NONE] * len(backward.jaxpr.invars)
     given[linear_in] = Dependence.LINEAR
-    return _through(backward.jaxpr, given)
+    return walk(backward, given, _of_results, _of_constant)
 
 
-def _through(jaxpr: Any, given: Sequence[Dependence]) -> list[Dependence]:
-    by_variable = dict(zip(jaxpr.invars, given, strict=True))
+def _of_constant(array: Any) -> Dependence:
+    is_zero = isinstance(array, np.ndarray) and not array.any()
+    return Dependence.ZERO if is_zero else Dependence.NONE
 
-    def dependence(atom: Any) -> Dependence:
-        if isinstance(atom, Var):
-            return by_variable.get(atom, Dependence.NONE)
-        return Dependence.NONE if np.any(atom.val) else Dependence.ZERO
 
-    for equation in jaxpr.eqns:
-        operands = list(map(dependence, equation.invars))
-        if equation.primitive.name == "jit":
-            results = _through(equation.params["jaxpr"].jaxpr, operands)
-        else:
-            results = [_of_result(equation, operands)] * len(equation.outvars)
-        by_variable.update(zip(equation.outvars, results, strict=True))
-    return list(map(dependence, jaxpr.outvars))
+def _of_results(equation: JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
+    if equation.primitive.name == "jit":
+        return walk(body_of(equation), operands, _of_results, _of_constant)
+    return [_of_result(equation, operands) for _ in equation.outvars]
 
 
 def _of_result(equation: JaxprEqn, operands: list[Dependence]) -> Dependence:
@@ -112,7 +106,9 @@ def _of_result(equation: JaxprEqn, operands: list[Dependence]) -> Dependence:
         return Dependence.ZERO
     if kinds <= {Dependence.ZERO, Dependence.NONE}:
         return Dependence.NONE
-    if Dependence.OTHER in kinds or not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact):
+    if Dependence.OTHER in kinds or not jnp.issubdtype(
+        type_of(equation.outvars[0]).dtype, jnp.inexact
+    ):
         return Dependence.OTHER
     if name in _PRODUCTS:
         is_linear = operands.count(Dependence.LINEAR) == 1

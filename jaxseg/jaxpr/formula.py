@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
+from jaxseg._utils.jaxprs import body_of, type_of, walk
 from jaxseg.graph.fingerprint import fingerprint
 
 # The primitives that treat each number on its own.
@@ -29,7 +30,7 @@ ELEMENTWISE = frozenset(_NAMES.split())
 
 def is_elementwise(equation: JaxprEqn) -> bool:
     if equation.primitive.name == "bitcast_convert_type":
-        return bool(equation.invars[0].aval.shape == equation.outvars[0].aval.shape)
+        return bool(type_of(equation.invars[0]).shape == type_of(equation.outvars[0]).shape)
     return equation.primitive.name in ELEMENTWISE
 
 
@@ -69,7 +70,7 @@ class Formula:
         self._key: Hashable = tuple(map(fingerprint, (*steps, result)))
         self._hash = hash(self._key)
 
-    def __call__(self, *arguments: jax.Array) -> jax.Array:
+    def __call__(self, *arguments: Any) -> jax.Array:
         values: list[Any] = list(arguments)
 
         def value_of(operand: Operand) -> Any:
@@ -85,6 +86,41 @@ class Formula:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and self._key == other._key
+
+
+class _NoFormula(Exception):
+    """A jaxpr does more than elementwise arithmetic."""
+
+
+def formula_of(closed: ClosedJaxpr) -> Formula | None:
+    """A jaxpr with one result as a formula, if it is one. Any inner gradient rules are left out."""
+    count = len(closed.jaxpr.invars)
+    steps: list[Step] = []
+
+    def constant(array: Any) -> Operand:
+        if np.ndim(array) or isinstance(array, jax.core.Tracer):
+            raise _NoFormula
+        return np.asarray(array)
+
+    def add(equation: JaxprEqn, operands: list[Operand]) -> list[Operand]:
+        name = equation.primitive.name
+        if is_elementwise(equation):
+            steps.append((Arithmetic.of(equation), tuple(operands)))
+            return [count + len(steps) - 1]
+        if name in ("jit", "custom_jvp_call"):
+            return walk(body_of(equation), operands, add, constant)
+        # A formula's operands broadcast by themselves, unless they need new axes.
+        if name == "broadcast_in_dim":
+            rank = type_of(equation.invars[0]).ndim
+            if rank in (0, type_of(equation.outvars[0]).ndim):
+                return operands
+        raise _NoFormula
+
+    try:
+        (result,) = walk(closed, list[Operand](range(count)), add, constant)
+    except _NoFormula:
+        return None
+    return Formula(steps, result)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """The walk over a jaxpr. It hands each equation to its rule, and gathers for one that has none."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxseg._utils.jaxprs import type_of, walk
 from jaxseg.aten.context import Context
 from jaxseg.aten.tensor import Map, Tensor, conform, plain
 from jaxseg.jaxpr import known
@@ -55,21 +56,15 @@ class Reader:
 
     def read(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
         """The results of a jaxpr, with constants or without."""
-        jaxpr = getattr(closed, "jaxpr", closed)
-        constants = map(known.as_known, getattr(closed, "consts", ()))
-        values: dict[Var, Value] = dict(zip(jaxpr.constvars, constants, strict=True))
-        values.update(zip(jaxpr.invars, operands, strict=True))
+        following = {id(first): second for first, second in itertools.pairwise(closed.eqns)}
 
-        def value_of(atom: Any) -> Value:
-            return values[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype)
-
-        for equation, following in zip(jaxpr.eqns, [*jaxpr.eqns[1:], None], strict=False):
+        def read_one(equation: JaxprEqn, values: list[Value]) -> Sequence[Value]:
             self._calls.append(equation)
-            site = Site(self, equation, following)
-            results = self._equation(site, list(map(value_of, equation.invars)))
-            values.update(zip(equation.outvars, results, strict=True))
+            results = self._equation(Site(self, equation, following.get(id(equation))), values)
             self._calls.pop()
-        return list(map(value_of, jaxpr.outvars))
+            return results
+
+        return walk(closed, operands, read_one, known.as_known)
 
     def _equation(self, site: Site, operands: list[Value]) -> Sequence[Value]:
         equation = site.equation
@@ -78,7 +73,7 @@ class Reader:
             self.context.where = source_of(self._calls)
         shapes = [getattr(var.aval, "shape", ()) for var in equation.outvars]
         if shapes and all(0 in shape for shape in shapes) and not equation.effects:
-            return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in equation.outvars]
+            return [jnp.zeros(type_of(var).shape, type_of(var).dtype) for var in equation.outvars]
         rule = find(equation)
         results = None
         if rule and (reads_map or rule.reads_any):
@@ -98,7 +93,7 @@ def _whole(equation: JaxprEqn, operands: Sequence[Tensor]) -> list[Value]:
     layouts = {x.shape: x for x in operands if isinstance(x, Map)}
 
     def split_again(y: Any) -> Value:
-        like = layouts.get(getattr(y, "shape", None))
+        like = layouts.get(getattr(y, "shape", ()))
         return y if like is None else conform(y, like.groups, like.lead)
 
     return list(map(split_again, run_equation(equation, arrays)))
@@ -107,7 +102,7 @@ def _whole(equation: JaxprEqn, operands: Sequence[Tensor]) -> list[Value]:
 def _can_be_known(equation: JaxprEqn) -> bool:
     if equation.effects or any(jaxprs_in_params(equation.params)) or not equation.invars:
         return False
-    results = [var.aval for var in equation.outvars]
+    results = list(map(type_of, equation.outvars))
     return all(known.has_numpy_type(y) and math.prod(y.shape) <= known.LARGEST for y in results)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr, Var
 
-from jaxseg._utils.private_jax import all_equations
+from jaxseg._utils.jaxprs import all_equations, type_of, walk
 from jaxseg.jaxpr.layout import MAP_RANKS, as_array, channels_last
 from jaxseg.jaxpr.reader import Reader
 from jaxseg.jaxpr.values import tensor
@@ -87,7 +87,7 @@ class _Recording:
         def read(*maps: jax.Array) -> list[Any]:
             arrays = dict(enumerate(self._inputs)) | dict(zip(positions, maps, strict=True))
             if _is_made_of_ops(closed) and not self._has_borrowed_mesh:
-                return _replayed(closed, list(arrays.values()))
+                return walk(closed, list(arrays.values()), run_equation)
             operands = [channels_last(x) if n in positions else x for n, x in arrays.items()]
             with reader.context.as_current():
                 return [as_array(tensor(value)) for value in reader.read(closed, operands)]
@@ -108,19 +108,6 @@ def _is_made_of_ops(closed: ClosedJaxpr) -> bool:
     return len(reached) > len(closed.jaxpr.invars)
 
 
-def _replayed(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
-    jaxpr = closed.jaxpr
-    arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
-
-    def array_of(atom: Any) -> Any:
-        return arrays[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype)
-
-    for equation in jaxpr.eqns:
-        results = run_equation(equation, list(map(array_of, equation.invars)))
-        arrays.update(zip(equation.outvars, results, strict=True))
-    return list(map(array_of, jaxpr.outvars))
-
-
 class _Invocation:
     """One call of a `spatial` function. Its arrays are traced, and all else is passed as it is."""
 
@@ -134,6 +121,7 @@ class _Invocation:
             args = (fn, *args)
             fn = type(fn).__call__
         self._fn = fn
+        self._structure: Any
         self._leaves, self._structure = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
         self._direct = {id(argument) for argument in (*args, *kwargs.values())}
         self._stateful = list(filter(_is_stateful, self._leaves))
@@ -178,7 +166,7 @@ class _Invocation:
         """Tell images from weights. A wrong guess costs memory, and never changes the answer."""
         equations = all_equations(closed.jaxpr.eqns)
         convs = (e for e in equations if e.primitive.name == "conv_general_dilated")
-        kernels = {tuple(sorted(conv.invars[1].aval.shape)) for conv in convs}
+        kernels = {tuple(sorted(type_of(conv.invars[1]).shape)) for conv in convs}
         ranks = {len(shape) for shape in kernels}.intersection(MAP_RANKS) or MAP_RANKS
         could_be = [x.ndim in ranks and tuple(sorted(x.shape)) not in kernels for x in arrays]
         # Weights mostly come in a tree, and images on their own.

@@ -158,7 +158,8 @@ class _Tracing:
         x = jax.ShapeDtypeStruct((*size, self._channels), np.float32)
         with _tracing_at(size):
             closed = jax.make_jaxpr(call)(x, *self._tensors.values())
-        return closed, *details
+        outputs, written = details
+        return closed, outputs, written
 
     def _build(self, extents: Sequence[Extents]) -> Saved:
         writer = Writer()
@@ -202,7 +203,7 @@ class _Tracing:
         original = as_model(self._model)
         saved.recipe = original.recipe
         # A record of PyTorch's state dict would not describe these tensors.
-        origin = {key: original.source[key] for key in ("file", "family") if key in original.source}
+        origin = {key: text for key, text in original.source.items() if key in ("file", "family")}
         saved.source = {**origin, "class": self._name}
         return saved
 

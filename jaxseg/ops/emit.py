@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxseg._utils.private_jax import all_equations, equations_key
+from jaxseg._utils.jaxprs import all_equations, literal, type_of
+from jaxseg._utils.private_jax import equations_key
 from jaxseg.errors import JaxsegError
 from jaxseg.graph.draft import Draft
 from jaxseg.graph.graph import Graph, Value
@@ -93,7 +94,7 @@ def _drafted(closed: ClosedJaxpr) -> tuple[Draft, list[int]]:
     numbers = {var: number for number, var in enumerate(jaxpr.invars)}
 
     def array_of(atom: Any) -> Any:
-        return arrays[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype)
+        return arrays[atom] if isinstance(atom, Var) else literal(atom)
 
     def number_of(atom: Any) -> int:
         if not isinstance(atom, Var):
@@ -134,7 +135,9 @@ def _add_equation(draft: Draft, equation: JaxprEqn, operands: list[int]) -> list
     # One value holds all the results, so that the equation is run, and differentiated, only once.
     results = draft.add(Value((), np.dtype(np.float32), _PlainEquation(equation), tuple(operands)))
     return [
-        draft.add(Value(var.aval.shape, var.aval.dtype, _item, (results,), {"index": index}))
+        draft.add(
+            Value(type_of(var).shape, type_of(var).dtype, _item, (results,), {"index": index})
+        )
         for index, var in enumerate(equation.outvars)
     ]
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxseg.graph.fingerprint import Alike
 from jaxseg.graph.locality import Local
@@ -43,7 +44,7 @@ def _activate(x: jax.Array, *, fn: Alike) -> jax.Array:
 
 
 @op(locality=Local())
-def affine(x: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
+def affine(x: jax.Array, scale: ArrayLike, shift: ArrayLike) -> jax.Array:
     """Scale and shift each channel by constants."""
     return constrain((x * scale + shift).astype(x.dtype))
 

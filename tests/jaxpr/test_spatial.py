@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxseg
-from jaxseg._utils.private_jax import all_equations
+from jaxseg._utils.jaxprs import all_equations
 from tests.helpers import error, gathered, picture
 from tests.jaxpr.idioms import NHWC, resize
 

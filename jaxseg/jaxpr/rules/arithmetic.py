@@ -85,9 +85,7 @@ def iota(site: Site) -> Value:
 def random_bits(site: Site, key: Any) -> Value | None:
     """Only Threefry, in its partitionable form, lets a tile draw just its own numbers."""
     key = tensor(key)
-    is_partitionable = (
-        jax.config.jax_threefry_partitionable and site.params.get("num_streams", 1) == 1
-    )
+    is_partitionable = jax.threefry_partitionable.value and site.params.get("num_streams", 1) == 1
     if isinstance(key, Map) or key.ndim > 1 or not is_partitionable:
         return None
     return Draw(site.shape, site.dtype, key) if jax.random.key_impl(key) == "threefry2x32" else None

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxseg._utils.jaxprs import body_of, type_of
 from jaxseg.aten.tensor import Map
 from jaxseg.graph.graph import Checkpoint
 from jaxseg.jaxpr import known
@@ -57,12 +58,12 @@ def call(site: Site, *operands: Value) -> Value | list[Value] | None:
             return resized
     # Work on weights alone stays one call. What makes a large array may be a mask or a grid.
     largest = max((math.prod(x.shape) for x in operands), default=0)
-    grows = any(math.prod(var.aval.shape) > largest for var in site.equation.outvars)
+    grows = any(math.prod(type_of(var).shape) > largest for var in site.equation.outvars)
     is_plain = not any(isinstance(x, Deferred | Map) for x in operands)
     is_known = all(map(known.is_known, operands))
     if is_plain and not (grows or is_known or site.reader.has_borrowed_mesh):
         return None
-    return site.reader.read(site.params.get("jaxpr") or site.params["call_jaxpr"], operands)
+    return site.reader.read(body_of(site.equation), operands)
 
 
 @reads("remat2", "checkpoint")
@@ -118,11 +119,13 @@ def loop_counts(scan: JaxprEqn) -> tuple[int, int]:
     body = scan.params["jaxpr"].jaxpr
 
     def count_uncut(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+        return sum(type_of(a).ndim == type_of(b).ndim for a, b in zip(outer, inner, strict=True))
 
     carried = count_uncut(scan.outvars, body.outvars)
     return count_uncut(scan.invars, body.invars) - carried, carried
 
 
 def _stacked(parts: Any) -> Value | None:
-    return stacked(parts, 0) if any(map(has_map, parts)) else jnp.stack(list(map(tensor, parts)))
+    if any(map(has_map, parts)):
+        return stacked(parts, 0)
+    return jnp.stack([as_array(tensor(part)) for part in parts])

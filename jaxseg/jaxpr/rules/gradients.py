@@ -17,11 +17,12 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxseg._utils.jaxprs import body_of
 from jaxseg._utils.private_jax import as_data
-from jaxseg.aten.tensor import Map, Tensor, conform, is_float, plain
+from jaxseg.aten.tensor import Map, Tensor, conform, plain
 from jaxseg.graph.fingerprint import fingerprint
 from jaxseg.graph.graph import Graph
 from jaxseg.graph.locality import Local
@@ -32,7 +33,7 @@ from jaxseg.jaxpr.derivatives import (
     tangent_of,
     varied_operands,
 )
-from jaxseg.jaxpr.formula import Arithmetic, Formula, Operand, Step, WithDerivative, is_elementwise
+from jaxseg.jaxpr.formula import WithDerivative, formula_of
 from jaxseg.jaxpr.rules.arithmetic import combined
 from jaxseg.jaxpr.rules.table import Reading, Site, reads
 from jaxseg.jaxpr.values import Value, tensor
@@ -47,139 +48,106 @@ from jaxseg.ops.reduce import reduce_space
 def custom_gradient(site: Site, *operands: Value) -> Value | list[Value] | None:
     equation = site.equation
     if not may_differentiate.value or not varied_operands(equation):
-        return site.reader.read(site.params["call_jaxpr"], operands)
-    if len(equation.outvars) > 1 or not is_float(equation.outvars[0].aval):
+        return site.reader.read(body_of(equation), operands)
+    if len(equation.outvars) > 1 or not jnp.issubdtype(site.dtype, jnp.floating):
         return None
     if site.name == "custom_jvp_call" and (function := _elementwise(equation)):
         return combined(function, operands, site.shape, site.dtype)
     backward = backward_of(equation)
-    return backward and _with_rule(site, list(map(tensor, operands)), backward)
+    return None if backward is None else _Pair(site, list(map(tensor, operands)), backward).as_op()
 
 
 def _elementwise(equation: JaxprEqn) -> WithDerivative | None:
-    value = _as_formula(equation.params["call_jaxpr"])
+    value = formula_of(body_of(equation))
     rule = value and tangent_of(equation)
-    tangent = rule and _as_formula(rule)
+    tangent = rule and formula_of(rule)
     return WithDerivative(value, tangent, varied_operands(equation)) if value and tangent else None
 
 
-def _as_formula(closed: ClosedJaxpr) -> Formula | None:
-    """A jaxpr with one result as a formula, if it is one."""
-    count = len(closed.jaxpr.invars)
-    steps: list[Step] = []
+class _Pair:
+    """A function and its backward pass, which are read as two graphs of maps and weights.
 
-    def add(closed: Any, operands: Sequence[Operand]) -> list[Operand] | None:
-        jaxpr = closed.jaxpr
-        if any(np.ndim(c) or isinstance(c, jax.core.Tracer) for c in closed.consts):
+    Its arguments are the function's operands, and then what the backward pass closes over.
+    """
+
+    def __init__(self, site: Site, operands: Sequence[Tensor], backward: ClosedJaxpr) -> None:
+        self._site = site
+        self._backward = backward
+        self._count = len(operands)
+        self._maps = {
+            n: x for n, x in enumerate(operands) if isinstance(x, Map) and _is_map(x.data)
+        }
+        arguments = enumerate([*operands, *backward.consts])
+        self._weights = {n: plain(x) for n, x in arguments if n not in self._maps}
+        varied = varied_operands(site.equation)
+        self._dependences = dict(zip(varied, dependences(backward, self._count), strict=True))
+        self._wanted = {n for n, how in self._dependences.items() if how is not Dependence.ZERO}
+        self._result: Any = None
+
+    def as_op(self) -> Map | None:
+        """The function's result. None if either pass would gather."""
+        maps = [x.data for x in self._maps.values()]
+        weights = list(self._weights.values())
+        if not maps:
             return None
-        given = [*map(np.asarray, closed.consts), *operands]
-        by_variable = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+        forward = self._recorded(self._forward_pass, maps)
+        if not isinstance(self._result, Map):
+            return None
+        backward = self._recorded(self._backward_pass, [*maps, self._result.data])
+        graphs = forward.graph, backward.graph
+        if any(value.op is gather for graph in graphs for value in graph.values):
+            return None
 
-        def operand(atom: Any) -> Operand:
-            is_variable = isinstance(atom, Var)
-            return by_variable[atom] if is_variable else np.asarray(atom.val, atom.aval.dtype)
+        function = _WithRule(forward, backward, len(maps))
+        has_one_size = len({x.shape[:-1] for x in (*maps, self._result.data)}) == 1
+        is_by_position = has_one_size and all(map(_is_by_position, graphs))
+        is_linear = all(self._dependences[n] is Dependence.LINEAR for n in self._wanted)
+        if is_by_position and is_linear:
+            data = pointwise(maps, *weights, fn=function)
+        elif is_by_position and self._wanted.isdisjoint(self._weights):
+            data = pointwise_in_one_piece(maps, *weights, fn=function)
+        else:
+            data = apply_in_one_piece(*maps, *weights, fn=function)
+        return Map(data, self._result.groups)
 
-        for equation in jaxpr.eqns:
-            name = equation.primitive.name
-            arguments = list(map(operand, equation.invars))
-            results: list[Operand] | None = None
-            if is_elementwise(equation):
-                steps.append((Arithmetic.of(equation), tuple(arguments)))
-                results = [count + len(steps) - 1]
-            elif name == "broadcast_in_dim" and equation.invars[0].aval.ndim in _same_rank(
-                equation
-            ):
-                results = arguments
-            elif name in ("jit", "custom_jvp_call"):
-                results = add(
-                    equation.params.get("jaxpr") or equation.params["call_jaxpr"], arguments
-                )
-            if results is None:
+    def _recorded(self, one_pass: Callable[..., Any], maps: Sequence[Any]) -> GraphFunction:
+        """`one_pass(reader, arguments)`, where any further map comes after the arguments."""
+
+        def read(weights: Sequence[Any], *maps: jax.Array) -> Any:
+            arguments = dict(zip(self._weights, weights, strict=True))
+            for (position, like), data in zip(self._maps.items(), maps, strict=False):
+                arguments[position] = Map(data, like.groups)
+            reader = self._site.reader.anew()
+            with reader.context.as_current(), may_differentiate(False):
+                in_order = [arguments[position] for position in sorted(arguments)]
+                return one_pass(reader, in_order, *maps[len(self._maps) :])
+
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._weights.values()]
+        return GraphFunction.of(read, specs, maps)
+
+    def _forward_pass(self, reader: Reading, arguments: list[Any]) -> Any:
+        (result,) = reader.read(body_of(self._site.equation), arguments[: self._count])
+        self._result = tensor(result)
+        return self._result.data if isinstance(self._result, Map) else self._result
+
+    def _backward_pass(self, reader: Reading, arguments: list[Any], cotangent: jax.Array) -> Any:
+        """The gradients of the maps, and those of the weights. Each is None where it is zero."""
+        closed = ClosedJaxpr(self._backward.jaxpr, arguments[self._count :])
+        operands = [*arguments[: self._count], Map(cotangent, self._result.groups)]
+        gradients = dict(zip(self._dependences, reader.read(closed, operands), strict=True))
+
+        def gradient(position: int) -> Any:
+            if position not in self._wanted:
                 return None
-            by_variable.update(zip(equation.outvars, results, strict=True))
-        return list(map(operand, jaxpr.outvars))
+            value = tensor(gradients[position])
+            like = self._maps.get(position)
+            return plain(value) if like is None else conform(value, like.groups, like.lead).data
 
-    results = add(closed, range(count))
-    return Formula(steps, results[0]) if results else None
-
-
-def _same_rank(broadcast: JaxprEqn) -> tuple[int, ...]:
-    """The ranks of an operand that needs no new axes to broadcast."""
-    return 0, broadcast.outvars[0].aval.ndim
+        return list(map(gradient, self._maps)), list(map(gradient, self._weights))
 
 
-def _with_rule(site: Site, operands: list[Tensor], backward: ClosedJaxpr) -> Map | None:
-    """Read a function and its backward pass as two graphs, and make one op of them."""
-    on_maps = [n for n, x in enumerate(operands) if isinstance(x, Map) and _positions(x.data) > 1]
-    if not on_maps:
-        return None
-    varied = varied_operands(site.equation)
-    on_cotangent = dependences(backward, linear_in=len(operands))
-    wanted = [n for n, how in zip(varied, on_cotangent, strict=True) if how is not Dependence.ZERO]
-    # What the rule closes over is passed to it, as further weights.
-    arguments: list[Any] = [x if n in on_maps else plain(x) for n, x in enumerate(operands)]
-    arguments += backward.consts
-    on_others = [n for n in range(len(arguments)) if n not in on_maps]
-    maps = [arguments[n].data for n in on_maps]
-    others = [arguments[n] for n in on_others]
-    results: list[Tensor] = []
-
-    def values(others: Sequence[Any], maps: Sequence[Any]) -> list[Any]:
-        by_position = dict(zip(on_others, others, strict=True))
-        by_position |= {n: Map(x, arguments[n].groups) for n, x in zip(on_maps, maps, strict=False)}
-        return [by_position[n] for n in range(len(arguments))]
-
-    def forward_pass(reader: Reading, others: Sequence[Any], *maps: Any) -> Any:
-        (result,) = reader.read(site.params["call_jaxpr"], values(others, maps)[: len(operands)])
-        results.append(y := tensor(result))
-        return y.data if isinstance(y, Map) else y
-
-    def backward_pass(reader: Reading, others: Sequence[Any], *maps: Any) -> Any:
-        given = values(others, maps)
-        closed = ClosedJaxpr(backward.jaxpr, given[len(operands) :])
-        cotangent = Map(maps[-1], result.groups)
-        gradients = reader.read(closed, [*given[: len(operands)], cotangent])
-        by_position = {n: tensor(g) for n, g in zip(varied, gradients, strict=True) if n in wanted}
-        return [
-            [_laid_out_as(by_position[n], arguments[n]) if n in wanted else None for n in positions]
-            for positions in (on_maps, on_others)
-        ]
-
-    forward = _graph_function(site.reader, forward_pass, others, maps)
-    result = results[0]
-    if not isinstance(result, Map):
-        return None
-    reverse = _graph_function(site.reader, backward_pass, others, [*maps, result.data])
-    if any(value.op is gather for each in (forward, reverse) for value in each.graph.values):
-        return None
-
-    function = _WithRule(forward, reverse, len(maps))
-    has_one_size = len({x.shape[:-1] for x in (*maps, result.data)}) == 1
-    is_local = has_one_size and _is_by_position(forward.graph) and _is_by_position(reverse.graph)
-    if is_local and set(on_cotangent) <= {Dependence.ZERO, Dependence.LINEAR}:
-        return Map(pointwise(maps, *others, fn=function), result.groups)
-    if is_local and set(wanted) <= set(on_maps):
-        return Map(pointwise_in_one_piece(maps, *others, fn=function), result.groups)
-    return Map(apply_in_one_piece(*maps, *others, fn=function), result.groups)
-
-
-def _positions(x: Any) -> int:
-    return math.prod(x.shape[1:-1])
-
-
-def _laid_out_as(gradient: Tensor, x: Tensor) -> Any:
-    return conform(gradient, x.groups, x.lead).data if isinstance(x, Map) else plain(gradient)
-
-
-def _graph_function(
-    parent: Reading, function: Callable[..., Any], others: Sequence[Any], maps: Sequence[Any]
-) -> GraphFunction:
-    def read(*arguments: Any) -> Any:
-        reader = parent.anew()
-        with reader.context.as_current(), may_differentiate(False):
-            return function(reader, *arguments)
-
-    return GraphFunction.of(read, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in others], maps)
+def _is_map(x: Any) -> bool:
+    return math.prod(x.shape[1:-1]) > 1
 
 
 def _is_by_position(graph: Graph) -> bool:
@@ -187,27 +155,28 @@ def _is_by_position(graph: Graph) -> bool:
 
     Only the last input, which in a backward pass is the cotangent, may lead to those sums.
     """
-    values = graph.values
-    follows_last = {graph.inputs[-1]}
-    summed = set[int]()
-    for number, value in enumerate(values):
-        is_map = len(value.shape) == len(values[0].shape) and _positions(value) > 1
-        if not follows_last.isdisjoint(value.inputs):
-            follows_last.add(number)
+    rank = len(graph.values[0].shape)
+    maps = {
+        n for n, value in enumerate(graph.values) if len(value.shape) == rank and _is_map(value)
+    }
+    after_last = {graph.inputs[-1]}
+    after_sum = set[int]()
+    for number, value in enumerate(graph.values):
+        if not after_last.isdisjoint(value.inputs):
+            after_last.add(number)
         if value.op is reduce_space:
-            if value.options["how"] != "sum" or is_map or number not in follows_last:
-                return False
-            summed.add(number)
-        elif not summed.isdisjoint(value.inputs):
-            if any(values[n].shape[1:-1] == values[0].shape[1:-1] for n in value.inputs):
-                return False
-            summed.add(number)
-        elif value.op is None:
-            if is_map and number in graph.constants:
-                return False
-        elif type(value.locality) is not Local:
+            is_allowed = value.options["how"] == "sum" and number in after_last - maps
+            after_sum.add(number)
+        elif not after_sum.isdisjoint(value.inputs):
+            is_allowed = maps.isdisjoint([number, *value.inputs])
+            after_sum.add(number)
+        elif number in graph.constants:
+            is_allowed = number not in maps
+        else:
+            is_allowed = number in graph.inputs or type(value.locality) is Local
+        if not is_allowed:
             return False
-    return not (graph.outputs == graph.results[0] and summed) if graph.results else True
+    return True
 
 
 class _WithRule:
@@ -223,7 +192,7 @@ class _WithRule:
 
         def backward(saved: Any, cotangent: jax.Array) -> Any:
             maps, others = saved
-            return tuple(self.backward(others, [*maps, cotangent]))
+            return self.backward(others, [*maps, cotangent])
 
         function.defvjp(lambda *saved: (function(*saved), saved), backward)
         return function(list(arrays[: self.map_count]), list(arrays[self.map_count :]))

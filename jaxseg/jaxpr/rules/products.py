@@ -10,6 +10,7 @@ import string
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jaxseg._utils.jaxprs import type_of
 from jaxseg.aten.lowerings.contraction import contract
 from jaxseg.aten.tensor import Map, Tensor, is_float, plain
 from jaxseg.jaxpr.rules.arithmetic import cast
@@ -41,7 +42,7 @@ def _letters(site: Site) -> tuple[list[str], str]:
     """The product as an einsum: the letters of both operands, and of the result."""
     summed, batch = site.params["dimension_numbers"]
     letters = iter(string.ascii_letters)
-    left, right = ([next(letters) for _ in x.aval.shape] for x in site.equation.invars)
+    left, right = ([next(letters) for _ in type_of(x).shape] for x in site.equation.invars)
     for own, other in (*zip(*summed, strict=True), *zip(*batch, strict=True)):
         right[other] = left[own]
     free = [letter for letter in (*left, *right) if not (letter in left and letter in right)]

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxseg._utils.private_jax import all_equations
+from jaxseg._utils.jaxprs import all_equations, type_of
 from jaxseg.aten.spatial_view import with_rows
 from jaxseg.aten.tensor import Map
 from jaxseg.jaxpr import known
@@ -32,9 +32,9 @@ def resize_arguments(equation: JaxprEqn) -> tuple[str, bool] | None:
     """The `method` and `antialias` of a call of `jax.image.resize`. None for any other equation."""
     if equation.params.get("name") != "_resize" or len(equation.invars) != 1:
         return None
-    image = equation.invars[0].aval
+    image = type_of(equation.invars[0])
     given = jax.ShapeDtypeStruct(image.shape, image.dtype, weak_type=image.weak_type)
-    shape = equation.outvars[0].aval.shape
+    shape = type_of(equation.outvars[0]).shape
     steps = _steps([equation])
     for method, antialias in itertools.product(_RADII, (True, False)):
         candidate = partial(jax.image.resize, shape=shape, method=method, antialias=antialias)

@@ -186,7 +186,7 @@ def _with_row_tables(part: Value) -> Value:
 def _joined_by_masks(parts: Sequence[Value], axis: int) -> Value:
     """XLA joins along a split axis through a buffer of the whole result, so pad each and select."""
     edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
-    result = None
+    result: Value | None = None
     for part, start in zip(parts, edges, strict=False):
         rows = np.arange(edges[-1]) - start
         rows = np.where((rows >= 0) & (rows < part.shape[axis]), rows, -1)

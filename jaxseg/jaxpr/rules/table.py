@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from jax.extend.core import JaxprEqn
 
+from jaxseg._utils.jaxprs import type_of
 from jaxseg.aten.context import Context
 from jaxseg.jaxpr.values import Shape, Value
 
@@ -49,12 +50,12 @@ class Site:
     @property
     def shape(self) -> Shape:
         """That of the first result."""
-        return tuple(self.equation.outvars[0].aval.shape)
+        return tuple(type_of(self.equation.outvars[0]).shape)
 
     @property
     def dtype(self) -> Any:
         """That of the first result."""
-        return self.equation.outvars[0].aval.dtype
+        return type_of(self.equation.outvars[0]).dtype
 
     @property
     def product_dtype(self) -> Any:

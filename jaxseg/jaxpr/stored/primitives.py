@@ -138,8 +138,8 @@ PRIMITIVES = {
         f"cum{how}": _replay(getattr(lax, f"cum{how}"), "axis reverse")
         for how in ("sum", "prod", "max", "min", "logsumexp")
     },
-    "argmax": _replay(lambda x, axes, dtype: lax.argmax(x, *axes, dtype), "axes index_dtype"),
-    "argmin": _replay(lambda x, axes, dtype: lax.argmin(x, *axes, dtype), "axes index_dtype"),
+    "argmax": _replay(lambda x, axes, dtype: lax.argmax(x, axes[0], dtype), "axes index_dtype"),
+    "argmin": _replay(lambda x, axes, dtype: lax.argmin(x, axes[0], dtype), "axes index_dtype"),
     "sort": _replay(_sort, "dimension is_stable num_keys"),
     "top_k": _replay(lambda x, count, axis: lax.top_k(x, count, axis=axis), "k axis"),
     "fft": _replay(_fft, "fft_type fft_lengths"),

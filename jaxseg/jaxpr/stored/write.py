@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
+from jaxseg._utils.jaxprs import body_of, type_of, walk
 from jaxseg.errors import JaxsegError
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.derivatives import backward_of, tangent_of, varied_operands
@@ -50,21 +51,13 @@ class Writer:
         return graph
 
     def _add_all(self, graph: dict[str, Any], closed: Any, operands: Sequence[Any]) -> list[Any]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        given = [*map(self._constant, getattr(closed, "consts", ())), *operands]
-        references = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-        def reference(atom: Any) -> Any:
-            if isinstance(atom, Var):
-                return references[atom]
-            return self._constant(np.asarray(atom.val, atom.aval.dtype))
-
-        for equation in jaxpr.eqns:
+        def add(equation: JaxprEqn, references: list[Any]) -> Sequence[Any]:
             self._calls.append(equation)
-            results = self._add(graph, equation, list(map(reference, equation.invars)))
-            references.update(zip(equation.outvars, results, strict=True))
+            results = self._add(graph, equation, references)
             self._calls.pop()
-        return list(map(reference, jaxpr.outvars))
+            return results
+
+        return walk(closed, operands, add, self._constant)
 
     def _add(self, graph: dict[str, Any], equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         """Add an equation's node, or the nodes of the function that it calls."""
@@ -74,10 +67,10 @@ class Writer:
             return []
         if arguments := resize_arguments(equation):
             name = "resize"
-            options = {"shape": equation.outvars[0].aval.shape}
+            options = {"shape": type_of(equation.outvars[0]).shape}
             options |= zip(("method", "antialias"), arguments, strict=True)
         elif name in ("jit", "closed_call") or ("custom_" in name and self._is_in_rule):
-            return self._add_all(graph, params.get("jaxpr") or params["call_jaxpr"], operands)
+            return self._add_all(graph, body_of(equation), operands)
         elif equation.primitive is layer_primitive:
             name = f"jaxseg::{params['call'].name}"
             options = params["call"].arguments
