@@ -31,6 +31,13 @@ def test_private_details_stay_in_their_modules():
         assert {p.name for p in SOURCES if re.search(detail, p.read_text("utf-8"))} == {home}
 
 
+def test_a_guess_on_symbolic_sizes_can_be_answered():
+    height, width = jax.export.symbolic_shape("height, width")
+    with private_jax.answering_equality_of_sizes(lambda left, right: True):
+        assert height == width and not height % 2 and not height != 7  # noqa: SIM202
+    assert height != width and height % 2 and height == height + 0
+
+
 def test_jax_still_logs_its_plugins_where_we_silence_it():
     assert import_module(private_jax._BACKEND_LOGGER).logger.name == private_jax._BACKEND_LOGGER
 

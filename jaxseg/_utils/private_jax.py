@@ -5,7 +5,7 @@ tests/test_private.py has a test for each, which fails when JAX moves it.
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 from jax._src import compilation_cache, config
-from jax._src.export import _export
+from jax._src.export import _export, shape_poly
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 CUDA_PLUGINS = ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13")
@@ -142,6 +142,42 @@ def as_data(closed: ClosedJaxpr) -> list[Any]:
         for var in equation.outvars:
             numbers[var] = len(numbers)
     return [*data, read(jaxpr.outvars)]
+
+
+Answer = Callable[[Any, Any], bool]
+_answer: ContextVar[Answer | None] = ContextVar("jaxseg_equal_sizes", default=None)
+
+
+@contextmanager
+def answering_equality_of_sizes(answer: Answer) -> Iterator[None]:
+    """Inside, `answer` says whether a symbolic size equals another, where JAX would guess "no"."""
+    _patch_size_comparisons()
+    token = _answer.set(answer)
+    try:
+        yield
+    finally:
+        _answer.reset(token)
+
+
+@cache
+def _patch_size_comparisons() -> None:
+    """The patch stays for the whole process, and changes nothing unless an answer is set."""
+    kind: Any = shape_poly._DimExpr
+    is_equal = kind.__eq__
+
+    def comparison(if_equal: bool) -> Callable[..., bool]:
+        def compare(size: Any, other: Any = 0) -> bool:
+            answer = _answer.get()
+            equal = is_equal(size, other)
+            if answer and not equal and isinstance(other, int | np.integer | kind):
+                equal = answer(size, other)
+            return bool(equal) == if_equal
+
+        return compare
+
+    kind.__eq__ = comparison(True)
+    kind.__ne__ = comparison(False)
+    kind.__bool__ = comparison(False)  # This is `if height % 2`, which compares with zero.
 
 
 def all_gather_on_hosts(value: np.ndarray) -> np.ndarray:

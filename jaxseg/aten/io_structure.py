@@ -1,7 +1,9 @@
 """A stored model's further inputs, and the tuples, lists and dicts that hold its outputs."""
 
+from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -63,8 +65,14 @@ class OtherInput:
         return tuple(extents[n] if isinstance(n, str) else n for n in self.shape)
 
 
+@cache
+def _named_tuple(*names: str) -> Any:
+    """It stands for a model's own class, whose code a folder does not hold."""
+    return namedtuple("Outputs", names, rename=True)
+
+
 def assemble_outputs(structure: Any, outputs: Mapping[str, Any]) -> Any:
-    """Nest the outputs in the containers that the PyTorch module returned.
+    """Nest the outputs in the containers that the model returned.
 
     Args:
         structure: The containers as JSON, with a name for each tensor: `{"tuple": ["0", "1"]}`.
@@ -79,6 +87,9 @@ def assemble_outputs(structure: Any, outputs: Mapping[str, Any]) -> Any:
             return [assemble_outputs(item, outputs) for item in items]
         case {"dict": list(items)}:
             return {key: assemble_outputs(item, outputs) for key, item in items}
+        case {"fields": list(items)}:
+            kind = _named_tuple(*(name for name, _ in items))
+            return kind(*(assemble_outputs(item, outputs) for _, item in items))
         case {"value": value}:
             return value
     raise JaxsegError(f"The graph's outputs have an unknown structure: {str(structure)[:80]}.")

@@ -31,6 +31,7 @@ class Estimate:
         largest_tensor: The elements of the largest value.
         saved_bytes: For each level of recomputation, the least that a backward pass holds.
         gathers: Why the graph gathers a map on every device, once for each source line.
+        largest_gather: The elements of the largest such map.
     """
 
     output_shapes: list[list[int]]
@@ -39,19 +40,22 @@ class Estimate:
     largest_tensor: int
     saved_bytes: dict[str, int]
     gathers: list[str]
+    largest_gather: int
 
     @staticmethod
     def of(traced: Traced) -> "Estimate":
         graph = traced.graph
         values = graph.values
-        gathered = (v for v in values if v.op is gather and math.prod(v.shape[1:-1]) > TINY)
+        gathered = [value for value in values if value.op is gather]
+        large = (value for value in gathered if math.prod(value.shape[1:-1]) > TINY)
         return Estimate(
             output_shapes=[list(values[n].shape) for n in jax.tree.leaves(graph.outputs[0])],
             layer_bytes=max(_layer_bytes(graph, value) for value in values),
             total_bytes=sum(value.nbytes for value in values),
             largest_tensor=max(math.prod(value.shape) for value in values),
             saved_bytes=_saved_bytes(traced),
-            gathers=list(dict.fromkeys(value.options["why"] for value in gathered)),
+            gathers=list(dict.fromkeys(value.options["why"] for value in large)),
+            largest_gather=max((math.prod(value.shape) for value in gathered), default=0),
         )
 
 

@@ -10,7 +10,7 @@ import jax
 
 from jaxseg._utils.formatting import as_html, as_text, format_shape
 from jaxseg.engine.call import Call
-from jaxseg.engine.estimate import TINY
+from jaxseg.engine.estimate import TINY, Estimate
 from jaxseg.engine.memory import format_bytes
 from jaxseg.engine.problem import Problem
 from jaxseg.engine.program import TILES
@@ -72,7 +72,7 @@ class Plan:
             budget=problem.runtime.budget,
             host_bytes=program.host_bytes,
             collectives=_totals(exchanges),
-            gathers=tuple(named or _gathered_by_xla(exchanges, problem)),
+            gathers=(*named, *_gathered_by_xla(exchanges, problem, estimate)),
             halos=executables[0].halos,
             recomputed=program.repeated if problem.has_backward else None,
         )
@@ -115,7 +115,9 @@ class Plan:
         return as_html(self.facts())
 
 
-def _gathered_by_xla(exchanges: Sequence[Collective], problem: Problem) -> list[str]:
+def _gathered_by_xla(
+    exchanges: Sequence[Collective], problem: Problem, estimate: Estimate | None
+) -> list[str]:
     """What the compiled program gathers though no op says so, as it may for a user's own loss."""
     weights = (math.prod(spec.shape) for spec in jax.tree.leaves(problem.unpacked_specs()))
     # The gradient of a weight is summed over the devices, and a transposed conv pads its own.
@@ -128,6 +130,9 @@ def _gathered_by_xla(exchanges: Sequence[Collective], problem: Problem) -> list[
 
     def is_activation(each: Collective) -> bool:
         size = math.prod(each.shape)
+        # An op's own gather is that large, or somewhat larger where shards are evened out.
+        if estimate and each.kind != "all-to-all" and size <= 1.5 * estimate.largest_gather:
+            return False
         is_large = len(each.shape) > 2 and size > max(largest_weight, TINY * each.shape[-1])
         return is_large and each.kind in kinds and "attention" not in each.origin
 

@@ -25,16 +25,21 @@ def varied_operands(equation: JaxprEqn) -> tuple[int, ...]:
     return tuple(n for n, atom in operands if jnp.issubdtype(type_of(atom).dtype, jnp.inexact))
 
 
-def tangent_of(equation: JaxprEqn) -> ClosedJaxpr | None:
-    """It takes the operands and the varied ones' tangents, and gives the results' tangents."""
+def jvp_of(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """It takes the operands and the varied ones' tangents, and gives results and tangents."""
     count = len(equation.invars)
     varied = varied_operands(equation)
 
-    def tangent(*arrays: jax.Array) -> Any:
+    def jvp(*arrays: jax.Array) -> Any:
         function, primals = _of_varied(equation, arrays[:count])
-        return jax.jvp(function, (primals,), (list(arrays[count:]),))[1]
+        return jax.jvp(function, (primals,), (list(arrays[count:]),))
 
-    return _traced(tangent, [*equation.invars, *(equation.invars[n] for n in varied)])
+    return _traced(jvp, [*equation.invars, *(equation.invars[n] for n in varied)])
+
+
+def forward_of(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """The function as its rule computes it when a gradient is taken, which may be another way."""
+    return _traced(lambda *arrays: jax.vjp(*_of_varied(equation, arrays))[0], equation.invars)
 
 
 def backward_of(equation: JaxprEqn) -> ClosedJaxpr | None:

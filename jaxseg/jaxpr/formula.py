@@ -64,13 +64,16 @@ Step = tuple[Callable[..., jax.Array], tuple[Operand, ...]]
 class Formula:
     """Steps to take in order. Formulas with the same steps are equal."""
 
-    def __init__(self, steps: Sequence[Step], result: Operand) -> None:
+    def __init__(self, steps: Sequence[Step], *results: Operand) -> None:
         self._steps = steps
-        self._result = result
-        self._key: Hashable = tuple(map(fingerprint, (*steps, result)))
+        self._results = results
+        self._key: Hashable = tuple(map(fingerprint, (*steps, *results)))
         self._hash = hash(self._key)
 
     def __call__(self, *arguments: Any) -> jax.Array:
+        return self.results(*arguments)[0]
+
+    def results(self, *arguments: Any) -> tuple[jax.Array, ...]:
         values: list[Any] = list(arguments)
 
         def value_of(operand: Operand) -> Any:
@@ -79,7 +82,7 @@ class Formula:
         for function, operands in self._steps:
             values.append(function(*map(value_of, operands)))
         shape = jnp.broadcast_shapes(*(argument.shape for argument in arguments))
-        return jnp.broadcast_to(value_of(self._result), shape)
+        return tuple(jnp.broadcast_to(value_of(result), shape) for result in self._results)
 
     def __hash__(self) -> int:
         return self._hash
@@ -93,7 +96,7 @@ class _NoFormula(Exception):
 
 
 def formula_of(closed: ClosedJaxpr) -> Formula | None:
-    """A jaxpr with one result as a formula, if it is one. Any inner gradient rules are left out."""
+    """A jaxpr as a formula, if it is one. Any inner gradient rules are left out."""
     count = len(closed.jaxpr.invars)
     steps: list[Step] = []
 
@@ -117,10 +120,10 @@ def formula_of(closed: ClosedJaxpr) -> Formula | None:
         raise _NoFormula
 
     try:
-        (result,) = walk(closed, list[Operand](range(count)), add, constant)
+        results = walk(closed, list[Operand](range(count)), add, constant)
     except _NoFormula:
         return None
-    return Formula(steps, result)
+    return Formula(steps, *results)
 
 
 @dataclass(frozen=True)
@@ -128,18 +131,19 @@ class WithDerivative:
     """A formula whose derivative is the user's, or JAX's own as for ReLU.
 
     Attributes:
-        tangent: Takes the operands, and then the tangents of those at the positions `varied`.
+        rule: Takes the operands, and then the tangents of those at the positions `varied`. It gives
+            the value and its tangent.
     """
 
     value: Formula
-    tangent: Formula
+    rule: Formula
     varied: tuple[int, ...]
 
     def __call__(self, *operands: Any) -> jax.Array:
         function = jax.custom_jvp(lambda *operands: self.value(*operands))
 
         @function.defjvp
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-            return function(*primals), self.tangent(*primals, *(tangents[i] for i in self.varied))
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            return self.rule.results(*primals, *(tangents[i] for i in self.varied))
 
         return function(*operands)

@@ -26,11 +26,11 @@ def source_of(calls: Sequence[JaxprEqn]) -> str:
         if stored := _STORED.findall(str(equation.source_info.name_stack)):
             return stored[-1]
         name = equation.primitive.name
-        frames = (frame for frame in call_stack(equation) if not _is_library(frame[0]))
+        frames = (frame for frame in call_stack(equation) if not is_library(frame[0]))
         if frame := next(frames, None):
             line = f"{'/'.join(Path(frame[0]).parts[-2:])}:{frame[1]}"
         # JAX reuses the trace of a library's function, whose lines are then its first caller's.
-        if name == "jit" and _is_library(equation.params["jaxpr"].jaxpr.debug_info.func_filename):
+        if name == "jit" and is_library(equation.params["jaxpr"].jaxpr.debug_info.func_filename):
             return f"{equation.params['name'].lstrip('_')} at {line}"
     return f"{name} at {line}"
 
@@ -41,7 +41,8 @@ def coming_from(source: str) -> AbstractContextManager[None]:
 
 
 @cache
-def _is_library(file: str | None) -> bool:
+def is_library(file: str | None) -> bool:
+    """Whether a source file is no part of a user's model."""
     if not file or file.startswith("<frozen"):
         return True
     specs = filter(None, map(find_spec, _LIBRARIES))

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
 from jax.extend.core import ClosedJaxpr, Var
 
 from jaxseg._utils.jaxprs import all_equations, type_of, walk
+from jaxseg.errors import JaxsegError
 from jaxseg.jaxpr.layout import MAP_RANKS, as_array, channels_last
 from jaxseg.jaxpr.reader import Reader
 from jaxseg.jaxpr.values import tensor
@@ -39,10 +41,16 @@ def spatial(fn: F) -> F:
             them, and `fn` if it is one, keep what the call changes in them.
     """
     if not callable(fn):
-        raise TypeError(f"jaxseg.spatial takes a function or a model, not {type(fn).__name__}.")
+        raise JaxsegError(f"jaxseg.spatial takes a function or a model, not {type(fn).__name__}.")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _Invocation(fn, args, kwargs).run()
+        try:
+            return _Invocation(fn, args, kwargs).run()
+        except TraceContextError as error:
+            raise JaxsegError(
+                "The function changes a module that it closes over, as batch norm and dropout do "
+                "in train mode. Pass that module as an argument, or call jaxseg.spatial(module)."
+            ) from error
 
     return cast(F, wraps(fn, updated=())(call))
 
@@ -133,18 +141,15 @@ class _Invocation:
         outputs, changes = recording.run(
             self._which_are_maps(recording.closed, arrays), jnp.float32
         )
-        variables = self._variables(self._stateful)
-        for position, value in changes.items():
-            variables[position].set_raw_value(value)
+        nnx.update(self._stateful, changes)
         others, result_structure = self._results
         given = iter(outputs)
         return result_structure.unflatten(next(given) if x is None else x for x in others)
 
-    def _traced(self, *arrays: jax.Array) -> tuple[list[Any], dict[int, Any]]:
-        """The arrays that the function gives, and the new values of the variables that it sets."""
+    def _traced(self, *arrays: jax.Array) -> tuple[list[Any], nnx.State]:
+        """The arrays that the function gives, and what it sets in the modules."""
         modules = nnx.merge(*nnx.split(self._stateful), copy=True)
-        variables = self._variables(modules)
-        before = [variable.get_raw_value() for variable in variables]
+        before = {path: jax.tree.leaves(leaf) for path, leaf in _flat_state(modules)}
         copies = iter(modules)
         tracers = iter(arrays)
         leaves = [
@@ -154,13 +159,12 @@ class _Invocation:
         args, kwargs = self._structure.unflatten(leaves)
         results, structure = jax.tree.flatten(self._fn(*args, **kwargs))
         self._results = [None if _is_array(y) else y for y in results], structure
-        after = (variable.get_raw_value() for variable in variables)
-        changes = {n: value for n, value in enumerate(after) if value is not before[n]}
-        return list(filter(_is_array, results)), changes
-
-    @staticmethod
-    def _variables(modules: list[Any]) -> list[nnx.Variable[Any]]:
-        return [node for _, node in nnx.iter_graph(modules) if isinstance(node, nnx.Variable)]
+        changes = {
+            path: leaf
+            for path, leaf in _flat_state(modules)
+            if list(map(id, jax.tree.leaves(leaf))) != list(map(id, before.get(path, [])))
+        }
+        return list(filter(_is_array, results)), nnx.from_flat_state(changes)
 
     def _which_are_maps(self, closed: ClosedJaxpr, arrays: Sequence[Any]) -> list[bool]:
         """Tell images from weights. A wrong guess costs memory, and never changes the answer."""
@@ -174,6 +178,10 @@ class _Invocation:
             flag and id(x) in self._direct for flag, x in zip(could_be, arrays, strict=True)
         ]
         return is_direct if any(is_direct) else could_be
+
+
+def _flat_state(modules: list[Any]) -> Any:
+    return nnx.to_flat_state(nnx.state(modules))
 
 
 def _is_array(value: object) -> bool:

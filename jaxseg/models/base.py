@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import jax
@@ -43,6 +43,9 @@ class Outputs:
         named: dict[str, Any] = {}
 
         def structure(node: Any, path: tuple[str, ...]) -> Any:
+            if names := _field_names(node):
+                items = [[name, structure(getattr(node, name), (*path, name))] for name in names]
+                return {"fields": items}
             if isinstance(node, tuple | list):
                 items = [structure(item, (*path, str(i))) for i, item in enumerate(node)]
                 return {"tuple" if isinstance(node, tuple) else "list": items}
@@ -58,7 +61,7 @@ class Outputs:
         if not maps or not all(hasattr(y, "ndim") for y in named.values()):
             raise JaxsegError(
                 f"{type(model).__name__} must return an array of (batch, *spatial, classes), alone "
-                "or with other arrays in tuples, lists and dicts."
+                "or with others in tuples, lists, dicts and dataclasses."
             )
         return Outputs(maps[:1], named, nesting)
 
@@ -71,6 +74,13 @@ class Outputs:
         done = {id(y): y for y in jax.tree.leaves(self)}
         done = {key: function(y) for key, y in done.items()}
         return jax.tree.map(lambda y: done[id(y)], self)
+
+
+def _field_names(node: object) -> Sequence[str]:
+    """Those of a dataclass or a named tuple."""
+    return (
+        [each.name for each in fields(node)] if is_dataclass(node) else getattr(node, "_fields", ())
+    )
 
 
 # So that a program on disk keeps the names and the nesting of its outputs.

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from jaxseg.errors import JaxsegError
 from jaxseg.jaxpr.spatial import call_split
 from jaxseg.models.base import Outputs, as_model, outputs_at_any_size, weight_name
-from jaxseg.ops.recording import may_differentiate
+from jaxseg.ops.recording import may_differentiate, will_differentiate
 
 
 class FunctionalModel:
@@ -70,7 +70,7 @@ class FunctionalModel:
             )
             return outputs, after if train else {}
 
-        with may_differentiate(train):
+        with may_differentiate(train), will_differentiate(train):
             return call_split(call, inputs, dtype)
 
     def call(

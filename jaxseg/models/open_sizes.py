@@ -1,8 +1,8 @@
 """Tracing any Flax model to a `Saved` one, with sizes as open as its code allows.
 
 JAX traces the model with a symbol for each extent. Where the code needs an extent to divide, the
-symbol counts steps of that divisor. JAX takes a test such as `height % 2 == 0` to be false without
-a word, so each graph is also compared with the model itself at other sizes.
+symbol counts steps of that divisor. Each graph is compared with the model itself at other sizes,
+and wherever one of its `size_tests` holds.
 """
 
 import itertools
@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from jaxseg.jaxpr.stored.write import CannotStore, Writer
 from jaxseg.models.base import Outputs, as_model, named_weights
 from jaxseg.models.functional import FunctionalModel, named_leaves
 from jaxseg.models.saved import Extents, Saved, SavedProgram
+from jaxseg.models.size_tests import size_tests, sizes_that_meet
 from jaxseg.ops.recording import in_plain_form
 from jaxseg.sharding.annotate import mesh_of_one_device
 from jaxseg.sharding.transfer import fetch
@@ -81,7 +83,9 @@ class _Tracing:
             except Exception as error:
                 cause = cause or summarise_error(error)
                 continue
-            saved = self._build(self._lowered(extents))
+            extents = self._lowered(extents)
+            saved = self._build(extents)
+            saved = self._guarded(saved, extents)
             if difference := self._difference(saved):
                 cause = cause or difference
                 continue
@@ -161,6 +165,22 @@ class _Tracing:
         outputs, written = details
         return closed, outputs, written
 
+    def _guarded(self, saved: Saved, extents: Sequence[Extents]) -> Saved:
+        """The model, with a guard for each test of its size under which its graph may not hold."""
+        unless = []
+        seen = set[str]()
+        for train in (False, True)[: 2 - ("refusal" in saved.program.data["train"])]:
+            trace = partial(self._jaxpr, self._symbolic(extents), train)
+            tests = [test for test in size_tests(trace, answer=False) if test not in seen]
+            further = size_tests(trace, answer=True) if tests else []
+            seen.update(tests)
+            for size, met in sizes_that_meet(tests, further, extents, _CHECKED_POSITIONS).items():
+                if self._difference_at(saved, size, train) is None:
+                    tests = [test for test in tests if test not in met]
+            unless += tests
+        saved.program = SavedProgram({**saved.program.data, "unless": unless})
+        return saved
+
     def _build(self, extents: Sequence[Extents]) -> Saved:
         writer = Writer()
         size = self._symbolic(extents)
@@ -193,6 +213,7 @@ class _Tracing:
             "channels": self._channels,
             "classes": classes,
             "extents": list(map(asdict, extents)),
+            "unless": [],
             "tensors": held,
             "eval": evaluating,
             "train": training,
@@ -224,35 +245,36 @@ class _Tracing:
 
     def _difference(self, saved: Saved) -> str | None:
         """Where the saved model's answer is not the model's, if it is not."""
-        replica = FunctionalModel(saved, "save", modes=[False, True])
-        trials = [(size, False) for size in self._trial_sizes(saved.program.extents)]
+        if not saved.takes((1, *self._size)):
+            return "its code goes another way at that size than at others"
+        sizes = list(filter(saved.takes, self._trial_sizes(saved.program.extents)))
+        trials = [(size, False) for size in sizes]
         if "refusal" not in saved.program.data["train"]:
-            trials.append((trials[-1][0], True))
-        for size, train in trials:
-            x = np.random.default_rng(0).random((*size, self._channels), np.float32)
-            try:
-                expected = _results(self._network, self._tensors, x, train)
-                actual = _results(replica, replica.tensors_of(saved), x, train)
-            except Exception as error:
-                return f"it fails at {format_shape(size[1:])} ({summarise_error(error)})"
-            if not all(_agree(actual[name], array) for name, array in expected.items()):
-                return f"its graph gives another answer at {format_shape(size[1:])}"
-        return None
+            trials += [(size, True) for size in sizes[-1:]]
+        return next(filter(None, (self._difference_at(saved, *trial) for trial in trials)), None)
+
+    def _difference_at(self, saved: Saved, size: Sequence[int], train: bool) -> str | None:
+        replica = FunctionalModel(saved, "save", modes=[train])
+        x = np.random.default_rng(0).random((*size, self._channels), np.float32)
+        try:
+            expected = _results(self._network, self._tensors, x, train)
+            actual = _results(replica, replica.tensors_of(saved), x, train)
+        except Exception as error:
+            return f"it fails at {format_shape(size[1:])} ({summarise_error(error)})"
+        if all(_agree(actual[name], array) for name, array in expected.items()):
+            return None
+        return f"its graph gives another answer at {format_shape(size[1:])}"
 
     def _trial_sizes(self, extents: Sequence[Extents]) -> list[tuple[int, ...]]:
-        """A round size and an odd one, which are those that code tests for, and the given one."""
+        """The given size unless it is large, and another that is odd in every way."""
         batch, *axes = extents
         shrink = max(1, math.prod(self._size) / _CHECKED_POSITIONS) ** (1 / len(axes))
-        round_size = []
-        odd_size = []
+        other = [2 if batch.step else 1]
         for position, (axis, given) in enumerate(zip(axes, self._size, strict=True)):
             count = max(axis.least, int(given / shrink) // (axis.step or 1))
-            multiple = ceil_div(32, axis.step or 32)
-            round_size.append(axis.step * (count + -count % multiple) + axis.offset)
-            odd_size.append(axis.step * ((count + 1 | 1) + 2 * position) + axis.offset)
-        sizes = [(1, *self._size)] * (shrink == 1)
-        sizes += [(1, *round_size), (2 if batch.step else 1, *odd_size)]
-        return list(dict.fromkeys(sizes))
+            other.append(axis.step * ((count + 1 | 1) + 2 * position) + axis.offset)
+        given_size = [(1, *self._size)] if shrink == 1 else []
+        return list(dict.fromkeys([*given_size, tuple(other)]))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxseg._utils.digests import digest
 from jaxseg._utils.formatting import format_shape
+from jaxseg.aten import guards
 from jaxseg.errors import JaxsegError
 from jaxseg.jaxpr.named_layers import is_naming
 from jaxseg.jaxpr.spatial import call_split
@@ -118,6 +119,14 @@ class Saved(GraphModel):
         named = dict(zip(mode["outputs"], results, strict=False))
         return Outputs([named[mode["head"]]], named, json.dumps(mode["structure"]))
 
+    def takes(self, size: Sequence[int]) -> bool:
+        """Whether its graphs hold for `(batch, *spatial)`."""
+        try:
+            self._counts(size)
+        except JaxsegError:
+            return False
+        return True
+
     def _counts(self, size: Sequence[int]) -> list[int]:
         counts = list(map(Extents.count, self.program.extents, size))
         if counts[0] is None:
@@ -130,20 +139,27 @@ class Saved(GraphModel):
                 f"{format_shape(self.fit_size(size[1:]))}, or use jaxseg.Predictor, which pads and "
                 "crops."
             )
-        return [count or 0 for count in counts]
+        known = [count or 0 for count in counts]
+        if guards.evaluate(" or ".join(["0", *self.program.data["unless"]]), known)[0]:
+            raise self._refusal(
+                f"{format_shape(size[1:])} in a batch of {size[0]}, where its code goes another way"
+            )
+        return known
 
     def fit_size(self, spatial: Sequence[int]) -> tuple[int, ...]:
         axes = self.program.extents[1:]
         pairs = zip(axes, spatial, strict=True)
         fitted = tuple(axis.rounded_up(n) if axis.is_required else n for axis, n in pairs)
         if None in map(Extents.count, axes, fitted):
-            window = format_shape(self.program.data["traced"])
-            raise JaxsegError(
-                f"This model was saved for the sizes {self._sizes()}, and not for "
-                f"{format_shape(spatial)}. Save it again with that input_shape, or run it in "
-                f"windows, with --window {window}."
-            )
+            raise self._refusal(format_shape(spatial))
         return fitted
+
+    def _refusal(self, size: str) -> JaxsegError:
+        window = format_shape(self.program.data["traced"])
+        return JaxsegError(
+            f"This model was saved for the sizes {self._sizes()}, and not for {size}. Save it "
+            f"again with that input_shape, or run it in windows, with --window {window}."
+        )
 
     def fit_batch(self, batch: int, spatial: Sequence[int]) -> int:
         axis = self.program.extents[0]

@@ -23,12 +23,14 @@ def pointwise(maps: Sequence[jax.Array], *shared: Any, fn: Callable[..., jax.Arr
 
 
 @op(locality=Local(), jit=False)
-def pointwise_on_shards(maps: Sequence[jax.Array], *, fn: Callable[..., jax.Array]) -> jax.Array:
+def pointwise_on_shards(
+    maps: Sequence[jax.Array], *shared: Any, fn: Callable[..., jax.Array]
+) -> jax.Array:
     """As `pointwise`, for maps of one size and a function that XLA cannot partition.
 
-    XLA gathers for a sort of the channels, and may abort on its gradient.
+    XLA gathers for a sort of the channels or a lookup, and may abort on its gradient.
     """
-    return on_shards(lambda shards: fn(*shards), maps[0].shape[1:-1], maps)
+    return on_shards(lambda shards, *whole: fn(*shards, *whole), maps[0].shape[1:-1], maps, shared)
 
 
 @op(locality=Local(), jit=False)

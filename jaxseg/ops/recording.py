@@ -22,6 +22,8 @@ from jaxseg.ops.numerics import keeping_64_bits
 is_recording = jax.make_user_context(False)
 # False where it is certain that no gradient will be taken, so that custom rules can be left out.
 may_differentiate = jax.make_user_context(True)
+# True where it is certain that one will, so that a custom rule's own forward pass gives the values.
+will_differentiate = jax.make_user_context(False)
 # The user's `jax.checkpoint` that ops are being recorded in, if any.
 current_checkpoint = jax.make_user_context(None)
 

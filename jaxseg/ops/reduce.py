@@ -41,7 +41,7 @@ class _OverAxes(Reduction):
         if how not in ("max", "min"):
             return tile.masked(_for_sums(x), 0).sum(axes, keepdims=True)
         extreme = getattr(jnp, how)(
-            tile.masked(x, _identity_value(x.dtype, how)), axes, keepdims=True
+            tile.masked(x, identity_value(x.dtype, how)), axes, keepdims=True
         )
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return extreme
@@ -59,7 +59,7 @@ class _OverAxes(Reduction):
         how = options["how"]
         if how != "mean":
             return call(
-                [padded.masked(x, 0 if how == "sum" else _identity_value(x.dtype, how))], options
+                [padded.masked(x, 0 if how == "sum" else identity_value(x.dtype, how))], options
             )
         total = call([padded.masked(at_least_float32(x), 0)], {**options, "how": "sum"})
         mean = total / padded.count(options["axes"], total.dtype)
@@ -104,7 +104,7 @@ def reduce_space(x: jax.Array, *, axes: tuple[int, ...], how: str) -> jax.Array:
     return constrain(total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total)
 
 
-def _identity_value(dtype: np.dtype, how: str) -> Any:
+def identity_value(dtype: np.dtype, how: str) -> Any:
     """The value that changes no "max", or no "min", which is what padding is filled with."""
     if jnp.issubdtype(dtype, jnp.floating):
         return -np.inf if how == "max" else np.inf

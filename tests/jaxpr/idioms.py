@@ -122,6 +122,10 @@ unit_gradient = with_vjp(lambda x: x, lambda args, g: (g / jnp.sqrt(jnp.sum(g * 
 clip_both = with_vjp(lambda x: (x, 2 * x), lambda args, g: (jnp.clip(g[0] + g[1], -0.2, 0.3),))
 
 
+hard_or_soft = jax.custom_vjp(lambda x: jnp.round(x))
+hard_or_soft.defvjp(lambda x: (jnp.sin(x), None), lambda _, g: (g,))
+
+
 @jax.custom_jvp
 def rounded(x):
     return jnp.round(x * 3)
@@ -199,6 +203,22 @@ SPLIT = {
     "tokens": tokens,
     "dropout": lambda x: nnx.Dropout(0.3)(conv(x), rngs=jax.random.key(0)),
     "dropout by example": dropout_by_example,
+    "lookups": lambda x: (
+        jnp.take_along_axis(x, x.argmax(-1, keepdims=True), -1)
+        + x[..., jnp.argsort(x.mean((0, 1, 2)))]
+        + jnp.asarray(weights(x, 4, 4))[x.argmin(-1)]
+    ),
+    "pool of channels": lambda x: (
+        x + lax.reduce_window(x, 0.0, lax.add, (1, 1, 1, 3), (1,) * 4, "SAME")
+    ),
+    "pool of labels": lambda x: (
+        x
+        * lax.reduce_window(
+            jnp.int32(x * 3), np.int32(-(2**31)), lax.max, (1, 3, 3, 1), (1,) * 4, "SAME"
+        )
+    ),
+    "tied maximum": lambda x: x * (x - lax.stop_gradient(x) + lax.stop_gradient(x > 0.5)).max(),
+    "soft in training": lambda x: conv(hard_or_soft(conv(x))),
     "scan": scanned,
     "checkpoint": lambda x: conv(jax.checkpoint(lambda x: jnp.sin(conv(x)))(x) + x),
     "reversed gradient": lambda x: conv(reverse_gradient(conv(x), 0.5)),

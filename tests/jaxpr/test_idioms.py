@@ -17,6 +17,7 @@ from jaxseg.engine.runtime import Runtime
 from jaxseg.engine.shared import SharedProgram
 from jaxseg.engine.workload import Workload
 from jaxseg.jaxpr.spatial import call_split
+from jaxseg.ops.recording import will_differentiate
 from tests.helpers import error, gathered, in_tiles, picture
 from tests.jaxpr.idioms import GATHERING, IDIOMS, SPLIT
 
@@ -73,7 +74,8 @@ def assert_close(actual, expected, tolerance=1e-10):
 
 def problem_of(name, runtime, x=X):
     def function(tensors, x):
-        return call_split(lambda x: scaled(name)(tensors["scale"], x), [x]), ()
+        with will_differentiate(True):
+            return call_split(lambda x: scaled(name)(tensors["scale"], x), [x]), ()
 
     tensors = {"scale": spec_of(SCALE)}
     return Problem(name, function, runtime, tensors, [spec_of(x)], ["scale"], varied_maps=[0])

@@ -78,6 +78,27 @@ def test_a_module_keeps_what_the_call_changes(way):
     assert model.layers[1].rngs.count[...] == 2
 
 
+def test_a_module_keeps_a_new_variable_and_a_plain_array():
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.calls = jnp.zeros(())
+
+        def __call__(self, x):
+            self.calls += 1
+            self.mean = nnx.Intermediate(x.mean())
+            return x
+
+    model = Counting()
+    jaxseg.spatial(model)(X)
+    assert model.calls == 1 and error(model.mean[...], X.mean()) <= 1e-5
+
+
+def test_a_module_that_is_closed_over_cannot_change():
+    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    with pytest.raises(jaxseg.JaxsegError, match="Pass that module as an argument"):
+        jaxseg.spatial(lambda x: norm(x))(X)
+
+
 def test_a_checkpoint_still_spares_its_activations():
     def saved_bytes(function):
         _, vjp = jax.eval_shape(lambda k: jax.vjp(lambda k: function(k, X), k), KERNEL)

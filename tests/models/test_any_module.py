@@ -1,5 +1,6 @@
 """`Predictor`, `fit` and `save` take any NNX module as it is."""
 
+import collections
 import logging
 import subprocess
 import sys
@@ -21,6 +22,10 @@ from tests.training.helpers import write_pairs
 X = picture((1, 40, 52, 1))
 slow = pytest.mark.slow
 tiny = pytest.mark.tiny
+exhaustive = pytest.mark.exhaustive
+
+
+Maps = collections.namedtuple("Maps", ["logits", "mask"])
 
 
 class Net(nnx.Module):
@@ -93,11 +98,21 @@ def test_a_plan_names_what_gathers_with_its_line():
 
 @slow
 @tiny
+def test_a_named_gather_hides_no_other():
+    model = Net(lambda y: (y.cumsum(1), y.transpose(0, 3, 1, 2)))
+    first, *others = jaxseg.Predictor(model, jaxseg.make_mesh(height=2)).plan((200, 200, 1)).gathers
+    assert first.startswith("cumsum at") and "XLA has chosen" in others[0]
+
+
+@slow
+@tiny
 def test_several_outputs_come_back_as_they_were_nested():
-    model = Net(lambda y: {"score": y.mean((1, 2)), "maps": (y, y.argmax(-1))})
+    model = Net(lambda y: {"score": y.mean((1, 2)), "maps": Maps(y, y.argmax(-1))})
     predictor = jaxseg.Predictor(model, jax.devices()[:2])
-    errors = jax.tree.map(error, predictor.logits(X), forward(model, X))
-    assert max(jax.tree.leaves(errors)) <= 1e-5
+    ours, theirs = predictor.logits(X), forward(model, X)
+    assert error(ours["score"], theirs["score"]) <= 1e-5
+    assert error(ours["maps"].logits, theirs["maps"].logits) <= 1e-5
+    np.testing.assert_array_equal(ours["maps"].mask, theirs["maps"].mask)
 
 
 @slow
@@ -193,12 +208,35 @@ def test_jaxsegs_layers_are_saved_with_open_sizes(tmp_path):
 
 @slow
 @tiny
-def test_a_test_of_the_size_that_jax_cannot_see_is_found(tmp_path):
-    model = Net(lambda y: -y if y.shape[1] % 4 == 0 else y)
+@pytest.mark.parametrize(
+    ("is_special", "taken", "refused"),
+    [
+        (lambda height, width: height % 4 == 0, (40, 52), (10, 12)),
+        pytest.param(lambda height, width: height == width, (40, 52), (32, 32), marks=exhaustive),
+        (lambda height, width: (height, width) == (16, 24), (40, 52), (16, 24)),
+        pytest.param(lambda height, width: not width % 10, (40, 52), (8, 20), marks=exhaustive),
+        pytest.param(lambda height, width: height == 5000, (40, 52), (5000, 2), marks=exhaustive),
+    ],
+)
+def test_a_size_at_which_the_code_goes_another_way_is_refused(tmp_path, is_special, taken, refused):
+    model = Net(lambda y: -y if is_special(*y.shape[1:3]) else y)
     loaded = saved(model, tmp_path)
-    assert error(forward(loaded, X), forward(model, X)) <= 1e-5
-    with pytest.raises(JaxsegError, match="and not for 10x12"):
-        jaxseg.Predictor(loaded).logits(picture((10, 12, 1)))
+    x = picture((1, *taken, 1))
+    assert error(forward(loaded, x), forward(model, x)) <= 1e-5
+    with pytest.raises(JaxsegError, match="and not for {}x{}".format(*refused)):
+        jaxseg.Predictor(loaded).logits(picture((*refused, 1)))
+
+
+@slow
+@tiny
+def test_a_test_of_the_size_that_only_spares_work_is_no_guard(tmp_path):
+    def padded(y):
+        extra = -y.shape[1] % 8
+        return jnp.pad(y, [(0, 0), (0, extra), (0, 0), (0, 0)]) if extra else y
+
+    loaded = saved(Net(padded), tmp_path)
+    for x in (X, X[:, :10]):
+        assert error(forward(loaded, x), forward(Net(padded), x)) <= 1e-5
 
 
 @slow

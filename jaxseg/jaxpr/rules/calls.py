@@ -44,10 +44,10 @@ def sharding_constraint(site: Site, value: Value) -> Value:
     return Map(annotate(x.data, spec), x.groups)
 
 
-@reads("reshard", reads_any=True)
-def reshard(site: Site, value: Value) -> Value:
-    """It sets the explicit sharding in an array's type, and jaxseg's meshes have none."""
-    return value
+@reads("reshard", "optimization_barrier", reads_any=True)
+def hint(site: Site, *operands: Value) -> list[Value]:
+    """These change no value. The one sets an explicit sharding, which jaxseg's meshes lack."""
+    return list(operands)
 
 
 @reads("jit", "closed_call", reads_any=True)

@@ -30,7 +30,8 @@ from jaxseg.jaxpr.derivatives import (
     Dependence,
     backward_of,
     dependences,
-    tangent_of,
+    forward_of,
+    jvp_of,
     varied_operands,
 )
 from jaxseg.jaxpr.formula import WithDerivative, formula_of
@@ -40,7 +41,7 @@ from jaxseg.jaxpr.values import Value, tensor
 from jaxseg.ops.emit import GraphFunction
 from jaxseg.ops.own_gradient import apply_in_one_piece, pointwise_in_one_piece
 from jaxseg.ops.pointwise import gather, pointwise
-from jaxseg.ops.recording import may_differentiate
+from jaxseg.ops.recording import may_differentiate, will_differentiate
 from jaxseg.ops.reduce import reduce_space
 
 
@@ -53,31 +54,37 @@ def custom_gradient(site: Site, *operands: Value) -> Value | list[Value] | None:
         return None
     if site.name == "custom_jvp_call" and (function := _elementwise(equation)):
         return combined(function, operands, site.shape, site.dtype)
+    forward = forward_of(equation)
     backward = backward_of(equation)
-    return None if backward is None else _Pair(site, list(map(tensor, operands)), backward).as_op()
+    if forward is None or backward is None:
+        return None
+    return _Passes(site, list(map(tensor, operands)), forward, backward).as_op()
 
 
 def _elementwise(equation: JaxprEqn) -> WithDerivative | None:
     value = formula_of(body_of(equation))
-    rule = value and tangent_of(equation)
-    tangent = rule and formula_of(rule)
-    return WithDerivative(value, tangent, varied_operands(equation)) if value and tangent else None
+    jvp = value and jvp_of(equation)
+    rule = jvp and formula_of(jvp)
+    return WithDerivative(value, rule, varied_operands(equation)) if value and rule else None
 
 
-class _Pair:
-    """A function and its backward pass, which are read as two graphs of maps and weights.
+class _Passes:
+    """A function and the two passes of its rule, which are read as graphs of maps and weights.
 
-    Its arguments are the function's operands, and then what the backward pass closes over.
+    Its arguments are the function's operands, and then what those passes close over.
     """
 
-    def __init__(self, site: Site, operands: Sequence[Tensor], backward: ClosedJaxpr) -> None:
+    def __init__(
+        self, site: Site, operands: Sequence[Tensor], forward: ClosedJaxpr, backward: ClosedJaxpr
+    ) -> None:
         self._site = site
+        self._forward = forward
         self._backward = backward
         self._count = len(operands)
         self._maps = {
             n: x for n, x in enumerate(operands) if isinstance(x, Map) and _is_map(x.data)
         }
-        arguments = enumerate([*operands, *backward.consts])
+        arguments = enumerate([*operands, *forward.consts, *backward.consts])
         self._weights = {n: plain(x) for n, x in arguments if n not in self._maps}
         varied = varied_operands(site.equation)
         self._dependences = dict(zip(varied, dependences(backward, self._count), strict=True))
@@ -85,20 +92,24 @@ class _Pair:
         self._result: Any = None
 
     def as_op(self) -> Map | None:
-        """The function's result. None if either pass would gather."""
+        """The function's result. None if any of the three would gather."""
         maps = [x.data for x in self._maps.values()]
         weights = list(self._weights.values())
         if not maps:
             return None
-        forward = self._recorded(self._forward_pass, maps)
+        primal = self._recorded(self._function, maps)
         if not isinstance(self._result, Map):
             return None
+        forward = self._recorded(self._forward_pass, maps)
         backward = self._recorded(self._backward_pass, [*maps, self._result.data])
-        graphs = forward.graph, backward.graph
+        graphs = primal.graph, forward.graph, backward.graph
         if any(value.op is gather for graph in graphs for value in graph.values):
             return None
 
-        function = _WithRule(forward, backward, len(maps))
+        # Tiles and recomputation run a forward pass on its own, and differentiate it only later.
+        function = _WithRule(
+            forward if will_differentiate.value else primal, forward, backward, len(maps)
+        )
         has_one_size = len({x.shape[:-1] for x in (*maps, self._result.data)}) == 1
         is_by_position = has_one_size and all(map(_is_by_position, graphs))
         is_linear = all(self._dependences[n] is Dependence.LINEAR for n in self._wanted)
@@ -125,14 +136,21 @@ class _Pair:
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._weights.values()]
         return GraphFunction.of(read, specs, maps)
 
-    def _forward_pass(self, reader: Reading, arguments: list[Any]) -> Any:
+    def _function(self, reader: Reading, arguments: list[Any]) -> Any:
         (result,) = reader.read(body_of(self._site.equation), arguments[: self._count])
         self._result = tensor(result)
         return self._result.data if isinstance(self._result, Map) else self._result
 
+    def _forward_pass(self, reader: Reading, arguments: list[Any]) -> jax.Array:
+        constants = arguments[self._count :][: len(self._forward.consts)]
+        (y,) = reader.read(ClosedJaxpr(self._forward.jaxpr, constants), arguments[: self._count])
+        return conform(tensor(y), self._result.groups, self._result.lead).data
+
     def _backward_pass(self, reader: Reading, arguments: list[Any], cotangent: jax.Array) -> Any:
         """The gradients of the maps, and those of the weights. Each is None where it is zero."""
-        closed = ClosedJaxpr(self._backward.jaxpr, arguments[self._count :])
+        closed = ClosedJaxpr(
+            self._backward.jaxpr, arguments[self._count + len(self._forward.consts) :]
+        )
         operands = [*arguments[: self._count], Map(cotangent, self._result.groups)]
         gradients = dict(zip(self._dependences, reader.read(closed, operands), strict=True))
 
@@ -180,28 +198,31 @@ def _is_by_position(graph: Graph) -> bool:
 
 
 class _WithRule:
-    """A function of maps and then weights, whose gradient is another graph."""
+    """A function of maps and then weights, with two more graphs for its gradient."""
 
-    def __init__(self, forward: GraphFunction, backward: GraphFunction, map_count: int) -> None:
+    def __init__(
+        self, primal: GraphFunction, forward: GraphFunction, backward: GraphFunction, map_count: int
+    ) -> None:
+        self.primal = primal
         self.forward = forward
         self.backward = backward
         self.map_count = map_count
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
-        function = jax.custom_vjp(lambda maps, others: self.forward(others, maps))
+        function = jax.custom_vjp(lambda maps, others: self.primal(others, maps))
 
         def backward(saved: Any, cotangent: jax.Array) -> Any:
             maps, others = saved
             return self.backward(others, [*maps, cotangent])
 
-        function.defvjp(lambda *saved: (function(*saved), saved), backward)
+        function.defvjp(lambda maps, others: (self.forward(others, maps), (maps, others)), backward)
         return function(list(arrays[: self.map_count]), list(arrays[self.map_count :]))
 
     @cached_property
     def _key(self) -> Hashable:
         """All that it does, at whatever size."""
         parts = []
-        for each in (self.forward, self.backward):
+        for each in (self.primal, self.forward, self.backward):
             parts += [fingerprint(as_data(each.preparation)), fingerprint(each.graph.outputs)]
             parts += [(v.op, fingerprint((v.args, v.options))) for v in each.graph.values]
         return tuple(parts)

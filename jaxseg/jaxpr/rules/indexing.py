@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.rules.arithmetic import combined
+from jaxseg.jaxpr.rules.lookups import look_up
 from jaxseg.jaxpr.rules.shapes import inside, reshaped, spread_over, transposed, where
 from jaxseg.jaxpr.rules.table import Site, reads
 from jaxseg.jaxpr.values import Selection, Value, compact, has_map, tensor
@@ -146,7 +147,7 @@ def gather(site: Site, x: Value, indices: Value) -> Value | None:
     sizes = site.params["slice_sizes"]
     starts = _known_indices(indices)
     if starts is None or numbers.operand_batching_dims:
-        return None
+        return look_up(site, x, indices)
     tables = {axis: np.arange(size) for axis, size in enumerate(sizes)}
     # For each axis of the indices that has more than one, the axis of `x` whose rows it lists.
     listed: dict[int, int] = {}

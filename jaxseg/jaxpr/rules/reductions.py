@@ -15,6 +15,7 @@ from jaxseg.jaxpr.rules.table import Reading, Site, reads
 from jaxseg.jaxpr.values import Value, tensor
 from jaxseg.ops.norm import positions
 from jaxseg.ops.pointwise import cast, pointwise, pointwise_on_shards
+from jaxseg.ops.recording import may_differentiate
 from jaxseg.ops.reduce import reduce_space
 from jaxseg.ops.row_tables import keeps_row_tables
 
@@ -51,8 +52,31 @@ def reduced(x: Map, axes: Sequence[int], how: str) -> Map:
         return Map(data, groups)
     batch = [0] if any(factor.axis == 0 for factor in factors) else []
     array_axes = (*batch, *(x.lead + axis for axis in axes))
+    if how in ("max", "min") and spatial and is_float(x) and may_differentiate.value:
+        ties = reduce_space(pointwise([x.data, data], fn=_is_tie), axes=spatial, how="sum")
+        extreme = partial(_extreme, how, array_axes)
+        return locally(extreme, [Map(data, x.groups), Map(ties, x.groups)], groups)
     at_each_position = partial(getattr(jnp, how), axis=array_axes, keepdims=True)
     return locally(at_each_position, [Map(data, x.groups)], groups)
+
+
+def _is_tie(x: jax.Array, extreme: jax.Array) -> jax.Array:
+    return (x == extreme).astype(jnp.int32)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _extreme(how: str, axes: tuple[int, ...], extremes: jax.Array, ties: jax.Array) -> jax.Array:
+    """The extreme of extremes. As in JAX, all the numbers that tie share its gradient evenly."""
+    return getattr(jnp, how)(extremes, axes, keepdims=True)
+
+
+@_extreme.defjvp
+def _extreme_jvp(how: str, axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    extremes, ties = primals
+    y = _extreme(how, axes, extremes, ties)
+    counts = jnp.where(extremes == y, ties, 0)
+    shares = counts.astype(y.dtype) / counts.sum(axes, keepdims=True).astype(y.dtype)
+    return y, (tangents[0] * shares).sum(axes, keepdims=True)
 
 
 def mean_of_sum(reader: Reading, total: Value, divisor: Value) -> Map | None:

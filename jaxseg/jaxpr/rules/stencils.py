@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxseg.aten.spatial_view import Spatial, with_rows
-from jaxseg.aten.tensor import Map, is_float, permute, plain
+from jaxseg.aten.tensor import Map, is_float, is_local, local, locally, permute, plain
 from jaxseg.jaxpr import known
+from jaxseg.jaxpr.formula import Arithmetic
 from jaxseg.jaxpr.layout import MAP_RANKS, spatial_axis
 from jaxseg.jaxpr.rules.arithmetic import cast, combined
 from jaxseg.jaxpr.rules.table import Site, reads
@@ -20,6 +21,7 @@ from jaxseg.jaxpr.values import Value, compact, tensor
 from jaxseg.ops.conv import conv, conv_transpose
 from jaxseg.ops.pointwise import activate
 from jaxseg.ops.pool import sliding_max, sliding_mean
+from jaxseg.ops.reduce import identity_value
 from jaxseg.ops.row_tables import keeps_row_tables, padded_rows, pick
 from jaxseg.ops.stencil import Stencil
 from jaxseg.sharding.halo import along
@@ -105,13 +107,17 @@ def pool(site: Site, value: Value) -> Value | None:
     if is_sum and (number := known.scalar(compact(value))) is not None:
         return _counted(site, number, value.shape, windows)
     x = tensor(value)
-    if not isinstance(x, Map) or not is_float(x):
+    if not isinstance(x, Map):
         return None
-
     sides = zip(windows.size, windows.stride, windows.padding, strict=True)
     pooled = [axis for axis, window in enumerate(sides) if window != (1, 1, (0, 0))]
     array_axes = {spatial_axis(x, axis): axis for axis in pooled}
-    if None in array_axes:
+    if all(x.groups[axis] and is_local(x.groups[axis]) for axis in pooled):
+        groups = [
+            local(site.shape[n]) if n in pooled else group for n, group in enumerate(x.groups)
+        ]
+        return locally(partial(_pooled_channels, Arithmetic.of(site.equation)), [x], groups)
+    if None in array_axes or not (is_float(x) or site.name == "reduce_window_max"):
         return None
     sources = [array_axes.get(array_axis) for array_axis in range(1, x.lead)]
 
@@ -131,13 +137,27 @@ def pool(site: Site, value: Value) -> Value | None:
     return y
 
 
+def _pooled_channels(pool: Arithmetic, x: jax.Array) -> jax.Array:
+    """A pool along channels, as in local response norm. `x` has the array's axes before its own."""
+    parameters = dict(pool.parameters)
+    added = x.ndim - len(parameters["padding"])
+    return pool.primitive.bind(
+        x,
+        **{
+            name: ((0, 0) if name == "padding" else 1,) * added + tuple(values)
+            for name, values in parameters.items()
+        },
+    )
+
+
 def _pooled(name: str, x: jax.Array, stencil: Stencil) -> jax.Array:
     if name == "reduce_window_min":
         negated = activate(x, fn=jnp.negative)
         return activate(_pooled("reduce_window_max", negated, stencil), fn=jnp.negative)
     if name == "reduce_window_max":
-        x, stencil = _same_at_any_size(x, stencil, -math.inf)
-        return sliding_max(x, stencil=stencil, fill=-math.inf)
+        fill = identity_value(x.dtype, "max")
+        x, stencil = _same_at_any_size(x, stencil, fill)
+        return sliding_max(x, stencil=stencil, fill=fill)
     x, stencil = _same_at_any_size(x, stencil, 0)
     mean = sliding_mean(x, stencil=stencil)
     return activate(mean, fn=partial(jnp.multiply, math.prod(stencil.size)))

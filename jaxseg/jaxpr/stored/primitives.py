@@ -102,6 +102,7 @@ PRIMITIVES = {
     "sinpi": Replay(getattr(lax, "sinpi", lambda x: jnp.sin(np.pi * x))),
     "cospi": Replay(getattr(lax, "cospi", lambda x: jnp.cos(np.pi * x))),
     "log2": Replay(jnp.log2),
+    "optimization_barrier": Replay(lambda *operands: operands),
     "add_any": Replay(lax.add),
     "integer_pow": _replay(lax.integer_pow, "y"),
     "round": _replay(lambda x, how: lax.round(x, lax.RoundingMethod[how]), "rounding_method"),

@@ -80,24 +80,26 @@ def _call(name: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     raise JaxsegError(f"The model has the op {name[:80]!r}, which is unknown. Upgrade jaxseg.")
 
 
-def _custom_jvp(*operands: Any, body: Function, rule: Function | None, varied: Any) -> list[Any]:
+def _custom_jvp(*operands: Any, body: Function, rules: Any, varied: Any) -> list[Any]:
     function = jax.custom_jvp(lambda *operands: body(*operands))
 
     @function.defjvp
-    def tangent(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        return function(*primals), _required(rule)(*primals, *(tangents[n] for n in varied))
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        results = _required(rules[0])(*primals, *(tangents[n] for n in varied))
+        count = len(results) // 2
+        return results[:count], results[count:]
 
     return function(*operands)
 
 
-def _custom_vjp(*operands: Any, body: Function, rule: Function | None, varied: Any) -> list[Any]:
+def _custom_vjp(*operands: Any, body: Function, rules: Any, varied: Any) -> list[Any]:
     function = jax.custom_vjp(lambda *operands: body(*operands))
 
     def backward(saved: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        gradients = dict(zip(varied, _required(rule)(*saved, *cotangents), strict=True))
+        gradients = dict(zip(varied, _required(rules[1])(*saved, *cotangents), strict=True))
         return tuple(map(gradients.get, range(len(saved))))
 
-    function.defvjp(lambda *operands: (function(*operands), operands), backward)
+    function.defvjp(lambda *operands: (_required(rules[0])(*operands), operands), backward)
     return function(*operands)
 
 

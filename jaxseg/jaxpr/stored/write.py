@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxseg._utils.jaxprs import body_of, type_of, walk
 from jaxseg.errors import JaxsegError
 from jaxseg.jaxpr import known
-from jaxseg.jaxpr.derivatives import backward_of, tangent_of, varied_operands
+from jaxseg.jaxpr.derivatives import backward_of, forward_of, jvp_of, varied_operands
 from jaxseg.jaxpr.named_layers import Position, layer_primitive
 from jaxseg.jaxpr.rules.calls import loop_counts
 from jaxseg.jaxpr.rules.resize import resize_arguments
@@ -21,13 +21,18 @@ from jaxseg.jaxpr.stored.primitives import PRIMITIVES
 from jaxseg.ops.stencil import Stencil
 
 # These parameters say how to compute a result, or are implied by the others.
-_HINTS = {"precision", "accuracy", "weak_type", "name", "update_consts"}
+_HINTS = {"precision", "accuracy", "weak_type", "name", "update_consts", "is_stable"}
 _HINTS |= {"indices_are_sorted", "unique_indices", "layout", "unconstrained_dims"}
 _HINTS |= {"sharding", "out_sharding", "dst_sharding", "concrete_mesh", "context_mesh"}
 
 
 class CannotStore(JaxsegError):
     """An equation has no stored form, at any size."""
+
+
+def size_formula(size: Any) -> str:
+    """An open size, in the arithmetic of guards."""
+    return str(size).replace("^", "**")
 
 
 class Writer:
@@ -86,12 +91,16 @@ class Writer:
         params = equation.params
         match name := equation.primitive.name:
             case "custom_jvp_call" | "custom_vjp_call":
-                rule = (tangent_of if name == "custom_jvp_call" else backward_of)(equation)
+                passes = (jvp_of,) if name == "custom_jvp_call" else (forward_of, backward_of)
+                traced = [one_pass(equation) for one_pass in passes]
                 self._is_in_rule = True
-                written = rule and {"graph": self.graph(rule)}
+                rules = [each and {"graph": self.graph(each)} for each in traced]
                 self._is_in_rule = False
-                varied = varied_operands(equation)
-                return {"body": params["call_jaxpr"], "rule": written, "varied": varied}
+                return {
+                    "body": body_of(equation),
+                    "rules": rules,
+                    "varied": varied_operands(equation),
+                }
             case "remat2":
                 return {"body": params["jaxpr"]}
             case "cond":
@@ -146,7 +155,7 @@ class Writer:
         if isinstance(value, tuple | list):
             return list(map(self._encoded, value))
         if jax.export.is_symbolic_dim(value):
-            return {"size": str(value).replace("^", "**")}
+            return {"size": size_formula(value)}
         if isinstance(value, np.dtype):
             return value.name
         if isinstance(value, Position):
