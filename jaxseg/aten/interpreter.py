@@ -21,9 +21,10 @@ from jaxseg.aten.io_structure import input_name
 from jaxseg.aten.lowerings import find
 from jaxseg.aten.lowerings.matmul import Product, materialised
 from jaxseg.aten.lowerings.tokens import lower_by_parts
+from jaxseg.aten.positionwise import cast
 from jaxseg.aten.schema import WITH_GRADIENT, Node, Ref, StoredGraph, references
 from jaxseg.aten.spatial_view import Spatial, in_order
-from jaxseg.aten.tensor import Map, Tensor, cast, is_tensor, plain, reshape
+from jaxseg.aten.tensor import Map, Tensor, is_tensor, plain, reshape
 from jaxseg.aten.tokens import Tokens
 from jaxseg.errors import JaxsegError
 from jaxseg.ops.pointwise import apply

@@ -138,9 +138,8 @@ class _Invocation:
     def run(self) -> Any:
         arrays = list(filter(_is_array, self._leaves))
         recording = _Recording(self._traced, arrays)
-        outputs, changes = recording.run(
-            self._which_are_maps(recording.closed, arrays), jnp.float32
-        )
+        is_map = self._which_are_maps(recording.closed, arrays)
+        outputs, changes = recording.run(is_map, jnp.float32)
         nnx.update(self._stateful, changes)
         others, result_structure = self._results
         given = iter(outputs)

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxseg.aten.context import current
-from jaxseg.aten.tensor import Factor, Map, Tensor, at_each_position, reshape
+from jaxseg.aten.positionwise import at_each_position
+from jaxseg.aten.tensor import Factor, Map, Tensor, reshape
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.formula import Formula, Operand, Step
 from jaxseg.jaxpr.layout import has_channels_in_space, take, with_channels_spread

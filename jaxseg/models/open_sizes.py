@@ -44,9 +44,8 @@ _TOLERANCE = 1e-4
 def with_open_sizes(model: nnx.Module, input_shape: Sequence[int]) -> Saved:
     """A model's graphs and weights. It must take `input_shape`, `(*spatial, channels)`."""
     shape = tuple(input_shape)
-    if len(shape) not in (3, 4) or not all(
-        isinstance(n, int | np.integer) and n > 0 for n in shape
-    ):
+    is_shape = all(isinstance(n, int | np.integer) and n > 0 for n in shape)
+    if len(shape) not in (3, 4) or not is_shape:
         raise JaxsegError(
             "input_shape is (*spatial, channels) with no batch axis, such as (64, 96, 3). It is "
             f"not {shape}."
@@ -84,8 +83,7 @@ class _Tracing:
                 cause = cause or summarise_error(error)
                 continue
             extents = self._lowered(extents)
-            saved = self._build(extents)
-            saved = self._guarded(saved, extents)
+            saved = self._guarded(self._build(extents), extents)
             if difference := self._difference(saved):
                 cause = cause or difference
                 continue
@@ -100,7 +98,9 @@ class _Tracing:
     def _candidates(self) -> Iterator[list[Extents]]:
         """What the batch and each spatial axis may be, from the most open choice to the least."""
         own = [self._own_extents(axis) for axis in range(len(self._size))]
-        batches = [Extents(1, 0, 1)] * self._takes((2, *self._size)) + [Extents(0, 1)]
+        batches = [Extents(step=0, offset=1)]
+        if self._takes((2, *self._size)):
+            batches.insert(0, Extents(step=1, offset=0, least=1))
         if any(axis.step for axis in own):
             for batch, factor in itertools.product(batches, _COARSER):
                 pairs = zip(own, self._size, strict=True)
@@ -169,7 +169,7 @@ class _Tracing:
         """The model, with a guard for each test of its size under which its graph may not hold."""
         unless = []
         seen = set[str]()
-        for train in (False, True)[: 2 - ("refusal" in saved.program.data["train"])]:
+        for train in (False, True) if saved.can_train else (False,):
             trace = partial(self._jaxpr, self._symbolic(extents), train)
             tests = [test for test in size_tests(trace, answer=False) if test not in seen]
             further = size_tests(trace, answer=True) if tests else []
@@ -249,7 +249,7 @@ class _Tracing:
             return "its code goes another way at that size than at others"
         sizes = list(filter(saved.takes, self._trial_sizes(saved.program.extents)))
         trials = [(size, False) for size in sizes]
-        if "refusal" not in saved.program.data["train"]:
+        if saved.can_train:
             trials += [(size, True) for size in sizes[-1:]]
         return next(filter(None, (self._difference_at(saved, *trial) for trial in trials)), None)
 
@@ -272,7 +272,8 @@ class _Tracing:
         other = [2 if batch.step else 1]
         for position, (axis, given) in enumerate(zip(axes, self._size, strict=True)):
             count = max(axis.least, int(given / shrink) // (axis.step or 1))
-            other.append(axis.step * ((count + 1 | 1) + 2 * position) + axis.offset)
+            odd_count = count + 1 + count % 2 + 2 * position
+            other.append(axis.step * odd_count + axis.offset)
         given_size = [(1, *self._size)] if shrink == 1 else []
         return list(dict.fromkeys([*given_size, tuple(other)]))
 
@@ -303,10 +304,8 @@ def _results(network: FunctionalModel, tensors: Any, x: np.ndarray, train: bool)
 
     def call(tensors: Any, x: jax.Array) -> dict[Any, Any]:
         outputs, after = network.call(tensors, [x], train, pads=False)
-        changed = {name: array for name, array in after.items() if train}
-        return {("output", name): y for name, y in outputs.named.items()} | {
-            ("tensor", name): array for name, array in changed.items()
-        }
+        results = {("output", name): y for name, y in outputs.named.items()}
+        return results | {("tensor", name): array for name, array in after.items() if train}
 
     with (
         jax.set_mesh(None),

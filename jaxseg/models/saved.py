@@ -88,6 +88,10 @@ class Saved(GraphModel):
     def has_several(self) -> bool:
         return self.program.data["eval"]["structure"] != ""
 
+    @property
+    def can_train(self) -> bool:
+        return "refusal" not in self.program.data["train"]
+
     def __call__(self, x: jax.Array) -> Any:
         return self.outputs([x], x.dtype).nested()
 

@@ -49,7 +49,10 @@ class Held(nnx.Module):
         return self.apply(self.weights.get_value(), x)
 
 
-@pytest.mark.parametrize("library", [linen, equinox, keras])
+@pytest.mark.parametrize(
+    "library",
+    [linen, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (equinox, keras))],
+)
 def test_a_unet_is_exact_on_a_mesh_in_tiles_and_once_saved(library, tmp_path):
     apply, weights = library(tmp_path)
 

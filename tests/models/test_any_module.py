@@ -193,6 +193,7 @@ def test_an_edited_unet_is_saved_for_any_size(tmp_path):
 
 @slow
 @tiny
+@exhaustive
 def test_jaxsegs_layers_are_saved_with_open_sizes(tmp_path):
     def resized(y):
         y = layers.avg_pool(layers.pad(y, [(1, 0), (2, 1)], "replicate"), 3, 2, 1, ceil_mode=True)
@@ -229,6 +230,7 @@ def test_a_size_at_which_the_code_goes_another_way_is_refused(tmp_path, is_speci
 
 @slow
 @tiny
+@exhaustive
 def test_a_test_of_the_size_that_only_spares_work_is_no_guard(tmp_path):
     def padded(y):
         extra = -y.shape[1] % 8
@@ -241,6 +243,7 @@ def test_a_test_of_the_size_that_only_spares_work_is_no_guard(tmp_path):
 
 @slow
 @tiny
+@exhaustive
 def test_a_model_of_one_size_is_saved_with_a_notice(tmp_path, caplog):
     model = Net(lambda y: y + picture((8, 12, 2)))
     with caplog.at_level(logging.WARNING, "jaxseg"):

@@ -14,6 +14,7 @@ from jaxseg.models.layers import UNDRAWN
 from jaxseg.ops.cpu import at_any_size
 from jaxseg.sharding.gpus import described_gpus
 from jaxseg.training.batch import Batch
+from jaxseg.training.step_programs import StepBuilder
 from tests.helpers import gathered, run_cli, small_unet
 from tests.marks import needs_gpu_compiler
 from tests.training.helpers import Own, batch, gradients, program, trainer, worst
@@ -171,7 +172,8 @@ def test_the_3d_reference_fits_four_cpu_devices():
 @pytest.mark.slow
 @needs_gpu_compiler
 @pytest.mark.parametrize(("cards", "told"), [(1, True), (4, False)])
-def test_a_tensor_too_large_for_cudnn_is_announced(cards, told, caplog):
+def test_a_tensor_too_large_for_cudnn_is_announced(cards, told, caplog, monkeypatch):
+    monkeypatch.setattr(StepBuilder, "tiler", lambda *_: lambda budget: None)  # No tiles help.
     model = jaxseg.layers.Conv(1, 64, 3, padding=1, rngs=nnx.Rngs(0))
     trained = trainer(model, described_gpus("a100", cards), memory="1TiB")
     program(trained, *(jax.ShapeDtypeStruct((1, 6000, 6000, 1), k) for k in ("float32", "int32")))

@@ -13,18 +13,8 @@ from typing import Any, NamedTuple, TypeGuard
 import jax
 import jax.numpy as jnp
 
-from jaxseg.aten.tensor import (
-    Factor,
-    Map,
-    Tensor,
-    for_products,
-    is_local,
-    local,
-    move,
-    plain,
-    reshape,
-    tidy,
-)
+from jaxseg.aten.positionwise import for_products
+from jaxseg.aten.tensor import Factor, Map, Tensor, is_local, local, move, plain, reshape, tidy
 from jaxseg.aten.tokens import Tokens, is_spatial
 from jaxseg.ops.attention import attend, attend_from_tokens, attention
 from jaxseg.ops.pointwise import apply

@@ -17,14 +17,13 @@ from jax.typing import DTypeLike
 
 from jaxseg.aten.context import current
 from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.positionwise import elementwise, for_sums
 from jaxseg.aten.tensor import (
     Factor,
     FactorGroup,
     Map,
     Tensor,
     conform,
-    elementwise,
-    for_sums,
     is_float,
     is_local,
     local,

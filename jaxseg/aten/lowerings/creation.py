@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxseg.aten.context import current
 from jaxseg.aten.lowerings.table import lowers
-from jaxseg.aten.tensor import Map, Tensor, cast, elementwise, is_float, is_tensor, plain
+from jaxseg.aten.positionwise import cast, elementwise
+from jaxseg.aten.tensor import Map, Tensor, is_float, is_tensor, plain
 from jaxseg.ops import random
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.stencil import checked_rows

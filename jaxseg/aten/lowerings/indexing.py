@@ -19,19 +19,9 @@ from numpy.typing import ArrayLike
 from jaxseg._utils.arithmetic import ceil_div
 from jaxseg.aten.lowerings.shapes import type_as, unsqueeze
 from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.positionwise import align, along, elementwise
 from jaxseg.aten.spatial_view import spatial_axis, with_rows
-from jaxseg.aten.tensor import (
-    Factor,
-    Map,
-    Tensor,
-    align,
-    along,
-    elementwise,
-    is_tensor,
-    plain,
-    reshape,
-    tidy,
-)
+from jaxseg.aten.tensor import Factor, Map, Tensor, is_tensor, plain, reshape, tidy
 from jaxseg.ops.pointwise import apply, concat, pointwise
 from jaxseg.ops.row_tables import keeps_row_tables, padded_rows, pick
 from jaxseg.ops.stencil import checked_rows

@@ -17,8 +17,9 @@ import numpy as np
 from jaxseg._utils.resize_tables import area
 from jaxseg.aten.lowerings.contraction import linear
 from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.positionwise import elementwise, for_products
 from jaxseg.aten.spatial_view import Spatial, in_order
-from jaxseg.aten.tensor import Map, Tensor, elementwise, for_products, move, plain, reshape
+from jaxseg.aten.tensor import Map, Tensor, move, plain, reshape
 from jaxseg.ops import pool
 from jaxseg.ops.conv import conv, conv_transpose
 from jaxseg.ops.pointwise import apply

@@ -12,7 +12,8 @@ import numpy as np
 from jaxseg.aten.lowerings.reductions import log_softmax, reduce
 from jaxseg.aten.lowerings.shapes import unsqueeze
 from jaxseg.aten.lowerings.table import lowers
-from jaxseg.aten.tensor import Tensor, elementwise, for_sums, is_float, is_tensor, plain, reshape
+from jaxseg.aten.positionwise import elementwise, for_sums
+from jaxseg.aten.tensor import Tensor, is_float, is_tensor, plain, reshape
 
 # PyTorch's numbers for `reduction`.
 _NONE, _MEAN, _SUM = range(3)

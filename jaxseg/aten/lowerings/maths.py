@@ -19,16 +19,8 @@ from jax.scipy import special
 from jaxseg.aten.context import current
 from jaxseg.aten.lowerings.matmul import Product, materialised
 from jaxseg.aten.lowerings.table import find, lowers
-from jaxseg.aten.tensor import (
-    Map,
-    Tensor,
-    cast,
-    elementwise,
-    for_sums,
-    is_float,
-    is_tensor,
-    reshape,
-)
+from jaxseg.aten.positionwise import cast, elementwise, for_sums
+from jaxseg.aten.tensor import Map, Tensor, is_float, is_tensor, reshape
 from jaxseg.ops.pointwise import activate
 
 

@@ -22,18 +22,8 @@ from jaxseg.aten.lowerings.contraction import contract, multiply_matrices
 from jaxseg.aten.lowerings.creation import converted, dropout
 from jaxseg.aten.lowerings.reductions import reduce, softmax, zero_where
 from jaxseg.aten.lowerings.table import lowers
-from jaxseg.aten.tensor import (
-    Map,
-    Tensor,
-    cast,
-    elementwise,
-    is_local,
-    is_tensor,
-    move,
-    permute,
-    plain,
-    reshape,
-)
+from jaxseg.aten.positionwise import cast, elementwise
+from jaxseg.aten.tensor import Map, Tensor, is_local, is_tensor, move, permute, plain, reshape
 from jaxseg.aten.tokens import Tokens
 from jaxseg.ops.attention import apply_term
 from jaxseg.ops.pointwise import apply

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 from jaxseg.aten.lowerings.reductions import mean_and_variance, reduce, vector_norm
 from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.positionwise import elementwise, for_sums
 from jaxseg.aten.spatial_view import Spatial
-from jaxseg.aten.tensor import Map, Tensor, elementwise, for_sums, local, plain, reshape
+from jaxseg.aten.tensor import Map, Tensor, local, plain, reshape
 from jaxseg.ops import norm
 from jaxseg.ops.reduce import moments
 

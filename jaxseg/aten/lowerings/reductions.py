@@ -11,18 +11,8 @@ import numpy as np
 
 from jaxseg.aten.lowerings.creation import converted
 from jaxseg.aten.lowerings.table import lowers
-from jaxseg.aten.tensor import (
-    Map,
-    Tensor,
-    along,
-    cast,
-    elementwise,
-    for_sums,
-    is_local,
-    locally,
-    plain,
-    reshape,
-)
+from jaxseg.aten.positionwise import along, cast, elementwise, for_sums, locally
+from jaxseg.aten.tensor import Map, Tensor, is_local, plain, reshape
 from jaxseg.ops.numerics import at_least_float32
 from jaxseg.ops.pointwise import apply
 from jaxseg.ops.reduce import reduce_space

@@ -14,8 +14,9 @@ from jaxseg.aten.lowerings.creation import converted, dropout
 from jaxseg.aten.lowerings.matmul import Product, materialised, reorder
 from jaxseg.aten.lowerings.reductions import axes_of
 from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.positionwise import elementwise
 from jaxseg.aten.spatial_view import shuffled
-from jaxseg.aten.tensor import Tensor, elementwise, is_float, is_tensor, reshape
+from jaxseg.aten.tensor import Tensor, is_float, is_tensor, reshape
 from jaxseg.ops.stencil import per_axis
 
 lowers("view", "reshape", "_unsafe_view")(lambda x, shape: shuffled(reshape(x, shape)))

@@ -19,6 +19,7 @@ from jaxseg.aten.lowerings.creation import dropout
 from jaxseg.aten.lowerings.indexing import slice_
 from jaxseg.aten.lowerings.reductions import softmax
 from jaxseg.aten.lowerings.table import lowers
+from jaxseg.aten.positionwise import elementwise, for_products
 from jaxseg.aten.swin_partition import Partition
 from jaxseg.aten.tensor import (
     Factor,
@@ -26,8 +27,6 @@ from jaxseg.aten.tensor import (
     Map,
     Tensor,
     conform,
-    elementwise,
-    for_products,
     local,
     move,
     plain,

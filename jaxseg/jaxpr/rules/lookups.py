@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.aten.tensor import Map, Tensor, along, local, reshape
+from jaxseg.aten.positionwise import along
+from jaxseg.aten.tensor import Map, Tensor, local, reshape
 from jaxseg.jaxpr.rules.shapes import reshaped, spread_over
 from jaxseg.jaxpr.rules.table import Site
 from jaxseg.jaxpr.values import Selection, Value, has_map, tensor

@@ -19,6 +19,8 @@ from jaxseg.jaxpr.values import Value, tensor
 
 # A sum over space by a matrix with up to this many columns is a statistic, and no new map.
 _FEW = 1024
+# The same, if the sum leaves another spatial axis as it is.
+_FEW_ROWS = 16
 
 
 @reads("dot_general")
@@ -58,7 +60,8 @@ def _must_be_whole(
     if own - set(result) - theirs:  # Its positions are summed with weights, as values are.
         sizes = dict(zip(terms[1 - side], operands[1 - side].shape, strict=True))
         columns = math.prod(sizes[letter] for letter in sizes if letter not in terms[side])
-        return bool(theirs) or columns > _FEW or _makes_a_map(own, result, columns)
+        keeps_space = not own.isdisjoint(result)
+        return bool(theirs) or columns > (_FEW_ROWS if keeps_space else _FEW)
     own -= set(terms[1 - side])
     theirs -= set(terms[side])
     if not own or not theirs:
@@ -69,11 +72,6 @@ def _must_be_whole(
     if following and is_transposed and following.invars[0] is site.equation.outvars[0]:
         result = "".join(result[axis] for axis in following.params["permutation"])
     return max(map(result.index, own)) > max(map(result.index, theirs))
-
-
-def _makes_a_map(spatial: set[str], result: str, columns: int) -> bool:
-    """Whether a matrix resamples one spatial axis, and leaves another as it is."""
-    return columns > 16 and not spatial.isdisjoint(result)
 
 
 def _spatial_letters(x: Tensor, term: str) -> set[str]:

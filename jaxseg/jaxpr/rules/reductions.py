@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxseg.aten.tensor import Map, Tensor, along, is_float, locally, reshape
+from jaxseg.aten.positionwise import along, locally
+from jaxseg.aten.tensor import Map, Tensor, is_float, reshape
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.formula import Arithmetic
 from jaxseg.jaxpr.rules.table import Reading, Site, reads

@@ -31,6 +31,7 @@ from jaxseg.sharding.halo import along
 
 
 def _unshuffled(value: Value) -> Tensor:
+    """Its tensor, without carrying out a pixel shuffle that the next reshape may undo."""
     return value.regrouped if isinstance(value, Reshape) else tensor(value)
 
 

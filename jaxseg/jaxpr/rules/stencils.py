@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxseg.aten.positionwise import locally
 from jaxseg.aten.spatial_view import Spatial, with_rows
-from jaxseg.aten.tensor import Map, is_float, is_local, local, locally, permute, plain
+from jaxseg.aten.tensor import Map, is_float, is_local, local, permute, plain
 from jaxseg.jaxpr import known
 from jaxseg.jaxpr.formula import Arithmetic
 from jaxseg.jaxpr.layout import MAP_RANKS, spatial_axis
