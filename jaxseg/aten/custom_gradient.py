@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxseg.aten.context import current
 from jaxseg.aten.tensor import Map, Tensor, conform, is_tensor, plain
-from jaxseg.ops.pointwise import apply
+from jaxseg.ops.own_gradient import apply_in_one_piece
 
 Backward = Callable[[Tensor, Mapping[Any, Any]], list[Tensor]]
 
@@ -43,7 +43,7 @@ def with_gradient(
     function.defvjp(lambda y, inputs, arrays: (y, arrays), backward_on_arrays)
     arrays = [_array(saved[key]) for key in traced]
     return _with_array(
-        result, apply(_array(result), [_array(x) for x in inputs], arrays, fn=function)
+        result, apply_in_one_piece(_array(result), [_array(x) for x in inputs], arrays, fn=function)
     )
 
 

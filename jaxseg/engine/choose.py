@@ -233,7 +233,7 @@ class Choice:
             )
         values = workload.traced.graph.values
         if any(value.needs_whole_cotangent and not value.locality for value in values):
-            return "tiles do not help a custom gradient that reads more than one position at a time"
+            return "tiles do not help a custom gradient that must see its whole cotangent"
         weights = format_bytes(self._problem.tensor_bytes)
         return f"no tiles fit beside {weights} of weights{self._builder.beside_tiles()}"
 
