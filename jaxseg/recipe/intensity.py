@@ -309,16 +309,12 @@ def _cast(step: Cast, chunk: np.ndarray) -> np.ndarray:
     if dtype.kind == "f" or np.can_cast(chunk.dtype, dtype):
         return chunk.astype(dtype, copy=False)
     # What becomes of a float beyond a narrow type's range depends on the processor.
-    whole = np.nan_to_num(chunk).astype(np.int64)
-    result = whole.astype(dtype)
-    if step.checked and (result != whole).any():
+    numbers = np.nan_to_num(chunk)
+    result = numbers.astype(np.int64).astype(dtype)
+    if step.checked and (result != numbers).any():
+        limits = np.iinfo(dtype)
         raise JaxsegError(
-            f"The model takes {dtype} pixels, and the image has values beyond that type's range. "
-            f"Scale the image to {np.iinfo(dtype).min}..{np.iinfo(dtype).max} first."
-        )
-    if step.checked and (whole != chunk).any():
-        notice(
-            f"The model takes {dtype} pixels, so the fractions of the image's values are dropped. "
-            f"If those lie within 0..1, scale them to 0..{np.iinfo(dtype).max} first."
+            f"The model takes {dtype} pixels, and the image has fractions or values beyond that "
+            f"type's range. Scale the image to {limits.min}..{limits.max} and round it first."
         )
     return result

@@ -254,7 +254,8 @@ class Activate(OnChannels):
 class Cast(OnChannels):
     """Cast as NumPy does, which rounds towards zero. "bool" gives bytes that are 0 or 1.
 
-    A value beyond an integer type's range wraps around, or is refused if the cast is `checked`.
+    A value beyond an integer type's range wraps around. A `checked` cast to integers refuses any
+    value that it would change.
     """
 
     dtype: DataType

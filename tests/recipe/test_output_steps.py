@@ -96,8 +96,6 @@ def test_the_cast_to_an_inputs_type_never_rounds_what_a_flag_makes(overrides, ex
     assert error(canvas.pixels, expected(IMAGE.round())) < 1e-6
 
 
-def test_fractions_that_an_inputs_type_drops_get_a_notice(caplog):
-    apply_steps(TAKES_BYTES, Canvas(IMAGE.round()))
-    assert not caplog.text
-    apply_steps(TAKES_BYTES, Canvas(IMAGE / 255))
-    assert "scale them to 0..255" in caplog.text
+def test_fractions_that_an_inputs_type_would_drop_are_refused():
+    with pytest.raises(JaxsegError, match=r"Scale the image to 0\.\.255 and round it"):
+        apply_steps(TAKES_BYTES, Canvas(IMAGE / 255))
