@@ -5,7 +5,7 @@ its kind, or is inserted in the usual order if there are none.
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxseg.errors import JaxsegError
 from jaxseg.recipe import steps
@@ -23,6 +23,8 @@ from jaxseg.recipe.value_steps import (
     UnitRange,
     is_input_type,
 )
+
+T = TypeVar("T")
 
 # The kinds of step, in their usual order. A new step goes before the first of a later kind.
 _KINDS: tuple[tuple[type[Step], ...], ...] = (
@@ -196,6 +198,32 @@ def _with_step(all_steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
     later = sum(_KINDS[_KINDS.index(kind) + 1 :], ())
     same_kind = [i for i, old in enumerate(all_steps) if isinstance(old, kind)]
     later_kinds = [i for i, old in enumerate(all_steps) if isinstance(old, later)]
-    position = (same_kind or later_kinds or [len(all_steps)])[0]
+    position = same_kind[0] if same_kind else min([*later_kinds, _start_of_layout(all_steps)])
     rest = [old for old in all_steps[position:] if not isinstance(old, kind)]
+    for old in reversed(rest):
+        if isinstance(old, steps.Transpose):
+            step = _ahead_of(old, step)
     return (*all_steps[:position], step, *rest)
+
+
+def _start_of_layout(all_steps: tuple[Step, ...]) -> int:
+    """Where the last steps begin that only lay the finished image out for the network."""
+    start = len(all_steps)
+    while start and isinstance(all_steps[start - 1], steps.Transpose | steps.Pad):
+        start -= 1
+    return start
+
+
+def _ahead_of(transpose: steps.Transpose, step: Step) -> Step:
+    """Reorder a step's size or spacing, which a user gives in the network's order of axes."""
+
+    def reordered(numbers: tuple[T, ...]) -> tuple[T, ...]:
+        if len(numbers) != len(transpose.order):
+            return numbers
+        return tuple(numbers[transpose.order.index(axis)] for axis in range(len(numbers)))
+
+    if isinstance(step, steps.Resize) and step.size:
+        return replace(step, size=reordered(step.size))
+    if isinstance(step, steps.Resample | steps.Respace):
+        return replace(step, spacing=reordered(step.spacing))
+    return step
