@@ -212,12 +212,19 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
     def gradient(varied: list[Any], fixed: list[Any], cotangents: list[Any]) -> list[Any]:
         return jax.vjp(lambda varied: work(varied, fixed), varied)[1](cotangents)[0]
 
+    def forward(varied: list[Any], fixed: list[Any]) -> Any:
+        results = work(varied, fixed)
+        losses = [x for x in results if x.ndim == 0 and jax.dtypes.issubdtype(x.dtype, np.floating)]
+        return results, (varied, fixed, losses)
+
     @jax.jit
     def backward(saved: Any, cotangents: list[Any]) -> Any:
-        varied, fixed = saved
+        varied, fixed, losses = saved
         if platform() == "cpu":
-            # XLA merges nothing across a branch whose condition it cannot know.
-            smallest = min(varied, key=lambda array: array.size or math.inf)
+            # XLA merges nothing across a branch whose condition it cannot know. No gradient needs
+            # the loss, so the condition waits for it. XLA could otherwise put off the last layers'
+            # forward pass, and hold their activations through the whole backward pass.
+            smallest = min([*losses, *varied], key=lambda array: array.size or math.inf)
             differentiate = partial(gradient, varied, fixed, cotangents)
             return jax.lax.cond(opaque_true(smallest), differentiate, lambda: varied), None
         # The barriers tie the recomputation to the cotangents' arrival, and end it before the next
@@ -228,7 +235,7 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
         return jax.lax.optimization_barrier(gradient(varied, fixed, tied)), None
 
     function = jax.custom_vjp(work)
-    function.defvjp(lambda *arrays: (work(*arrays), arrays), backward)
+    function.defvjp(forward, backward)
     return function
 
 
