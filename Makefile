@@ -34,8 +34,10 @@ test: install
 test-slow: install
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m 'slow and not exhaustive' --durations 20
 
-test-all: install
-	"$(BIN)/python" -m pytest -n 2 -m ''
+# A process keeps the memory of what it has compiled, so the zoo starts with new ones.
+test-all: test test-slow
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m exhaustive --ignore tests/test_zoo.py
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m exhaustive tests/test_zoo.py
 
 install-oldest:
 	$(MAKE) install VENV=.venv-oldest PINS=.ci/constraints-oldest.txt EXTRA=convert,test

@@ -223,7 +223,9 @@ def test_a_second_run_is_refused_while_the_first_lasts(words, held):
 # Signals.
 
 
-@pytest.mark.parametrize("method", ["train", "validate"])
+@pytest.mark.parametrize(
+    "method", ["train", pytest.param("validate", marks=[pytest.mark.slow, pytest.mark.tiny])]
+)
 def test_ctrl_c_saves_a_checkpoint_from_which_fit_goes_on_exactly(method, monkeypatch):
     options = {"steps": 6, "every": 4, "validation": BATCHES[:2], "monitor": "loss"}
     whole, resumed, real, calls = Own(0.3), Own(0.3), getattr(Trainer, method), []

@@ -451,7 +451,9 @@ GROUPS = {
 }
 
 
-SLOW = {name: [pytest.mark.slow, pytest.mark.tiny] for name in ("attention", "gathering", "tokens")}
+SLOW = dict.fromkeys(
+    ("attention", "gathering", "resizes", "tokens", "volumes"), (pytest.mark.slow, pytest.mark.tiny)
+)
 
 
 @pytest.mark.parametrize("group", [pytest.param(name, marks=SLOW.get(name, ())) for name in GROUPS])

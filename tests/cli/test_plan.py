@@ -117,7 +117,7 @@ def reference(up):
 @pytest.mark.parametrize(
     ("gpu", "count", "halos", "documented"),
     [
-        (None, 4, "auto", 1.70),
+        pytest.param(None, 4, "auto", 1.70, marks=pytest.mark.exhaustive),
         pytest.param("p40", 1, "auto", 8.18, marks=needs_gpu_compiler),
         pytest.param("p40", 2, "auto", 3.41, marks=needs_gpu_compiler),
         pytest.param("p40", 4, "auto", 1.76, marks=needs_gpu_compiler),
@@ -170,7 +170,12 @@ def test_manual_halos_are_the_lever_before_tiles():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dims", "memory"), [pytest.param(2, 1, marks=pytest.mark.exhaustive), (2, 2), (3, 2)]
+    ("dims", "memory"),
+    [
+        pytest.param(2, 1, marks=pytest.mark.exhaustive),
+        (2, 2),
+        pytest.param(3, 2, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_references_fit_small_budgets(dims, memory):
     solid = jaxseg.UNet(1, 2, 3, rngs=UNDRAWN, widths=(32, 64, 128, 256), norm="instance")

@@ -133,7 +133,9 @@ def test_deep_supervision_is_weighted_as_in_nnunet(memory):
     assert_trains_alike(module, model, (x,), labels, theirs, **options)
 
 
-@pytest.mark.parametrize("memory", [None, pytest.param("150KiB", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "memory", [None, pytest.param("150KiB", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_two_images_a_vector_and_a_fixed_argument(memory, tmp_path):
     def change(net, y, later, vector, *, power=1):
         return net.side((y - net.stem(later)).abs() ** power + net.dense(vector)[..., None, None])

@@ -84,8 +84,8 @@ BLOCKS = {
     "transformers v2": lambda: transformers("Swinv2"),
 }
 NAMES = [
-    *list(BLOCKS)[:2],
-    *(pytest.param(n, marks=pytest.mark.exhaustive) for n in list(BLOCKS)[2:]),
+    *list(BLOCKS)[:1],
+    *(pytest.param(n, marks=pytest.mark.exhaustive) for n in list(BLOCKS)[1:]),
 ]
 
 

@@ -39,8 +39,8 @@ def check(predictor, x, expected):
 @pytest.mark.parametrize(
     "seed",
     [
-        *range(3),
-        *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for n in range(3, 14)),
+        0,
+        *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for n in range(1, 14)),
     ],
 )
 def test_random_unets(seed):

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.tiny
+@pytest.mark.exhaustive
 def test_the_search_trains_the_plain_tensors(tmp_path, capsys):
     with jax.set_mesh(jaxseg.make_mesh(height=2, width=2)):
         search.main([str(tmp_path), "--layers", "1", "--width", "4", "--steps", "4"])

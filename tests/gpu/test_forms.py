@@ -199,6 +199,7 @@ def test_a_slice_of_a_join_counts_as_read_from_either_part():
 
 @needs_gpu_compiler
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_3d_step_moves_what_the_docs_say_with_xlas_halos():
     step = traffic.compiled_step("xla")
     totals = traffic.traffic(step.compiled.as_text())

@@ -12,7 +12,7 @@ from jaxseg.ops.stencil import Stencil
 from tests.gpu.cudnn_calls import CHANNELS, Conv, compiled_gradients, misses, spreads_with_zeros
 from tests.marks import needs_gpu_compiler
 
-pytestmark = [needs_gpu_compiler, pytest.mark.slow]
+pytestmark = [needs_gpu_compiler, pytest.mark.slow, pytest.mark.exhaustive]
 
 
 class Collecting(TorchDispatchMode):

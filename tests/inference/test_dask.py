@@ -175,6 +175,7 @@ def wait_for(condition, process):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_instance_norm_in_a_bucket_outlives_a_worker_and_its_command(s3):  # noqa: F811
     torch = pytest.importorskip("torch")
     from benchmarks import references

@@ -148,7 +148,11 @@ def interrupted(words, stop_at):
     assert not Path("mask.tif").exists()
 
 
-@pytest.mark.parametrize("how", ["--window 128x128", "--mean image"], ids=["windows", "tiles"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param("--window 128x128", marks=[pytest.mark.slow, pytest.mark.tiny]), "--mean image"],
+    ids=["windows", "tiles"],
+)
 def test_a_rerun_resumes_unless_the_job_or_the_pixels_changed(how):
     jaxseg.save(small_unet(classes=3, widths=(4, 4), norm="instance"), "model.jaxseg")
     words = f"slide.tif -o mask.tif {CENTRED} {how}"

@@ -96,7 +96,7 @@ def test_it_matches_pytorch_and_exchanges_only_halos(size, mesh, options):
             assert not gathered(predictor.lower(x.shape).compile(), 8)
 
 
-@pytest.mark.parametrize("path", ["xla", "auto"])
+@pytest.mark.parametrize("path", [pytest.param("xla", marks=pytest.mark.exhaustive), "auto"])
 @slow
 def test_gradients_in_a_users_jit_do_not_depend_on_the_mesh(path):
     """Five levels at this size end at 2x3, where XLA's own partitioning is wrong on jax 0.10."""

@@ -85,6 +85,7 @@ def test_importing_it_is_cheap():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_damaged_recipe_works_or_gives_a_clear_error(monkeypatch):
     monkeypatch.setattr("jaxseg.recipe.canvas.MAX_PIXELS", 10**5)
     pixels = np.random.default_rng(0).random((5, 6, 7, 2), np.float32)

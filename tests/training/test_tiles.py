@@ -168,6 +168,7 @@ def test_tiles_take_over_from_a_tensor_too_large_for_cudnn():
 
 @pytest.mark.slow
 @pytest.mark.tiny
+@pytest.mark.exhaustive
 def test_the_plan_shows_the_host_and_what_is_recomputed(tmp_path):
     jaxseg.save(small_unet(widths=(32, 32)), tmp_path / "model.jaxseg")
     flags = ("plan", tmp_path / "model.jaxseg", "--shape", "256x256", "--devices", 1, "--train")

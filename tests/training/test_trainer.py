@@ -39,7 +39,9 @@ def test_dropout_and_batch_norm_do_not_depend_on_the_mesh():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["xla", "cpu"])
-@pytest.mark.parametrize("shape", [(2, 37, 51, 1), (2, 9, 13, 11, 1)])
+@pytest.mark.parametrize(
+    "shape", [(2, 37, 51, 1), pytest.param((2, 9, 13, 11, 1), marks=pytest.mark.exhaustive)]
+)
 def test_sharded_gradients_match_one_devices(shape, route):
     """It needs no PyTorch, so it runs on the newest JAX too."""
     model, (x, labels) = small_unet(1, 2, len(shape) - 2, widths=(4, 8)), batch(shape)
