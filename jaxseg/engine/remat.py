@@ -214,7 +214,7 @@ def _recomputed(work: Callable[[list[Any], list[Any]], list[Any]]) -> Callable[.
 
     def forward(varied: list[Any], fixed: list[Any]) -> Any:
         results = work(varied, fixed)
-        losses = [x for x in results if x.ndim == 0 and jax.dtypes.issubdtype(x.dtype, np.floating)]
+        losses = [x for x in results if x.ndim == 0 and _is_float(x)]
         return results, (varied, fixed, losses)
 
     @jax.jit
